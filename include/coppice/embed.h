@@ -1,0 +1,14 @@
+/* Puts a file inside the program. The path is looked up from the repository's top, then the build folder.
+ * The Makefile must list the file as a prerequisite of the object that embeds it. */
+#pragma once
+
+#include <stddef.h>
+
+/* Defines `name`, the file's bytes followed by a NUL. */
+#define EMBED_FILE(name, path) \
+    __asm__(".pushsection .rodata\n.balign 16\n" #name ":\n.incbin \"" path "\"\n" #name "_end:\n" \
+            ".byte 0\n.popsection"); \
+    extern const char name[] __attribute__((visibility("hidden"))); \
+    extern const char name##_end[] __attribute__((visibility("hidden")))
+
+#define EMBEDDED_SIZE(name) ((size_t)((__UINTPTR_TYPE__)name##_end - (__UINTPTR_TYPE__)(name)))

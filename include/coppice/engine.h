@@ -1,0 +1,95 @@
+/* An engine boots, captures and restores sandboxes. It knows nothing of commands, HTTP or lineage.
+ *
+ * Every call may block and belongs on a worker, unless it says otherwise. Calls may run in parallel, many
+ * restores of one snapshot included, except that a sandbox takes one capture at a time and nothing may be
+ * using an object while it is destroyed, closed or deleted.
+ *
+ * The agent starts as PID 1 and root, with every signal blocked, /dev/null on descriptors 0 to 2 and its
+ * channel on ENGINE_AGENT_CHANNEL_FD. In a restored sandbox it is a fresh process that also holds the
+ * descriptors it listed when it parked, under the same numbers and not close-on-exec. Its children are back,
+ * already running or waiting to be reaped. When it exits, the sandbox ends. */
+#pragma once
+
+#include "coppice/error.h"
+
+#include <stddef.h>
+#include <stdint.h>
+#include <sys/types.h>
+
+#define ENGINE_AGENT_CHANNEL_FD 3
+/* Sandbox and snapshot IDs name folders: lowercase letters and digits, at most this many. */
+#define ENGINE_MAX_ID_LENGTH 47
+
+struct engine;
+struct engine_sandbox;
+struct engine_snapshot;
+
+/* What the agent reported when it parked. It stays parked until the capture returns. */
+struct parked_agent {
+    const void *table; /* opaque here; kept with the snapshot */
+    size_t table_size;
+    const int32_t *fds; /* the descriptors that a child's agent needs, all above the channel */
+    size_t fd_count;
+    int32_t last_pid; /* the PID most recently given out in the sandbox */
+};
+
+struct capture_report {
+    int64_t pause_us;      /* how long the sandbox's processes stood still */
+    uint64_t memory_bytes; /* private memory in the snapshot */
+    uint64_t stored_bytes; /* memory and files newly written for it */
+};
+
+/* Gains the privileges that the engine needs. Call it first, while the process has one thread. An ordinary
+ * user becomes root of a user namespace here. A failure names what is missing and the remedy. */
+int engine_enter(struct error *err);
+
+/* The owner, as this process sees it, of files that belong to root inside a sandbox. 65,536 IDs start here.
+ */
+uid_t engine_first_id(void);
+
+/* Checks the kernel's features, naming any that is missing and the remedy, and clears away what an earlier
+ * run left in data_dir, except its snapshots. */
+int engine_open(const char *data_dir, struct engine **ret, struct error *err);
+/* Every sandbox must have been destroyed, and every snapshot closed or deleted. */
+void engine_close(struct engine *engine);
+
+/* Starts a sandbox that runs only the agent. On success the caller owns *ret_channel_fd, a stream socket to
+ * the agent, which reaches its end when the sandbox dies. A failure leaves nothing behind. */
+int engine_boot(struct engine *engine, const char *image_dir, const char *id, struct engine_sandbox **ret,
+                int *ret_channel_fd, struct error *err);
+/* The same for a child of a snapshot, with its processes running. It outlives the snapshot's deletion. */
+int engine_restore(struct engine_snapshot *snapshot, const char *id, struct engine_sandbox **ret,
+                   int *ret_channel_fd, struct error *err);
+
+/* Captures a sandbox, which then runs on whatever the outcome. State that cannot be carried is -ENOTSUP, with
+ * the process and the resource in the message. */
+int engine_capture(struct engine_sandbox *sandbox, const char *snapshot_id, const struct parked_agent *agent,
+                   struct engine_snapshot **ret, struct capture_report *ret_report, struct error *err);
+
+/* The agent's PID on the host. Does not block. */
+pid_t engine_sandbox_pid(const struct engine_sandbox *sandbox);
+/* Starts the end of every process. Does not block, and may be called during a capture. */
+void engine_sandbox_kill(struct engine_sandbox *sandbox);
+/* Kills, waits until every process is gone, removes the files and frees the sandbox. */
+void engine_sandbox_destroy(struct engine_sandbox *sandbox);
+
+/* The table that the agent wrote for this snapshot; borrowed. Does not block. */
+const void *engine_snapshot_agent_table(const struct engine_snapshot *snapshot, size_t *ret_size);
+
+/* Makes a snapshot durable. One that was never synced is removed by the next engine_open. */
+int engine_snapshot_sync(struct engine_snapshot *snapshot, struct error *err);
+/* Opens a snapshot that an earlier run synced. One that is damaged or foreign is refused with the reason. */
+int engine_snapshot_open(struct engine *engine, const char *id, struct engine_snapshot **ret,
+                         struct error *err);
+
+/* A warm snapshot keeps its pages in memory, shared with its children. The first restore warms it anyway. */
+int engine_snapshot_warm(struct engine_snapshot *snapshot, struct error *err);
+/* Lets go of that memory. Children are unaffected, and restores may be under way. */
+void engine_snapshot_cool(struct engine_snapshot *snapshot);
+
+/* Frees the handle and keeps the stored snapshot. */
+void engine_snapshot_close(struct engine_snapshot *snapshot);
+/* Frees the handle and removes the snapshot. Space returns once no descendant uses it. */
+void engine_snapshot_delete(struct engine_snapshot *snapshot);
+/* Removes a stored snapshot that is not open, even one that engine_snapshot_open refuses. */
+void engine_snapshot_discard(struct engine *engine, const char *id);
