@@ -1,0 +1,64 @@
+/* The core owns sandboxes, snapshots and their lineage. It knows neither HTTP nor how an engine works.
+ *
+ * Rules shared by this header, sandbox.h, snapshot.h, command.h, files.h, interpreter.h and events.h:
+ * - Everything runs on the loop thread, and nothing but core_open blocks.
+ * - Arguments are copied, except handler tables, which must be static. A pointer that the core hands out,
+ *   as a result or to a callback, is borrowed until control returns to the loop: keep IDs, not pointers.
+ * - A call that starts an operation returns NULL and fills *err if it is refused at once. Otherwise its last
+ *   callback comes exactly once, with a NULL `failure` on success, unless it is cancelled first.
+ * - No call runs the callbacks of its own operation before it returns. A callback may make any call.
+ * - Bytes and text that come from a sandbox, error messages included, need not be valid UTF-8.
+ *
+ * Error codes that callers tell apart, beside those of files (EISDIR, ENOTDIR, ENOSPC and so on):
+ *   EINVAL   a bad argument                     E2BIG    a size is over its limit
+ *   ENOENT   no such file                       EEXIST   the name is taken
+ *   EAGAIN   too many of something at once      ENOTSUP  the sandbox holds state that cannot be captured
+ *   EPIPE    the command's stdin is closed      ESRCH    the command has ended */
+#pragma once
+
+#include "coppice/error.h"
+
+#include <errno.h>
+#include <stdbool.h>
+#include <uv.h>
+
+#define ERROR_SANDBOX_ENDED EHOSTDOWN
+#define ERROR_UNKNOWN_USER EUSERS
+
+struct core;
+
+typedef void done_callback(void *context, const struct error *failure);
+
+struct core_config {
+    const char *data_dir; /* must exist */
+    const char *cache_dir;
+    /* Called once, when the templates can be started or never will be. Not called after core_close. */
+    done_callback *on_ready;
+    void *context;
+};
+
+/* Locks the data folder and opens the engine and the lineage, then prepares the templates in the background.
+ * engine_enter must have been called, SIGPIPE must be ignored and the descriptor limit raised. */
+int core_open(uv_loop_t *loop, const struct core_config *config, struct core **ret, struct error *err);
+/* Until this holds there are no templates, and nothing can be created. */
+bool core_is_ready(const struct core *core);
+/* Ends every sandbox, lets operations end, writes out the lineage, closes the core's handles and frees it.
+ * The loop must run on until `done`, which may be NULL. Only operation_cancel is allowed after this. */
+void core_close(struct core *core, done_callback *done, void *context);
+
+/* Something under way for a caller. The handle is valid until its last callback begins or it is cancelled. */
+struct operation;
+
+/* No callback follows. Allowed inside any of its callbacks but the last. Accepts NULL. */
+void operation_cancel(struct operation *operation);
+/* Back-pressure on command output, code output and file reads: after a pause, at most 256 KiB more arrives
+ * (plus one result, for code). Both calls may be repeated, and do nothing to other operations. */
+void operation_pause(struct operation *operation);
+void operation_resume(struct operation *operation);
+
+enum output_stream {
+    OUTPUT_STDOUT = 1,
+    OUTPUT_STDERR = 2,
+};
+
+typedef void output_callback(void *context, enum output_stream stream, const char *bytes, size_t length);

@@ -1,0 +1,78 @@
+/* Live sandboxes. The rules in core.h apply. */
+#pragma once
+
+#include "coppice/core.h"
+#include "coppice/pairs.h"
+
+#include <stdint.h>
+#include <sys/types.h>
+
+#define SANDBOX_MAX_BATCH 1000
+/* Live sandboxes in all. A low descriptor limit lowers it; the refusal (EAGAIN) gives the number. */
+#define SANDBOX_MAX_LIVE 4000
+#define SANDBOX_MAX_TIMEOUT_MS ((int64_t)30 * 24 * 3600 * 1000)
+/* For each of: a sandbox's metadata, its environment, and the environment of a command or a run of code. */
+#define SANDBOX_MAX_PAIRS 1024
+#define SANDBOX_MAX_PAIRS_BYTES (256 * KIB)
+#define SANDBOX_TOKEN_LENGTH 64
+
+struct sandbox;
+struct snapshot;
+
+struct sandbox_info {
+    const char *id;            /* "i" and 20 lowercase letters or digits */
+    const char *parent_id;     /* the template or snapshot that it was restored from */
+    const char *template_id;   /* what it was created from; a fork inherits its source's */
+    const char *template_name; /* the name that template_id had then, or NULL */
+    char access_token[SANDBOX_TOKEN_LENGTH + 1];
+    char traffic_token[SANDBOX_TOKEN_LENGTH + 1];
+    struct pairs metadata;
+    struct pairs env;
+    uint64_t serial; /* grows in the order of sandbox_next; suits a paging cursor */
+    int64_t created_at_ms;
+    int64_t ends_at_ms; /* 0 if it has no deadline */
+    int64_t fork_us;    /* how long its restore took */
+    pid_t host_pid;
+};
+
+struct sandbox_options {
+    size_t count;          /* 1 to SANDBOX_MAX_BATCH */
+    int64_t timeout_ms;    /* 0 for no deadline */
+    struct pairs metadata; /* laid over the source's in a fork */
+    struct pairs env;      /* laid over the snapshot's or the source's */
+};
+
+/* Exactly one of the two is set. */
+struct child_result {
+    const struct sandbox_info *sandbox;
+    const struct error *failure;
+};
+
+struct batch_result {
+    const struct child_result *children;
+    size_t count;
+    int64_t pause_us; /* of the source, in a fork */
+};
+
+/* With a failure, no child was attempted and `result` is NULL. */
+typedef void batch_callback(void *context, const struct batch_result *result, const struct error *failure);
+
+/* Starts children of a template or snapshot. Cancelling kills them, since nobody has learnt their IDs. */
+struct operation *sandbox_create(struct snapshot *from, const struct sandbox_options *options,
+                                 batch_callback *done, void *context, struct error *err);
+/* The same from this instant of a live sandbox, which carries on. */
+struct operation *sandbox_fork(struct sandbox *source, const struct sandbox_options *options,
+                               batch_callback *done, void *context, struct error *err);
+
+/* NULL unless it is running. */
+struct sandbox *sandbox_find(struct core *core, const char *id);
+/* Running sandboxes, oldest first; NULL at the end. */
+struct sandbox *sandbox_first(struct core *core);
+struct sandbox *sandbox_next(struct sandbox *sandbox);
+const struct sandbox_info *sandbox_info(const struct sandbox *sandbox);
+
+/* The deadline becomes timeout_ms from now, clamped to 0..SANDBOX_MAX_TIMEOUT_MS. Here 0 means at once. */
+void sandbox_set_timeout(struct sandbox *sandbox, int64_t timeout_ms);
+/* It is gone when this returns, and its operations have failed with ERROR_SANDBOX_ENDED. Its processes and
+ * files are cleared away in the background. */
+void sandbox_kill(struct sandbox *sandbox);
