@@ -52,6 +52,7 @@ $(BUILD)/sanitized/%.o: %.c
 	@$(COMPILE) -O1 $(SANITIZE) -c -o $@ $<
 
 $(call embedder,server/engine/process/programs.c): $(BUILD)/coppice-agent $(BUILD)/coppice-holder
+$(call embedder,server/image/bootstrap.c): $(addprefix server/image/,bootstrap.sh customize.sh packages.txt)
 
 unit: $(BUILD)/unit-tests
 	$(BUILD)/unit-tests
