@@ -1,0 +1,224 @@
+/* The protocol between the server and the agent: frames on one byte stream, in the machine's byte order.
+ *
+ * The server opens an exchange by sending a request under a new ID. Every later frame of that exchange, in
+ * either direction, carries the same ID. The agent may end any exchange that it has not yet answered, and any
+ * transfer, with WIRE_FAILURE. Frames that cross the end of their exchange are ignored.
+ *
+ * A payload is a row of fields: numbers, blobs, texts (blobs that end in their only NUL), pairs (a count,
+ * then keys and values) and, last, bytes (all that is left). */
+#pragma once
+
+#include "coppice/buffer.h"
+
+#include <stdbool.h>
+#include <stdint.h>
+#include <string.h>
+
+#define WIRE_VERSION 1
+/* Tables outlive the program inside snapshots: a new version must still read the old ones. */
+#define WIRE_TABLE_VERSION 1
+
+#define WIRE_MAX_REQUEST_BYTES (20 * MIB)
+#define WIRE_MAX_ANSWER_BYTES (3 * MIB)
+#define WIRE_MAX_ID ((uint64_t)1 << 62)
+#define WIRE_MAX_COMMANDS 257           /* COMMAND_MAX_RUNNING and the interpreter */
+#define WIRE_MAX_CONFIG_BYTES (2 * MIB) /* of all running commands, so that their table fits in a frame */
+#define WIRE_MAX_TRANSFERS 256
+#define WIRE_FILE_CHUNK_BYTES (128 * KIB)
+/* A command starts with this much credit, and its output is read while any is left. To keep streams in order
+ * and to empty them at the end, the agent may run over, up to WIRE_MAX_UNCREDITED_BYTES in all. */
+#define WIRE_OUTPUT_WINDOW_BYTES (128 * KIB)
+#define WIRE_MAX_UNCREDITED_BYTES (512 * KIB)
+
+enum wire_type {
+    /* From the server. */
+    WIRE_HELLO = 1,  /* version, sandbox ID, env pairs, table blob (empty at boot); first, and unanswered */
+    WIRE_START,      /* flags, timeout_ms, config blob -> REPLY pid, then OUTPUT..., then EXIT */
+    WIRE_CREDIT,     /* a number of output bytes that have been dealt with */
+    WIRE_INPUT,      /* command ID, whether to close afterwards, bytes -> REPLY */
+    WIRE_SIGNAL,     /* command ID, signal -> REPLY */
+    WIRE_OPEN_READ,  /* user, path -> REPLY size */
+    WIRE_READ,       /* -> DATA, which is empty at the end of the file and then ends the exchange */
+    WIRE_OPEN_WRITE, /* user, path */
+    WIRE_WRITE,      /* bytes -> WRITTEN */
+    WIRE_CLOSE,      /* ends a transfer -> REPLY path */
+    WIRE_PARK,       /* -> REPLY last PID, table blob, descriptors. The next frame must be RESUME */
+    WIRE_RESUME,
+
+    /* From the agent. */
+    WIRE_REPLY = 64,
+    WIRE_FAILURE, /* errno, message */
+    WIRE_OUTPUT,  /* port, bytes */
+    WIRE_EXIT,    /* wait status, whether it timed out */
+    WIRE_DATA,    /* bytes */
+    WIRE_WRITTEN, /* a number of bytes */
+};
+
+/* A command's streams, numbered as the command sees them. Only the interpreter has a control socket. */
+enum wire_port {
+    WIRE_STDIN,
+    WIRE_STDOUT,
+    WIRE_STDERR,
+    WIRE_CONTROL,
+    WIRE_PORT_COUNT,
+};
+
+enum wire_command_flag {
+    WIRE_INTERPRETER = 1 << 0,
+    WIRE_OPEN_STDIN = 1 << 1,
+    WIRE_EXITED = 1 << 2, /* reaped, and waiting for the end of its output */
+    WIRE_SIGNALLED = 1 << 3,
+    WIRE_TIMED_OUT = 1 << 4,
+    WIRE_ALL_FLAGS = (1 << 5) - 1,
+};
+
+struct wire_header {
+    uint32_t payload_bytes;
+    uint32_t type;
+    uint64_t id;
+};
+
+/* Reads fields in place. After a bad one, `failed` stays set and every field is zero or empty. */
+struct wire_reader {
+    const char *next;
+    size_t left;
+    bool failed;
+};
+
+struct wire_frame {
+    uint32_t type;
+    uint64_t id;
+    struct wire_reader payload;
+};
+
+/* Returns the frame's place, for wire_end. Nothing may be consumed from `out` between the two. */
+static inline size_t wire_begin(struct buffer *out, enum wire_type type, uint64_t id)
+{
+    size_t start = out->length;
+    buffer_append(out, &(struct wire_header){.type = type, .id = id}, sizeof(struct wire_header));
+    return start;
+}
+
+static inline void wire_end(struct buffer *out, size_t start)
+{
+    uint32_t payload_bytes = (uint32_t)(out->length - start - sizeof(struct wire_header));
+    memcpy(out->data + start, &payload_bytes, sizeof payload_bytes);
+}
+
+static inline void wire_put_number(struct buffer *out, uint64_t number)
+{
+    buffer_append(out, &number, sizeof number);
+}
+
+static inline void wire_put_blob(struct buffer *out, const void *bytes, size_t length)
+{
+    wire_put_number(out, length);
+    buffer_append(out, bytes, length);
+}
+
+/* NULL is sent as empty text. */
+static inline void wire_put_text(struct buffer *out, const char *text)
+{
+    wire_put_blob(out, text ? text : "", text ? strlen(text) + 1 : 1);
+}
+
+/* Returns 1 and takes the first frame off `in`, 0 if it is incomplete, or -1 if it is over the limit. */
+static inline int wire_get_frame(struct wire_reader *in, size_t max_payload_bytes, struct wire_frame *ret)
+{
+    struct wire_header header;
+    if (in->left < sizeof header)
+        return 0;
+    memcpy(&header, in->next, sizeof header);
+    if (header.payload_bytes > max_payload_bytes)
+        return -1;
+    size_t size = sizeof header + header.payload_bytes;
+    if (in->left < size)
+        return 0;
+    *ret =
+        (struct wire_frame){header.type, header.id, {in->next + sizeof header, header.payload_bytes, false}};
+    in->next += size;
+    in->left -= size;
+    return 1;
+}
+
+static inline uint64_t wire_get_number(struct wire_reader *in, uint64_t max)
+{
+    uint64_t number = 0;
+    if (!in->failed && in->left >= sizeof number) {
+        memcpy(&number, in->next, sizeof number);
+        in->next += sizeof number;
+        in->left -= sizeof number;
+        if (number <= max)
+            return number;
+    }
+    in->failed = true;
+    return 0;
+}
+
+static inline struct wire_reader wire_get_blob(struct wire_reader *in)
+{
+    uint64_t length = wire_get_number(in, UINT64_MAX);
+    if (in->failed || length > in->left) {
+        in->failed = true;
+        return (struct wire_reader){.next = "", .failed = true};
+    }
+    struct wire_reader blob = {.next = in->next, .left = length};
+    in->next += length;
+    in->left -= length;
+    return blob;
+}
+
+static inline const char *wire_get_text(struct wire_reader *in)
+{
+    struct wire_reader blob = wire_get_blob(in);
+    if (blob.left && strnlen(blob.next, blob.left) == blob.left - 1)
+        return blob.next;
+    in->failed = true;
+    return "";
+}
+
+/* Whether every field was good and none is left over. */
+static inline bool wire_is_complete(const struct wire_reader *in)
+{
+    return !in->failed && in->left == 0;
+}
+
+/* A table is WIRE_TABLE_VERSION and then one of these for each command. */
+struct wire_command {
+    uint64_t id;
+    int32_t pid;
+    unsigned flags;
+    int wait_status;
+    int64_t remaining_ms;     /* 0 without a deadline */
+    int fds[WIRE_PORT_COUNT]; /* the agent's ends; -1 once closed */
+    /* User, cwd, tag, argument count, arguments, env pairs. Empty for the interpreter. */
+    struct wire_reader config;
+};
+
+static inline void wire_put_command(struct buffer *out, const struct wire_command *command)
+{
+    wire_put_number(out, command->id);
+    wire_put_number(out, (uint64_t)command->pid);
+    wire_put_number(out, command->flags);
+    wire_put_number(out, (uint64_t)command->wait_status);
+    wire_put_number(out, (uint64_t)command->remaining_ms);
+    for (int port = 0; port < WIRE_PORT_COUNT; port++)
+        wire_put_number(out, (uint64_t)command->fds[port] + 1);
+    wire_put_blob(out, command->config.next, command->config.left);
+}
+
+/* False at the end of the table, and if it is malformed. */
+static inline bool wire_get_command(struct wire_reader *in, struct wire_command *ret)
+{
+    if (!in->left)
+        return false;
+    ret->id = wire_get_number(in, WIRE_MAX_ID);
+    ret->pid = (int32_t)wire_get_number(in, INT32_MAX);
+    ret->flags = (unsigned)wire_get_number(in, WIRE_ALL_FLAGS);
+    ret->wait_status = (int)wire_get_number(in, UINT16_MAX);
+    ret->remaining_ms = (int64_t)wire_get_number(in, INT64_MAX / 2);
+    for (int port = 0; port < WIRE_PORT_COUNT; port++)
+        ret->fds[port] = (int)wire_get_number(in, INT32_MAX) - 1;
+    ret->config = wire_get_blob(in);
+    return !in->failed;
+}

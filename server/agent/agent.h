@@ -1,0 +1,77 @@
+/* The agent: PID 1 of every sandbox. One thread serves the frames of coppice/wire.h. It is started afresh in
+ * every child of a fork, so it does as little as it can before its first request. */
+#pragma once
+
+#include "coppice/error.h"
+#include "coppice/wire.h"
+
+#include <limits.h>
+#include <sys/types.h>
+
+/* main.c */
+
+/* Frames for the server; sent before the loop next waits. */
+extern struct buffer outgoing;
+
+void send_reply(uint64_t id);
+void send_number(enum wire_type type, uint64_t id, uint64_t number);
+void send_failure(uint64_t id, const struct error *err);
+
+struct watch {
+    int fd;
+    uint32_t events;
+    void (*on_ready)(struct watch *watch, uint32_t events);
+};
+
+/* Sets the epoll events of interest; 0 for none. */
+void watch_set(struct watch *watch, uint32_t events);
+void watch_close(struct watch *watch);
+
+/* Exits, which ends the sandbox, unless the condition holds. */
+void require(bool condition);
+
+/* user.c */
+
+#define USER_MAX_GROUPS 256
+
+struct user {
+    uid_t uid;
+    gid_t gid;
+    char name[LOGIN_NAME_MAX];
+    char home[PATH_MAX];
+};
+
+/* An empty name means the default user. */
+int user_find(const char *name, struct user *ret, struct error *err);
+/* Returns how many groups it filled in. */
+size_t user_groups(const struct user *user, gid_t groups[static USER_MAX_GROUPS]);
+/* Makes a path absolute and tidy. "~" and relative paths start from the user's home. */
+int user_resolve_path(const struct user *user, const char *path, char ret[static PATH_MAX],
+                      struct error *err);
+
+/* spawn.c */
+
+/* Remembers the sandbox's variables, reading them from WIRE_HELLO. */
+void spawn_set_environment(const char *sandbox_id, struct wire_reader *hello);
+/* Starts command->config, and fills in the PID and descriptors. */
+int spawn(struct wire_command *command, struct error *err);
+
+/* commands.c */
+
+void commands_start(struct wire_frame *frame);
+void commands_credit(struct wire_frame *frame);
+void commands_input(struct wire_frame *frame);
+void commands_signal(struct wire_frame *frame);
+void commands_reap(void);
+/* Kills those whose deadline has passed. Returns the milliseconds until the next one, or -1. */
+int commands_expire(void);
+/* Appends the table, as a blob, and then the descriptors that it names. */
+void commands_save(struct buffer *out);
+void commands_restore(struct wire_reader table);
+
+/* transfers.c */
+
+void transfers_open(struct wire_frame *frame);
+void transfers_read(struct wire_frame *frame);
+void transfers_write(struct wire_frame *frame);
+void transfers_close(struct wire_frame *frame);

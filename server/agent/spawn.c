@@ -1,0 +1,186 @@
+/* Starts a command's process, which inherits nothing of the agent's. */
+#include "agent/agent.h"
+
+#include "coppice/memory.h"
+
+#include <fcntl.h>
+#include <grp.h>
+#include <sched.h>
+#include <signal.h>
+#include <stdio.h>
+#include <sys/resource.h>
+#include <sys/socket.h>
+#include <sys/stat.h>
+#include <sys/syscall.h>
+
+#define DEFAULT_PATH "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
+/* select() breaks above this, and some programs close every possible descriptor. */
+#define COMMAND_DESCRIPTORS 1024
+/* As a shell reports them. */
+#define EXIT_CANNOT_RUN 126
+#define EXIT_NOT_FOUND 127
+
+struct launch {
+    struct user user;
+    char cwd[PATH_MAX];
+    struct wire_reader arguments_and_env;
+    int fds[WIRE_PORT_COUNT]; /* the command's ends; -1 keeps the agent's /dev/null */
+};
+
+static char *own_id;
+static struct buffer sandbox_env;
+
+void spawn_set_environment(const char *sandbox_id, struct wire_reader *hello)
+{
+    own_id = xstrdup(sandbox_id);
+    const char *start = hello->next;
+    for (uint64_t left = 2 * wire_get_number(hello, hello->left); left > 0; left--)
+        wire_get_text(hello);
+    buffer_append(&sandbox_env, start, (size_t)(hello->next - start));
+}
+
+/* Runs in the new process. */
+static void check_step(bool succeeded, const char *step, const char *object)
+{
+    if (succeeded)
+        return;
+    dprintf(STDERR_FILENO, "coppice: %s %s: %s\n", step, object, strerrordesc_np(errno));
+    _exit(errno == ENOENT ? EXIT_NOT_FOUND : EXIT_CANNOT_RUN);
+}
+
+static void set_variable(const char *key, const char *value)
+{
+    check_step(setenv(key, value, 1) == 0, "set", key);
+}
+
+static void set_variables(struct wire_reader pairs)
+{
+    for (uint64_t left = wire_get_number(&pairs, pairs.left); left > 0; left--) {
+        const char *key = wire_get_text(&pairs);
+        set_variable(key, wire_get_text(&pairs));
+    }
+}
+
+static void leave_agent_behind(const struct launch *launch)
+{
+    /* The sources all lie above the channel, so none is overwritten. */
+    for (int port = 0; port < WIRE_PORT_COUNT; port++)
+        if (launch->fds[port] >= 0)
+            check_step(dup2(launch->fds[port], port) >= 0, "set up", "the streams");
+    unsigned first_unused = launch->fds[WIRE_CONTROL] >= 0 ? WIRE_CONTROL + 1 : WIRE_CONTROL;
+    check_step(close_range(first_unused, ~0U, 0) == 0, "close", "the agent's descriptors");
+    check_step(setsid() >= 0, "start", "a session");
+
+    struct rlimit limit;
+    if (getrlimit(RLIMIT_NOFILE, &limit) == 0 && limit.rlim_cur > COMMAND_DESCRIPTORS) {
+        limit.rlim_cur = COMMAND_DESCRIPTORS;
+        check_step(setrlimit(RLIMIT_NOFILE, &limit) == 0, "limit", "descriptors");
+    }
+
+    for (int number = 1; number < NSIG; number++)
+        (void)signal(number, SIG_DFL);
+    sigset_t none;
+    sigemptyset(&none);
+    sigprocmask(SIG_SETMASK, &none, NULL);
+}
+
+static void become_command(struct launch *launch)
+{
+    leave_agent_behind(launch);
+
+    struct wire_reader *in = &launch->arguments_and_env;
+    size_t argc = wire_get_number(in, in->left);
+    const char **argv = xcalloc(argc + 1, sizeof *argv);
+    for (size_t i = 0; i < argc; i++)
+        argv[i] = wire_get_text(in);
+
+    const struct user *user = &launch->user;
+    clearenv();
+    set_variable("PATH", DEFAULT_PATH);
+    set_variable("HOME", user->home);
+    set_variable("USER", user->name);
+    set_variable("LOGNAME", user->name);
+    set_variables((struct wire_reader){.next = sandbox_env.data, .left = sandbox_env.length});
+    set_variable("E2B_SANDBOX_ID", own_id);
+    set_variables(*in);
+
+    gid_t groups[USER_MAX_GROUPS];
+    size_t group_count = user_groups(user, groups);
+    check_step(setgroups(group_count, groups) == 0 && setgid(user->gid) == 0 && setuid(user->uid) == 0,
+               "become", user->name);
+    check_step(chdir(launch->cwd) == 0, "enter", launch->cwd);
+    const char *program = argv[0] ? argv[0] : "";
+    execvp(program, (char *const *)argv);
+    check_step(false, "run", program);
+}
+
+static int find_cwd(struct launch *launch, const char *cwd, struct error *err)
+{
+    if (user_resolve_path(&launch->user, cwd, launch->cwd, err) < 0)
+        return error_wrap(err, "cwd");
+    struct stat status;
+    if (stat(launch->cwd, &status) == 0 && S_ISDIR(status.st_mode))
+        return 0;
+    if (*cwd)
+        return error_set(err, EINVAL, "cwd '%s' does not exist or is not a directory", launch->cwd);
+    /* Some system users have no home. */
+    snprintf(launch->cwd, sizeof launch->cwd, "/");
+    return 0;
+}
+
+static int open_port(struct launch *launch, struct wire_command *command, int port, struct error *err)
+{
+    int ends[2];
+    if (port == WIRE_CONTROL ? socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends)
+                             : pipe2(ends, O_CLOEXEC))
+        return error_errno(err, "make a command's streams");
+    command->fds[port] = ends[port == WIRE_STDIN];
+    launch->fds[port] = ends[port != WIRE_STDIN];
+    /* Opening /dev/stdout checks the owner of the pipe. */
+    if (port != WIRE_CONTROL && fchown(launch->fds[port], launch->user.uid, launch->user.gid) < 0)
+        return error_errno(err, "give a command's streams to %s", launch->user.name);
+    if (fcntl(command->fds[port], F_SETFL, O_NONBLOCK) < 0)
+        return error_errno(err, "set up a command's streams");
+    return 0;
+}
+
+static int start_process(struct launch *launch, struct wire_command *command, struct error *err)
+{
+    struct rlimit limit;
+    if (getrlimit(RLIMIT_NOFILE, &limit) == 0 && limit.rlim_cur < limit.rlim_max)
+        setrlimit(RLIMIT_NOFILE, &(struct rlimit){limit.rlim_max, limit.rlim_max});
+
+    const bool wanted[WIRE_PORT_COUNT] = {command->flags & WIRE_OPEN_STDIN, true, true,
+                                          command->flags & WIRE_INTERPRETER};
+    for (int port = 0; port < WIRE_PORT_COUNT; port++)
+        if (wanted[port] && open_port(launch, command, port, err) < 0)
+            return error_result(err);
+
+    /* A fork that waits for the exec, so that no capture meets a copy of the agent. */
+    command->pid = (int32_t)syscall(SYS_clone, CLONE_VFORK | SIGCHLD, 0, 0, 0, 0);
+    if (command->pid == 0)
+        become_command(launch);
+    return command->pid < 0 ? error_errno(err, "start a process") : 0;
+}
+
+int spawn(struct wire_command *command, struct error *err)
+{
+    struct launch launch;
+    struct wire_reader config = command->config;
+    const char *user = wire_get_text(&config);
+    const char *cwd = wire_get_text(&config);
+    wire_get_text(&config); /* the tag means nothing here */
+    launch.arguments_and_env = config;
+    if (user_find(user, &launch.user, err) < 0 || find_cwd(&launch, cwd, err) < 0)
+        return error_result(err);
+
+    for (int port = 0; port < WIRE_PORT_COUNT; port++)
+        command->fds[port] = launch.fds[port] = -1;
+    int result = start_process(&launch, command, err);
+    for (int port = 0; port < WIRE_PORT_COUNT; port++) {
+        close_fd(&launch.fds[port]);
+        if (result < 0)
+            close_fd(&command->fds[port]);
+    }
+    return result;
+}
