@@ -1,0 +1,62 @@
+import os
+from contextlib import ExitStack
+
+import pytest
+
+from harness import Server, e2b_variables, scratch_folder
+
+
+def pytest_configure():
+    """Keeps the SDKs on loopback even in a test that has no server: they default to E2B's cloud."""
+    for name in [name for name in os.environ if name.startswith("E2B_")]:
+        del os.environ[name]
+    os.environ.update(e2b_variables("http://127.0.0.1:1", "e2b_0"))
+
+
+@pytest.fixture(scope="session")
+def server():
+    """The shared server, which the E2B variables point to."""
+    with scratch_folder() as folder, Server(folder / "data") as shared:
+        os.environ.update(shared.e2b_env)
+        yield shared
+
+
+@pytest.fixture(autouse=True)
+def clean_shared_server(request):
+    """Kills the sandboxes that a test leaves on the shared server, and shows what the server logged."""
+    if "server" not in request.fixturenames:
+        yield
+        return
+    shared = request.getfixturevalue("server")
+    earlier_sandboxes, earlier_log = shared.sandbox_ids(), shared.log()
+    yield
+    print(shared.log().removeprefix(earlier_log), end="")
+    shared.kill_sandboxes(keep=earlier_sandboxes)
+
+
+@pytest.fixture
+def scratch():
+    """Like tmp_path, for a folder that will hold files owned by sandboxes."""
+    with scratch_folder() as folder:
+        yield folder
+
+
+@pytest.fixture
+def start_server(monkeypatch):
+    """Starts a server for this test alone, given Server's options, and points the E2B variables to it."""
+    with ExitStack() as stack:
+
+        def start(data_dir=None, **options):
+            data_dir = data_dir or stack.enter_context(scratch_folder()) / "data"
+            private = stack.enter_context(Server(data_dir, **options))
+            stack.callback(lambda: print(private.log(), end=""))
+            for name, value in private.e2b_env.items():
+                monkeypatch.setenv(name, value)
+            return private
+
+        yield start
+
+
+@pytest.fixture
+def private_server(start_server):
+    return start_server()
