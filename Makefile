@@ -1,5 +1,6 @@
 # `make demo` and `make test` install whatever they need. Everything built lands in $(BUILD).
 BUILD ?= build
+PREFIX ?= /usr/local
 CFLAGS ?= -O2 -g
 MAKEFLAGS += -j$(shell nproc) --no-print-directory
 
@@ -26,8 +27,13 @@ HOLDER_SHARES := $(call sources,server/engine/process/shared)
 SERVER := $(filter-out $(AGENT) $(HOLDER),$(call sources,server))
 UNIT := $(call sources,tests/unit) $(filter-out server/cli/main.c,$(SERVER))
 
-.PHONY: all unit clean
+WEB := $(addprefix $(BUILD)/web/,index.html app.js app.css)
+
+.PHONY: all demo run test unit e2e bench install clean
+.DELETE_ON_ERROR:
 all: $(BUILD)/coppice
+
+include scripts/setup.mk scripts/lint.mk
 
 $(BUILD)/coppice: $(call objects,$(SERVER))
 	$(CC) $(CFLAGS) $(LDFLAGS) -pie -Wl,-z,relro,-z,now -o $@ $^ $(LIBRARIES)
@@ -41,23 +47,51 @@ $(BUILD)/coppice-holder: $(call objects,$(HOLDER) $(HOLDER_SHARES) $(BASE))
 $(BUILD)/unit-tests: $(call sanitized,$(UNIT))
 	$(CC) $(SANITIZE) -o $@ $^ $(LIBRARIES) -lcriterion
 
-$(BUILD)/obj/%.o: %.c
+$(BUILD)/obj/%.o: %.c | $(SETUP)/build
 	@mkdir -p $(@D)
 	@echo "CC $<"
 	@$(COMPILE) -c -o $@ $<
 
-$(BUILD)/sanitized/%.o: %.c
+$(BUILD)/sanitized/%.o: %.c | $(SETUP)/build $(SETUP)/unit
 	@mkdir -p $(@D)
 	@echo "CC $< (sanitized)"
 	@$(COMPILE) -O1 $(SANITIZE) -c -o $@ $<
 
+$(BUILD)/web/app.js $(BUILD)/web/app.css &: $(wildcard web/src/*) $(WEB_MODULES)
+	web/node_modules/.bin/esbuild web/src/app.ts web/src/app.css --bundle --minify --format=esm \
+		--target=es2022 --log-level=warning --outdir=$(BUILD)/web
+
+$(BUILD)/web/index.html: web/index.html
+	@install -D -m 644 $< $@
+
 $(call embedder,server/engine/process/programs.c): $(BUILD)/coppice-agent $(BUILD)/coppice-holder
 $(call embedder,server/image/bootstrap.c): $(addprefix server/image/,bootstrap.sh customize.sh packages.txt)
+
+export COPPICE_BINARY ?= $(abspath $(BUILD)/coppice)
+
+run: $(BUILD)/coppice
+	$(BUILD)/coppice serve
+
+demo: $(BUILD)/coppice $(VENV)/.sdk
+	@$(PYTHON) scripts/demo.py
+
+bench: $(BUILD)/coppice $(VENV)/.sdk
+	@PYTHONPATH=scripts $(PYTHON) -m bench $(ARGS)
+
+test: unit
+	@$(MAKE) e2e
 
 unit: $(BUILD)/unit-tests
 	$(BUILD)/unit-tests
 
+# For example: make e2e ARGS='-k dashboard'
+e2e: $(BUILD)/coppice $(VENV)/.dev $(E2E_MODULES) | $(SETUP)/browser
+	$(PYTHON) -m pytest tests/e2e $(ARGS)
+
+install: $(BUILD)/coppice
+	@scripts/install.sh $< $(DESTDIR)$(PREFIX)/bin
+
 clean:
 	rm -rf $(BUILD)
 
--include $(shell find $(BUILD)/obj $(BUILD)/sanitized -name '*.d' 2>/dev/null)
+-include $(shell find $(BUILD)/obj $(BUILD)/sanitized $(BUILD)/tidy -name '*.d' 2>/dev/null)
