@@ -9,7 +9,7 @@ import subprocess
 import tempfile
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
@@ -79,6 +79,7 @@ class Server:
         show_log: bool = False,
     ) -> None:
         self.data_dir = data_dir
+        self.binary = binary
         self.listen = listen
         self.env = dict(env or {})
         self.command = [*prefix, str(binary), "serve", "--data", str(data_dir)]
@@ -120,7 +121,11 @@ class Server:
         return self.log_path.read_text(errors="replace") if self.log_path else ""
 
     def start(self) -> None:
-        """Returns once the server is ready. A later start uses the same port."""
+        self.launch()
+        self.wait_until_ready()
+
+    def launch(self) -> None:
+        """A later launch uses the same port."""
         (self.data_dir / "url").unlink(missing_ok=True)
         env = {name: value for name, value in os.environ.items() if not name.startswith("COPPICE_")}
         with open(self.log_path or os.devnull, "ab") as log:
@@ -132,6 +137,8 @@ class Server:
                 stdout=output,
                 stderr=output,
             )
+
+    def wait_until_ready(self) -> None:
         try:
             wait_until(self._is_ready, "the server to be ready", START_LIMIT_S)
         except BaseException:
@@ -160,6 +167,12 @@ class Server:
             self.kill()
         if status != 0:
             raise ServerError(f"the server exited with status {status}\n{self.log()}")
+
+    def exits_within(self, timeout_s: float) -> bool:
+        assert self.process
+        with suppress(subprocess.TimeoutExpired):
+            self.process.wait(timeout_s)
+        return self.process.returncode is not None
 
     def kill(self) -> None:
         if self.process:
@@ -218,11 +231,11 @@ def scratch_folder() -> Iterator[Path]:
             subprocess.run([*AS_ROOT, "rm", "-rf", "--one-file-system", folder], check=True)
 
 
-def fork_through_sdk(sandbox: Any, count: int) -> list[Any]:
+def fork_through_sdk(sandbox: Any, count: int, timeout_s: int | None = None) -> list[Any]:
     """The SDKs refuse more than SDK_FORK_LIMIT children a call, and return failures instead of raising."""
     children: list[Any] = []
     while len(children) < count:
-        for child in sandbox.fork(count=min(SDK_FORK_LIMIT, count - len(children))):
+        for child in sandbox.fork(timeout=timeout_s, count=min(SDK_FORK_LIMIT, count - len(children))):
             if isinstance(child, Exception):
                 raise child
             children.append(child)

@@ -1,0 +1,41 @@
+import argparse
+import os
+import platform
+import sys
+from collections.abc import Callable
+
+from bench import fan_out
+from bench.measure import BenchError, Row, format_table
+from harness import Server, ServerError, scratch_folder
+
+BENCHMARKS: dict[str, Callable[[Server, int], list[Row]]] = {
+    "fan-out": fan_out.run,
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="bench", description="Exits with 1 if a target is missed.")
+    parser.add_argument("--runs", type=int, default=5, help="runs behind each median (default: 5)")
+    parser.add_argument("--only", choices=BENCHMARKS, action="append", help="run just this benchmark")
+    options = parser.parse_args()
+    if options.runs < 1:
+        parser.error("--runs must be at least 1")
+
+    rows: list[Row] = []
+    try:
+        for name in options.only or BENCHMARKS:
+            print(f"{name}: starting a server", file=sys.stderr)
+            with scratch_folder() as folder, Server(folder / "data") as server:
+                os.environ.update(server.e2b_env)
+                rows += BENCHMARKS[name](server, options.runs)
+    except (BenchError, ServerError) as error:
+        parser.exit(2, f"bench: {error}\n")
+
+    cores = len(os.sched_getaffinity(0))
+    print(f"\nMedians of {options.runs} interleaved runs; {cores} cores, Linux {platform.release()}\n")
+    print(format_table(rows))
+    sys.exit(0 if all(target.met for row in rows for target in row.targets) else 1)
+
+
+if __name__ == "__main__":
+    main()

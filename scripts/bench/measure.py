@@ -1,0 +1,71 @@
+"""What every benchmark shares: interleaved runs, targets and the table."""
+
+import statistics
+import sys
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from bench import host
+
+# One run of one experiment, giving figures by name.
+Trial = Callable[[], dict[str, float]]
+
+
+class BenchError(Exception):
+    pass
+
+
+def expect(actual: object, expected: object, what: str) -> None:
+    if actual != expected:
+        raise BenchError(f"{what}: expected {expected!r}, got {actual!r}")
+
+
+@dataclass
+class Target:
+    text: str
+    met: bool
+
+
+@dataclass
+class Row:
+    label: str
+    samples: list[float]
+    unit: str
+    note: str = ""
+    targets: Sequence[Target] = ()
+
+
+def interleave(trials: Sequence[Trial], runs: int) -> dict[str, list[float]]:
+    """Takes the trials in turn, so that a slow spell of the machine falls on all of them alike."""
+    samples: dict[str, list[float]] = defaultdict(list)
+    for run in range(runs):
+        print(f"run {run + 1} of {runs}", file=sys.stderr)
+        for trial in trials:
+            if not host.settle():
+                print("  the machine is busy with other work; expect noise", file=sys.stderr)
+            for name, value in trial().items():
+                samples[name].append(value)
+    return dict(samples)
+
+
+def _number(value: float) -> str:
+    return f"{value:,.{0 if value >= 100 else 1 if value >= 10 else 2}f}"
+
+
+def _cells(row: Row) -> list[str]:
+    return [
+        row.label,
+        f"{_number(statistics.median(row.samples))} {row.unit:<3}",
+        f"{_number(min(row.samples))} to {_number(max(row.samples))}",
+        row.note,
+        "; ".join(f"{target.text}: {'met' if target.met else 'MISSED'}" for target in row.targets),
+    ]
+
+
+def format_table(rows: Sequence[Row]) -> str:
+    lines = [["", "Median", "Range", "Ratios", "Targets"], *map(_cells, rows)]
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    lines.insert(1, ["-" * width for width in widths])
+    layout = "  ".join(f"{{:{side}{width}}}" for side, width in zip("<>><<", widths, strict=True))
+    return "\n".join(layout.format(*line).rstrip() for line in lines)
