@@ -1,0 +1,199 @@
+/* An HTTP/1.1 connection serves one request at a time. The next is read only once the reply to the last has
+ * been sent, so pipelined requests stay in order and a client that does not read cannot pile up replies. */
+#include "coppice/memory.h"
+#include "net/internal.h"
+#include "net/socket.h"
+
+#include <string.h>
+
+/* Longer than the 300 seconds for which the Python SDK keeps an idle connection. */
+#define IDLE_SECONDS 640
+#define HEAD_SECONDS 30
+#define STALLED_BODY_SECONDS 120
+#define MAX_UNREAD_BYTES (128 * KIB)
+
+struct connection {
+    struct net *net;
+    struct socket *socket; /* NULL once hijacked */
+    struct parser *parser;
+    struct http_request *request;
+    struct buffer unread;
+    unsigned waiting_seconds;
+    bool in_head;
+    bool advancing;
+    bool refused;
+};
+
+static void drop_request(struct connection *connection)
+{
+    struct http_request *request = take_pointer(&connection->request);
+    if (request)
+        request_detach(request);
+    connection->waiting_seconds = 0;
+}
+
+static void connection_free(void *owner)
+{
+    struct connection *connection = owner;
+    drop_request(connection);
+    parser_free(connection->parser);
+    buffer_free(&connection->unread);
+    free(connection);
+}
+
+static void refuse(struct connection *connection, int status, const char *message)
+{
+    const struct http_request *request = connection->request;
+    if (request && (request->streaming || request->finished))
+        socket_finish(connection->socket);
+    else
+        response_refuse(connection->socket, status, message);
+    connection->refused = true;
+    drop_request(connection);
+}
+
+static void start_request(struct connection *connection, struct http_head *head)
+{
+    struct http_request *request = request_new(connection, head);
+    connection->request = request;
+    connection->in_head = false;
+    connection->waiting_seconds = 0;
+
+    const char *query = strchr(request->head.target, '?');
+    struct error err;
+    if (query && query_parse(query + 1, &request->query, &err) < 0) {
+        request_release(request); /* on behalf of the handler that it will never have */
+        refuse(connection, 400, err.message);
+        return;
+    }
+    connection->net->handler(request, connection->net->context);
+}
+
+static void deliver(struct connection *connection, const struct parser_event *event)
+{
+    struct http_request *request = connection->request;
+    connection->waiting_seconds = 0;
+    if (event->type == PARSER_END) {
+        request->received = true;
+        if (request->events->body_end)
+            request->events->body_end(request->context);
+    } else if (request->events->body) {
+        request->events->body(request->context, event->body, event->body_length);
+    }
+}
+
+static bool wants_input(struct connection *connection)
+{
+    if (!connection->socket || connection->refused)
+        return false;
+    const struct http_request *request = connection->request;
+    if (!request)
+        return true;
+    if (!request->finished)
+        return !request->received && request->wants_body;
+    if (request->close_after)
+        return false;
+    if (!request->received) /* it has no body, but the parser has yet to say so */
+        return true;
+    if (socket_queued_bytes(connection->socket))
+        return false;
+    drop_request(connection);
+    return true;
+}
+
+static void advance(struct connection *connection)
+{
+    struct buffer *unread = &connection->unread;
+    connection->advancing = true;
+    while (wants_input(connection) && unread->length) {
+        connection->in_head = !connection->request;
+        struct parser_event event = parser_next(connection->parser, unread->data, unread->length);
+        if (event.type == PARSER_BODY || event.type == PARSER_END)
+            deliver(connection, &event);
+        buffer_consume(unread, event.consumed);
+        if (event.type == PARSER_HEAD)
+            start_request(connection, &event.head);
+        else if (event.type == PARSER_ERROR)
+            refuse(connection, event.status, event.message);
+    }
+    connection->advancing = false;
+
+    if (connection->socket)
+        socket_set_reading(connection->socket, unread->length < MAX_UNREAD_BYTES);
+    else
+        connection_free(connection);
+}
+
+static void on_received(void *owner, const char *bytes, size_t length)
+{
+    struct connection *connection = owner;
+    if (!connection->request && !connection->in_head)
+        connection->waiting_seconds = 0;
+    buffer_append(&connection->unread, bytes, length);
+    advance(connection);
+}
+
+static void on_drained(void *owner)
+{
+    struct connection *connection = owner;
+    const struct http_request *request = connection->request;
+    if (request && request->events->drained)
+        request->events->drained(request->context);
+    advance(connection);
+}
+
+static void on_tick(void *owner)
+{
+    struct connection *connection = owner;
+    struct http_request *request = connection->request;
+    if (request && request->finished)
+        return;
+    if (request)
+        response_tick(request);
+    if (request && (request->received || !request->wants_body || request->body_may_pause))
+        return;
+
+    unsigned waited = ++connection->waiting_seconds;
+    if (request && waited > STALLED_BODY_SECONDS)
+        refuse(connection, 408, "the request's body stalled for 120 seconds");
+    else if (connection->in_head && waited > HEAD_SECONDS)
+        refuse(connection, 408, "the request's head took more than 30 seconds");
+    else if (waited > IDLE_SECONDS)
+        socket_finish(connection->socket);
+}
+
+void connection_open(struct net *net, int fd)
+{
+    static const struct socket_events events = {on_received, on_drained, on_tick, connection_free};
+    struct connection *connection = xcalloc(1, sizeof *connection);
+    connection->net = net;
+    connection->parser = parser_new();
+    connection->socket = socket_adopt(net, fd, &events, connection);
+    if (!connection->socket)
+        connection_free(connection);
+}
+
+void connection_resume(struct connection *connection)
+{
+    if (!connection->advancing)
+        socket_wake(connection->socket);
+}
+
+struct socket *connection_socket(const struct connection *connection)
+{
+    return connection->socket;
+}
+
+struct net *connection_net(const struct connection *connection)
+{
+    return connection->net;
+}
+
+struct socket *connection_hijack(struct connection *connection, struct buffer *ret_unread)
+{
+    /* The parser stops one byte short of the head's end. */
+    struct buffer *unread = &connection->unread;
+    buffer_consume(unread, parser_next(connection->parser, unread->data, unread->length).consumed);
+    buffer_append(ret_unread, unread->data, unread->length);
+    return take_pointer(&connection->socket);
+}

@@ -1,0 +1,199 @@
+/* libwebsockets does the handshake and the framing, but only on a connection whose HTTP it has parsed itself.
+ * So it gets one end of a socket pair, a minimal head is replayed into the other, and the client's bytes are
+ * relayed. This also works when the client's socket carries TLS. */
+#include "net/websocket.h"
+
+#include "coppice/memory.h"
+#include "coppice/text.h"
+#include "net/internal.h"
+#include "net/relay.h"
+
+#include <libwebsockets.h>
+#include <string.h>
+#include <strings.h>
+
+#define KEY_LENGTH 24
+/* Small enough that a writable socket pair takes all of it. */
+#define FRAGMENT_BYTES (32 * KIB)
+
+struct websocket {
+    struct lws *wsi;
+    const struct websocket_events *events;
+    void *context;
+    struct buffer incoming;
+    struct buffer queue; /* each message follows its length, a size_t */
+    size_t unsent_bytes; /* of the message at the front, once its length has been taken */
+    enum websocket_close_code close_code;
+    const char *close_reason;
+    bool established;
+};
+
+static int send_fragment(struct websocket *websocket)
+{
+    bool first = !websocket->unsent_bytes;
+    if (first) {
+        memcpy(&websocket->unsent_bytes, websocket->queue.data, sizeof(size_t));
+        buffer_consume(&websocket->queue, sizeof(size_t));
+    }
+    size_t length = websocket->unsent_bytes < FRAGMENT_BYTES ? websocket->unsent_bytes : FRAGMENT_BYTES;
+    unsigned char frame[LWS_PRE + FRAGMENT_BYTES];
+    memcpy(frame + LWS_PRE, websocket->queue.data, length);
+    buffer_consume(&websocket->queue, length);
+    websocket->unsent_bytes -= length;
+    int flags = lws_write_ws_flags(LWS_WRITE_TEXT, first, !websocket->unsent_bytes);
+    return lws_write(websocket->wsi, frame + LWS_PRE, length, (enum lws_write_protocol)flags);
+}
+
+static int on_writable(struct websocket *websocket)
+{
+    if (websocket->close_reason) {
+        lws_close_reason(websocket->wsi, (enum lws_close_status)websocket->close_code,
+                         (unsigned char *)websocket->close_reason, strlen(websocket->close_reason));
+        return -1;
+    }
+    while (websocket->queue.length) {
+        if (send_fragment(websocket) < 0)
+            return -1;
+        if (websocket->queue.length && lws_send_pipe_choked(websocket->wsi)) {
+            lws_callback_on_writable(websocket->wsi);
+            return 0;
+        }
+    }
+    websocket->events->drained(websocket->context);
+    return 0;
+}
+
+static void on_fragment(struct websocket *websocket, const char *bytes, size_t length)
+{
+    struct buffer *incoming = &websocket->incoming;
+    if (lws_frame_is_binary(websocket->wsi))
+        websocket_close(websocket, WEBSOCKET_UNSUPPORTED_DATA, "messages must be text");
+    if (incoming->length + length > WEBSOCKET_MAX_MESSAGE_BYTES)
+        websocket_close(websocket, WEBSOCKET_MESSAGE_TOO_BIG, "the message is larger than 1 MiB");
+    if (websocket->close_reason)
+        return;
+
+    buffer_append(incoming, bytes, length);
+    if (lws_is_final_fragment(websocket->wsi)) {
+        websocket->events->message(websocket->context, incoming->data, incoming->length);
+        buffer_free(incoming);
+    }
+}
+
+static void on_closed(struct websocket *websocket)
+{
+    lws_set_opaque_user_data(websocket->wsi, NULL);
+    websocket->established = false;
+    websocket->events->closed(websocket->context);
+    buffer_free(&websocket->incoming);
+    buffer_free(&websocket->queue);
+    free(websocket);
+}
+
+static int on_event(struct lws *wsi, enum lws_callback_reasons reason, void *user, void *bytes, size_t length)
+{
+    (void)user;
+    struct websocket *websocket = wsi ? lws_get_opaque_user_data(wsi) : NULL;
+    if (!websocket)
+        return 0;
+
+    switch (reason) {
+    case LWS_CALLBACK_ESTABLISHED:
+        websocket->established = true;
+        lws_callback_on_writable(wsi);
+        return 0;
+    case LWS_CALLBACK_RECEIVE:
+        on_fragment(websocket, bytes, length);
+        return 0;
+    case LWS_CALLBACK_SERVER_WRITEABLE:
+        return on_writable(websocket);
+    case LWS_CALLBACK_CLOSED:
+    case LWS_CALLBACK_WSI_DESTROY:
+        on_closed(websocket);
+        return 0;
+    default:
+        return 0;
+    }
+}
+
+const struct lws_protocols *websocket_protocols(void)
+{
+    static const struct lws_protocols protocols[] = {
+        {.name = "websocket", .callback = on_event, .tx_packet_size = SOCKET_CHUNK_BYTES},
+        {0},
+    };
+    return protocols;
+}
+
+static int write_minimal_head(const struct http_request *request, struct buffer *head, struct error *err)
+{
+    const char *upgrade = http_header(request, "Upgrade");
+    const char *key = http_header(request, "Sec-WebSocket-Key");
+    if (!upgrade || strcasecmp(upgrade, "websocket") != 0 || request->head.has_body)
+        return error_set(err, EINVAL, "this route takes only WebSocket connections");
+    if (!text_equal(http_header(request, "Sec-WebSocket-Version"), "13"))
+        return error_set(err, EINVAL, "Sec-WebSocket-Version must be 13");
+    scoped_buffer struct buffer nonce = {0};
+    if (!key || strlen(key) != KEY_LENGTH || !base64_decode(&nonce, key, KEY_LENGTH))
+        return error_set(err, EINVAL, "Sec-WebSocket-Key must be 16 bytes in base64");
+
+    buffer_printf(head,
+                  "GET / HTTP/1.1\r\nHost: websocket\r\nConnection: Upgrade\r\nUpgrade: websocket\r\n"
+                  "Sec-WebSocket-Version: 13\r\nSec-WebSocket-Key: %s\r\n\r\n",
+                  key);
+    return 0;
+}
+
+int websocket_accept(struct http_request *request, const struct websocket_events *events, void *context,
+                     struct websocket **ret, struct error *err)
+{
+    scoped_buffer struct buffer replay = {0};
+    int r = write_minimal_head(request, &replay, err);
+    if (r < 0)
+        return r;
+
+    int pair[2];
+    if (socketpair(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0, pair) < 0)
+        return error_errno(err, "create a socket pair");
+    scoped_fd int relay_fd = pair[0];
+    struct net *net = connection_net(request->connection);
+    struct lws *wsi = lws_adopt_socket_vhost(net->websocket_vhost, pair[1]);
+    if (!wsi)
+        return error_set(err, EMFILE, "libwebsockets cannot take another connection");
+
+    struct websocket *websocket = xcalloc(1, sizeof *websocket);
+    *websocket = (struct websocket){.wsi = wsi, .events = events, .context = context};
+    lws_set_opaque_user_data(wsi, websocket);
+
+    struct socket *client = connection_hijack(request->connection, &replay);
+    request_release(request);
+    relay_start(net, client, take_fd(&relay_fd), replay.data, replay.length);
+    *ret = websocket;
+    return 0;
+}
+
+void websocket_send(struct websocket *websocket, const char *text, size_t length)
+{
+    if (websocket->close_reason)
+        return;
+    if (websocket->established && !websocket->queue.length)
+        lws_callback_on_writable(websocket->wsi);
+    buffer_append(&websocket->queue, &length, sizeof length);
+    buffer_append(&websocket->queue, text, length);
+}
+
+size_t websocket_queued_bytes(const struct websocket *websocket)
+{
+    return websocket->queue.length;
+}
+
+void websocket_close(struct websocket *websocket, enum websocket_close_code code, const char *reason)
+{
+    if (websocket->close_reason)
+        return;
+    websocket->close_code = code;
+    websocket->close_reason = reason;
+    buffer_free(&websocket->queue);
+    if (websocket->established)
+        lws_callback_on_writable(websocket->wsi);
+}

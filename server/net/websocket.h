@@ -1,0 +1,34 @@
+/* WebSocket text messages. As with HTTP, events come only from the loop. */
+#pragma once
+
+#include "net/http.h"
+
+#define WEBSOCKET_MAX_MESSAGE_BYTES MIB
+
+enum websocket_close_code {
+    WEBSOCKET_UNSUPPORTED_DATA = 1003,
+    WEBSOCKET_POLICY_VIOLATION = 1008,
+    WEBSOCKET_MESSAGE_TOO_BIG = 1009,
+};
+
+struct websocket;
+struct lws_protocols;
+
+struct websocket_events {
+    void (*message)(void *context, const char *text, size_t length); /* a NUL follows; UTF-8 is unchecked */
+    void (*drained)(void *context);
+    void (*closed)(void *context); /* always the last; the WebSocket is freed when it returns */
+};
+
+const struct lws_protocols *websocket_protocols(void);
+
+/* Upgrades a request, from inside the call that delivered it. Success finishes the request. After a failure,
+ * which is -EINVAL for a bad handshake, the caller still owes a reply. */
+int websocket_accept(struct http_request *request, const struct websocket_events *events, void *context,
+                     struct websocket **ret, struct error *err);
+
+/* Always queues: the caller bounds the queue. */
+void websocket_send(struct websocket *websocket, const char *text, size_t length);
+size_t websocket_queued_bytes(const struct websocket *websocket);
+/* Drops the queue and closes. `reason` must outlive the WebSocket. */
+void websocket_close(struct websocket *websocket, enum websocket_close_code code, const char *reason);
