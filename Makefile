@@ -66,6 +66,7 @@ $(BUILD)/web/index.html: web/index.html
 
 $(call embedder,server/engine/process/programs.c): $(BUILD)/coppice-agent $(BUILD)/coppice-holder
 $(call embedder,server/image/bootstrap.c): $(addprefix server/image/,bootstrap.sh customize.sh packages.txt)
+$(call embedder,server/api/page/page.c): $(WEB)
 
 export COPPICE_BINARY ?= $(abspath $(BUILD)/coppice)
 

@@ -1,0 +1,236 @@
+#include "api/call.h"
+
+#include "api/envelope.h"
+#include "api/route.h"
+#include "coppice/log.h"
+#include "coppice/memory.h"
+#include "coppice/snapshot.h"
+#include "coppice/text.h"
+
+#include <string.h>
+#include <strings.h>
+
+/* Frees the call and hands back its request, still to be finished. */
+static struct http_request *call_free(struct call *call)
+{
+    struct http_request *request = call->http;
+    operation_cancel(call->operation);
+    if (call->free_state)
+        call->free_state(call->state);
+    cJSON_Delete(call->json);
+    buffer_free(&call->body);
+    buffer_free(&call->output[0]);
+    buffer_free(&call->output[1]);
+    free(call->id);
+    free(call);
+    return request;
+}
+
+void call_reply_bytes(struct call *call, int status, const char *type, const void *bytes, size_t length)
+{
+    http_respond(call_free(call), status, type, bytes, length);
+}
+
+void call_reply(struct call *call, int status, cJSON *json)
+{
+    scoped_buffer struct buffer text = {0};
+    if (json)
+        json_print(&text, json);
+    call_reply_bytes(call, status, text.length ? "application/json" : NULL, text.data, text.length);
+}
+
+void call_fail(struct call *call, const struct error *failure)
+{
+    int status = error_status(failure);
+    if (status == 500)
+        log_error("%s %s: %s", call->http->head.method, call->http->path, failure->message);
+    call->dialect->send_error(call, status, failure);
+}
+
+void call_fail_engine(struct call *call, const struct error *failure)
+{
+    struct error reported = engine_failure(failure);
+    call_fail(call, &reported);
+}
+
+void call_end_stream(struct call *call)
+{
+    http_end(call_free(call));
+}
+
+void call_abort(struct call *call)
+{
+    http_abort(call_free(call));
+}
+
+void call_hand_over(struct call *call)
+{
+    call_free(call);
+}
+
+int call_await(struct call *call, struct operation *operation, struct error *err)
+{
+    call->operation = operation;
+    return operation ? 0 : error_result(err);
+}
+
+bool call_settle(struct call *call, const struct error *failure)
+{
+    call->operation = NULL;
+    if (failure)
+        call_fail(call, failure);
+    return !failure;
+}
+
+void call_write(struct call *call, const void *bytes, size_t length)
+{
+    http_write(call->http, bytes, length);
+    if (call->operation && http_is_congested(call->http))
+        operation_pause(call->operation);
+}
+
+static int check_body_size(const struct call *call, uint64_t size, struct error *err)
+{
+    size_t limit = call->route->body == BODY_JSON ? SMALL_BODY_BYTES : LARGE_BODY_BYTES;
+    if (size > limit)
+        return error_set(err, E2BIG, "the request's body is larger than the limit of %zu MiB", limit / MIB);
+    return 0;
+}
+
+static int parse_body(struct call *call, struct error *err)
+{
+    struct buffer *body = &call->body;
+    if (call->route->body == BODY_ENVELOPE && envelope_unwrap(body, err) < 0)
+        return error_result(err);
+    int r = body->length ? json_parse(body->data, body->length, &call->json, err) : 0;
+    buffer_free(body);
+    return r;
+}
+
+static void on_body(void *context, const char *bytes, size_t length)
+{
+    struct call *call = context;
+    struct error err;
+    if (check_body_size(call, call->body.length + length, &err) < 0)
+        call_fail(call, &err);
+    else
+        buffer_append(&call->body, bytes, length);
+}
+
+static void on_body_end(void *context)
+{
+    struct call *call = context;
+    struct error err;
+    if (parse_body(call, &err) < 0 || call->route->handler(call, &err) < 0)
+        call_fail(call, &err);
+}
+
+static void on_drained(void *context)
+{
+    struct call *call = context;
+    if (call->operation)
+        operation_resume(call->operation);
+}
+
+void call_on_gone(void *context)
+{
+    call_abort(context);
+}
+
+int refuse_content_encoding(const struct http_request *request, struct error *err)
+{
+    const char *encoding = http_header(request, "Content-Encoding");
+    if (encoding && !text_equal(encoding, "identity"))
+        return error_set(err, ERROR_WRONG_MEDIA_TYPE, "Content-Encoding %.40s is not supported", encoding);
+    return 0;
+}
+
+static int dispatch(struct call *call, struct error *err)
+{
+    int r = route_find(call, err);
+    if (r < 0)
+        return r;
+    if (call->route->access == GUARDED && call->dialect->authenticate(call, err) < 0)
+        return error_result(err);
+    if (call->route->body == BODY_NONE)
+        return call->route->handler(call, err);
+
+    if (refuse_content_encoding(call->http, err) < 0 ||
+        check_body_size(call, call->http->head.content_length, err) < 0)
+        return error_result(err);
+    http_read_body(call->http, true);
+    return 0;
+}
+
+void call_start(struct api *api, const struct dialect *dialect, struct http_request *request, char *id)
+{
+    static const struct http_events events = {on_body, on_body_end, on_drained, call_on_gone};
+    struct call *call = xcalloc(1, sizeof *call);
+    call->api = api;
+    call->dialect = dialect;
+    call->http = request;
+    call->id = id;
+    http_watch(request, &events, call);
+
+    struct error err;
+    if (dispatch(call, &err) < 0)
+        call_fail(call, &err);
+}
+
+struct fields call_fields(struct call *call, struct error *err)
+{
+    return fields_open(call->json, "the request's body", err);
+}
+
+struct sandbox *call_sandbox(struct call *call, struct error *err)
+{
+    struct sandbox *sandbox = sandbox_find(call->api->core, call->id);
+    if (!sandbox)
+        error_describe(err, ERROR_SANDBOX_ENDED, "sandbox \"%.100s\" was not found", call->id);
+    return sandbox;
+}
+
+int route_kill_sandbox(struct call *call, struct error *err)
+{
+    struct sandbox *sandbox = call_sandbox(call, err);
+    if (!sandbox)
+        return error_result(err);
+    sandbox_kill(sandbox);
+    call_reply(call, 204, NULL);
+    return 0;
+}
+
+int call_check_ready(const struct call *call, struct error *err)
+{
+    if (!core_is_ready(call->api->core))
+        return error_set(err, ERROR_NOT_READY, "the templates are still being prepared");
+    return 0;
+}
+
+struct snapshot *call_snapshot(struct call *call, const char *name, struct error *err)
+{
+    if (call_check_ready(call, err) < 0)
+        return NULL;
+    struct snapshot *snapshot = snapshot_find(call->api->core, name);
+    if (!snapshot)
+        error_describe(err, ENOENT, "template or snapshot \"%.200s\" was not found", name);
+    return snapshot;
+}
+
+const char *call_authorization(const struct call *call, const char *scheme)
+{
+    const char *header = http_header(call->http, "Authorization");
+    size_t length = strlen(scheme);
+    if (!header || strncasecmp(header, scheme, length) != 0 || header[length] != ' ')
+        return NULL;
+    return header + length + strspn(header + length, " ");
+}
+
+int call_check_key(const struct call *call, const char *given, const char *where, struct error *err)
+{
+    if (!given)
+        return error_set(err, ERROR_UNAUTHENTICATED, "the API key is missing: send it %s", where);
+    if (!secret_equal(given, call->api->key))
+        return error_set(err, ERROR_UNAUTHENTICATED, "the API key is wrong");
+    return 0;
+}

@@ -1,0 +1,116 @@
+/* One API request, from routing to reply: authenticate, find the route, gather the body, run the handler. */
+#pragma once
+
+#include "api/api.h"
+#include "api/fields.h"
+#include "coppice/sandbox.h"
+#include "net/http.h"
+
+/* Failures of the API's own, in codes that the core does not use. */
+#define ERROR_UNAUTHENTICATED EKEYREJECTED
+#define ERROR_NOT_READY EINPROGRESS
+#define ERROR_NOT_IMPLEMENTED ENOSYS
+#define ERROR_WRONG_METHOD EBADRQC
+#define ERROR_WRONG_MEDIA_TYPE EMEDIUMTYPE
+#define ERROR_INTERNAL EIO
+
+#define MAX_TIMEOUT_SECONDS (SANDBOX_MAX_TIMEOUT_MS / 1000)
+#define SMALL_BODY_BYTES MIB
+#define LARGE_BODY_BYTES (8 * MIB)
+
+struct call;
+
+/* Returns a failure for the dialect to report. Otherwise it has finished the call, or will. */
+typedef int call_handler(struct call *call, struct error *err);
+
+enum body_kind {
+    BODY_NONE,       /* or one that the handler streams */
+    BODY_JSON,       /* up to SMALL_BODY_BYTES; an empty body is {} */
+    BODY_LARGE_JSON, /* up to LARGE_BODY_BYTES */
+    BODY_ENVELOPE,   /* the same, in one frame of a Connect stream */
+};
+
+enum access {
+    GUARDED, /* by the dialect's `authenticate` */
+    PUBLIC,
+};
+
+struct route {
+    const char *method;  /* NULL for any */
+    const char *pattern; /* "*" matches a segment, which becomes the call's ID; a last "+" matches any rest */
+    call_handler *handler;
+    enum body_kind body;
+    enum access access;
+};
+
+struct dialect {
+    const struct route *routes; /* until one without a pattern */
+    call_handler *authenticate;
+    /* Finishes the call. `status` is the usual one for the failure. */
+    void (*send_error)(struct call *call, int status, const struct error *failure);
+};
+
+struct call {
+    struct api *api;
+    const struct dialect *dialect;
+    const struct route *route;
+    struct http_request *http;
+    char *id; /* of the sandbox or snapshot that the request names */
+    struct buffer body;
+    cJSON *json;
+    /* Cancelled when the call ends. Clear it in the operation's last callback. */
+    struct operation *operation;
+    struct buffer output[2]; /* stdout and stderr, for handlers that hold some back */
+    bool output_truncated;
+    void *state;
+    void (*free_state)(void *state);
+};
+
+/* Takes `id`, which may be NULL. */
+void call_start(struct api *api, const struct dialect *dialect, struct http_request *request, char *id);
+bool dialect_has_path(const struct dialect *dialect, const char *path);
+
+/* Each of these finishes the call and frees it. */
+void call_reply(struct call *call, int status, cJSON *json); /* takes the JSON; NULL for no body */
+void call_reply_bytes(struct call *call, int status, const char *type, const void *bytes, size_t length);
+void call_fail(struct call *call, const struct error *failure);
+void call_fail_engine(struct call *call, const struct error *failure); /* see engine_failure */
+void call_end_stream(struct call *call);
+void call_abort(struct call *call);
+void call_hand_over(struct call *call); /* something else has finished the request */
+
+/* The `gone` event, for a handler that watches the request itself. Its context is the call. */
+void call_on_gone(void *context);
+
+/* Makes an operation the call's own. A handler returns the result: NULL is a refusal, described in *err. */
+int call_await(struct call *call, struct operation *operation, struct error *err);
+/* Opens the operation's last callback. After a failure, the call is finished and the result is false. */
+bool call_settle(struct call *call, const struct error *failure);
+/* Writes to a streamed reply, and holds the call's operation back while the client lags. */
+void call_write(struct call *call, const void *bytes, size_t length);
+
+struct fields call_fields(struct call *call, struct error *err);
+/* The running sandbox that the call names, or NULL. */
+struct sandbox *call_sandbox(struct call *call, struct error *err);
+int call_check_ready(const struct call *call, struct error *err);
+/* A template or snapshot to start sandboxes from, or NULL. */
+struct snapshot *call_snapshot(struct call *call, const char *name, struct error *err);
+
+/* The token of "Authorization: SCHEME token", or NULL. */
+const char *call_authorization(const struct call *call, const char *scheme);
+/* `where` tells a client how to send the key. */
+int call_check_key(const struct call *call, const char *given, const char *where, struct error *err);
+
+call_handler route_not_implemented, route_kill_sandbox;
+int refuse_content_encoding(const struct http_request *request, struct error *err);
+int error_status(const struct error *failure);
+/* A failure of a capture or a restore. The engine's ENOENT or EINVAL is no fault of the client's. */
+struct error engine_failure(const struct error *failure);
+
+#define scoped_options scoped(sandbox_options_free)
+
+static inline void sandbox_options_free(struct sandbox_options *options)
+{
+    pairs_free(&options->metadata);
+    pairs_free(&options->env);
+}

@@ -1,0 +1,83 @@
+/* Replies in the Connect protocol, with the JSON codec that every E2B SDK uses. */
+#include "api/e2b/e2b.h"
+#include "api/envelope.h"
+
+#define STREAM_TYPE "application/connect+json"
+
+struct connect_code {
+    const char *name;
+    int status;
+};
+
+static struct connect_code code_of(const struct error *failure)
+{
+    if (failure->code == ERROR_SANDBOX_ENDED)
+        return (struct connect_code){"unavailable", 503};
+    if (failure->code == EPIPE)
+        return (struct connect_code){"failed_precondition", 400};
+
+    int status = error_status(failure);
+    switch (status) {
+    case 400:
+    case 405:
+    case 413:
+    case 415:
+        return (struct connect_code){"invalid_argument", status};
+    case 401:
+        return (struct connect_code){"unauthenticated", status};
+    case 403:
+        return (struct connect_code){"permission_denied", status};
+    case 404:
+        return (struct connect_code){"not_found", status};
+    case 429:
+        return (struct connect_code){"resource_exhausted", status};
+    case 501:
+        return (struct connect_code){"unimplemented", status};
+    case 504:
+        return (struct connect_code){"deadline_exceeded", status};
+    default:
+        return (struct connect_code){"internal", 500};
+    }
+}
+
+static void send_frame(struct call *call, enum envelope_flag flag, cJSON *json)
+{
+    scoped_buffer struct buffer frame = {0};
+    envelope_wrap(&frame, flag, json);
+    call_write(call, frame.data, frame.length);
+}
+
+void connect_begin(struct call *call)
+{
+    http_begin(call->http, 200, STREAM_TYPE);
+}
+
+void connect_send(struct call *call, cJSON *message)
+{
+    send_frame(call, ENVELOPE_MESSAGE, message);
+}
+
+void connect_end(struct call *call)
+{
+    send_frame(call, ENVELOPE_END, cJSON_CreateObject());
+    call_end_stream(call);
+}
+
+void connect_send_error(struct call *call, const struct error *failure)
+{
+    struct connect_code code = code_of(failure);
+    cJSON *json = cJSON_CreateObject();
+    json_add_text(json, "code", code.name);
+    json_add_text(json, "message", failure->message);
+    if (!call->http->streaming) {
+        if (!http_has_content_type(call->http, STREAM_TYPE) || failure->code == ERROR_UNAUTHENTICATED) {
+            call_reply(call, code.status, json);
+            return;
+        }
+        connect_begin(call); /* a stream reports in its last frame, even if that is its only one */
+    }
+    cJSON *end = cJSON_CreateObject();
+    cJSON_AddItemToObject(end, "error", json);
+    send_frame(call, ENVELOPE_END, end);
+    call_end_stream(call);
+}

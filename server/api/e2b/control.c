@@ -1,0 +1,68 @@
+/* The control plane's routes. */
+#include "api/dialects.h"
+#include "api/e2b/e2b.h"
+
+cJSON *e2b_error_json(int status, const struct error *failure)
+{
+    cJSON *json = cJSON_CreateObject();
+    json_add_integer(json, "code", status);
+    json_add_text(json, "message", failure->message);
+    return json;
+}
+
+void e2b_send_error(struct call *call, int status, const struct error *failure)
+{
+    call_reply(call, status, e2b_error_json(status, failure));
+}
+
+static int authenticate(struct call *call, struct error *err)
+{
+    if (call_check_key(call, http_header(call->http, "X-API-Key"), "in the X-API-Key header", err) < 0)
+        return error_result(err);
+    if (http_header(call->http, "Idempotency-Key"))
+        return error_set(err, EINVAL, "Idempotency-Key is not supported");
+    return 0;
+}
+
+static int refuse_signed_url(struct call *call, struct error *err)
+{
+    (void)call;
+    return error_set(err, ERROR_NOT_IMPLEMENTED, "signed file URLs are not supported");
+}
+
+static const struct route routes[] = {
+    {"POST", "/v2/sandboxes", e2b_create_v2, BODY_JSON, GUARDED},
+    {"POST", "/sandboxes", e2b_create_v1, BODY_JSON, GUARDED},
+    {"GET", "/v2/sandboxes", e2b_list_v2, BODY_NONE, GUARDED},
+    {"GET", "/sandboxes", e2b_list_v1, BODY_NONE, GUARDED},
+    {"GET", "/sandboxes/metrics", route_not_implemented, BODY_NONE, GUARDED},
+    {"GET", "/sandboxes/*", e2b_get, BODY_NONE, GUARDED},
+    {"DELETE", "/sandboxes/*", route_kill_sandbox, BODY_NONE, GUARDED},
+    {"POST", "/sandboxes/*/fork", e2b_fork, BODY_JSON, GUARDED},
+    {"POST", "/sandboxes/*/timeout", e2b_set_timeout, BODY_JSON, GUARDED},
+    {"POST", "/sandboxes/*/connect", e2b_connect, BODY_JSON, GUARDED},
+    {"POST", "/v2/sandboxes/*/connect", e2b_connect, BODY_JSON, GUARDED},
+    {"POST", "/sandboxes/*/snapshots", e2b_snapshot, BODY_JSON, GUARDED},
+    {"GET", "/snapshots", e2b_list_snapshots, BODY_NONE, GUARDED},
+    {"DELETE", "/templates/tags", route_not_implemented, BODY_NONE, GUARDED},
+    {"DELETE", "/templates/*", e2b_delete_snapshot, BODY_NONE, GUARDED},
+
+    /* The SDKs would read a 404 here as "no such sandbox". */
+    {"GET", "/templates/*", route_not_implemented, BODY_NONE, GUARDED},
+    {NULL, "/sandboxes/*/pause+", route_not_implemented, BODY_NONE, GUARDED},
+    {NULL, "/sandboxes/*/resume", route_not_implemented, BODY_NONE, GUARDED},
+    {NULL, "/sandboxes/*/refreshes", route_not_implemented, BODY_NONE, GUARDED},
+    {NULL, "/sandboxes/*/metrics", route_not_implemented, BODY_NONE, GUARDED},
+    {NULL, "/sandboxes/*/network", route_not_implemented, BODY_NONE, GUARDED},
+    {NULL, "/sandboxes/*/logs", route_not_implemented, BODY_NONE, GUARDED},
+    {NULL, "/v2/sandboxes/*/logs", route_not_implemented, BODY_NONE, GUARDED},
+    {NULL, "/templates+", route_not_implemented, BODY_NONE, GUARDED},
+    {NULL, "/v2/templates+", route_not_implemented, BODY_NONE, GUARDED},
+    {NULL, "/v3/templates+", route_not_implemented, BODY_NONE, GUARDED},
+    {NULL, "/volumes+", route_not_implemented, BODY_NONE, GUARDED},
+    {NULL, "/secrets+", route_not_implemented, BODY_NONE, GUARDED},
+    {NULL, "/files", refuse_signed_url, BODY_NONE, PUBLIC},
+    {0},
+};
+
+const struct dialect e2b_control_dialect = {routes, authenticate, e2b_send_error};

@@ -1,0 +1,199 @@
+/* Lists with filters and paging. A cursor is the serial of the last item of a page, so paging neither skips
+ * nor repeats when items come and go. */
+#include "api/e2b/e2b.h"
+#include "coppice/memory.h"
+#include "coppice/snapshot.h"
+#include "coppice/text.h"
+
+#include <inttypes.h>
+#include <string.h>
+
+#define MAX_PAGE_ITEMS 100
+
+struct page_item {
+    uint64_t serial;
+    const void *info;
+};
+
+struct page {
+    int64_t limit;
+    int64_t cursor; /* -1 on the first page */
+    bool ascending;
+    struct buffer items; /* every struct page_item beyond the cursor */
+};
+
+struct sandbox_filter {
+    struct query metadata;
+    char *template;
+    int64_t started_after_ms;
+    bool wants_running;
+};
+
+static void page_free(struct page *page)
+{
+    buffer_free(&page->items);
+}
+
+static int page_open(struct page *page, const struct query *query, int64_t default_limit, struct error *err)
+{
+    const char *limit = query_get(query, "limit"), *cursor = query_get(query, "nextToken");
+    const char *order = query_get(query, "order");
+    *page = (struct page){.limit = default_limit, .cursor = -1, .ascending = text_equal(order, "asc")};
+    if (limit && !parse_integer(limit, 1, MAX_PAGE_ITEMS, &page->limit))
+        return error_set(err, EINVAL, "\"limit\" must be an integer from 1 to %d", MAX_PAGE_ITEMS);
+    if (cursor && *cursor && !parse_integer(cursor, 0, INT64_MAX, &page->cursor))
+        return error_set(err, EINVAL, "\"nextToken\" must come from an X-Next-Token header");
+    if (order && !page->ascending && !text_equal(order, "desc"))
+        return error_set(err, EINVAL, "\"order\" must be asc or desc");
+    return 0;
+}
+
+static void page_offer(struct page *page, uint64_t serial, const void *info)
+{
+    uint64_t cursor = (uint64_t)page->cursor;
+    if (page->cursor < 0 || (page->ascending ? serial > cursor : serial < cursor))
+        buffer_append(&page->items, &(struct page_item){serial, info}, sizeof(struct page_item));
+}
+
+/* Items were offered in ascending order. */
+static void page_reply(struct page *page, struct call *call, cJSON *(*describe)(struct call *, const void *))
+{
+    const struct page_item *items = (const void *)page->items.data;
+    size_t count = page->items.length / sizeof *items;
+    cJSON *list = cJSON_CreateArray();
+    for (size_t i = 0; i < count && i < (size_t)page->limit; i++) {
+        const struct page_item *item = &items[page->ascending ? i : count - 1 - i];
+        cJSON_AddItemToArray(list, describe(call, item->info));
+        if (i + 1 == (size_t)page->limit && i + 1 < count) {
+            scoped_free char *cursor = xasprintf("%" PRIu64, item->serial);
+            http_add_header(call->http, "X-Next-Token", cursor);
+        }
+    }
+    call_reply(call, 200, list);
+}
+
+static void filter_free(struct sandbox_filter *filter)
+{
+    query_free(&filter->metadata);
+    free(filter->template);
+}
+
+static int read_states(const struct query *query, struct sandbox_filter *filter, struct error *err)
+{
+    filter->wants_running = !query_get(query, "state");
+    for (size_t i = 0; i < query->count; i++) {
+        if (!text_equal(query->arguments[i].name, "state"))
+            continue;
+        scoped_free char *states = xstrdup(query->arguments[i].value);
+        for (char *rest = states, *state; (state = strsep(&rest, ","));) {
+            if (text_equal(state, "running"))
+                filter->wants_running = true;
+            else if (!text_equal(state, "paused"))
+                return error_set(err, EINVAL, "\"state\" must be running or paused, not \"%.40s\"", state);
+        }
+    }
+    return 0;
+}
+
+/* The SDKs encode each key and value, put them in a query, and send that as one argument. */
+static int read_metadata(const char *text, struct query *pairs, struct error *err)
+{
+    if (query_parse(text, pairs, err) < 0)
+        return error_wrap(err, "\"metadata\"");
+    for (size_t i = 0; i < pairs->count; i++)
+        if (!url_decode(pairs->arguments[i].name, false) || !url_decode(pairs->arguments[i].value, false))
+            return error_set(err, EINVAL, "\"metadata\" holds a bad percent escape");
+    return 0;
+}
+
+static int read_filter(const struct query *query, struct sandbox_filter *filter, struct error *err)
+{
+    const char *metadata = query_get(query, "metadata"), *template = query_get(query, "template");
+    const char *started_after = query_get(query, "startedAfter");
+    if (template)
+        filter->template = e2b_without_default_tag(template);
+    if (started_after && !timestamp_parse(started_after, &filter->started_after_ms))
+        return error_set(err, EINVAL, "\"startedAfter\" must be an RFC 3339 time");
+    if (metadata && read_metadata(metadata, &filter->metadata, err) < 0)
+        return error_result(err);
+    return read_states(query, filter, err);
+}
+
+static bool passes(const struct sandbox_filter *filter, const struct sandbox_info *sandbox)
+{
+    if (!filter->wants_running || sandbox->created_at_ms < filter->started_after_ms)
+        return false;
+    if (filter->template && !text_equal(sandbox->template_id, filter->template) &&
+        !text_equal(sandbox->template_name, filter->template))
+        return false;
+    for (size_t i = 0; i < filter->metadata.count; i++) {
+        const struct http_field *wanted = &filter->metadata.arguments[i];
+        if (!text_equal(pairs_get(&sandbox->metadata, wanted->name), wanted->value))
+            return false;
+    }
+    return true;
+}
+
+static cJSON *describe_sandbox(struct call *call, const void *info)
+{
+    return e2b_detail_json(call->api, info);
+}
+
+static int list_sandboxes(struct call *call, int64_t default_limit, struct error *err)
+{
+    const struct query *query = &call->http->query;
+    scoped(page_free) struct page page = {0};
+    scoped(filter_free) struct sandbox_filter filter = {0};
+    if (page_open(&page, query, default_limit, err) < 0 || read_filter(query, &filter, err) < 0)
+        return error_result(err);
+
+    for (struct sandbox *sandbox = sandbox_first(call->api->core); sandbox; sandbox = sandbox_next(sandbox)) {
+        const struct sandbox_info *info = sandbox_info(sandbox);
+        if (passes(&filter, info))
+            page_offer(&page, info->serial, info);
+    }
+    page_reply(&page, call, describe_sandbox);
+    return 0;
+}
+
+int e2b_list_v1(struct call *call, struct error *err)
+{
+    return list_sandboxes(call, SANDBOX_MAX_LIVE, err);
+}
+
+int e2b_list_v2(struct call *call, struct error *err)
+{
+    return list_sandboxes(call, MAX_PAGE_ITEMS, err);
+}
+
+static cJSON *describe_snapshot(struct call *call, const void *info)
+{
+    (void)call;
+    return e2b_snapshot_json(info);
+}
+
+/* A name without a tag stands for all of its tags. */
+static bool is_called(const struct snapshot_info *snapshot, const char *given)
+{
+    scoped_free char *name = e2b_without_default_tag(given);
+    const char *rest = text_after(snapshot->name, given);
+    return text_equal(snapshot->id, name) || text_equal(snapshot->name, name) || (rest && *rest == ':');
+}
+
+int e2b_list_snapshots(struct call *call, struct error *err)
+{
+    const struct query *query = &call->http->query;
+    scoped(page_free) struct page page = {0};
+    if (page_open(&page, query, MAX_PAGE_ITEMS, err) < 0)
+        return error_result(err);
+
+    const char *source = query_get(query, "sandboxID"), *name = query_get(query, "name");
+    for (struct snapshot *each = snapshot_first(call->api->core); each; each = snapshot_next(each)) {
+        const struct snapshot_info *info = snapshot_info(each);
+        if (!info->is_template && (!source || text_equal(info->source_id, source)) &&
+            (!name || is_called(info, name)))
+            page_offer(&page, info->serial, info);
+    }
+    page_reply(&page, call, describe_snapshot);
+    return 0;
+}

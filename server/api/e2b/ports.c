@@ -1,0 +1,131 @@
+/* Requests addressed to a port of a sandbox. E2B runs a daemon behind each of two ports; here the server
+ * answers for both, so that no token ever enters a sandbox. */
+#include "api/dialects.h"
+#include "api/e2b/e2b.h"
+#include "coppice/memory.h"
+#include "coppice/text.h"
+
+#include <string.h>
+
+#define ENVD_PORT "49983"
+#define INTERPRETER_PORT "49999"
+#define SANDBOX_ID_LENGTH 21
+
+/* The SDKs look for the status and for these words. */
+static bool report_missing_sandbox(struct call *call, const struct error *failure)
+{
+    if (failure->code != ERROR_SANDBOX_ENDED || call->http->streaming)
+        return false;
+    e2b_send_error(call, 502, &(struct error){.message = "The sandbox was not found"});
+    return true;
+}
+
+static int check_access_token(struct call *call, struct error *err)
+{
+    struct sandbox *sandbox = call_sandbox(call, err);
+    if (!sandbox)
+        return error_result(err);
+    if (!secret_equal(http_header(call->http, "X-Access-Token"), sandbox_info(sandbox)->access_token))
+        return error_set(err, ERROR_UNAUTHENTICATED, "X-Access-Token is missing or not this sandbox's");
+    return 0;
+}
+
+/* The SDKs send only the traffic token with some of the interpreter's calls. */
+static int check_either_token(struct call *call, struct error *err)
+{
+    struct sandbox *sandbox = call_sandbox(call, err);
+    const char *token = http_header(call->http, "E2B-Traffic-Access-Token");
+    return sandbox && secret_equal(token, sandbox_info(sandbox)->traffic_token)
+               ? 0
+               : check_access_token(call, err);
+}
+
+static int get_health(struct call *call, struct error *err)
+{
+    if (!call_sandbox(call, err))
+        return error_result(err);
+    call_reply(call, 204, NULL);
+    return 0;
+}
+
+static void send_envd_error(struct call *call, int status, const struct error *failure)
+{
+    if (report_missing_sandbox(call, failure))
+        return;
+    if (text_after(call->http->path, "/process.") || text_after(call->http->path, "/filesystem."))
+        connect_send_error(call, failure);
+    else if (call->http->streaming)
+        call_abort(call);
+    else
+        e2b_send_error(call, status, failure);
+}
+
+static const struct route envd_routes[] = {
+    {"POST", "/process.Process/Start", process_start, BODY_ENVELOPE, GUARDED},
+    {"POST", "/process.Process/Connect", process_connect, BODY_ENVELOPE, GUARDED},
+    {"POST", "/process.Process/List", process_list, BODY_JSON, GUARDED},
+    {"POST", "/process.Process/SendSignal", process_send_signal, BODY_JSON, GUARDED},
+    {"POST", "/process.Process/SendInput", process_send_input, BODY_LARGE_JSON, GUARDED},
+    {"POST", "/process.Process/StreamInput", process_stream_input, BODY_NONE, GUARDED},
+    {"POST", "/process.Process/CloseStdin", process_close_stdin, BODY_JSON, GUARDED},
+    {"GET", "/files", files_download, BODY_NONE, GUARDED},
+    {"POST", "/files", files_upload, BODY_NONE, GUARDED},
+    {"GET", "/health", get_health, BODY_NONE, PUBLIC},
+    {NULL, "/process.Process/+", route_not_implemented, BODY_NONE, GUARDED},
+    {NULL, "/filesystem.Filesystem/+", route_not_implemented, BODY_NONE, GUARDED},
+    {0},
+};
+
+static void send_interpreter_error(struct call *call, int status, const struct error *failure)
+{
+    if (!report_missing_sandbox(call, failure))
+        call_reply_bytes(call, status, "text/plain; charset=utf-8", failure->message,
+                         strlen(failure->message));
+}
+
+static const struct route interpreter_routes[] = {
+    {"POST", "/execute", interpreter_execute, BODY_LARGE_JSON, GUARDED},
+    {"GET", "/health", get_health, BODY_NONE, PUBLIC},
+    {NULL, "/contexts+", route_not_implemented, BODY_NONE, GUARDED},
+    {0},
+};
+
+static int refuse_port(struct call *call, struct error *err)
+{
+    (void)call;
+    return error_set(err, ERROR_NOT_IMPLEMENTED, "reaching a sandbox's own ports is not supported");
+}
+
+static const struct route other_routes[] = {
+    {NULL, "+", refuse_port, BODY_NONE, PUBLIC},
+    {0},
+};
+
+static const struct dialect *dialect_of_port(const char *port)
+{
+    static const struct dialect envd = {envd_routes, check_access_token, send_envd_error};
+    static const struct dialect interpreter = {interpreter_routes, check_either_token,
+                                               send_interpreter_error};
+    static const struct dialect other = {other_routes, NULL, e2b_send_error};
+    if (!port || text_equal(port, ENVD_PORT))
+        return &envd;
+    return text_equal(port, INTERPRETER_PORT) ? &interpreter : &other;
+}
+
+const struct dialect *e2b_sandbox_dialect(const struct http_request *request, char **ret_sandbox_id)
+{
+    const char *id = http_header(request, "E2b-Sandbox-Id");
+    if (id) {
+        *ret_sandbox_id = xstrdup(id);
+        return dialect_of_port(http_header(request, "E2b-Sandbox-Port"));
+    }
+
+    /* Otherwise the host may be PORT-ID.DOMAIN. */
+    const char *host = http_header(request, "Host");
+    size_t digits = host ? strspn(host, "0123456789") : 0;
+    if (!digits || !text_after(host + digits, "-i") || strcspn(host + digits + 1, "-.:") != SANDBOX_ID_LENGTH)
+        return NULL;
+    scoped_free char *port = xstrndup(host, digits);
+    *ret_sandbox_id = xstrndup(host + digits + 1, SANDBOX_ID_LENGTH);
+    return dialect_of_port(port);
+}

@@ -1,0 +1,170 @@
+#include "api/json.h"
+
+#include "coppice/pairs.h"
+#include "coppice/text.h"
+
+#include <inttypes.h>
+#include <stdio.h>
+#include <string.h>
+
+static int malformed(struct error *err, const char *cause, size_t offset)
+{
+    return error_set(err, EINVAL, "malformed JSON: %s at byte %zu", cause, offset);
+}
+
+/* Moves *at from an opening quote to the closing one. cJSON would silently end the string at a bad escape or
+ * a NUL. */
+static int check_string(const char *text, size_t length, size_t *at, struct error *err)
+{
+    for (size_t i = *at + 1, size; i < length; i += size) {
+        size = utf8_character_size(text + i, length - i);
+        if (!size)
+            return malformed(err, "invalid UTF-8", i);
+        if ((unsigned char)text[i] < ' ')
+            return malformed(err, "unescaped control character in a string", i);
+        if (text[i] == '"') {
+            *at = i;
+            return 0;
+        }
+        if (text[i] != '\\')
+            continue;
+        size = 2;
+        if (text[i + 1] != 'u')
+            continue;
+        char digits[5] = {0};
+        memcpy(digits, text + i + 2, strnlen(text + i + 2, 4));
+        if (strspn(digits, "0123456789abcdefABCDEF") != 4)
+            return malformed(err, "invalid \\u escape", i);
+        if (text_equal(digits, "0000"))
+            return error_set(err, EINVAL, "JSON strings cannot hold NUL (\\u0000 at byte %zu)", i);
+    }
+    return malformed(err, "unterminated string", *at);
+}
+
+static int check_text(const char *text, size_t length, struct error *err)
+{
+    long depth = 0, values = 0;
+    for (size_t at = 0; at < length; at++) {
+        char c = text[at];
+        if (c == '"' && check_string(text, length, &at, err) < 0)
+            return error_result(err);
+        if (c == '\0')
+            return malformed(err, "expected UTF-8, but found a NUL", at);
+        depth += (c == '[' || c == '{') - (c == ']' || c == '}');
+        values += c == '[' || c == '{' || c == ',';
+        if (depth > JSON_MAX_DEPTH)
+            return error_set(err, EINVAL, "JSON is nested more than %d deep", JSON_MAX_DEPTH);
+        if (values > JSON_MAX_VALUES)
+            return error_set(err, E2BIG, "JSON holds more than %d values", JSON_MAX_VALUES);
+    }
+    return 0;
+}
+
+int json_parse(const char *text, size_t length, cJSON **ret, struct error *err)
+{
+    int r = check_text(text, length, err);
+    if (r < 0)
+        return r;
+    const char *stop = text;
+    cJSON *json = cJSON_ParseWithLengthOpts(text, length + 1, &stop, true);
+    if (!json)
+        return malformed(err, *stop ? "unexpected text" : "unexpected end", (size_t)(stop - text));
+    *ret = json;
+    return 0;
+}
+
+/* The escape for a character of `size` bytes, or NULL if it needs none. */
+static const char *escape_for(const char *character, size_t size, char room[static 8])
+{
+    static const char *const escapes[][2] = {
+        {"\n", "\\n"},           {"\"", "\\\""},        {"\\", "\\\\"},
+        {"\xc2\x85", "\\u0085"}, {"\u2028", "\\u2028"}, {"\u2029", "\\u2029"},
+    };
+    if (!size)
+        return "\\ufffd";
+    if (size == 1 && *character >= ' ' && *character != '"' && *character != '\\')
+        return NULL;
+    for (size_t i = 0; i < ARRAY_LENGTH(escapes); i++)
+        if (strlen(escapes[i][0]) == size && memcmp(character, escapes[i][0], size) == 0)
+            return escapes[i][1];
+    if (size > 1)
+        return NULL;
+    snprintf(room, 8, "\\u%04x", (unsigned char)*character);
+    return room;
+}
+
+void json_quote(struct buffer *out, const char *bytes, size_t length)
+{
+    buffer_append_text(out, "\"");
+    size_t copied = 0;
+    for (size_t at = 0, size; at < length; at += size) {
+        char room[8];
+        size = utf8_character_size(bytes + at, length - at);
+        const char *escape = escape_for(bytes + at, size, room);
+        size += !size;
+        if (!escape)
+            continue;
+        buffer_append(out, bytes + copied, at - copied);
+        buffer_append_text(out, escape);
+        copied = at + size;
+    }
+    if (length)
+        buffer_append(out, bytes + copied, length - copied);
+    buffer_append_text(out, "\"");
+}
+
+void json_print(struct buffer *out, cJSON *value)
+{
+    scoped_free char *text = cJSON_PrintUnformatted(value);
+    if (!text)
+        abort(); /* out of memory */
+    buffer_append_text(out, text);
+    cJSON_Delete(value);
+}
+
+cJSON *json_string(const char *bytes, size_t length)
+{
+    scoped_buffer struct buffer quoted = {0};
+    json_quote(&quoted, bytes, length);
+    return cJSON_CreateRaw(quoted.data);
+}
+
+void json_add_bytes(cJSON *object, const char *name, const char *bytes, size_t length)
+{
+    cJSON_AddItemToObject(object, name, json_string(bytes, length));
+}
+
+void json_add_text(cJSON *object, const char *name, const char *text)
+{
+    cJSON_AddItemToObject(object, name, text ? json_string(text, strlen(text)) : cJSON_CreateNull());
+}
+
+void json_add_integer(cJSON *object, const char *name, int64_t value)
+{
+    char digits[24];
+    snprintf(digits, sizeof digits, "%" PRId64, value);
+    cJSON_AddRawToObject(object, name, digits);
+}
+
+void json_add_base64(cJSON *object, const char *name, const char *bytes, size_t length)
+{
+    scoped_buffer struct buffer quoted = {0};
+    buffer_append_text(&quoted, "\"");
+    base64_encode(&quoted, bytes, length);
+    buffer_append_text(&quoted, "\"");
+    cJSON_AddRawToObject(object, name, quoted.data);
+}
+
+void json_add_milliseconds(cJSON *object, const char *name, int64_t microseconds)
+{
+    char digits[32];
+    snprintf(digits, sizeof digits, "%.3f", (double)microseconds / 1000);
+    cJSON_AddRawToObject(object, name, digits);
+}
+
+void json_add_pairs(cJSON *object, const char *name, const struct pairs *pairs)
+{
+    cJSON *map = cJSON_AddObjectToObject(object, name);
+    for (size_t i = 0; i < pairs->count; i++)
+        json_add_text(map, pairs->items[i].key, pairs->items[i].value);
+}

@@ -1,0 +1,11 @@
+/* The native REST API, which is wire-compatible with forkd's controller. */
+#pragma once
+
+#include "api/call.h"
+
+/* sandboxes.c */
+call_handler native_create, native_fork, native_list, native_get;
+/* snapshots.c */
+call_handler native_branch, native_list_snapshots, native_delete_snapshot;
+/* run.c */
+call_handler native_exec, native_eval, native_ping;

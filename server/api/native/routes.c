@@ -1,0 +1,72 @@
+#include "api/dialects.h"
+#include "api/native/native.h"
+#include "api/tree.h"
+#include "coppice/version.h"
+
+static int get_liveness(struct call *call, struct error *err)
+{
+    (void)err;
+    cJSON *json = cJSON_CreateObject();
+    cJSON_AddTrueToObject(json, "ok");
+    call_reply(call, 200, json);
+    return 0;
+}
+
+static int get_readiness(struct call *call, struct error *err)
+{
+    return call_check_ready(call, err) < 0 ? error_result(err) : get_liveness(call, err);
+}
+
+static int get_version(struct call *call, struct error *err)
+{
+    (void)err;
+    cJSON *json = cJSON_CreateObject();
+    json_add_text(json, "version", COPPICE_VERSION);
+    json_add_text(json, "api", "v1");
+    call_reply(call, 200, json);
+    return 0;
+}
+
+static int get_tree(struct call *call, struct error *err)
+{
+    (void)err;
+    call_reply(call, 200, tree_json(call->api->core));
+    return 0;
+}
+
+static int authenticate(struct call *call, struct error *err)
+{
+    return call_check_key(call, call_authorization(call, "Bearer"), "as \"Authorization: Bearer KEY\"", err);
+}
+
+void native_send_error(struct call *call, int status, const struct error *failure)
+{
+    if (status == 401)
+        http_add_header(call->http, "WWW-Authenticate", "Bearer");
+    cJSON *json = cJSON_CreateObject();
+    json_add_text(json, "error", failure->message);
+    /* Here a user is an argument, and not a credential. */
+    call_reply(call, failure->code == ERROR_UNKNOWN_USER ? 400 : status, json);
+}
+
+static const struct route routes[] = {
+    {"POST", "/v1/sandboxes/*/eval", native_eval, BODY_LARGE_JSON, GUARDED},
+    {"POST", "/v1/sandboxes/*/exec", native_exec, BODY_JSON, GUARDED},
+    {"POST", "/v1/sandboxes/*/fork", native_fork, BODY_JSON, GUARDED},
+    {"POST", "/v1/sandboxes/*/branch", native_branch, BODY_JSON, GUARDED},
+    {"POST", "/v1/sandboxes/*/ping", native_ping, BODY_JSON, GUARDED},
+    {"GET", "/v1/sandboxes/*", native_get, BODY_NONE, GUARDED},
+    {"DELETE", "/v1/sandboxes/*", route_kill_sandbox, BODY_NONE, GUARDED},
+    {"GET", "/v1/sandboxes", native_list, BODY_NONE, GUARDED},
+    {"POST", "/v1/sandboxes", native_create, BODY_JSON, GUARDED},
+    {"GET", "/v1/snapshots", native_list_snapshots, BODY_NONE, GUARDED},
+    {"POST", "/v1/snapshots", route_not_implemented, BODY_NONE, GUARDED},
+    {"DELETE", "/v1/snapshots/*", native_delete_snapshot, BODY_NONE, GUARDED},
+    {"GET", "/v1/tree", get_tree, BODY_NONE, GUARDED},
+    {"GET", "/version", get_version, BODY_NONE, GUARDED},
+    {"GET", "/healthz", get_liveness, BODY_NONE, PUBLIC},
+    {"GET", "/health", get_readiness, BODY_NONE, PUBLIC},
+    {0},
+};
+
+const struct dialect native_dialect = {routes, authenticate, native_send_error};

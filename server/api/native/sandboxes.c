@@ -1,0 +1,103 @@
+#include "api/native/native.h"
+
+static cJSON *sandbox_json(const struct sandbox_info *sandbox)
+{
+    cJSON *json = cJSON_CreateObject();
+    json_add_text(json, "id", sandbox->id);
+    json_add_text(json, "snapshot_tag",
+                  sandbox->template_name ? sandbox->template_name : sandbox->template_id);
+    json_add_integer(json, "created_at_unix", sandbox->created_at_ms / 1000);
+    json_add_integer(json, "pid", sandbox->host_pid);
+    /* forkd's clients expect these. A sandbox has no address, and its namespace no name. */
+    cJSON_AddNullToObject(json, "netns");
+    cJSON_AddNullToObject(json, "guest_addr");
+    cJSON_AddNullToObject(json, "memory_limit_mib");
+
+    json_add_text(json, "parent_id", sandbox->parent_id);
+    json_add_pairs(json, "metadata", &sandbox->metadata);
+    json_add_milliseconds(json, "fork_ms", sandbox->fork_us);
+    if (sandbox->ends_at_ms)
+        json_add_integer(json, "ends_at_unix", sandbox->ends_at_ms / 1000);
+    else
+        cJSON_AddNullToObject(json, "ends_at_unix");
+    return json;
+}
+
+static void on_children(void *context, const struct batch_result *result, const struct error *failure)
+{
+    struct call *call = context;
+    call->operation = NULL;
+    if (failure) {
+        call_fail_engine(call, failure);
+        return;
+    }
+
+    cJSON *list = cJSON_CreateArray();
+    for (size_t i = 0; i < result->count; i++) {
+        const struct child_result *child = &result->children[i];
+        cJSON *json = child->sandbox ? sandbox_json(child->sandbox) : cJSON_CreateObject();
+        if (child->failure)
+            json_add_text(json, "error", child->failure->message);
+        else if (result->pause_us)
+            json_add_milliseconds(json, "pause_ms", result->pause_us);
+        cJSON_AddItemToArray(list, json);
+    }
+    call_reply(call, 201, list);
+}
+
+static int read_options(struct fields *fields, struct sandbox_options *options)
+{
+    options->count = (size_t)fields_integer(fields, "n", 1, SANDBOX_MAX_BATCH, 1);
+    options->timeout_ms = 1000 * fields_integer(fields, "timeout_secs", 1, MAX_TIMEOUT_SECONDS, 0);
+    fields_pairs(fields, "metadata", &options->metadata);
+    fields_pairs(fields, "env", &options->env);
+    return fields_close(fields);
+}
+
+int native_create(struct call *call, struct error *err)
+{
+    struct fields fields = call_fields(call, err);
+    const char *tag = fields_text(&fields, "snapshot_tag", REQUIRED);
+    /* Every sandbox has a network namespace of its own, and can be branched live. */
+    fields_boolean(&fields, "per_child_netns", true);
+    fields_boolean(&fields, "live_fork", true);
+    fields_unsupported(&fields, "memory_limit_mib");
+    fields_unsupported(&fields, "prewarm");
+    fields_unsupported(&fields, "hugepages");
+    scoped_options struct sandbox_options options = {0};
+    if (read_options(&fields, &options) < 0)
+        return error_result(err);
+
+    struct snapshot *from = call_snapshot(call, tag, err);
+    return call_await(call, from ? sandbox_create(from, &options, on_children, call, err) : NULL, err);
+}
+
+int native_fork(struct call *call, struct error *err)
+{
+    struct fields fields = call_fields(call, err);
+    scoped_options struct sandbox_options options = {0};
+    if (read_options(&fields, &options) < 0)
+        return error_result(err);
+
+    struct sandbox *source = call_sandbox(call, err);
+    return call_await(call, source ? sandbox_fork(source, &options, on_children, call, err) : NULL, err);
+}
+
+int native_list(struct call *call, struct error *err)
+{
+    (void)err;
+    cJSON *list = cJSON_CreateArray();
+    for (struct sandbox *sandbox = sandbox_first(call->api->core); sandbox; sandbox = sandbox_next(sandbox))
+        cJSON_AddItemToArray(list, sandbox_json(sandbox_info(sandbox)));
+    call_reply(call, 200, list);
+    return 0;
+}
+
+int native_get(struct call *call, struct error *err)
+{
+    struct sandbox *sandbox = call_sandbox(call, err);
+    if (!sandbox)
+        return error_result(err);
+    call_reply(call, 200, sandbox_json(sandbox_info(sandbox)));
+    return 0;
+}

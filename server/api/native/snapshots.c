@@ -1,0 +1,83 @@
+#include "api/native/native.h"
+#include "coppice/snapshot.h"
+#include "coppice/text.h"
+
+#include <ctype.h>
+#include <string.h>
+
+#define MAX_TAG_LENGTH 64
+
+static cJSON *snapshot_json(const struct snapshot_info *snapshot)
+{
+    cJSON *json = cJSON_CreateObject();
+    json_add_text(json, "tag", snapshot->name ? snapshot->name : snapshot->id);
+    json_add_text(json, "id", snapshot->id);
+    json_add_integer(json, "created_at_unix", snapshot->created_at_ms / 1000);
+    if (snapshot->source_id)
+        json_add_text(json, "branched_from", snapshot->source_id);
+    json_add_text(json, "status", "ready");
+    cJSON_AddNullToObject(json, "dir"); /* forkd's; the layout of the data folder is private */
+    json_add_milliseconds(json, "pause_ms", snapshot->pause_us);
+    json_add_integer(json, "memory_bytes", (int64_t)snapshot->memory_bytes);
+    json_add_integer(json, "stored_bytes", (int64_t)snapshot->stored_bytes);
+    return json;
+}
+
+static bool is_valid_tag(const char *tag)
+{
+    for (const char *c = tag; *c; c++)
+        if (!isalnum((unsigned char)*c) && !strchr(c == tag ? "_" : "._-", *c))
+            return false;
+    return *tag && strlen(tag) <= MAX_TAG_LENGTH;
+}
+
+static void on_branched(void *context, const struct snapshot_info *snapshot, const struct error *failure)
+{
+    struct call *call = context;
+    call->operation = NULL;
+    if (failure)
+        call_fail_engine(call, failure);
+    else
+        call_reply(call, 201, snapshot_json(snapshot));
+}
+
+int native_branch(struct call *call, struct error *err)
+{
+    struct fields fields = call_fields(call, err);
+    struct branch_options options = {.name = fields_text(&fields, "tag", OPTIONAL)};
+    if (options.name && !is_valid_tag(options.name))
+        fields_reject(&fields, "tag",
+                      "must be 1 to 64 letters, digits or \"._-\", and not start with . or -");
+    /* forkd's modes trade pause for set-up and give the same snapshot. There is one way here. */
+    const char *mode = fields_text(&fields, "mode", OPTIONAL);
+    if (mode && !text_equal(mode, "full") && !text_equal(mode, "diff") && !text_equal(mode, "live"))
+        fields_reject(&fields, "mode", "must be \"full\", \"diff\" or \"live\"");
+    fields_boolean(&fields, "diff", false);
+    fields_unsupported(&fields, "measure_diff");
+    if (!fields_boolean(&fields, "wait", true))
+        fields_reject(&fields, "wait", "set to false is not supported");
+    if (fields_close(&fields) < 0)
+        return error_result(err);
+
+    struct sandbox *source = call_sandbox(call, err);
+    return call_await(call, source ? sandbox_branch(source, &options, on_branched, call, err) : NULL, err);
+}
+
+int native_list_snapshots(struct call *call, struct error *err)
+{
+    (void)err;
+    cJSON *list = cJSON_CreateArray();
+    for (struct snapshot *each = snapshot_first(call->api->core); each; each = snapshot_next(each))
+        cJSON_AddItemToArray(list, snapshot_json(snapshot_info(each)));
+    call_reply(call, 200, list);
+    return 0;
+}
+
+int native_delete_snapshot(struct call *call, struct error *err)
+{
+    struct snapshot *snapshot = call_snapshot(call, call->id, err);
+    if (!snapshot || snapshot_delete(snapshot, err) < 0)
+        return error_result(err);
+    call_reply(call, 204, NULL);
+    return 0;
+}

@@ -1,0 +1,64 @@
+#include "api/ws/session.h"
+
+#include "api/dialects.h"
+#include "coppice/memory.h"
+#include "coppice/text.h"
+
+#include <strings.h>
+
+static void on_message(void *context, const char *text, size_t length)
+{
+    rpc_receive(context, text, length);
+}
+
+static void on_drained(void *context)
+{
+    subscriptions_resume(context);
+}
+
+static void on_closed(void *context)
+{
+    subscriptions_end(context);
+    free(context);
+}
+
+static int open_session(struct call *call, struct error *err)
+{
+    static const struct websocket_events events = {on_message, on_drained, on_closed};
+    struct session *session = xcalloc(1, sizeof *session);
+    session->core = call->api->core;
+    list_init(&session->outputs);
+    int r = websocket_accept(call->http, &events, session, &session->websocket, err);
+    if (r < 0)
+        free(session);
+    else
+        call_hand_over(call);
+    return r;
+}
+
+/* Browsers let any page open a WebSocket to any host, and say which page did. Other clients send no Origin.
+ */
+static bool is_same_origin(const struct http_request *request)
+{
+    const char *origin = http_header(request, "Origin"), *host = http_header(request, "Host");
+    if (!origin)
+        return true;
+    const char *authority = text_after(origin, text_after(origin, "https") ? "https://" : "http://");
+    return authority && host && strcasecmp(authority, host) == 0;
+}
+
+static int authenticate(struct call *call, struct error *err)
+{
+    if (!is_same_origin(call->http))
+        return error_set(err, EACCES, "the Origin header does not match Host");
+    const char *key = call_authorization(call, "Bearer");
+    return call_check_key(call, key ? key : query_get(&call->http->query, "key"),
+                          "as \"Authorization: Bearer KEY\" or as ?key=KEY", err);
+}
+
+static const struct route routes[] = {
+    {"GET", "/v1/ws", open_session, BODY_NONE, GUARDED},
+    {0},
+};
+
+const struct dialect ws_dialect = {routes, authenticate, native_send_error};
