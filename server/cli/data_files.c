@@ -1,0 +1,77 @@
+#include "cli/cli.h"
+#include "coppice/fs.h"
+#include "coppice/memory.h"
+
+#include <ctype.h>
+#include <fcntl.h>
+#include <stdio.h>
+#include <string.h>
+#include <sys/random.h>
+
+#define KEY_RANDOM_BYTES 20
+#define MAX_KEY_LENGTH 256
+#define MAX_FILE_BYTES (4 * KIB)
+
+int data_file_read(const char *data_dir, const char *name, char **ret, struct error *err)
+{
+    scoped_free char *path = xasprintf("%s/%s", data_dir, name);
+    scoped_buffer struct buffer text = {0};
+    int r = read_file_at(AT_FDCWD, path, MAX_FILE_BYTES, &text, err);
+    if (r < 0)
+        return r;
+    *ret = text.length ? xstrndup(text.data, strcspn(text.data, "\r\n")) : xstrdup("");
+    return 0;
+}
+
+/* A reader sees all of the line or none of it, also after a crash. */
+int data_file_write(const char *data_dir, const char *name, const char *line, struct error *err)
+{
+    scoped_free char *path = xasprintf("%s/%s", data_dir, name);
+    scoped_free char *draft = xasprintf("%s.new", path);
+    scoped_fd int fd = open(draft, O_WRONLY | O_CREAT | O_TRUNC | O_NOFOLLOW | O_CLOEXEC, 0600);
+    if (fd < 0 || dprintf(fd, "%s\n", line) < 0 || fdatasync(fd) < 0 || rename(draft, path) < 0)
+        return error_errno(err, "write %s", path);
+    return 0;
+}
+
+static int generate_key(char **ret, struct error *err)
+{
+    unsigned char random[KEY_RANDOM_BYTES];
+    if (getrandom(random, sizeof random, 0) != sizeof random)
+        return error_errno(err, "generate the API key");
+    struct buffer key = {0};
+    buffer_append_text(&key, "e2b_"); /* some releases of E2B's SDKs insist on this form */
+    for (size_t i = 0; i < sizeof random; i++)
+        buffer_printf(&key, "%02x", random[i]);
+    *ret = key.data;
+    return 0;
+}
+
+/* A key must pass unescaped through a header and an address. */
+static bool is_valid_key(const char *key)
+{
+    for (const char *c = key; *c; c++)
+        if (!isalnum((unsigned char)*c) && !strchr("._~-", *c))
+            return false;
+    return *key && strlen(key) <= MAX_KEY_LENGTH;
+}
+
+int key_find(const char *data_dir, bool create, char **ret, struct error *err)
+{
+    const char *given = getenv("COPPICE_API_KEY");
+    bool from_variable = given && *given;
+    scoped_free char *key = from_variable ? xstrdup(given) : NULL;
+    int r = key ? 0 : data_file_read(data_dir, KEY_FILE, &key, err);
+    if (r == -ENOENT && !create)
+        return error_set(err, ENOENT, "%s holds no API key: set COPPICE_API_KEY to the server's", data_dir);
+    if (r == -ENOENT)
+        r = generate_key(&key, err) < 0 ? error_result(err) : data_file_write(data_dir, KEY_FILE, key, err);
+    if (r < 0)
+        return r;
+
+    if (!is_valid_key(key))
+        return error_set(err, EINVAL, "%s must hold 1 to %d letters, digits or \"._~-\"",
+                         from_variable ? "COPPICE_API_KEY" : "the data folder's " KEY_FILE, MAX_KEY_LENGTH);
+    *ret = take_pointer(&key);
+    return 0;
+}

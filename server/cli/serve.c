@@ -1,0 +1,129 @@
+/* coppice serve. It stops in the reverse order of starting: clients first, so that none is using the core. */
+#include "api/api.h"
+#include "cli/cli.h"
+#include "coppice/core.h"
+#include "coppice/engine.h"
+#include "coppice/fs.h"
+#include "coppice/log.h"
+#include "coppice/memory.h"
+#include "net/net.h"
+
+#include <signal.h>
+#include <stdio.h>
+#include <sys/resource.h>
+#include <sys/statvfs.h>
+
+/* libwebsockets allocates a table as large as the limit, and some containers allow a thousand million. */
+#define MAX_DESCRIPTORS (1 << 20)
+
+static const int stop_signals[] = {SIGTERM, SIGINT};
+
+struct server {
+    uv_loop_t loop;
+    uv_signal_t signals[ARRAY_LENGTH(stop_signals)];
+    struct api api;
+    struct net *net;
+    struct error failure; /* why it stopped by itself, if it did */
+};
+
+static int raise_descriptor_limit(struct error *err)
+{
+    struct rlimit limit;
+    if (getrlimit(RLIMIT_NOFILE, &limit) < 0)
+        return error_errno(err, "read the descriptor limit");
+    limit.rlim_cur = limit.rlim_max < MAX_DESCRIPTORS ? limit.rlim_max : MAX_DESCRIPTORS;
+    return setrlimit(RLIMIT_NOFILE, &limit) < 0 ? error_errno(err, "raise the descriptor limit") : 0;
+}
+
+static void measure_machine(struct api *api, const char *data_dir)
+{
+    struct statvfs disk;
+    api->cpu_count = uv_available_parallelism();
+    api->memory_mib = (int64_t)(uv_get_total_memory() / MIB);
+    api->disk_mib = statvfs(data_dir, &disk) < 0 ? 0 : (int64_t)(disk.f_blocks * disk.f_frsize / MIB);
+}
+
+static void on_ready(void *context, const struct error *failure)
+{
+    struct server *server = context;
+    if (!failure) {
+        log_info("ready");
+        return;
+    }
+    server->failure = *failure;
+    uv_stop(&server->loop);
+}
+
+static void on_signal(uv_signal_t *handle, int number)
+{
+    (void)number;
+    uv_stop(handle->loop);
+}
+
+static int announce(const struct server *server, const char *data_dir, struct error *err)
+{
+    scoped_free char *url = xasprintf("http://%s", net_authority(server->net));
+    int r = data_file_write(data_dir, URL_FILE, url, err);
+    if (r < 0)
+        return r;
+    printf("dashboard: %s/#key=%s\n", url, server->api.key);
+    fflush(stdout);
+    return 0;
+}
+
+/* The core has locked the data folder, so its files are ours. */
+static int serve_clients(struct server *server, const struct settings *settings, struct error *err)
+{
+    scoped_free char *key = NULL;
+    if (key_find(settings->data_dir, true, &key, err) < 0 ||
+        net_open(&server->loop, settings->listen, api_handle, &server->api, &server->net, err) < 0)
+        return error_result(err);
+    server->api.key = key;
+    measure_machine(&server->api, settings->data_dir);
+
+    int r = announce(server, settings->data_dir, err);
+    if (r == 0)
+        uv_run(&server->loop, UV_RUN_DEFAULT);
+    if (server->failure.code)
+        r = error_set(err, server->failure.code, "%s", server->failure.message);
+
+    scoped_free char *url_file = xasprintf("%s/%s", settings->data_dir, URL_FILE);
+    unlink(url_file);
+    net_close(server->net);
+    server->api.key = NULL;
+    return r;
+}
+
+int command_serve(const struct settings *settings, struct error *err)
+{
+    if (engine_enter(err) < 0 || raise_descriptor_limit(err) < 0 ||
+        make_directories(settings->data_dir, 0700, err) < 0 ||
+        make_directories(settings->cache_dir, 0700, err) < 0)
+        return error_result(err);
+    signal(SIGPIPE, SIG_IGN);
+
+    struct server server = {0};
+    int r = uv_loop_init(&server.loop);
+    if (r < 0)
+        return error_set(err, -r, "create the event loop: %s", uv_strerror(r));
+    for (size_t i = 0; i < ARRAY_LENGTH(stop_signals); i++) {
+        uv_signal_init(&server.loop, &server.signals[i]);
+        uv_signal_start(&server.signals[i], on_signal, stop_signals[i]);
+    }
+
+    struct core_config config = {settings->data_dir, settings->cache_dir, on_ready, &server};
+    r = core_open(&server.loop, &config, &server.api.core, err);
+    if (r == 0) {
+        r = serve_clients(&server, settings, err);
+        core_close(server.api.core, NULL, NULL);
+    }
+
+    /* From here on, a second signal ends the process at once. */
+    for (size_t i = 0; i < ARRAY_LENGTH(stop_signals); i++)
+        uv_close((uv_handle_t *)&server.signals[i], NULL);
+    uv_run(&server.loop, UV_RUN_DEFAULT);
+    if (server.net)
+        net_free(server.net);
+    uv_loop_close(&server.loop);
+    return r;
+}
