@@ -9,6 +9,7 @@ import type { TreeNode } from "./protocol";
 type Layer = Selection<SVGGElement, unknown, null, undefined>;
 
 const LABEL_LENGTH = 14;
+const SHORT_ID_LENGTH = 7;
 const FIT_MARGIN = 24;
 const FIT_MAX_SCALE = 1.3;
 
@@ -21,8 +22,9 @@ function translation({ x, y }: Point): string {
 }
 
 function labelOf(node: TreeNode): string {
-  const letters = [...titleOf(node)];
-  return letters.length > LABEL_LENGTH ? `${letters.slice(0, LABEL_LENGTH - 1).join("")}…` : titleOf(node);
+  if (!node.name) return node.id.slice(0, SHORT_ID_LENGTH);
+  const letters = [...node.name];
+  return letters.length > LABEL_LENGTH ? `${letters.slice(0, LABEL_LENGTH - 1).join("")}…` : node.name;
 }
 
 export class TreeView {
