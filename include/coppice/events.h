@@ -8,6 +8,8 @@
 
 /* The tree in memory keeps this many ended nodes, and the ancestors of all that it keeps. */
 #define TREE_MAX_ENDED_NODES 5000
+/* A sandbox this deep cannot be branched (EINVAL). A generation is two levels. */
+#define TREE_MAX_DEPTH 10000
 /* The first bytes of each sandbox's output are stored. A chunk counts as at least 64. */
 #define OUTPUT_MAX_STORED_BYTES ((size_t)1 << 20)
 
@@ -32,6 +34,7 @@ struct node {
     const char *name; /* may be NULL */
     enum node_kind kind;
     enum node_state state;
+    bool kept; /* a snapshot that was made durable, unlike that of a fork */
     int depth;
     int64_t created_at_ms;
     int64_t ended_at_ms;    /* 0 until then */

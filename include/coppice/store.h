@@ -1,0 +1,50 @@
+/* The lineage database, DIR/lineage.db. Events are written in batches, one transaction each, on a thread of
+ * the store's own. Call everything from the loop thread; only store_open and store_load block. */
+#pragma once
+
+#include "coppice/events.h"
+#include "coppice/list.h"
+
+struct store;
+
+/* Creates or migrates the database. One from a newer version is refused and left as it is. */
+int store_open(uv_loop_t *loop, const char *data_dir, struct store **ret, struct error *err);
+/* Whether it has nothing left to write or report. Having been asked, it stops retrying failed writes. */
+bool store_drain(struct store *store);
+/* store_drain must hold. The loop must run once more to free the store. */
+void store_close(struct store *store);
+
+typedef void node_visitor(void *context, const struct node *node);
+
+/* Visits the nodes that have not ended, the newest `recent` and the ancestors of all these, parents first.
+ * Call it before anything is recorded. */
+int store_load(struct store *store, size_t recent, node_visitor *visit, void *context,
+               uint64_t *ret_last_sequence, struct error *err);
+
+/* Copies the event, to be written within STORE_BATCH_MS. A batch that meets a locked database or a full disk
+ * is tried again until it gets through. */
+#define STORE_BATCH_MS 50
+void store_record(struct store *store, const struct event *event);
+/* Whether so much is waiting that output should no longer be recorded. */
+bool store_is_backed_up(const struct store *store);
+/* Writes what has been recorded without waiting for more. */
+void store_flush(struct store *store);
+/* Reports once what was recorded in this turn of the loop, and all before it, is durable. */
+void store_sync(struct store *store, done_callback *done, void *context);
+
+/* Replays a sandbox's recorded output, up to and including `last_sequence`, and then calls `done`. */
+void store_read_output(struct store *store, const char *sandbox_id, uint64_t last_sequence,
+                       event_callback *on_event, done_callback *done, void *context);
+
+/* An event and all that it points to, in one allocation; release it with free(). */
+struct event_copy {
+    struct list link;
+    size_t size_bytes;
+    struct event event;
+    struct node node;
+    char texts[];
+};
+
+struct event_copy *event_copy(const struct event *event);
+/* Empties a list of them. */
+void event_copies_free(struct list *copies);

@@ -1,0 +1,29 @@
+/* The SQL of the store. Every call blocks, and only one thread may be in here at a time.
+ * A failure that may pass, such as a lock or a full disk, is -EAGAIN. */
+#pragma once
+
+#include "coppice/store.h"
+
+#include <sqlite3.h>
+
+struct database;
+
+int database_open(const char *path, struct database **ret, struct error *err);
+void database_close(struct database *database);
+
+/* Writes a list of event copies: all of them or none. */
+int database_write(struct database *database, const struct list *events, bool durably, struct error *err);
+
+int database_load(struct database *database, size_t recent, node_visitor *visit, void *context,
+                  uint64_t *ret_last_sequence, struct error *err);
+/* Appends event copies to `out`. */
+int database_read_output(struct database *database, const char *sandbox_id, uint64_t last_sequence,
+                         struct list *out, struct error *err);
+
+/* migrations.c */
+
+/* Describes the connection's latest failure. */
+int sql_failure(sqlite3 *connection, struct error *err);
+int sql_run(sqlite3 *connection, const char *statements, struct error *err);
+/* Brings the schema up to date, unless it is newer than this program. */
+int sql_migrate(sqlite3 *connection, struct error *err);
