@@ -73,6 +73,6 @@ const struct sandbox_info *sandbox_info(const struct sandbox *sandbox);
 
 /* The deadline becomes timeout_ms from now, clamped to 0..SANDBOX_MAX_TIMEOUT_MS. Here 0 means at once. */
 void sandbox_set_timeout(struct sandbox *sandbox, int64_t timeout_ms);
-/* It is gone when this returns, and its operations have failed with ERROR_SANDBOX_ENDED. Its processes and
- * files are cleared away in the background. */
+/* It cannot be found once this returns. Its operations then fail with ERROR_SANDBOX_ENDED, and its processes
+ * and files are cleared away in the background. */
 void sandbox_kill(struct sandbox *sandbox);

@@ -52,7 +52,7 @@ int user_resolve_path(const struct user *user, const char *path, char ret[static
 /* spawn.c */
 
 /* Remembers the sandbox's variables, reading them from WIRE_HELLO. */
-void spawn_set_environment(const char *sandbox_id, struct wire_reader *hello);
+void spawn_set_environment(struct wire_reader *hello);
 /* Starts command->config, and fills in the PID and descriptors. */
 int spawn(struct wire_command *command, struct error *err);
 

@@ -75,8 +75,7 @@ void watch_close(struct watch *watch)
 static void greet(struct wire_frame *frame)
 {
     require(frame->type == WIRE_HELLO && wire_get_number(&frame->payload, UINT64_MAX) == WIRE_VERSION);
-    const char *sandbox_id = wire_get_text(&frame->payload);
-    spawn_set_environment(sandbox_id, &frame->payload);
+    spawn_set_environment(&frame->payload);
     struct wire_reader table = wire_get_blob(&frame->payload);
     require(wire_is_complete(&frame->payload));
     if (table.left)

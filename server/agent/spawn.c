@@ -27,12 +27,10 @@ struct launch {
     int fds[WIRE_PORT_COUNT]; /* the command's ends; -1 keeps the agent's /dev/null */
 };
 
-static char *own_id;
 static struct buffer sandbox_env;
 
-void spawn_set_environment(const char *sandbox_id, struct wire_reader *hello)
+void spawn_set_environment(struct wire_reader *hello)
 {
-    own_id = xstrdup(sandbox_id);
     const char *start = hello->next;
     for (uint64_t left = 2 * wire_get_number(hello, hello->left); left > 0; left--)
         wire_get_text(hello);
@@ -101,7 +99,6 @@ static void become_command(struct launch *launch)
     set_variable("USER", user->name);
     set_variable("LOGNAME", user->name);
     set_variables((struct wire_reader){.next = sandbox_env.data, .left = sandbox_env.length});
-    set_variable("E2B_SANDBOX_ID", own_id);
     set_variables(*in);
 
     gid_t groups[USER_MAX_GROUPS];

@@ -1,0 +1,187 @@
+/* Captures a sandbox. Its captures take turns, and each goes through
+ *
+ * PARKING -> IN THE ENGINE -> resumed
+ * PARKING: the agent has been asked for its table. From here on, requests for the sandbox are held back.
+ * IN THE ENGINE: a worker is using the engine's sandbox, so its teardown waits.
+ * Every way out resumes the agent. */
+#include "coppice/memory.h"
+#include "core/state.h"
+
+#define PARK_DEADLINE_MS 10000
+#define MAX_QUEUED_CAPTURES 128
+#define MAX_PARKED_FDS ((size_t)WIRE_MAX_COMMANDS * WIRE_PORT_COUNT)
+
+struct capture {
+    struct list link;
+    struct sandbox *source;
+    struct exchange exchange;
+    uv_timer_t deadline;
+    capture_callback *done;
+    void *context;
+
+    struct buffer manifest;
+    int32_t *fds;
+    struct parked_agent parked;
+    struct captured result;
+    struct error failure;
+};
+
+static void begin(struct capture *capture);
+
+static void free_capture(uv_handle_t *timer)
+{
+    struct capture *capture = timer->data;
+    sandbox_release(capture->source);
+    buffer_free(&capture->manifest);
+    free(capture->fds);
+    free(capture);
+}
+
+static void report(struct capture *capture, const struct error *failure)
+{
+    capture->source->capture_count--;
+    capture->done(capture->context, capture->source, failure ? NULL : &capture->result, failure);
+    uv_close((uv_handle_t *)&capture->deadline, free_capture);
+}
+
+static void finish(struct capture *capture, const struct error *failure)
+{
+    struct sandbox *source = capture->source;
+    channel_resume(&source->channel);
+    list_remove(&capture->link);
+    struct capture *next = list_first(&source->captures, struct capture, link);
+    if (next && !source->end_reason)
+        begin(next);
+    bool abandon_rest = source->end_reason;
+    report(capture, failure);
+
+    while (abandon_rest && (next = list_pop(&source->captures, struct capture, link))) {
+        struct error ended;
+        sandbox_describe_end(source, &ended);
+        report(next, &ended);
+    }
+}
+
+static void delete_in_engine(void *job)
+{
+    engine_snapshot_delete(job);
+}
+
+static void run_in_engine(void *job)
+{
+    struct capture *capture = job;
+    struct captured *result = &capture->result;
+    struct engine_snapshot *snapshot = NULL;
+    if (engine_capture(capture->source->engine, result->id, &capture->parked, &snapshot, &result->report,
+                       &capture->failure) < 0)
+        return;
+    /* The engine's copy lasts as long as the snapshot. */
+    size_t size = 0;
+    const void *bytes = engine_snapshot_agent_table(snapshot, &size);
+    if (manifest_decode(bytes, size, &result->manifest, &capture->failure) < 0)
+        engine_snapshot_delete(snapshot);
+    else
+        result->engine = snapshot;
+}
+
+static void on_engine_done(void *job)
+{
+    struct capture *capture = job;
+    struct sandbox *source = capture->source;
+    source->in_engine_capture = false;
+    sandbox_tear_down(source);
+    if (source->end_reason) {
+        /* Some of its processes may have died before they were captured. */
+        if (capture->result.engine)
+            workers_submit(source->core->teardowns, delete_in_engine, NULL, capture->result.engine);
+        sandbox_describe_end(source, &capture->failure);
+        finish(capture, &capture->failure);
+    } else if (!capture->result.engine) {
+        error_prefix(&capture->failure, "capture sandbox %s", source->id);
+        finish(capture, &capture->failure);
+    } else {
+        finish(capture, NULL);
+    }
+}
+
+static bool read_parked_agent(struct capture *capture, struct wire_reader *in)
+{
+    struct parked_agent *parked = &capture->parked;
+    parked->last_pid = (int32_t)wire_get_number(in, INT32_MAX);
+    struct wire_reader table = wire_get_blob(in);
+    parked->fd_count = in->left / sizeof(uint64_t);
+    if (parked->fd_count > MAX_PARKED_FDS)
+        return false;
+    parked->fds = capture->fds = xcalloc(parked->fd_count, sizeof *capture->fds);
+    for (size_t i = 0; i < parked->fd_count; i++) {
+        capture->fds[i] = (int32_t)wire_get_number(in, INT32_MAX);
+        if (capture->fds[i] <= ENGINE_AGENT_CHANNEL_FD)
+            return false;
+    }
+
+    const struct sandbox *source = capture->source;
+    manifest_encode(&capture->manifest, &source->info.env, source->interpreter.prelude,
+                    source->interpreter.loss, table);
+    parked->table = capture->manifest.data;
+    parked->table_size = capture->manifest.length;
+    return wire_is_complete(in);
+}
+
+static bool on_parked(struct exchange *exchange, struct wire_frame *frame)
+{
+    struct capture *capture = container_of(exchange, struct capture, exchange);
+    if (frame->type != WIRE_REPLY || !read_parked_agent(capture, &frame->payload))
+        return false;
+    exchange_close(exchange);
+    uv_timer_stop(&capture->deadline);
+    capture->source->in_engine_capture = true;
+    workers_submit(capture->source->core->captures, run_in_engine, on_engine_done, capture);
+    return true;
+}
+
+static void on_park_failure(struct exchange *exchange, const struct error *failure)
+{
+    finish(container_of(exchange, struct capture, exchange), failure);
+}
+
+static void on_park_deadline(uv_timer_t *timer)
+{
+    struct capture *capture = timer->data;
+    exchange_close(&capture->exchange);
+    error_describe(&capture->failure, ETIMEDOUT, "capture sandbox %s: its agent did not answer within %d s",
+                   capture->source->id, PARK_DEADLINE_MS / 1000);
+    finish(capture, &capture->failure);
+}
+
+static void begin(struct capture *capture)
+{
+    static const struct exchange_type type = {on_parked, on_park_failure};
+    exchange_open(&capture->exchange, &capture->source->channel, &type, 0);
+    channel_park(&capture->source->channel, capture->exchange.id);
+    uv_timer_start(&capture->deadline, on_park_deadline, PARK_DEADLINE_MS, 0);
+}
+
+int capture_start(struct sandbox *source, capture_callback *done, void *context, struct error *err)
+{
+    if (sandbox_check_available(source, err) < 0)
+        return error_result(err);
+    if (source->capture_count >= MAX_QUEUED_CAPTURES)
+        return error_set(err, EAGAIN, "%d branches of sandbox %s are already waiting", MAX_QUEUED_CAPTURES,
+                         source->id);
+    if (source->entry && source->entry->node.depth >= TREE_MAX_DEPTH - 1)
+        return error_set(err, EINVAL, "sandbox %s cannot be branched: a tree has at most %d levels",
+                         source->id, TREE_MAX_DEPTH);
+
+    struct capture *capture = xcalloc(1, sizeof *capture);
+    *capture = (struct capture){.source = source, .done = done, .context = context};
+    make_id('s', capture->result.id);
+    uv_timer_init(source->core->loop, &capture->deadline);
+    capture->deadline.data = capture;
+    sandbox_hold(source);
+    source->capture_count++;
+    bool first = list_is_empty(&source->captures);
+    list_append(&source->captures, &capture->link);
+    if (first)
+        begin(capture);
+    return 0;
+}

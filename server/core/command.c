@@ -1,0 +1,376 @@
+/* The server's view of a sandbox's commands, and their watchers.
+ *
+ * STARTING -> RUNNING -> ENDED -> freed
+ * STARTING: the agent has not yet given its PID, so it cannot be found.
+ * ENDED: kept for a while, so that a late watcher learns how it ended. */
+#include "core/command.h"
+
+#include "coppice/memory.h"
+
+#include <cjson/cJSON.h>
+#include <sys/wait.h>
+
+#define MAX_RETAINED 256
+#define MAX_WATCHERS 256
+
+struct watcher {
+    struct operation operation;
+    const struct command_watcher *handler;
+    struct command *command; /* NULL once it has ended */
+    bool started;
+    /* What is left to tell a watcher that came after the start. */
+    int32_t pid;
+    struct command_exit exit;
+    bool came_after_end;
+};
+
+static void free_command(void *argument)
+{
+    struct command *command = argument;
+    config_release(&command->info.config);
+    buffer_free(&command->encoded_config);
+    free(command);
+}
+
+static bool is_listed(const struct command *command)
+{
+    return command->info.pid && !command->is_interpreter;
+}
+
+static void publish_start(struct command *command, bool inherited)
+{
+    if (command->is_interpreter || !command->sandbox->entry)
+        return;
+    const struct command_config *config = &command->info.config;
+    cJSON *array = cJSON_CreateStringArray(config->argv, (int)config->argc);
+    char *argv = cJSON_PrintUnformatted(array);
+    struct event event = {
+        .kind = EVENT_COMMAND_STARTED,
+        .node_id = command->sandbox->id,
+        .command = {.pid = command->info.pid,
+                    .argv = argv ? argv : "[]",
+                    .user = config->user ? config->user : "user",
+                    .inherited = inherited},
+    };
+    events_publish(command->sandbox->core, &event);
+    command->lineage_id = event.command.id;
+    cJSON_free(argv);
+    cJSON_Delete(array);
+}
+
+/* Lets the agent read more output, unless a watcher is behind. */
+static void give_credit(struct command *command)
+{
+    if (!command->exchange.channel || command->uncredited_bytes < WIRE_OUTPUT_WINDOW_BYTES / 2)
+        return;
+    list_for_each (struct watcher, watcher, &command->watchers, operation.link)
+        if (watcher->operation.paused && !watcher->operation.silent)
+            return;
+    struct channel *channel = command->exchange.channel;
+    wire_put_number(channel_begin(channel, WIRE_CREDIT, command->exchange.id), command->uncredited_bytes);
+    channel_send(channel);
+    command->uncredited_bytes = 0;
+}
+
+/* Returns whether the watcher still wants callbacks. */
+static bool tell_start(struct watcher *watcher, int32_t pid)
+{
+    bool due = !watcher->started && !watcher->operation.silent;
+    watcher->started = true;
+    if (due)
+        watcher->handler->on_start(watcher->operation.context, pid);
+    return !watcher->operation.silent;
+}
+
+static void tell_end(struct command *command, const struct error *failure)
+{
+    for (struct watcher *watcher; (watcher = list_pop(&command->watchers, struct watcher, operation.link));) {
+        watcher->command = NULL;
+        if (command->info.pid)
+            tell_start(watcher, command->info.pid);
+        if (operation_end(&watcher->operation))
+            watcher->handler->on_end(watcher->operation.context, failure ? NULL : &command->exit, failure);
+    }
+}
+
+static bool on_started(struct command *command, struct wire_reader *in)
+{
+    int32_t pid = (int32_t)wire_get_number(in, INT32_MAX);
+    if (!pid || !wire_is_complete(in))
+        return false;
+    command->info.pid = pid;
+    publish_start(command, false);
+    list_for_each (struct watcher, watcher, &command->watchers, operation.link)
+        tell_start(watcher, pid);
+    return true;
+}
+
+static bool on_output(struct command *command, struct wire_reader *in)
+{
+    enum output_stream stream = wire_get_number(in, command->is_interpreter ? WIRE_CONTROL : WIRE_STDERR);
+    command->uncredited_bytes += in->left;
+    if (!stream || !in->left || command->uncredited_bytes > WIRE_MAX_UNCREDITED_BYTES)
+        return false;
+    if (!command->is_interpreter)
+        events_publish_output(command->sandbox, command->lineage_id, command->info.pid, stream, in->next,
+                              in->left);
+    list_for_each (struct watcher, watcher, &command->watchers, operation.link)
+        if (tell_start(watcher, command->info.pid))
+            watcher->handler->on_output(watcher->operation.context, stream, in->next, in->left);
+    give_credit(command);
+    return true;
+}
+
+static bool has_expired(const struct command *command)
+{
+    return command->info.ended &&
+           uv_now(command->sandbox->core->loop) >= command->ended_at_ms + COMMAND_RETENTION_MS;
+}
+
+static void retain(struct command *command)
+{
+    struct sandbox *sandbox = command->sandbox;
+    command->ended_at_ms = uv_now(sandbox->core->loop);
+    list_append(&sandbox->ended_commands, &command->link);
+    sandbox->ended_count++;
+    list_for_each (struct command, old, &sandbox->ended_commands, link) {
+        if (sandbox->ended_count <= MAX_RETAINED && !has_expired(old))
+            break;
+        list_remove(&old->link);
+        sandbox->ended_count--;
+        core_defer(sandbox->core, free_command, old);
+    }
+}
+
+static bool on_exited(struct command *command, struct wire_reader *in)
+{
+    int status = (int)wire_get_number(in, UINT16_MAX);
+    bool timed_out = wire_get_number(in, 1);
+    if (!wire_is_complete(in) || !(WIFEXITED(status) || (WIFSIGNALED(status) && WTERMSIG(status) < NSIG)))
+        return false;
+    command->exit = (struct command_exit){
+        .code = WIFEXITED(status) ? WEXITSTATUS(status) : -1,
+        .signal = WIFEXITED(status) ? 0 : WTERMSIG(status),
+        .timed_out = timed_out,
+    };
+    command->info.ended = true;
+    exchange_close(&command->exchange);
+    list_remove(&command->link);
+
+    struct core *core = command->sandbox->core;
+    if (command->is_interpreter)
+        core_defer(core, free_command, command);
+    else
+        retain(command);
+    if (command->lineage_id)
+        events_publish(core, &(struct event){.kind = EVENT_COMMAND_ENDED,
+                                             .node_id = command->sandbox->id,
+                                             .command = {.id = command->lineage_id,
+                                                         .pid = command->info.pid,
+                                                         .exit_code = command->exit.code,
+                                                         .signal = command->exit.signal}});
+    tell_end(command, NULL);
+    return true;
+}
+
+static bool on_frame(struct exchange *exchange, struct wire_frame *frame)
+{
+    struct command *command = container_of(exchange, struct command, exchange);
+    if (!command->info.pid)
+        return frame->type == WIRE_REPLY && on_started(command, &frame->payload);
+    if (frame->type == WIRE_OUTPUT)
+        return on_output(command, &frame->payload);
+    return frame->type == WIRE_EXIT && on_exited(command, &frame->payload);
+}
+
+static void on_failure(struct exchange *exchange, const struct error *failure)
+{
+    struct command *command = container_of(exchange, struct command, exchange);
+    command->info.ended = true;
+    list_remove(&command->link);
+    core_defer(command->sandbox->core, free_command, command);
+    tell_end(command, failure);
+}
+
+static struct command *new_command(struct sandbox *sandbox, const struct wire_command *entry)
+{
+    static const struct exchange_type type = {on_frame, on_failure};
+    struct command *command = xcalloc(1, sizeof *command);
+    command->sandbox = sandbox;
+    command->is_interpreter = entry->flags & WIRE_INTERPRETER;
+    command->info.pid = entry->pid;
+    if (!command->is_interpreter) {
+        struct buffer *encoded = &command->encoded_config;
+        buffer_append(encoded, entry->config.next, entry->config.left);
+        config_decode((struct wire_reader){.next = encoded->data, .left = encoded->length},
+                      &command->info.config);
+        command->info.config.open_stdin = entry->flags & WIRE_OPEN_STDIN;
+        command->info.config.timeout_ms = entry->remaining_ms;
+    }
+    list_init(&command->watchers);
+    list_append(&sandbox->commands, &command->link);
+    exchange_open(&command->exchange, &sandbox->channel, &type, entry->id);
+    return command;
+}
+
+static struct command *send_start(struct sandbox *sandbox, const struct command_config *config,
+                                  unsigned flags)
+{
+    scoped_buffer struct buffer encoded = {0};
+    config_encode(&encoded, config);
+    struct wire_command entry = {
+        .flags = flags,
+        /* A deadline this far off is none, which keeps the agent clear of overflow. */
+        .remaining_ms = config->timeout_ms < INT64_MAX / 4 ? config->timeout_ms : 0,
+        .config = {.next = encoded.data, .left = encoded.length},
+    };
+    struct command *command = new_command(sandbox, &entry);
+    struct buffer *out = channel_begin(&sandbox->channel, WIRE_START, command->exchange.id);
+    wire_put_number(out, flags);
+    wire_put_number(out, (uint64_t)entry.remaining_ms);
+    wire_put_blob(out, encoded.data, encoded.length);
+    channel_send(&sandbox->channel);
+    return command;
+}
+
+void commands_inherit(struct sandbox *sandbox, const struct manifest *manifest)
+{
+    struct wire_reader table = manifest_commands(manifest);
+    for (struct wire_command entry; wire_get_command(&table, &entry);) {
+        struct command *command = new_command(sandbox, &entry);
+        if (command->is_interpreter)
+            interpreter_inherit(sandbox, command);
+        publish_start(command, true);
+    }
+}
+
+void commands_free(struct sandbox *sandbox)
+{
+    for (struct command *command; (command = list_pop(&sandbox->ended_commands, struct command, link));)
+        free_command(command);
+}
+
+static void on_watcher_pause_change(struct operation *operation)
+{
+    struct watcher *watcher = (struct watcher *)operation;
+    if (watcher->command)
+        give_credit(watcher->command);
+}
+
+static void on_watcher_cancel(struct operation *operation)
+{
+    on_watcher_pause_change(operation);
+    operation_end(operation);
+}
+
+static struct watcher *new_watcher(struct command *command, const struct command_watcher *handler,
+                                   void *context)
+{
+    static const struct operation_type type = {on_watcher_cancel, on_watcher_pause_change};
+    struct watcher *watcher = operation_new(sizeof *watcher, command->sandbox->core, &type, context);
+    watcher->handler = handler;
+    watcher->pid = command->info.pid;
+    watcher->exit = command->exit;
+    watcher->came_after_end = command->info.ended;
+    if (!command->info.ended) {
+        watcher->command = command;
+        list_append(&command->watchers, &watcher->operation.link);
+    }
+    return watcher;
+}
+
+struct operation *command_attach(struct command *command, const struct command_watcher *watcher,
+                                 void *context)
+{
+    struct watcher *attached = new_watcher(command, watcher, context);
+    attached->started = true;
+    return &attached->operation;
+}
+
+struct command *command_start_interpreter(struct sandbox *sandbox, const struct command_config *config)
+{
+    return send_start(sandbox, config, WIRE_INTERPRETER);
+}
+
+struct operation *command_start(struct sandbox *sandbox, const struct command_config *config,
+                                const struct command_watcher *watcher, void *context, struct error *err)
+{
+    if (sandbox_check_available(sandbox, err) < 0 || config_check(config, err) < 0)
+        return NULL;
+    struct command *command = send_start(sandbox, config, config->open_stdin ? WIRE_OPEN_STDIN : 0);
+    return &new_watcher(command, watcher, context)->operation;
+}
+
+/* This was deferred before the watcher could be released, so its memory is still there. */
+static void catch_up(void *argument)
+{
+    struct watcher *watcher = argument;
+    tell_start(watcher, watcher->pid);
+    if (watcher->came_after_end && operation_end(&watcher->operation))
+        watcher->handler->on_end(watcher->operation.context, &watcher->exit, NULL);
+}
+
+struct operation *command_watch(struct command *command, const struct command_watcher *watcher, void *context,
+                                struct error *err)
+{
+    if (sandbox_check_available(command->sandbox, err) < 0)
+        return NULL;
+    size_t count = 0;
+    list_for_each (struct watcher, other, &command->watchers, operation.link)
+        count++;
+    if (count >= MAX_WATCHERS) {
+        error_describe(err, EAGAIN, "process %d already has %d watchers", command->info.pid, MAX_WATCHERS);
+        return NULL;
+    }
+    struct watcher *late = new_watcher(command, watcher, context);
+    core_defer(command->sandbox->core, catch_up, late);
+    return &late->operation;
+}
+
+static struct command *find(struct sandbox *sandbox, int32_t pid, const char *tag)
+{
+    struct command *newest = NULL;
+    struct list *lists[] = {&sandbox->ended_commands, &sandbox->commands};
+    for (size_t i = 0; i < ARRAY_LENGTH(lists); i++) {
+        list_for_each (struct command, command, lists[i], link) {
+            const char *own_tag = command->info.config.tag;
+            bool matches = tag ? own_tag && strcmp(own_tag, tag) == 0 : command->info.pid == pid;
+            if (matches && is_listed(command) && !has_expired(command))
+                newest = command;
+        }
+    }
+    return newest;
+}
+
+struct command *command_find(struct sandbox *sandbox, int32_t pid)
+{
+    return find(sandbox, pid, NULL);
+}
+
+struct command *command_find_tag(struct sandbox *sandbox, const char *tag)
+{
+    return find(sandbox, 0, tag);
+}
+
+static struct command *listed_after(struct sandbox *sandbox, const struct list *link)
+{
+    struct command *command = list_after(&sandbox->commands, link, struct command, link);
+    while (command && !is_listed(command))
+        command = list_after(&sandbox->commands, &command->link, struct command, link);
+    return command;
+}
+
+struct command *command_first(struct sandbox *sandbox)
+{
+    return listed_after(sandbox, &sandbox->commands);
+}
+
+struct command *command_next(struct command *command)
+{
+    return listed_after(command->sandbox, &command->link);
+}
+
+const struct command_info *command_info(const struct command *command)
+{
+    return &command->info;
+}

@@ -1,0 +1,171 @@
+/* Start-up and shutdown. */
+#include "coppice/image.h"
+#include "coppice/memory.h"
+#include "core/state.h"
+
+#include <fcntl.h>
+#include <sys/file.h>
+#include <sys/resource.h>
+
+#define MAX_RESTORE_THREADS 64
+/* These mostly wait for the disk or the kernel. */
+#define CAPTURE_THREADS 16
+#define TEARDOWN_THREADS 4
+/* Its channel, the engine's handles and a client's connection. */
+#define DESCRIPTORS_PER_SANDBOX 5
+#define SPARE_DESCRIPTORS 256
+
+/* The alphabet's length must divide 256, so that its letters are equally likely. */
+static void fill_randomly(char *out, size_t length, const char *alphabet)
+{
+    if (uv_random(NULL, NULL, out, length, 0, NULL) < 0)
+        abort();
+    size_t letters = strlen(alphabet);
+    for (size_t i = 0; i < length; i++)
+        out[i] = alphabet[(unsigned char)out[i] % letters];
+    out[length] = '\0';
+}
+
+void make_id(char prefix, char out[static ID_LENGTH + 1])
+{
+    out[0] = prefix;
+    fill_randomly(out + 1, ID_LENGTH - 1, "0123456789abcdefghjkmnpqrstvwxyz");
+}
+
+void make_token(char out[static SANDBOX_TOKEN_LENGTH + 1])
+{
+    fill_randomly(out, SANDBOX_TOKEN_LENGTH, "0123456789abcdef");
+}
+
+static int lock_data_dir(const char *data_dir, int *ret_fd, struct error *err)
+{
+    scoped_free char *path = xasprintf("%s/lock", data_dir);
+    scoped_fd int fd = open(path, O_RDWR | O_CREAT | O_CLOEXEC, 0600);
+    if (fd < 0)
+        return error_errno(err, "open %s", path);
+    if (flock(fd, LOCK_EX | LOCK_NB) == 0) {
+        *ret_fd = take_fd(&fd);
+        return 0;
+    }
+    if (errno != EWOULDBLOCK)
+        return error_errno(err, "lock %s", path);
+    return error_set(err, EBUSY, "another server is using %s; stop it, or choose another --data folder",
+                     data_dir);
+}
+
+static size_t sandboxes_that_fit(void)
+{
+    struct rlimit limit;
+    if (getrlimit(RLIMIT_NOFILE, &limit) < 0 || limit.rlim_cur <= SPARE_DESCRIPTORS)
+        return 0;
+    rlim_t count = (limit.rlim_cur - SPARE_DESCRIPTORS) / DESCRIPTORS_PER_SANDBOX;
+    return count < SANDBOX_MAX_LIVE ? count : SANDBOX_MAX_LIVE;
+}
+
+static void start_workers_and_handles(struct core *core)
+{
+    size_t threads = 2 * (size_t)uv_available_parallelism();
+    core->restore_threads = threads < MAX_RESTORE_THREADS ? threads : MAX_RESTORE_THREADS;
+    core->restores = workers_open(core->loop, "restore", core->restore_threads);
+    core->captures = workers_open(core->loop, "capture", CAPTURE_THREADS);
+    core->teardowns = workers_open(core->loop, "teardown", TEARDOWN_THREADS);
+    uv_idle_init(core->loop, &core->run_deferred);
+    uv_timer_init(core->loop, &core->cooling);
+    uv_prepare_init(core->loop, &core->closing_check);
+    core->run_deferred.data = core->cooling.data = core->closing_check.data = core;
+}
+
+static int open_parts(struct core *core, const char *data_dir, struct error *err)
+{
+    /* The lock comes first, since the engine clears away whatever it finds. */
+    if (lock_data_dir(data_dir, &core->lock_fd, err) < 0 ||
+        store_open(core->loop, data_dir, &core->store, err) < 0 ||
+        engine_open(data_dir, &core->engine, err) < 0)
+        return error_result(err);
+    return tree_load(core, err);
+}
+
+int core_open(uv_loop_t *loop, const struct core_config *config, struct core **ret, struct error *err)
+{
+    struct core *core = xcalloc(1, sizeof *core);
+    core->loop = loop;
+    core->lock_fd = -1;
+    core->max_sandboxes = sandboxes_that_fit();
+    core->on_ready = config->on_ready;
+    core->ready_context = config->context;
+    list_init(&core->deferred);
+    list_init(&core->tree.nodes);
+    list_init(&core->tree.evictable);
+    list_init(&core->subscribers);
+    list_init(&core->sandboxes);
+    list_init(&core->snapshots);
+
+    if (open_parts(core, config->data_dir, err) < 0) {
+        tree_free(core);
+        if (core->engine)
+            engine_close(core->engine);
+        if (core->store)
+            store_close(core->store);
+        close_fd(&core->lock_fd);
+        free(core);
+        return error_result(err);
+    }
+    start_workers_and_handles(core);
+    snapshots_load(core);
+    templates_build(core, config->cache_dir);
+    *ret = core;
+    return 0;
+}
+
+bool core_is_ready(const struct core *core)
+{
+    return core->ready && !core->closing;
+}
+
+static void on_handle_closed(uv_handle_t *handle)
+{
+    struct core *core = handle->data;
+    handle->data = NULL;
+    if (core->run_deferred.data || core->cooling.data || core->closing_check.data)
+        return;
+    if (core->on_closed)
+        core->on_closed(core->closed_context, NULL);
+    free(core);
+}
+
+/* Runs each time the loop is about to wait, until nothing is left under way. */
+static void close_when_quiet(uv_prepare_t *check)
+{
+    struct core *core = check->data;
+    if (core->sandbox_count || core->building || workers_pending(core->restores) ||
+        workers_pending(core->captures) || workers_pending(core->teardowns) ||
+        !list_is_empty(&core->deferred) || !store_drain(core->store))
+        return;
+
+    workers_close(core->restores);
+    workers_close(core->teardowns);
+    snapshots_close(core);
+    engine_close(core->engine);
+    /* Last, in case the engine tied a process to the life of the thread that started it. */
+    workers_close(core->captures);
+    store_close(core->store);
+    tree_free(core);
+    close_fd(&core->lock_fd);
+    uv_close((uv_handle_t *)&core->run_deferred, on_handle_closed);
+    uv_close((uv_handle_t *)&core->cooling, on_handle_closed);
+    uv_close((uv_handle_t *)&core->closing_check, on_handle_closed);
+}
+
+void core_close(struct core *core, done_callback *done, void *context)
+{
+    core->closing = true;
+    core->on_ready = NULL;
+    core->on_closed = done;
+    core->closed_context = context;
+    if (core->building)
+        image_cancel();
+    uv_timer_stop(&core->cooling);
+    list_for_each (struct sandbox, sandbox, &core->sandboxes, link)
+        sandbox_end(sandbox, NODE_ENDED, "the server stopped");
+    uv_prepare_start(&core->closing_check, close_when_quiet);
+}

@@ -1,0 +1,227 @@
+"""The interpreter behind run_code: an ordinary process, which knows nothing of forks.
+
+It speaks lines of JSON with the server on descriptor 3. A branch or an interrupt may cut a line
+short, so each begins with a newline, and both sides skip what they cannot parse.
+
+    request  {id, code, env?, sandbox_env?, settle?}
+    answers  {id, type: "start", count}
+             {id, type: "stdout" | "stderr", data}    any number; base64
+             {id, type: "end", result? | name, value, traceback}
+
+Every page that a request writes to is copied in each child, so the path of a request stays short.
+"""
+
+import ast
+import gc
+import io
+import json
+import linecache
+import os
+import signal
+import sys
+import traceback
+from binascii import b2a_base64
+from threading import RLock
+from types import CodeType, FrameType, ModuleType
+from typing import Any
+
+CONTROL_FD = 3
+MAX_TEXT_CHARACTERS = 1_000_000
+OUTPUT_CHUNK_BYTES = 48 * 1024
+CO_COROUTINE = 0x80
+
+
+def printable(text: str) -> str:
+    """Cuts text to the limit and escapes what a C string of UTF-8 cannot hold."""
+    if len(text) > MAX_TEXT_CHARACTERS:
+        text = f"{text[:MAX_TEXT_CHARACTERS]}... [cut from {len(text)} characters]"
+    return text.encode("utf-8", "backslashreplace").decode().replace("\0", "\\x00")
+
+
+def compile_cell(source: str, filename: str) -> list[CodeType]:
+    """Returns code to run in order, of which the last gives the cell's value."""
+    flags = ast.PyCF_ALLOW_TOP_LEVEL_AWAIT
+    try:
+        # A lone expression needs no syntax tree.
+        return [compile(source, filename, "eval", flags, dont_inherit=True)]
+    except SyntaxError:
+        pass
+    tree = compile(source, filename, "exec", flags | ast.PyCF_ONLY_AST, dont_inherit=True)
+    last = []
+    if tree.body and isinstance(tree.body[-1], ast.Expr):
+        expression = ast.Expression(tree.body.pop().value)
+        last = [compile(expression, filename, "eval", flags, dont_inherit=True)]
+    return [compile(tree, filename, "exec", flags, dont_inherit=True), *last]
+
+
+def describe(error: BaseException) -> dict[str, str]:
+    try:
+        value = str(error)
+    except BaseException:
+        value = "<str() failed>"
+    report = traceback.TracebackException.from_exception(error)
+    report.stack[:] = [frame for frame in report.stack if frame.filename != "<coppice>"]
+    return {
+        "name": printable(type(error).__name__),
+        "value": printable(value),
+        "traceback": printable("".join(report.format())),
+    }
+
+
+class Stream(io.RawIOBase):
+    """Lies under sys.stdout or sys.stderr, and keeps their output in order with the answers."""
+
+    def __init__(self, interpreter: "Interpreter", kind: str, fd: int) -> None:
+        self.interpreter = interpreter
+        self.kind = kind
+        self.fd = fd
+        self.name = f"<{kind}>"
+
+    def writable(self) -> bool:
+        return True
+
+    def fileno(self) -> int:
+        return self.fd
+
+    def close(self) -> None:
+        """Stays open, since later runs need it."""
+
+    def write(self, data: Any) -> int:
+        view = memoryview(data).cast("B")
+        if self.interpreter.forked:
+            write_all(self.fd, view)
+            return len(view)
+        for start in range(0, len(view), OUTPUT_CHUNK_BYTES):
+            chunk = b2a_base64(view[start : start + OUTPUT_CHUNK_BYTES], newline=False)
+            self.interpreter.send({"type": self.kind, "data": chunk.decode()})
+        return len(view)
+
+
+def write_all(fd: int, data: bytes | memoryview) -> None:
+    while data:
+        data = data[os.write(fd, data) :]
+
+
+class Interpreter:
+    def __init__(self) -> None:
+        self.module = ModuleType("__main__")
+        self.encode = json.JSONEncoder(ensure_ascii=False, separators=(",", ":")).encode
+        self.send_lock = RLock()
+        self.request_id = ""
+        self.count = 0
+        self.interruptible = False
+        self.forked = False
+        self.sandbox_env: dict[str, str] = {}
+        self.streams = [
+            io.TextIOWrapper(
+                Stream(self, kind, fd), "utf-8", "backslashreplace", line_buffering=True
+            )
+            for kind, fd in (("stdout", 1), ("stderr", 2))
+        ]
+
+    def send(self, message: dict[str, Any]) -> None:
+        message["id"] = self.request_id
+        line = f"\n{self.encode(message)}\n".encode()
+        with self.send_lock:
+            write_all(CONTROL_FD, line)
+
+    def on_interrupt(self, _number: int, _frame: FrameType | None) -> None:
+        if self.interruptible:
+            raise KeyboardInterrupt
+
+    def on_fork(self) -> None:
+        """A process that the code forks must leave the control socket to its parent."""
+        self.forked = True
+
+    def flush(self) -> None:
+        for stream in (*self.streams, sys.__stdout__, sys.__stderr__):
+            try:
+                if stream is not None:
+                    stream.flush()
+            except (OSError, ValueError):
+                continue  # The code closed or detached it.
+
+    def update_env(self, sandbox_env: dict[str, str]) -> None:
+        """Applies what differs in this sandbox, and so keeps what the code itself has changed."""
+        for key, value in sandbox_env.items():
+            if self.sandbox_env.get(key) != value:
+                os.environ[key] = value
+        self.sandbox_env = sandbox_env
+
+    def evaluate(self, source: str) -> dict[str, str]:
+        filename = f"<cell {self.count}>"
+        linecache.cache[filename] = (len(source), None, source.splitlines(True), filename)
+        value = None
+        for code in compile_cell(source, filename):
+            value = eval(code, self.module.__dict__)
+            if code.co_flags & CO_COROUTINE:
+                import asyncio  # Large, and seldom needed.
+
+                value = asyncio.run(value)
+        return {} if value is None else {"result": printable(repr(value))}
+
+    def run(self, request: dict[str, Any]) -> dict[str, str]:
+        env = request.get("env", {})
+        outer_env = {key: os.environ.get(key) for key in env}
+        try:
+            try:
+                self.interruptible = True
+                self.send({"type": "start", "count": self.count})
+                if env:
+                    os.environ.update(env)
+                return self.evaluate(request["code"])
+            finally:
+                self.interruptible = False
+        except BaseException as error:
+            self.interruptible = False
+            if self.forked:
+                self.flush()
+                raise
+            return describe(error)
+        finally:
+            for key, value in outer_env.items():
+                if value is None:
+                    os.environ.pop(key, None)
+                else:
+                    os.environ[key] = value
+
+    def answer(self, request: dict[str, Any]) -> None:
+        self.request_id = request["id"]
+        self.count += 1
+        if "sandbox_env" in request:
+            self.update_env(request["sandbox_env"])
+        outcome = self.run(request)
+        self.flush()
+        if self.forked:
+            os._exit(0)
+        if "settle" in request:
+            # A collection writes to every object that it visits, which would unshare their pages.
+            self.count = 0
+            linecache.clearcache()
+            gc.collect()
+            gc.freeze()
+        self.send({"type": "end", **outcome})
+
+    def serve(self, prelude: str) -> None:
+        os.set_inheritable(CONTROL_FD, False)
+        os.register_at_fork(after_in_child=self.on_fork)
+        signal.signal(signal.SIGINT, self.on_interrupt)
+        sys.modules["__main__"] = self.module
+        sys.path.insert(0, "")
+        sys.argv = [""]
+        exec(prelude, self.module.__dict__)
+        sys.stdout, sys.stderr = self.streams
+
+        with open(CONTROL_FD, "rb", closefd=False) as requests:
+            for line in requests:
+                if line == b"\n":
+                    continue
+                try:
+                    request = json.loads(line.decode("utf-8", "surrogateescape"))
+                except ValueError:
+                    continue
+                self.answer(request)
+
+
+if __name__ == "__main__":
+    Interpreter().serve(os.environ.pop("COPPICE_PRELUDE"))

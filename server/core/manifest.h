@@ -1,0 +1,34 @@
+/* What the server keeps inside a snapshot, as the engine's "agent table": all that a child inherits apart
+ * from its processes and files. Environment values live here and never in the lineage database. */
+#pragma once
+
+#include "coppice/command.h"
+#include "coppice/wire.h"
+
+/* Points into the encoded bytes. */
+struct manifest {
+    struct wire_reader env;       /* pairs */
+    const char *prelude;          /* Python that a new interpreter runs first */
+    const char *interpreter_loss; /* how the interpreter died, if nobody has been told yet */
+    struct wire_reader table;     /* the agent's own */
+};
+
+void manifest_encode(struct buffer *out, const struct pairs *env, const char *prelude,
+                     const char *interpreter_loss, struct wire_reader table);
+/* Checks all of it, the table and its commands included. */
+int manifest_decode(const void *bytes, size_t length, struct manifest *ret, struct error *err);
+/* The entries of a table that has been checked, for wire_get_command. */
+struct wire_reader manifest_commands(const struct manifest *manifest);
+
+/* Each refuses what is over the limits of coppice/sandbox.h, naming `what`. */
+int pairs_check(const struct pairs *pairs, const char *what, struct error *err);
+int pairs_check_env(const struct pairs *env, struct error *err);
+void pairs_encode(struct buffer *out, const struct pairs *pairs);
+/* Fills an empty *ret. */
+void pairs_decode(struct wire_reader *in, struct pairs *ret);
+
+int config_check(const struct command_config *config, struct error *err);
+void config_encode(struct buffer *out, const struct command_config *config);
+/* The texts point into the encoded bytes. Call config_release whatever the outcome. */
+bool config_decode(struct wire_reader in, struct command_config *ret);
+void config_release(struct command_config *config);

@@ -1,0 +1,209 @@
+/* The life of one sandbox.
+ *
+ * RUNNING -> ENDED -> TORN DOWN
+ * ENDED: it cannot be found, and its processes have been told to die. Its channel closes on the loop's next
+ *     turn, which fails whatever was under way; so ending a sandbox never calls back into the caller.
+ * TORN DOWN: the engine has let go, which waits for a capture in progress. The memory lasts while it is held.
+ */
+#include "coppice/clock.h"
+#include "coppice/log.h"
+#include "coppice/memory.h"
+#include "core/state.h"
+
+void sandbox_hold(struct sandbox *sandbox)
+{
+    sandbox->holds++;
+}
+
+void sandbox_release(struct sandbox *sandbox)
+{
+    if (--sandbox->holds)
+        return;
+    sandbox->core->sandbox_count--;
+    tree_release(sandbox->core, sandbox->entry);
+    commands_free(sandbox);
+    pairs_free(&sandbox->info.metadata);
+    pairs_free(&sandbox->info.env);
+    free((void *)sandbox->info.template_id);
+    free((void *)sandbox->info.template_name);
+    free(sandbox->interpreter.prelude);
+    free(sandbox->interpreter.loss);
+    free(sandbox->end_reason);
+    free(sandbox);
+}
+
+static void destroy_in_engine(void *job)
+{
+    struct sandbox *sandbox = job;
+    engine_sandbox_destroy(sandbox->engine);
+}
+
+static void release_job(void *job)
+{
+    sandbox_release(job);
+}
+
+void sandbox_tear_down(struct sandbox *sandbox)
+{
+    if (!sandbox->end_reason || sandbox->in_engine_capture)
+        return;
+    sandbox_hold(sandbox);
+    workers_submit(sandbox->core->teardowns, destroy_in_engine, release_job, sandbox);
+}
+
+int sandbox_describe_end(const struct sandbox *sandbox, struct error *err)
+{
+    return error_set(err, ERROR_SANDBOX_ENDED, "sandbox %s has ended: %s", sandbox->id, sandbox->end_reason);
+}
+
+static void on_deadline_closed(uv_handle_t *timer)
+{
+    sandbox_release(timer->data);
+}
+
+void sandbox_end(struct sandbox *sandbox, enum node_state state, const char *reason)
+{
+    if (sandbox->end_reason)
+        return;
+    sandbox->end_reason = xstrdup(reason);
+    list_remove(&sandbox->link);
+    engine_sandbox_kill(sandbox->engine);
+    sandbox_tear_down(sandbox);
+
+    struct error ended;
+    sandbox_describe_end(sandbox, &ended);
+    channel_close(&sandbox->channel, &ended);
+    uv_close((uv_handle_t *)&sandbox->deadline, on_deadline_closed);
+    if (sandbox->entry)
+        tree_end(sandbox->core, sandbox->entry, state, reason);
+}
+
+static void on_channel_broken(struct channel *channel, const char *reason)
+{
+    struct sandbox *sandbox = container_of(channel, struct sandbox, channel);
+    log_error("sandbox %s failed: %s", sandbox->id, reason);
+    sandbox_end(sandbox, NODE_FAILED, reason);
+}
+
+static void on_channel_closed(struct channel *channel)
+{
+    struct sandbox *sandbox = container_of(channel, struct sandbox, channel);
+    struct error ended;
+    sandbox_describe_end(sandbox, &ended);
+    interpreter_close(sandbox, &ended);
+    sandbox_release(sandbox);
+}
+
+int sandboxes_admit(struct core *core, size_t count, struct error *err)
+{
+    if (core->sandbox_count + count > core->max_sandboxes)
+        return error_set(err, EAGAIN, "%zu more sandboxes would exceed the limit of %zu; %zu are live%s",
+                         count, core->max_sandboxes, core->sandbox_count,
+                         core->max_sandboxes < SANDBOX_MAX_LIVE ? " (the limit follows `ulimit -n`)" : "");
+    core->sandbox_count += count;
+    return 0;
+}
+
+struct sandbox *sandbox_adopt(struct core *core, const struct started_sandbox *started, struct error *err)
+{
+    static const struct channel_handler handler = {on_channel_broken, on_channel_closed};
+    struct sandbox *sandbox = xcalloc(1, sizeof *sandbox);
+    memcpy(sandbox->id, started->id, sizeof sandbox->id);
+    sandbox->core = core;
+    sandbox->engine = started->engine;
+    sandbox->info.id = sandbox->id;
+    sandbox->info.fork_us = started->took_us;
+    sandbox->info.host_pid = engine_sandbox_pid(started->engine);
+    list_init(&sandbox->commands);
+    list_init(&sandbox->ended_commands);
+    list_init(&sandbox->interpreter.queue);
+    list_init(&sandbox->captures);
+
+    if (channel_open(&sandbox->channel, core->loop, started->channel_fd, &handler, err) < 0) {
+        close(started->channel_fd);
+        sandbox->end_reason = xstrdup(err->message);
+        sandbox_tear_down(sandbox);
+        return NULL;
+    }
+    uv_timer_init(core->loop, &sandbox->deadline);
+    sandbox->deadline.data = sandbox;
+    sandbox->holds = 3; /* the channel, the timer and the caller */
+    return sandbox;
+}
+
+void sandbox_greet(struct sandbox *sandbox, const struct manifest *manifest)
+{
+    struct buffer *out = channel_begin(&sandbox->channel, WIRE_HELLO, 0);
+    wire_put_number(out, WIRE_VERSION);
+    scoped_pairs struct pairs env = {0};
+    sandbox_full_env(sandbox, &env);
+    pairs_encode(out, &env);
+    wire_put_blob(out, manifest ? manifest->table.next : NULL, manifest ? manifest->table.left : 0);
+    channel_send(&sandbox->channel);
+    if (!manifest)
+        return;
+    sandbox->interpreter.prelude = manifest->prelude ? xstrdup(manifest->prelude) : NULL;
+    sandbox->interpreter.loss = manifest->interpreter_loss ? xstrdup(manifest->interpreter_loss) : NULL;
+    commands_inherit(sandbox, manifest);
+}
+
+void sandbox_full_env(const struct sandbox *sandbox, struct pairs *ret)
+{
+    pairs_merge(ret, &sandbox->info.env);
+    pairs_set(ret, "E2B_SANDBOX", "true");
+    pairs_set(ret, "E2B_SANDBOX_ID", sandbox->id);
+    if (sandbox->info.template_id)
+        pairs_set(ret, "E2B_TEMPLATE_ID", sandbox->info.template_id);
+}
+
+int sandbox_check_available(const struct sandbox *sandbox, struct error *err)
+{
+    if (sandbox->end_reason)
+        return sandbox_describe_end(sandbox, err);
+    if (channel_is_congested(&sandbox->channel))
+        return error_set(err, EAGAIN, "sandbox %s has too many requests waiting", sandbox->id);
+    return 0;
+}
+
+struct sandbox *sandbox_find(struct core *core, const char *id)
+{
+    struct tree_node *entry = tree_lookup(core, id);
+    return entry && entry->node.kind == NODE_SANDBOX ? entry->owner : NULL;
+}
+
+struct sandbox *sandbox_first(struct core *core)
+{
+    return list_first(&core->sandboxes, struct sandbox, link);
+}
+
+struct sandbox *sandbox_next(struct sandbox *sandbox)
+{
+    return list_after(&sandbox->core->sandboxes, &sandbox->link, struct sandbox, link);
+}
+
+const struct sandbox_info *sandbox_info(const struct sandbox *sandbox)
+{
+    return &sandbox->info;
+}
+
+static void on_deadline(uv_timer_t *timer)
+{
+    sandbox_end(timer->data, NODE_ENDED, "timed out");
+}
+
+void sandbox_set_timeout(struct sandbox *sandbox, int64_t timeout_ms)
+{
+    if (sandbox->end_reason)
+        return;
+    if (timeout_ms < 0)
+        timeout_ms = 0;
+    if (timeout_ms > SANDBOX_MAX_TIMEOUT_MS)
+        timeout_ms = SANDBOX_MAX_TIMEOUT_MS;
+    sandbox->info.ends_at_ms = unix_time_ms() + timeout_ms;
+    uv_timer_start(&sandbox->deadline, on_deadline, (uint64_t)timeout_ms, 0);
+}
+
+void sandbox_kill(struct sandbox *sandbox)
+{
+    sandbox_end(sandbox, NODE_ENDED, "killed");
+}

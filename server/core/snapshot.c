@@ -1,0 +1,260 @@
+/* Snapshots: finding, opening, cooling and deleting them. One lasts while it is held, so the snapshot of a
+ * fork, which is never listed, goes with its last restore. */
+#include "coppice/memory.h"
+#include "core/state.h"
+
+#define COOL_AFTER_MS 30000
+#define COOLING_PERIOD_MS 5000
+
+struct waiter {
+    struct list link;
+    done_callback *done;
+    void *context;
+};
+
+struct opening {
+    struct snapshot *snapshot;
+    struct engine_snapshot *opened;
+    struct manifest manifest;
+    struct error failure;
+};
+
+struct snapshot *snapshot_new(struct core *core, struct tree_node *entry, const struct captured *captured)
+{
+    struct snapshot *snapshot = xcalloc(1, sizeof *snapshot);
+    const struct node *node = &entry->node;
+    snapshot->info = (struct snapshot_info){
+        .id = node->id,
+        .name = node->name,
+        .source_id = node->parent_id,
+        .is_template = node->kind == NODE_TEMPLATE,
+        .created_at_ms = node->created_at_ms,
+        .pause_us = node->pause_us,
+        .memory_bytes = node->memory_bytes,
+        .stored_bytes = node->stored_bytes,
+    };
+    snapshot->core = core;
+    snapshot->entry = entry;
+    snapshot->holds = 1;
+    list_init(&snapshot->opening);
+    if (captured) {
+        snapshot->engine = captured->engine;
+        snapshot->manifest = captured->manifest;
+    }
+    return snapshot;
+}
+
+struct snapshot *snapshot_from_capture(struct sandbox *source, const struct captured *captured)
+{
+    struct node node = {
+        .id = captured->id,
+        .kind = NODE_SNAPSHOT,
+        .state = NODE_READY,
+        .pause_us = captured->report.pause_us,
+        .memory_bytes = captured->report.memory_bytes,
+        .stored_bytes = captured->report.stored_bytes,
+    };
+    return snapshot_new(source->core, tree_add(source->core, source->entry, &node), captured);
+}
+
+void snapshot_list(struct snapshot *snapshot)
+{
+    struct core *core = snapshot->core;
+    snapshot_hold(snapshot);
+    snapshot->entry->owner = snapshot;
+    snapshot->info.serial = ++core->last_serial;
+    list_append(&core->snapshots, &snapshot->link);
+    core->kept_count += !snapshot->info.is_template;
+}
+
+void snapshot_rename(struct snapshot *snapshot, const char *name)
+{
+    tree_rename(snapshot->core, snapshot->entry, name);
+    snapshot->info.name = snapshot->entry->node.name;
+}
+
+void snapshot_hold(struct snapshot *snapshot)
+{
+    snapshot->holds++;
+}
+
+static void delete_in_engine(void *job)
+{
+    struct snapshot *snapshot = job;
+    if (snapshot->engine)
+        engine_snapshot_delete(snapshot->engine);
+    else
+        engine_snapshot_discard(snapshot->core->engine, snapshot->info.id);
+}
+
+static void free_snapshot(void *job)
+{
+    struct snapshot *snapshot = job;
+    tree_release(snapshot->core, snapshot->entry);
+    free(snapshot);
+}
+
+void snapshot_release(struct snapshot *snapshot, const char *reason)
+{
+    if (--snapshot->holds)
+        return;
+    tree_end(snapshot->core, snapshot->entry, NODE_DELETED, reason);
+    workers_submit(snapshot->core->teardowns, delete_in_engine, free_snapshot, snapshot);
+}
+
+int snapshot_delete(struct snapshot *snapshot, struct error *err)
+{
+    if (snapshot->info.is_template)
+        return error_set(err, EINVAL, "'%s' is a built-in template and cannot be deleted",
+                         snapshot->info.name);
+    if (!list_is_linked(&snapshot->link))
+        return 0;
+    list_remove(&snapshot->link);
+    snapshot->core->kept_count--;
+    tree_end(snapshot->core, snapshot->entry, NODE_DELETED, "deleted");
+    snapshot_release(snapshot, "deleted");
+    return 0;
+}
+
+static void open_in_engine(void *job)
+{
+    struct opening *opening = job;
+    const struct snapshot *snapshot = opening->snapshot;
+    struct engine_snapshot *opened = NULL;
+    if (engine_snapshot_open(snapshot->core->engine, snapshot->info.id, &opened, &opening->failure) < 0)
+        return;
+    size_t size = 0;
+    const void *bytes = engine_snapshot_agent_table(opened, &size);
+    if (manifest_decode(bytes, size, &opening->manifest, &opening->failure) < 0)
+        engine_snapshot_close(opened);
+    else
+        opening->opened = opened;
+}
+
+static void on_opened(void *job)
+{
+    struct opening *opening = job;
+    struct snapshot *snapshot = opening->snapshot;
+    snapshot->engine = opening->opened;
+    snapshot->manifest = opening->manifest;
+    struct error refusal = {0};
+    if (!opening->opened)
+        error_describe(&refusal, EIO, "snapshot %s cannot be used: %s", snapshot->info.id,
+                       opening->failure.message);
+    free(opening);
+
+    /* A callback may ask again, and must then start afresh. */
+    struct list waiters;
+    list_init(&waiters);
+    while (!list_is_empty(&snapshot->opening))
+        list_append(&waiters, list_take_first(&snapshot->opening));
+    for (struct waiter *waiter; (waiter = list_pop(&waiters, struct waiter, link));) {
+        waiter->done(waiter->context, refusal.code ? &refusal : NULL);
+        free(waiter);
+    }
+}
+
+void snapshot_open(struct snapshot *snapshot, done_callback *done, void *context)
+{
+    if (snapshot->engine) {
+        done(context, NULL);
+        return;
+    }
+    if (list_is_empty(&snapshot->opening)) {
+        struct opening *opening = xcalloc(1, sizeof *opening);
+        opening->snapshot = snapshot;
+        workers_submit(snapshot->core->captures, open_in_engine, on_opened, opening);
+    }
+    struct waiter *waiter = xcalloc(1, sizeof *waiter);
+    *waiter = (struct waiter){.done = done, .context = context};
+    list_append(&snapshot->opening, &waiter->link);
+}
+
+static void cool_in_engine(void *job)
+{
+    engine_snapshot_cool(((struct snapshot *)job)->engine);
+}
+
+static void on_cooled(void *job)
+{
+    snapshot_release(job, "deleted");
+}
+
+static void cool_unused(uv_timer_t *timer)
+{
+    struct core *core = timer->data;
+    bool any_warm = false;
+    list_for_each (struct snapshot, snapshot, &core->snapshots, link) {
+        if (!snapshot->cool_at_ms)
+            continue;
+        if (snapshot->cool_at_ms > uv_now(core->loop)) {
+            any_warm = true;
+            continue;
+        }
+        snapshot->cool_at_ms = 0;
+        snapshot_hold(snapshot);
+        workers_submit(core->teardowns, cool_in_engine, on_cooled, snapshot);
+    }
+    if (!any_warm)
+        uv_timer_stop(timer);
+}
+
+void snapshot_touch(struct snapshot *snapshot)
+{
+    struct core *core = snapshot->core;
+    if (snapshot->info.is_template || core->closing)
+        return;
+    snapshot->cool_at_ms = uv_now(core->loop) + COOL_AFTER_MS;
+    if (!uv_is_active((uv_handle_t *)&core->cooling))
+        uv_timer_start(&core->cooling, cool_unused, COOLING_PERIOD_MS, COOLING_PERIOD_MS);
+}
+
+void snapshots_load(struct core *core)
+{
+    list_for_each (struct tree_node, entry, &core->tree.nodes, link) {
+        if (entry->node.kind != NODE_SNAPSHOT || entry->node.ended_at_ms)
+            continue;
+        tree_hold(core, entry);
+        struct snapshot *snapshot = snapshot_new(core, entry, NULL);
+        if (entry->node.kept)
+            snapshot_list(snapshot);
+        snapshot_release(snapshot, "the server stopped unexpectedly");
+    }
+}
+
+void snapshots_close(struct core *core)
+{
+    for (struct snapshot *snapshot; (snapshot = list_pop(&core->snapshots, struct snapshot, link));) {
+        if (snapshot->info.is_template && !snapshot->borrows_engine)
+            engine_snapshot_delete(snapshot->engine);
+        else if (!snapshot->info.is_template && snapshot->engine)
+            engine_snapshot_close(snapshot->engine);
+        free(snapshot);
+    }
+}
+
+struct snapshot *snapshot_find(struct core *core, const char *id_or_name)
+{
+    struct tree_node *entry = tree_lookup(core, id_or_name);
+    if (entry && entry->node.kind != NODE_SANDBOX && entry->owner)
+        return entry->owner;
+    list_for_each (struct snapshot, snapshot, &core->snapshots, link)
+        if (snapshot->info.name && strcmp(snapshot->info.name, id_or_name) == 0)
+            return snapshot;
+    return NULL;
+}
+
+struct snapshot *snapshot_first(struct core *core)
+{
+    return list_first(&core->snapshots, struct snapshot, link);
+}
+
+struct snapshot *snapshot_next(struct snapshot *snapshot)
+{
+    return list_after(&snapshot->core->snapshots, &snapshot->link, struct snapshot, link);
+}
+
+const struct snapshot_info *snapshot_info(const struct snapshot *snapshot)
+{
+    return &snapshot->info;
+}

@@ -1,0 +1,234 @@
+/* The core's own structures, and the calls between its files. */
+#pragma once
+
+#include "coppice/command.h"
+#include "coppice/engine.h"
+#include "coppice/events.h"
+#include "coppice/sandbox.h"
+#include "coppice/snapshot.h"
+#include "coppice/store.h"
+#include "coppice/workers.h"
+#include "core/channel.h"
+#include "core/manifest.h"
+#include "core/message.h"
+#include "core/operation.h"
+
+#define ID_LENGTH 21
+
+struct core {
+    uv_loop_t *loop;
+    struct engine *engine;
+    struct store *store;
+    int lock_fd;
+
+    /* Separate, so that a restore never waits behind other work. */
+    struct workers *restores;
+    struct workers *captures; /* and everything else that is slow: the image, boots, syncs */
+    struct workers *teardowns;
+    size_t restore_threads;
+
+    struct list deferred;
+    uv_idle_t run_deferred;
+    uv_timer_t cooling;
+    uv_prepare_t closing_check;
+
+    struct {
+        void *index; /* for tsearch, by ID */
+        struct list nodes;
+        struct list evictable; /* ended and not held, oldest first */
+        size_t evictable_count;
+    } tree;
+    uint64_t last_sequence;
+    struct list subscribers;
+
+    struct list sandboxes;
+    size_t sandbox_count; /* from admission until nothing is left of them */
+    size_t max_sandboxes;
+    struct list snapshots;
+    size_t kept_count;
+    uint64_t last_serial;
+
+    size_t building; /* the image, or the templates that are yet to be captured */
+    bool build_failed;
+    bool ready;
+    bool closing;
+    done_callback *on_ready;
+    void *ready_context;
+    done_callback *on_closed;
+    void *closed_context;
+};
+
+/* core.c */
+
+/* Fills `out` with `prefix` and random lowercase letters and digits. */
+void make_id(char prefix, char out[static ID_LENGTH + 1]);
+void make_token(char out[static SANDBOX_TOKEN_LENGTH + 1]);
+
+/* tree.c */
+
+struct tree_node {
+    struct node node; /* owns its texts */
+    struct tree_node *parent;
+    struct list link;
+    struct list evictable_link;
+    size_t holds; /* its children, and whoever called tree_add or tree_hold */
+    void *owner;  /* its sandbox or snapshot, while that can be found */
+    size_t stored_output_bytes;
+    bool output_truncated;
+};
+
+/* Reads the recent lineage, and ends what an earlier run left running. */
+int tree_load(struct core *core, struct error *err);
+void tree_free(struct core *core);
+struct tree_node *tree_lookup(struct core *core, const char *id);
+/* Copies and announces a node, which is then held. Its place in the tree follows from `parent`. */
+struct tree_node *tree_add(struct core *core, struct tree_node *parent, const struct node *fields);
+void tree_hold(struct core *core, struct tree_node *entry);
+void tree_release(struct core *core, struct tree_node *entry);
+/* Announces a change that the caller has made. */
+void tree_changed(struct core *core, struct tree_node *entry);
+void tree_rename(struct core *core, struct tree_node *entry, const char *name);
+void tree_end(struct core *core, struct tree_node *entry, enum node_state state, const char *reason);
+
+/* events.c */
+
+/* Numbers, records and broadcasts a change of state. */
+void events_publish(struct core *core, struct event *event);
+/* Does nothing for a sandbox that is outside the lineage. */
+void events_publish_output(struct sandbox *sandbox, uint64_t command_id, int32_t pid,
+                           enum output_stream stream, const char *bytes, size_t length);
+
+/* interpreter.c */
+
+struct interpreter {
+    struct command *command; /* NULL until it is started, and after it dies */
+    struct operation *watch;
+    char *prelude;
+    char *loss; /* how it died, until somebody has been told */
+    bool knows_env;
+    struct list queue;
+    size_t queued;
+    struct run *current;
+    struct message_reader messages;
+};
+
+void interpreter_inherit(struct sandbox *sandbox, struct command *command);
+/* Fails what is still queued, once the sandbox has ended. */
+void interpreter_close(struct sandbox *sandbox, const struct error *reason);
+/* An empty run that readies the interpreter to be the parent of many, and starts its count again. */
+struct operation *interpreter_settle(struct sandbox *sandbox, const struct code_watcher *watcher,
+                                     void *context, struct error *err);
+
+/* sandbox.c */
+
+struct sandbox {
+    struct sandbox_info info;
+    char id[ID_LENGTH + 1];
+    struct core *core;
+    struct list link;
+    struct tree_node *entry; /* NULL for a template's builder */
+    struct engine_sandbox *engine;
+    struct channel channel;
+    uv_timer_t deadline;
+    size_t holds;     /* on this memory */
+    char *end_reason; /* NULL while it runs */
+
+    struct list commands; /* starting or running */
+    struct list ended_commands;
+    size_t ended_count;
+    size_t pending_input_bytes;
+    struct interpreter interpreter;
+
+    struct list captures; /* the first is under way */
+    size_t capture_count;
+    bool in_engine_capture;
+};
+
+/* What the engine has just started. */
+struct started_sandbox {
+    char id[ID_LENGTH + 1];
+    struct engine_sandbox *engine;
+    int channel_fd;
+    int64_t took_us;
+};
+
+/* Counts sandboxes against the limit. Each that does not reach sandbox_adopt is taken off again. */
+int sandboxes_admit(struct core *core, size_t count, struct error *err);
+/* Takes over the engine's sandbox, even if it fails. It is held for the caller, and not yet listed. */
+struct sandbox *sandbox_adopt(struct core *core, const struct started_sandbox *started, struct error *err);
+/* Sends the first frame, once `info` is filled in. `manifest` is NULL after a boot. */
+void sandbox_greet(struct sandbox *sandbox, const struct manifest *manifest);
+/* Fills an empty *ret with info.env and the variables that say which sandbox this is. */
+void sandbox_full_env(const struct sandbox *sandbox, struct pairs *ret);
+/* Refuses a new request if the sandbox has ended or is not keeping up. */
+int sandbox_check_available(const struct sandbox *sandbox, struct error *err);
+int sandbox_describe_end(const struct sandbox *sandbox, struct error *err);
+/* May be repeated. */
+void sandbox_end(struct sandbox *sandbox, enum node_state state, const char *reason);
+/* Destroys the engine's sandbox if it has ended and no capture is using it. */
+void sandbox_tear_down(struct sandbox *sandbox);
+void sandbox_hold(struct sandbox *sandbox);
+void sandbox_release(struct sandbox *sandbox);
+
+/* command.c */
+
+void commands_inherit(struct sandbox *sandbox, const struct manifest *manifest);
+void commands_free(struct sandbox *sandbox);
+/* Starts the hidden command. Its watchers get the control socket's bytes as stream WIRE_CONTROL. */
+struct command *command_start_interpreter(struct sandbox *sandbox, const struct command_config *config);
+/* command_watch with no checks, for a command that has not ended. One that has started gets no on_start. */
+struct operation *command_attach(struct command *command, const struct command_watcher *watcher,
+                                 void *context);
+
+/* capture.c */
+
+struct captured {
+    char id[ID_LENGTH + 1];
+    struct engine_snapshot *engine;
+    struct manifest manifest;
+    struct capture_report report;
+};
+
+/* On success the callee owns captured->engine, and the source is still running. */
+typedef void capture_callback(void *context, struct sandbox *source, const struct captured *captured,
+                              const struct error *failure);
+
+int capture_start(struct sandbox *source, capture_callback *done, void *context, struct error *err);
+
+/* snapshot.c */
+
+struct snapshot {
+    struct snapshot_info info;
+    struct core *core;
+    struct list link;
+    struct tree_node *entry;
+    struct engine_snapshot *engine; /* NULL until it is opened */
+    bool borrows_engine;            /* from a template with the same contents */
+    struct manifest manifest;
+    size_t holds;        /* being listed is one; without any, it is deleted */
+    uint64_t cool_at_ms; /* on the loop's clock; 0 when it is cold */
+    struct list opening; /* who is waiting for it to open */
+};
+
+/* Lists the snapshots that earlier runs kept. */
+void snapshots_load(struct core *core);
+/* Closes those that are kept and deletes the templates, blocking. Nothing may be using them. */
+void snapshots_close(struct core *core);
+/* Wraps a held node and, unless that is NULL, a capture. It is held for the caller, and not yet listed. */
+struct snapshot *snapshot_new(struct core *core, struct tree_node *entry, const struct captured *captured);
+/* The same, with a new node below the source's. */
+struct snapshot *snapshot_from_capture(struct sandbox *source, const struct captured *captured);
+void snapshot_list(struct snapshot *snapshot);
+void snapshot_rename(struct snapshot *snapshot, const char *name);
+void snapshot_hold(struct snapshot *snapshot);
+/* `reason` is recorded if this is the end of it. */
+void snapshot_release(struct snapshot *snapshot, const char *reason);
+/* Makes snapshot->engine and ->manifest usable, calling `done` at once if they are. The caller holds it. */
+void snapshot_open(struct snapshot *snapshot, done_callback *done, void *context);
+/* Notes that a restore has warmed it. */
+void snapshot_touch(struct snapshot *snapshot);
+
+/* templates.c */
+
+/* Prepares the image and the templates, then calls core->on_ready. */
+void templates_build(struct core *core, const char *cache_dir);

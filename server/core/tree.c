@@ -1,0 +1,178 @@
+/* The part of the lineage that is kept in memory. A node stays while it is held, which its children do, so
+ * the tree is always connected. Once ended and let go, it stays until newer ones push it out. */
+#include "coppice/clock.h"
+#include "coppice/memory.h"
+#include "core/state.h"
+
+#include <search.h>
+
+static int compare_ids(const void *left, const void *right)
+{
+    return strcmp(((const struct node *)left)->id, ((const struct node *)right)->id);
+}
+
+static char *copy_text(const char *text)
+{
+    return text ? xstrdup(text) : NULL;
+}
+
+static void free_entry(void *pointer)
+{
+    struct tree_node *entry = pointer;
+    const char *texts[] = {entry->node.id, entry->node.name, entry->node.end_reason, entry->node.metadata};
+    for (size_t i = 0; i < ARRAY_LENGTH(texts); i++)
+        free((void *)texts[i]);
+    free(entry);
+}
+
+struct tree_node *tree_lookup(struct core *core, const char *id)
+{
+    struct tree_node **found = tfind(&(struct node){.id = id}, &core->tree.index, compare_ids);
+    return found ? *found : NULL;
+}
+
+void tree_hold(struct core *core, struct tree_node *entry)
+{
+    entry->holds++;
+    core->tree.evictable_count -= list_is_linked(&entry->evictable_link);
+    list_remove(&entry->evictable_link);
+}
+
+static void let_go(struct core *core, struct tree_node *entry)
+{
+    if (--entry->holds || !entry->node.ended_at_ms)
+        return;
+    list_append(&core->tree.evictable, &entry->evictable_link);
+    core->tree.evictable_count++;
+}
+
+static struct tree_node *insert(struct core *core, struct tree_node *parent, const struct node *fields)
+{
+    struct tree_node *entry = xcalloc(1, sizeof *entry);
+    struct node *node = &entry->node;
+    *node = *fields;
+    node->id = xstrdup(fields->id);
+    node->name = copy_text(fields->name);
+    node->end_reason = copy_text(fields->end_reason);
+    node->metadata = xstrdup(fields->metadata ? fields->metadata : "{}");
+    node->parent_id = parent ? parent->node.id : NULL;
+    node->root_id = parent ? parent->node.root_id : node->id;
+    node->depth = parent ? parent->node.depth + 1 : 0;
+    entry->parent = parent;
+    entry->holds = 1;
+    if (parent)
+        tree_hold(core, parent);
+    list_append(&core->tree.nodes, &entry->link);
+    if (!tsearch(entry, &core->tree.index, compare_ids))
+        abort();
+    return entry;
+}
+
+/* Only when a node is added, so that ending nodes is safe during a walk of the tree. */
+static void evict_oldest(struct core *core)
+{
+    while (core->tree.evictable_count > TREE_MAX_ENDED_NODES) {
+        struct tree_node *entry = list_pop(&core->tree.evictable, struct tree_node, evictable_link);
+        if (!entry)
+            return;
+        core->tree.evictable_count--;
+        list_remove(&entry->link);
+        tdelete(entry, &core->tree.index, compare_ids);
+        if (entry->parent)
+            let_go(core, entry->parent);
+        free_entry(entry);
+    }
+}
+
+static void announce(struct core *core, struct tree_node *entry, enum event_kind kind)
+{
+    events_publish(core, &(struct event){.kind = kind, .node_id = entry->node.id, .node = &entry->node});
+}
+
+struct tree_node *tree_add(struct core *core, struct tree_node *parent, const struct node *fields)
+{
+    struct tree_node *entry = insert(core, parent, fields);
+    entry->node.created_at_ms = unix_time_ms();
+    if (fields->end_reason)
+        entry->node.ended_at_ms = entry->node.created_at_ms;
+    announce(core, entry, EVENT_NODE_ADDED);
+    evict_oldest(core);
+    return entry;
+}
+
+void tree_release(struct core *core, struct tree_node *entry)
+{
+    if (entry)
+        let_go(core, entry);
+}
+
+void tree_changed(struct core *core, struct tree_node *entry)
+{
+    announce(core, entry, EVENT_NODE_CHANGED);
+}
+
+void tree_rename(struct core *core, struct tree_node *entry, const char *name)
+{
+    free((void *)entry->node.name);
+    entry->node.name = copy_text(name);
+    tree_changed(core, entry);
+}
+
+void tree_end(struct core *core, struct tree_node *entry, enum node_state state, const char *reason)
+{
+    if (entry->node.ended_at_ms)
+        return;
+    entry->owner = NULL;
+    entry->node.state = state;
+    entry->node.ended_at_ms = unix_time_ms();
+    entry->node.end_reason = xstrdup(reason);
+    tree_changed(core, entry);
+    store_flush(core->store);
+}
+
+static void load_node(void *context, const struct node *node)
+{
+    struct core *core = context;
+    struct tree_node *parent = node->parent_id ? tree_lookup(core, node->parent_id) : NULL;
+    let_go(core, insert(core, parent, node));
+}
+
+int tree_load(struct core *core, struct error *err)
+{
+    if (store_load(core->store, TREE_MAX_ENDED_NODES, load_node, core, &core->last_sequence, err) < 0)
+        return error_result(err);
+    list_for_each (struct tree_node, entry, &core->tree.nodes, link) {
+        if (entry->node.kind != NODE_SANDBOX)
+            continue;
+        tree_hold(core, entry);
+        tree_end(core, entry, NODE_ENDED, "the server stopped unexpectedly");
+        let_go(core, entry);
+    }
+    return 0;
+}
+
+void tree_free(struct core *core)
+{
+    tdestroy(core->tree.index, free_entry);
+}
+
+static const struct node *public_part(const struct tree_node *entry)
+{
+    return entry ? &entry->node : NULL;
+}
+
+const struct node *tree_first(struct core *core)
+{
+    return public_part(list_first(&core->tree.nodes, struct tree_node, link));
+}
+
+const struct node *tree_next(struct core *core, const struct node *node)
+{
+    const struct tree_node *entry = container_of(node, struct tree_node, node);
+    return public_part(list_after(&core->tree.nodes, &entry->link, struct tree_node, link));
+}
+
+const struct node *tree_find(struct core *core, const char *id)
+{
+    return public_part(tree_lookup(core, id));
+}
