@@ -4,6 +4,7 @@
 #include "net/internal.h"
 #include "net/socket.h"
 
+#include <assert.h>
 #include <string.h>
 
 /* Longer than the 300 seconds for which the Python SDK keeps an idle connection. */
@@ -72,6 +73,7 @@ static void start_request(struct connection *connection, struct http_head *head)
 static void deliver(struct connection *connection, const struct parser_event *event)
 {
     struct http_request *request = connection->request;
+    assert(request); /* a head came first */
     connection->waiting_seconds = 0;
     if (event->type == PARSER_END) {
         request->received = true;

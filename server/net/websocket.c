@@ -13,6 +13,9 @@
 #include <strings.h>
 
 #define KEY_LENGTH 24
+#define FINAL_CLOSE_FRAME 0x88
+#define MAX_REASON_LENGTH 123
+#define CLOSE_SECONDS 5
 /* Small enough that a writable socket pair takes all of it. */
 #define FRAGMENT_BYTES (32 * KIB)
 
@@ -25,7 +28,7 @@ struct websocket {
     size_t unsent_bytes; /* of the message at the front, once its length has been taken */
     enum websocket_close_code close_code;
     const char *close_reason;
-    bool established;
+    bool is_open;
 };
 
 static int send_fragment(struct websocket *websocket)
@@ -44,13 +47,23 @@ static int send_fragment(struct websocket *websocket)
     return lws_write(websocket->wsi, frame + LWS_PRE, length, (enum lws_write_protocol)flags);
 }
 
+/* On libuv, libwebsockets 4.1 closes before it has sent the frame of lws_close_reason. So the frame is
+ * written here, and the client's answer or the deadline ends the connection. */
+static int send_close_frame(struct websocket *websocket)
+{
+    size_t length = strnlen(websocket->close_reason, MAX_REASON_LENGTH);
+    unsigned char frame[4 + MAX_REASON_LENGTH] = {FINAL_CLOSE_FRAME, 2 + length, websocket->close_code >> 8,
+                                                  websocket->close_code & 0xff};
+    memcpy(frame + 4, websocket->close_reason, length);
+    websocket->is_open = false;
+    lws_set_timeout(websocket->wsi, PENDING_TIMEOUT_CLOSE_ACK, CLOSE_SECONDS);
+    return lws_write(websocket->wsi, frame, 4 + length, LWS_WRITE_RAW) < 0 ? -1 : 0;
+}
+
 static int on_writable(struct websocket *websocket)
 {
-    if (websocket->close_reason) {
-        lws_close_reason(websocket->wsi, (enum lws_close_status)websocket->close_code,
-                         (unsigned char *)websocket->close_reason, strlen(websocket->close_reason));
-        return -1;
-    }
+    if (websocket->close_reason)
+        return websocket->is_open ? send_close_frame(websocket) : 0;
     while (websocket->queue.length) {
         if (send_fragment(websocket) < 0)
             return -1;
@@ -83,7 +96,7 @@ static void on_fragment(struct websocket *websocket, const char *bytes, size_t l
 static void on_closed(struct websocket *websocket)
 {
     lws_set_opaque_user_data(websocket->wsi, NULL);
-    websocket->established = false;
+    websocket->is_open = false;
     websocket->events->closed(websocket->context);
     buffer_free(&websocket->incoming);
     buffer_free(&websocket->queue);
@@ -99,7 +112,7 @@ static int on_event(struct lws *wsi, enum lws_callback_reasons reason, void *use
 
     switch (reason) {
     case LWS_CALLBACK_ESTABLISHED:
-        websocket->established = true;
+        websocket->is_open = true;
         lws_callback_on_writable(wsi);
         return 0;
     case LWS_CALLBACK_RECEIVE:
@@ -166,6 +179,7 @@ int websocket_accept(struct http_request *request, const struct websocket_events
     lws_set_opaque_user_data(wsi, websocket);
 
     struct socket *client = connection_hijack(request->connection, &replay);
+    http_watch(request, NULL, NULL);
     request_release(request);
     relay_start(net, client, take_fd(&relay_fd), replay.data, replay.length);
     *ret = websocket;
@@ -176,7 +190,7 @@ void websocket_send(struct websocket *websocket, const char *text, size_t length
 {
     if (websocket->close_reason)
         return;
-    if (websocket->established && !websocket->queue.length)
+    if (websocket->is_open && !websocket->queue.length)
         lws_callback_on_writable(websocket->wsi);
     buffer_append(&websocket->queue, &length, sizeof length);
     buffer_append(&websocket->queue, text, length);
@@ -194,6 +208,6 @@ void websocket_close(struct websocket *websocket, enum websocket_close_code code
     websocket->close_code = code;
     websocket->close_reason = reason;
     buffer_free(&websocket->queue);
-    if (websocket->established)
+    if (websocket->is_open)
         lws_callback_on_writable(websocket->wsi);
 }
