@@ -1,6 +1,11 @@
 #include "api/tree.h"
 
-#include "coppice/text.h"
+/* Unix seconds with a fraction, as in the `nodes` view. */
+static void add_time(cJSON *json, const char *name, int64_t unix_ms)
+{
+    cJSON_AddItemToObject(json, name,
+                          unix_ms ? cJSON_CreateNumber((double)unix_ms / 1000) : cJSON_CreateNull());
+}
 
 cJSON *node_json(const struct node *node)
 {
@@ -12,8 +17,8 @@ cJSON *node_json(const struct node *node)
     json_add_integer(json, "depth", node->depth);
     json_add_text(json, "name", node->name);
     json_add_text(json, "state", node_state_name(node->state));
-    json_add_text(json, "created_at", timestamp_format(node->created_at_ms).text);
-    json_add_text(json, "ended_at", node->ended_at_ms ? timestamp_format(node->ended_at_ms).text : NULL);
+    add_time(json, "created_at", node->created_at_ms);
+    add_time(json, "ended_at", node->ended_at_ms);
     json_add_text(json, "end_reason", node->end_reason);
     cJSON_AddRawToObject(json, "metadata", node->metadata);
     if (node->kind == NODE_SANDBOX)
