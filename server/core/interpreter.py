@@ -113,9 +113,7 @@ class Interpreter:
         self.forked = False
         self.sandbox_env: dict[str, str] = {}
         self.streams = [
-            io.TextIOWrapper(
-                Stream(self, kind, fd), "utf-8", "backslashreplace", line_buffering=True
-            )
+            io.TextIOWrapper(Stream(self, kind, fd), "utf-8", "backslashreplace", line_buffering=True)
             for kind, fd in (("stdout", 1), ("stderr", 2))
         ]
 
