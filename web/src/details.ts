@@ -7,8 +7,12 @@ type Fact = [name: string, value: string | Node | null];
 
 let shown: TreeNode | undefined;
 
-function timeOf(moment: string | number | null): string | null {
-  return moment === null ? null : new Date(moment).toLocaleString();
+function timeOf(seconds: number | null): string | null {
+  return seconds === null ? null : new Date(1000 * seconds).toLocaleString();
+}
+
+function durationOf(ms: number | null | undefined): string | null {
+  return ms ? `${ms.toFixed(1)} ms` : null;
 }
 
 function linkTo(id: string): HTMLAnchorElement {
@@ -23,6 +27,8 @@ function factsOf(node: TreeNode): Fact[] {
     ["State", `${node.state} ${node.kind}`],
     ["Parent", node.parent_id && linkTo(node.parent_id)],
     ["Created", timeOf(node.created_at)],
+    ["Forked in", durationOf(node.fork_ms)],
+    ["Source paused", durationOf(node.pause_ms)],
     ["Ended", timeOf(node.ended_at)],
     ["Reason", node.end_reason],
     ...Object.entries(node.metadata ?? {}).map(

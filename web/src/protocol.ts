@@ -8,10 +8,13 @@ export interface TreeNode {
   depth: number;
   name: string | null;
   state: string;
-  created_at: string | number;
-  ended_at: string | number | null;
+  /** Times are in Unix seconds. */
+  created_at: number;
+  ended_at: number | null;
   end_reason: string | null;
   metadata: Record<string, unknown> | null;
+  fork_ms?: number | null;
+  pause_ms?: number | null;
 }
 
 export interface Methods {
