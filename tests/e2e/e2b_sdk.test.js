@@ -1,0 +1,85 @@
+// The unmodified JS SDKs against the server that test_e2b_js.py names in the environment.
+import assert from "node:assert/strict";
+import { randomBytes, randomUUID } from "node:crypto";
+import { test } from "node:test";
+import { Sandbox as Interpreter } from "@e2b/code-interpreter";
+import { Sandbox } from "e2b";
+
+// Without these the SDKs would call E2B's cloud.
+for (const name of ["E2B_API_URL", "E2B_SANDBOX_URL", "E2B_VOLUME_API_URL"]) {
+  assert.match(process.env[name] ?? "", /^http:\/\/127\.0\.0\.1:/);
+}
+
+test("create, list, connect and kill", async () => {
+  const metadata = { "k 1": `a&b=%${randomUUID()}` };
+  const sandbox = await Sandbox.create({ metadata, envs: { COLOUR: "green" } });
+  const listed = await Sandbox.list({ query: { metadata, state: ["running"] } }).nextItems();
+  assert.deepEqual(
+    listed.map((info) => info.sandboxId),
+    [sandbox.sandboxId],
+  );
+  await sandbox.setTimeout(60_000);
+  assert.deepEqual((await sandbox.getInfo()).metadata, metadata);
+
+  const again = await Sandbox.connect(sandbox.sandboxId);
+  assert.equal((await again.commands.run("echo $COLOUR")).stdout, "green\n");
+  assert.equal(await Sandbox.kill(sandbox.sandboxId), true);
+  assert.equal(await Sandbox.kill(sandbox.sandboxId), false);
+  assert.equal(await sandbox.isRunning(), false);
+  await assert.rejects(sandbox.commands.run("true"), /not found/);
+});
+
+test("commands stream, take input and can be killed", async () => {
+  const { commands } = await Sandbox.create();
+  await assert.rejects(commands.run("echo bad >&2; exit 3"), { exitCode: 3, stderr: "bad\n" });
+
+  let streamed = "";
+  const onStdout = (text) => {
+    streamed += text;
+  };
+  const cat = await commands.run("cat", { background: true, stdin: true, onStdout });
+  await commands.sendStdin(cat.pid, "héllo");
+  await commands.closeStdin(cat.pid);
+  await cat.wait();
+  assert.equal(streamed, "héllo");
+
+  const sleeper = await commands.run("sleep 1000", { background: true });
+  assert.deepEqual(
+    (await commands.list()).map((command) => command.pid),
+    [sleeper.pid],
+  );
+  assert.equal(await sleeper.kill(), true);
+  await assert.rejects(sleeper.wait(), { exitCode: -1 });
+});
+
+test("files are written singly, in batches and as streams", async () => {
+  const { files } = await Sandbox.create();
+  const data = randomBytes(3_000_000);
+  await files.write("multipart", new Blob([data]));
+  await files.write("stream", new Blob([data]).stream());
+  for (const path of ["multipart", "stream"]) {
+    assert.ok(data.equals(await files.read(path, { format: "bytes" })));
+  }
+  await files.write([
+    { path: "a/é\\x", data: "one" },
+    { path: "/tmp/empty", data: "" },
+  ]);
+  assert.deepEqual([await files.read("a/é\\x"), await files.read("/tmp/empty")], ["one", ""]);
+  await assert.rejects(files.read("missing"), { name: "FileNotFoundError" });
+});
+
+test("forks and snapshots carry the interpreter's variables", async () => {
+  const parent = await Interpreter.create("python");
+  assert.equal((await parent.runCode("x = 10; print('set')")).logs.stdout.join(""), "set\n");
+  const children = await parent.fork({ count: 5 });
+  const runs = await Promise.all(children.map((child, n) => child.runCode(`x += ${n}; x`)));
+  assert.deepEqual(
+    runs.map((run) => run.text),
+    ["10", "11", "12", "13", "14"],
+  );
+  assert.equal((await parent.runCode("1 / 0")).error.name, "ZeroDivisionError");
+
+  const { snapshotId } = await children[4].createSnapshot();
+  assert.equal((await (await Interpreter.create(snapshotId)).runCode("x")).text, "14");
+  assert.equal(await Sandbox.deleteSnapshot(snapshotId), true);
+});
