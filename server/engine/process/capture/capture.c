@@ -1,0 +1,210 @@
+#include "engine/process/capture/capture.h"
+
+#include "coppice/clock.h"
+#include "coppice/fs.h"
+#include "coppice/memory.h"
+#include "engine/process/capture/page_store.h"
+#include "engine/process/shared/births.h"
+#include "engine/process/shared/processor.h"
+
+#include <poll.h>
+#include <sched.h>
+#include <signal.h>
+#include <sys/pidfd.h>
+
+/* A process that exits or execs at the wrong moment spoils an attempt, but not the next. */
+#define MAX_ATTEMPTS 20
+#define UNBLOCK_INTERVAL_NS (20 * 1000 * 1000)
+
+struct attempt {
+    struct capture capture;
+    int result;
+    struct error *err;
+};
+
+static int open_sandbox(struct capture *capture, struct error *err)
+{
+    const struct engine_sandbox *sandbox = capture->sandbox;
+    scoped_free char *upper = xasprintf("%s/upper", sandbox->id);
+    scoped_fd int pidfd = pidfd_open(sandbox->pid, 0);
+    if (pidfd < 0 || (capture->root_fd = procfs_open(sandbox->pid, "root", O_RDONLY | O_DIRECTORY)) < 0 ||
+        setns(pidfd, CLONE_NEWNET | CLONE_NEWIPC) < 0)
+        return errno == ESRCH || errno == ENOENT ? error_set(err, EPIPE, "the sandbox has ended")
+                                                 : error_errno(err, "reach into the sandbox");
+    capture->upper_fd = openat(sandbox->engine->sandboxes_fd, upper, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
+    if (capture->upper_fd < 0)
+        return error_errno(err, "open the sandbox's files");
+    return page_store_open(sandbox->latest, &capture->state, &capture->pages, err);
+}
+
+static void save_sandbox(struct capture *capture)
+{
+    struct state *state = &capture->state;
+    const struct state *origin = &capture->sandbox->origin->state;
+    struct saved_sandbox *saved = table_add(state->sandbox);
+    saved->image_dir = state_keep_text(state, state_text(origin, origin->sandbox.rows->image_dir));
+    saved->image_id = state_keep_text(state, state_text(origin, origin->sandbox.rows->image_id));
+    saved->agent_table = state_keep(state, capture->agent->table, capture->agent->table_size);
+    saved->last_pid = capture->agent->last_pid;
+    saved->processor_features = processor_features();
+    saved->vdso_checksum = vdso_checksum();
+    saved->rootless = engine_is_rootless();
+    *table_add(state->processes) = (struct saved_process){.pid = 1, .group = 1, .session = 1};
+}
+
+static int save_frozen(struct capture *capture, struct error *err)
+{
+    int r = descriptors_save_agent(capture, err);
+    table_for_each (process, capture->freezer.processes)
+        if (r == 0 && process_save(capture, process, err) < 0)
+            r = error_wrap(err, "%s", process_label(process->pid).text);
+    if (r < 0 || (r = ipc_save(capture, err)) < 0)
+        return r;
+    sockets_pair_up(capture);
+    return layer_save(capture, err);
+}
+
+static int save_twins(struct capture *capture, struct error *err)
+{
+    table_for_each (twin, capture->twins)
+        if (memory_save(capture, twin->pid, twin->process, PAGES_INHERITED, err) < 0) {
+            const struct saved_process *process = &capture->state.processes.rows[twin->process];
+            return error_wrap(err, "process %d (%.15s)", process->pid, process->name);
+        }
+    return 0;
+}
+
+/* The agent reaps them when it resumes, so until then their PIDs are safe to use. */
+static void end_twins(struct capture *capture)
+{
+    table_for_each (twin, capture->twins) {
+        scoped_fd int pidfd = pidfd_open(twin->pid, 0);
+        if (pidfd >= 0 && pidfd_send_signal(pidfd, SIGKILL, NULL, 0) == 0)
+            TEMP_FAILURE_RETRY(poll(&(struct pollfd){.fd = pidfd, .events = POLLIN}, 1, 5000));
+    }
+}
+
+static int run_attempt(struct capture *capture, struct error *err)
+{
+    int r = open_sandbox(capture, err);
+    if (r < 0)
+        return r;
+    save_sandbox(capture);
+
+    int64_t start_us = monotonic_us();
+    pthread_mutex_lock(&capture->freezer.tasks_lock);
+    r = freezer_freeze(&capture->freezer, err);
+    if (r == 0)
+        r = save_frozen(capture, err);
+    freezer_thaw(&capture->freezer);
+    pthread_mutex_unlock(&capture->freezer.tasks_lock);
+    capture->report.pause_us = monotonic_us() - start_us;
+
+    struct births births = {0};
+    if (r == 0)
+        r = births_plan(&capture->state, &births, err);
+    births_free(&births);
+    if (r == 0)
+        r = save_twins(capture, err);
+    end_twins(capture);
+    return r;
+}
+
+static void *attempt_main(void *opaque)
+{
+    struct attempt *attempt = opaque;
+    attempt->result = run_attempt(&attempt->capture, attempt->err);
+    return NULL;
+}
+
+static int run_on_own_thread(struct attempt *attempt)
+{
+    pthread_t tracer;
+    if ((errno = pthread_create(&tracer, NULL, attempt_main, attempt)))
+        return error_errno(attempt->err, "start the tracer");
+    for (;;) {
+        int64_t until_ns = clock_ns(CLOCK_REALTIME) + UNBLOCK_INTERVAL_NS;
+        if (pthread_timedjoin_np(tracer, NULL,
+                                 &(struct timespec){until_ns / 1000000000, until_ns % 1000000000}) == 0)
+            return attempt->result;
+        freezer_unblock(&attempt->capture.freezer);
+    }
+}
+
+/* Objects that no snapshot has taken by now are removed. */
+static void capture_done(struct capture *capture)
+{
+    if (capture->layer_name[0])
+        object_unref(capture->sandbox->engine, capture->layer_name);
+    page_store_close(capture->pages);
+    state_free(&capture->state);
+    close_fd(&capture->root_fd);
+    close_fd(&capture->upper_fd);
+    close_fd(&capture->socket_diagnostics_fd);
+    table_for_each (node, capture->nodes)
+        free(node->link);
+    void *tables[] = {capture->freezer.tasks.rows,
+                      capture->freezer.processes.rows,
+                      capture->files.rows,
+                      capture->pipes.rows,
+                      capture->sockets.rows,
+                      capture->nodes.rows,
+                      capture->socket_peers.rows,
+                      capture->twins.rows,
+                      capture->mapping_has_pages.rows};
+    for (size_t i = 0; i < ARRAY_LENGTH(tables); i++)
+        free(tables[i]);
+}
+
+static struct engine_snapshot *make_snapshot(struct capture *capture, const char *id)
+{
+    struct engine_sandbox *sandbox = capture->sandbox;
+    capture->report.stored_bytes += page_store_new_bytes(capture->pages);
+    table_for_each (extent, capture->state.extents)
+        capture->report.memory_bytes += extent->size;
+
+    struct engine_snapshot *snapshot = snapshot_from_state(sandbox->engine, id, &capture->state);
+    /* The store still looks into the snapshot that is about to be let go. */
+    page_store_close(take_pointer(&capture->pages));
+    snapshot_unref(sandbox->latest);
+    sandbox->latest = snapshot_ref(snapshot);
+    return snapshot;
+}
+
+int engine_capture(struct engine_sandbox *sandbox, const char *snapshot_id, const struct parked_agent *agent,
+                   struct engine_snapshot **ret, struct capture_report *ret_report, struct error *err)
+{
+    int r = id_check(snapshot_id, err);
+    if (r < 0)
+        return r;
+
+    bool use_twins = true;
+    for (unsigned attempts = 1;; attempts++) {
+        struct attempt attempt = {
+            .capture = {.sandbox = sandbox,
+                        .agent = agent,
+                        .use_twins = use_twins,
+                        .freezer = {.agent_pid = sandbox->pid, .tasks_lock = PTHREAD_MUTEX_INITIALIZER},
+                        .root_fd = -1,
+                        .upper_fd = -1,
+                        .socket_diagnostics_fd = -1},
+            .err = err,
+        };
+        r = run_on_own_thread(&attempt);
+        if (r == 0) {
+            *ret = make_snapshot(&attempt.capture, snapshot_id);
+            *ret_report = attempt.capture.report;
+        }
+        capture_done(&attempt.capture);
+
+        if (r != -EAGAIN && r != -ESRCH)
+            return r;
+        if (attempts == MAX_ATTEMPTS) {
+            err->code = ENOTSUP;
+            return error_result(err);
+        }
+        /* The sandbox may be killing the twins. */
+        use_twins = r != -ESRCH && use_twins;
+        usleep(200 * attempts);
+    }
+}

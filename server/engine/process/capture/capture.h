@@ -1,0 +1,157 @@
+/* A capture, on a thread of its own that has joined the sandbox's network and IPC namespaces:
+ *
+ *   RUNNING -> FROZEN -> RUNNING
+ *
+ * FROZEN: no task runs, so processes, descriptors and files describe one instant. Small memory is copied now.
+ * A large process forks a twin, which keeps its pages as they are and is read once the source runs again.
+ * Nothing in the source is changed for good, and every way out thaws it.
+ *
+ * Whatever is not understood is refused with ENOTSUP, never dropped. */
+#pragma once
+
+#include "engine/process/capture/freeze.h"
+#include "engine/process/capture/procfs.h"
+#include "engine/process/process_engine.h"
+
+#include <sys/stat.h>
+
+/* How to know a file, a node, a pipe or a socket when it turns up again. */
+struct identity {
+    dev_t device;
+    ino_t inode;
+    pid_t pid; /* a descriptor that has it open */
+    int fd;
+};
+
+struct known_node {
+    dev_t device; /* 0 if only seen in a mapping */
+    ino_t inode;
+    char *link;               /* its name as /proc gives it */
+    struct region known_part; /* empty if the whole file was read */
+};
+
+struct twin {
+    pid_t pid; /* on the host */
+    uint32_t process;
+};
+
+struct page_store;
+
+struct capture {
+    struct engine_sandbox *sandbox;
+    const struct parked_agent *agent;
+    bool use_twins;
+
+    struct freezer freezer;
+    struct state state;
+    struct page_store *pages;
+    int root_fd;  /* the sandbox's root, through its overlay */
+    int upper_fd; /* its changes */
+    int socket_diagnostics_fd;
+    char layer_name[OBJECT_NAME_SIZE]; /* empty until there is one */
+
+    /* Each has a row for each row of the state's table of that name. */
+    TABLE(struct identity) files;
+    TABLE(struct identity) pipes;
+    TABLE(struct identity) sockets;
+    TABLE(struct known_node) nodes;
+    TABLE(ino_t) socket_peers;
+
+    TABLE(struct twin) twins;
+    TABLE(bool) mapping_has_pages;
+    struct capture_report report;
+};
+
+/* One frozen process while it is being saved. */
+struct subject {
+    pid_t pid; /* on the host */
+    uint32_t row;
+    int memory_fd;
+    TABLE(struct task *) tasks; /* the leader first, in the order of its saved threads */
+    uint64_t vdso_address;
+    uint64_t private_bytes;
+};
+
+#define MAX_FOLDER_DEPTH 256
+
+#define refuse(err, ...) error_set(err, ENOTSUP, __VA_ARGS__)
+
+static inline uint32_t inner_id(uint64_t host_id)
+{
+    return (uint32_t)(host_id - engine_first_id());
+}
+
+static inline struct saved_owner owner_of(const struct stat *status)
+{
+    /* Pipes and sockets of the server's own making belong to nobody in the sandbox. */
+    uint32_t uid = inner_id(status->st_uid), gid = inner_id(status->st_gid);
+    return (struct saved_owner){uid < SANDBOX_ID_COUNT ? uid : 0, gid < SANDBOX_ID_COUNT ? gid : 0,
+                                status->st_mode & ALLPERMS};
+}
+
+/* process.c */
+int process_save(struct capture *capture, const struct frozen_process *frozen, struct error *err);
+
+/* thread.c */
+int thread_save(struct capture *capture, struct subject *subject, struct task *task, struct error *err);
+/* The signals queued for a thread, or for its whole process. */
+int signals_save(struct capture *capture, pid_t tid, bool shared, struct range *ret, struct error *err);
+
+/* probe.c: asks the process itself for what /proc does not show. Sets *ret_twin if it left one. */
+int probe_process(struct capture *capture, struct subject *subject, bool want_twin, bool *ret_twin,
+                  struct error *err);
+
+/* mappings.c */
+int mappings_save(struct capture *capture, struct subject *subject, struct error *err);
+
+/* memory.c */
+enum which_pages {
+    PAGES_ALL,
+    PAGES_NOT_INHERITED, /* those that a twin lacks */
+    PAGES_INHERITED,
+};
+int memory_save(struct capture *capture, pid_t pid, uint32_t process, enum which_pages which,
+                struct error *err);
+
+/* descriptors.c */
+struct descriptor {
+    pid_t pid;
+    int number;
+    int fd; /* the same open file, in the server */
+    struct stat status;
+    const char *link, *info; /* from /proc/PID/fd and fdinfo */
+};
+static inline struct identity identity_of(const struct descriptor *descriptor)
+{
+    return (struct identity){descriptor->status.st_dev, descriptor->status.st_ino, descriptor->pid,
+                             descriptor->number};
+}
+int descriptors_save(struct capture *capture, pid_t pid, uint32_t process, struct error *err);
+int descriptors_save_agent(struct capture *capture, struct error *err);
+/* Adds a file that no descriptor has, for a mapping or a working folder, or finds an equal one. */
+uint32_t file_for_node(struct capture *capture, uint32_t node, uint32_t flags);
+
+/* nodes.c */
+/* `fd` has the file open in any way. */
+int node_save(struct capture *capture, int fd, const char *link, uint32_t *ret_node, struct error *err);
+int node_save_link(struct capture *capture, pid_t pid, const char *name, uint32_t *ret_node,
+                   struct error *err);
+struct maps_line;
+int node_save_mapped(struct capture *capture, const struct subject *subject, const struct maps_line *line,
+                     uint32_t *ret_node, struct error *err);
+
+/* pipes.c, sockets.c: fill in the kind and the object of a file. */
+int pipe_save(struct capture *capture, const struct descriptor *descriptor, struct saved_file *file,
+              struct error *err);
+int socket_save(struct capture *capture, const struct descriptor *descriptor, struct saved_file *file,
+                struct error *err);
+void sockets_pair_up(struct capture *capture);
+
+/* ipc.c */
+int ipc_save(struct capture *capture, struct error *err);
+
+/* hard_links.c */
+int hard_links_join(struct capture *capture, struct error *err);
+
+/* layer.c */
+int layer_save(struct capture *capture, struct error *err);

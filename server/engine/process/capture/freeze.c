@@ -1,0 +1,267 @@
+/* The tree is walked from the top, again and again, until a whole walk finds nothing that is not already
+ * frozen or dead. A parent is frozen before its children are touched, so a vfork child runs on to its exec.
+ */
+#include "engine/process/capture/freeze.h"
+
+#include "coppice/clock.h"
+#include "coppice/fs.h"
+#include "engine/process/capture/procfs.h"
+
+#include <sched.h>
+#include <stdio.h>
+#include <string.h>
+#include <sys/ptrace.h>
+#include <sys/wait.h>
+
+#define STOP_TIMEOUT_US (5 * 1000 * 1000)
+#define SCRIPT_TIMEOUT_US (60 * 1000 * 1000)
+#define SPIN_US 300
+
+struct process_label process_label(pid_t host_pid)
+{
+    struct process_label label = {"a process"};
+    scoped_buffer struct buffer status = {0};
+    if (procfs_read(host_pid, "status", &status, &(struct error){0}) == 0) {
+        const char *name = procfs_field(status.data, "Name");
+        snprintf(label.text, sizeof label.text, "process %d (%.*s)", procfs_inner_id(status.data, "NSpid"),
+                 (int)strcspn(name, "\n"), name);
+    }
+    return label;
+}
+
+static struct task *find_task(struct freezer *freezer, pid_t tid)
+{
+    table_for_each (task, freezer->tasks)
+        if (task->tid == tid && task->state != TASK_GONE)
+            return task;
+    return NULL;
+}
+
+/* waitpid takes no deadline. Most stops come within microseconds, so spin before sleeping. */
+static void pause_briefly(int64_t since_us)
+{
+    int64_t waited_us = monotonic_us() - since_us;
+    if (waited_us < SPIN_US)
+        sched_yield();
+    else
+        usleep(waited_us < 16000 ? (useconds_t)waited_us / 16 : 1000);
+}
+
+/* 'Z' for a zombie, 0 once it is gone. */
+static char scheduler_state(pid_t tid, bool *ret_traced)
+{
+    scoped_buffer struct buffer status = {0};
+    if (procfs_read(tid, "status", &status, &(struct error){0}) < 0)
+        return 0;
+    *ret_traced = procfs_number(status.data, "TracerPid", 10) != 0;
+    return *procfs_field(status.data, "State");
+}
+
+static void note_frozen(struct task *task, int status)
+{
+    task->job_stopped = WSTOPSIG(status) != SIGTRAP;
+    if (registers_get(task->tid, &task->registers) < 0 ||
+        ptrace(PTRACE_GETSIGMASK, task->tid, sizeof task->blocked_signals, &task->blocked_signals) < 0)
+        return; /* it was killed, which is reported next */
+    if (!task->job_stopped)
+        registers_hide_interruption(&task->registers);
+    task->state = TASK_FROZEN;
+}
+
+/* Takes one report from a tracee, if there is one. Reports of `awaited` are left to the caller. */
+static pid_t take_report(struct freezer *freezer, const struct task *awaited, int *ret_status)
+{
+    pid_t tid = waitpid(-1, ret_status, WNOHANG | __WALL | __WNOTHREAD);
+    struct task *task = tid > 0 ? find_task(freezer, tid) : NULL;
+    if (!task)
+        return tid;
+    if (!WIFSTOPPED(*ret_status)) {
+        task->state = TASK_GONE;
+    } else if (task == awaited) {
+        return tid;
+    } else if (*ret_status >> 16 == PTRACE_EVENT_STOP) {
+        note_frozen(task, *ret_status);
+    } else {
+        /* A signal got there first: deliver it, and stop at its handler. */
+        ptrace(PTRACE_INTERRUPT, tid, 0, 0);
+        ptrace(PTRACE_CONT, tid, 0, *ret_status >> 16 ? 0 : WSTOPSIG(*ret_status));
+    }
+    return tid;
+}
+
+int freezer_await(struct freezer *freezer, struct task *task, struct error *err)
+{
+    for (int64_t start_us = monotonic_us(); monotonic_us() - start_us < SCRIPT_TIMEOUT_US;) {
+        int status;
+        pid_t tid = take_report(freezer, task, &status);
+        if (task->state == TASK_GONE || tid < 0)
+            return error_set(err, ESRCH, "it was killed");
+        if (tid == task->tid)
+            return status;
+        if (tid == 0)
+            pause_briefly(start_us);
+    }
+    return error_set(err, ETIMEDOUT, "it does not respond");
+}
+
+static int await_stops(struct freezer *freezer, uint32_t first, struct error *err)
+{
+    int64_t start_us = monotonic_us();
+    range_for_each (task, freezer->tasks, table_since(freezer->tasks, first))
+        while (task->state == TASK_STOPPING) {
+            int status;
+            if (take_report(freezer, NULL, &status) > 0)
+                continue;
+            if (monotonic_us() > freezer->deadline_us)
+                return error_set(err, ETIMEDOUT, "%s did not stop within 5 seconds",
+                                 process_label(task->pid).text);
+            /* No report comes from a leader that exited before its threads, or a thread that exec renamed. */
+            bool traced = false;
+            if (monotonic_us() - start_us > 1000 && (scheduler_state(task->tid, &traced) == 'Z' || !traced) &&
+                take_report(freezer, NULL, &status) <= 0)
+                return error_set(err, EAGAIN, "%s keeps changing", process_label(task->pid).text);
+            pause_briefly(start_us);
+        }
+    return 0;
+}
+
+static int attach(struct freezer *freezer, pid_t pid, pid_t tid, struct error *err)
+{
+    if (freezer->tasks.count == MAX_TASKS)
+        return error_set(err, ENOTSUP, "the sandbox has more than %d threads", MAX_TASKS);
+    pthread_mutex_unlock(&freezer->tasks_lock);
+    long result = ptrace(PTRACE_SEIZE, tid, 0, PTRACE_O_TRACESYSGOOD | PTRACE_O_TRACESECCOMP);
+    int failure = errno;
+    pthread_mutex_lock(&freezer->tasks_lock);
+
+    struct task task = {.tid = tid, .pid = pid, .state = TASK_STOPPING};
+    if (result < 0) {
+        bool traced = false;
+        char state = scheduler_state(tid, &traced);
+        if (failure == ESRCH || !state || state == 'X')
+            task.state = TASK_GONE;
+        else if (traced)
+            return error_set(err, ENOTSUP, "%s: a debugger or tracer is attached to it",
+                             process_label(pid).text);
+        else if (state == 'Z')
+            task.state = tid == pid ? TASK_ZOMBIE : TASK_GONE;
+        else
+            return error_set(err, EAGAIN,
+                             "%s cannot be traced: %s (see the setting kernel.yama.ptrace_scope)",
+                             process_label(pid).text, strerror(failure));
+    } else {
+        ptrace(PTRACE_INTERRUPT, tid, 0, 0);
+    }
+    *table_add(freezer->tasks) = task;
+    return 0;
+}
+
+static int freeze_threads(struct freezer *freezer, pid_t pid, struct error *err)
+{
+    char path[32];
+    snprintf(path, sizeof path, "/proc/%d/task", pid);
+    scoped_dir DIR *dir = open_dir_at(AT_FDCWD, path);
+    if (!dir)
+        return errno == ENOENT || errno == ESRCH ? attach(freezer, pid, pid, err)
+                                                 : error_errno(err, "list %s", path);
+    for (;;) {
+        uint32_t known = freezer->tasks.count;
+        int r = 0;
+        for (struct dirent *entry; r == 0 && (entry = next_entry(dir));) {
+            pid_t tid = (pid_t)strtol(entry->d_name, NULL, 10);
+            r = find_task(freezer, tid) ? 0 : attach(freezer, pid, tid, err);
+        }
+        if (r < 0 || (r = await_stops(freezer, known, err)) < 0 || freezer->tasks.count == known)
+            return r;
+        if (freezer->tasks.rows[freezer->tasks.count - 1].state == TASK_GONE)
+            usleep(50);
+        rewinddir(dir);
+    }
+}
+
+static int list_children(struct freezer *freezer, pid_t pid, pid_t tid, uint32_t parent, struct error *err)
+{
+    char name[48];
+    snprintf(name, sizeof name, "task/%d/children", tid);
+    scoped_buffer struct buffer text = {0};
+    if (procfs_read(pid, name, &text, err) < 0)
+        return error_set(err, EAGAIN, "a process ended during the capture");
+    char *next = text.data;
+    for (pid_t child; (child = (pid_t)strtol(next, &next, 10)) > 0;)
+        *table_add(freezer->processes) = (struct frozen_process){.pid = child, .parent = parent};
+    return 0;
+}
+
+static int walk(struct freezer *freezer, struct error *err)
+{
+    freezer->processes.count = 0;
+    int r = list_children(freezer, freezer->agent_pid, freezer->agent_pid, NO_ROW, err);
+    for (uint32_t i = 0; r == 0 && i < freezer->processes.count; i++) {
+        pid_t pid = freezer->processes.rows[i].pid;
+        r = freeze_threads(freezer, pid, err);
+        table_for_each (task, freezer->tasks) {
+            if (task->pid == pid && task->state == TASK_ZOMBIE)
+                freezer->processes.rows[i].zombie = true;
+            if (r == 0 && task->pid == pid && task->state == TASK_FROZEN)
+                r = list_children(freezer, pid, task->tid, i, err);
+        }
+    }
+    return r;
+}
+
+static int check_leaders(const struct freezer *freezer, struct error *err)
+{
+    table_for_each (process, freezer->processes)
+        for (uint32_t i = 0; process->zombie && i < freezer->tasks.count; i++)
+            if (freezer->tasks.rows[i].pid == process->pid && freezer->tasks.rows[i].state == TASK_FROZEN)
+                return error_set(err, EAGAIN, "%s: its main thread has exited while others run",
+                                 process_label(process->pid).text);
+    return 0;
+}
+
+int freezer_freeze(struct freezer *freezer, struct error *err)
+{
+    freezer->deadline_us = monotonic_us() + STOP_TIMEOUT_US;
+    for (;;) {
+        uint32_t known = freezer->tasks.count;
+        int status;
+        bool reported = take_report(freezer, NULL, &status) > 0;
+        int r = walk(freezer, err);
+        if (r < 0)
+            return r;
+        if (!reported && freezer->tasks.count == known)
+            return check_leaders(freezer, err);
+        if (monotonic_us() > freezer->deadline_us)
+            return error_set(err, ETIMEDOUT, "the sandbox's processes did not all stop within 5 seconds");
+    }
+}
+
+void freezer_thaw(struct freezer *freezer)
+{
+    /* A task that runs again may signal or kill another, so all are put right before any is let go. */
+    table_for_each (task, freezer->tasks)
+        if (task->state == TASK_FROZEN) {
+            registers_set(task->tid, &task->registers);
+            ptrace(PTRACE_SETSIGMASK, task->tid, sizeof task->blocked_signals, &task->blocked_signals);
+        }
+    table_for_each (task, freezer->tasks)
+        if (task->state == TASK_FROZEN) {
+            ptrace(PTRACE_DETACH, task->tid, 0, 0);
+            task->state = TASK_GONE;
+        }
+}
+
+void freezer_unblock(struct freezer *freezer)
+{
+    if (pthread_mutex_trylock(&freezer->tasks_lock) != 0)
+        return;
+    table_for_each (task, freezer->tasks) {
+        siginfo_t info = {0};
+        bool traced = task->state == TASK_STOPPING || task->state == TASK_FROZEN;
+        if (traced && task->tid != task->pid &&
+            waitid(P_PID, (id_t)task->tid, &info, WEXITED | WNOHANG | WNOWAIT | __WALL) == 0 && info.si_pid &&
+            info.si_code != CLD_TRAPPED && waitpid(task->tid, NULL, __WALL) > 0)
+            task->state = TASK_GONE;
+    }
+    pthread_mutex_unlock(&freezer->tasks_lock);
+}

@@ -1,0 +1,58 @@
+/* Stops every task of a sandbox, except the agent, with ptrace. All calls but freezer_unblock belong to one
+ * thread, which must exit afterwards: that lets go of any task that never stopped. */
+#pragma once
+
+#include "engine/process/capture/registers.h"
+#include "engine/process/shared/state.h"
+
+#include <pthread.h>
+#include <sys/types.h>
+
+#define MAX_TASKS 8192
+
+enum task_state {
+    TASK_STOPPING,
+    TASK_FROZEN,
+    TASK_ZOMBIE,
+    TASK_GONE,
+};
+
+/* IDs are the host's. */
+struct task {
+    pid_t tid, pid;
+    enum task_state state;
+    bool job_stopped;
+    struct registers registers; /* as the task must get them back */
+    uint64_t blocked_signals;
+};
+
+struct frozen_process {
+    pid_t pid;
+    uint32_t parent; /* a row of the same table; NO_ROW under the agent */
+    bool zombie;
+};
+
+struct freezer {
+    pid_t agent_pid;
+    int64_t deadline_us;
+    pthread_mutex_t tasks_lock; /* the tracer holds it except while it attaches */
+    TABLE(struct task) tasks;
+    TABLE(struct frozen_process) processes; /* parents first */
+};
+
+/* -EAGAIN means that the tree changed in a way that a fresh attempt will get past. */
+int freezer_freeze(struct freezer *freezer, struct error *err);
+/* Gives every task its registers and signal mask back and lets it run. */
+void freezer_thaw(struct freezer *freezer);
+/* For another thread to call now and then. An attach waits for an exec, which waits until the tracer has
+ * reaped the threads that it killed. */
+void freezer_unblock(struct freezer *freezer);
+
+/* Waits for a task that was let run to stop again, and returns its wait status. */
+int freezer_await(struct freezer *freezer, struct task *task, struct error *err);
+
+/* "process 12 (python3)", by the PID inside the sandbox. */
+struct process_label {
+    char text[48];
+};
+struct process_label process_label(pid_t host_pid);

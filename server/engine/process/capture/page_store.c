@@ -1,0 +1,226 @@
+#include "engine/process/capture/page_store.h"
+
+#include "coppice/fs.h"
+#include "coppice/memory.h"
+
+#include <fcntl.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <sys/stat.h>
+
+#define CHUNK_BYTES (256 * KIB)
+/* A snapshot refers to at most this many earlier files, the ones that gave most; other pages are stored
+ * again. */
+#define MAX_EARLIER_FILES 15
+
+struct earlier_file {
+    const char *bytes; /* NULL if it is not to be referred to */
+    size_t size;
+    uint64_t used_bytes;
+    uint32_t row; /* in the new state, once it is used */
+};
+
+struct page_store {
+    struct engine *engine;
+    const struct state *earlier;
+    struct earlier_file *earlier_files;
+    TABLE(struct saved_extent) candidates; /* ascending */
+    uint32_t next_candidate;
+
+    struct state *state;
+    uint32_t first_extent;
+    bool skip_zeros;
+
+    char name[OBJECT_NAME_SIZE];
+    int fd;
+    uint32_t row;
+    uint64_t size;
+    char chunk[CHUNK_BYTES];
+};
+
+static bool gave_enough(const struct page_store *store, uint32_t index)
+{
+    const struct earlier_file *files = store->earlier_files;
+    unsigned gave_more = 0;
+    for (uint32_t i = 0; i < store->earlier->memory_files.count; i++)
+        gave_more += files[i].used_bytes > files[index].used_bytes ||
+                     (files[i].used_bytes == files[index].used_bytes && i < index);
+    return gave_more < MAX_EARLIER_FILES;
+}
+
+/* A file that cannot be mapped only costs the saving. */
+static void map_earlier_files(struct page_store *store)
+{
+    const struct state *earlier = store->earlier;
+    store->earlier_files = xcalloc(earlier->memory_files.count, sizeof *store->earlier_files);
+    table_for_each (extent, earlier->extents)
+        if (extent->memory_file < earlier->memory_files.count)
+            store->earlier_files[extent->memory_file].used_bytes += extent->size;
+
+    for (uint32_t i = 0; i < earlier->memory_files.count; i++) {
+        struct earlier_file *file = &store->earlier_files[i];
+        file->row = NO_ROW;
+        scoped_fd int fd =
+            openat(store->engine->objects_fd, state_text(earlier, earlier->memory_files.rows[i].name),
+                   O_RDONLY | O_CLOEXEC);
+        struct stat status;
+        if (fd < 0 || !gave_enough(store, i) || fstat(fd, &status) < 0)
+            continue;
+        void *bytes = mmap(NULL, (size_t)status.st_size, PROT_READ, MAP_SHARED, fd, 0);
+        file->bytes = bytes == MAP_FAILED ? NULL : bytes;
+        file->size = (size_t)status.st_size;
+    }
+}
+
+int page_store_open(const struct engine_snapshot *latest, struct state *state, struct page_store **ret,
+                    struct error *err)
+{
+    struct page_store *store = xcalloc(1, sizeof *store);
+    store->engine = latest->engine;
+    store->earlier = &latest->state;
+    store->state = state;
+    store->row = NO_ROW;
+    map_earlier_files(store);
+    object_make_name(store->name, "memory");
+    object_ref(store->engine, store->name);
+    *ret = store;
+
+    store->fd = openat(store->engine->objects_fd, store->name, O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0600);
+    return store->fd < 0 ? error_errno(err, "create a memory file") : 0;
+}
+
+void page_store_close(struct page_store *store)
+{
+    if (!store)
+        return;
+    for (uint32_t i = 0; i < store->earlier->memory_files.count; i++)
+        if (store->earlier_files[i].bytes)
+            munmap((void *)store->earlier_files[i].bytes, store->earlier_files[i].size);
+    close_fd(&store->fd);
+    object_unref(store->engine, store->name);
+    free(store->earlier_files);
+    free(store->candidates.rows);
+    free(store);
+}
+
+static void add_candidates(struct page_store *store, struct range extents)
+{
+    range_for_each (extent, store->earlier->extents, extents) {
+        if (extent->memory_file >= store->earlier->memory_files.count)
+            continue;
+        const struct earlier_file *file = &store->earlier_files[extent->memory_file];
+        if (file->bytes && extent->stored_at <= file->size && extent->size <= file->size - extent->stored_at)
+            *table_add(store->candidates) = *extent;
+    }
+}
+
+void page_store_compare_with_process(struct page_store *store, int32_t pid)
+{
+    store->candidates.count = store->next_candidate = 0;
+    const struct saved_process *process = state_find_process(store->earlier, pid);
+    if (process)
+        range_for_each (mapping, store->earlier->mappings, process->mappings)
+            add_candidates(store, mapping->extents);
+}
+
+void page_store_compare_with_node(struct page_store *store, const char *path)
+{
+    store->candidates.count = store->next_candidate = 0;
+    table_for_each (node, store->earlier->nodes)
+        if (!store->candidates.count && strcmp(state_text(store->earlier, node->path), path) == 0)
+            add_candidates(store, node->extents);
+}
+
+void page_store_begin(struct page_store *store, bool skip_zeros)
+{
+    store->first_extent = store->state->extents.count;
+    store->skip_zeros = skip_zeros;
+}
+
+struct range page_store_end(struct page_store *store)
+{
+    return table_since(store->state->extents, store->first_extent);
+}
+
+uint64_t page_store_new_bytes(const struct page_store *store)
+{
+    return store->size;
+}
+
+static uint32_t use_file(struct page_store *store, uint32_t *row, const char *name)
+{
+    if (*row == NO_ROW) {
+        *row = store->state->memory_files.count;
+        struct span kept = state_keep_text(store->state, name);
+        table_add(store->state->memory_files)->name = kept;
+    }
+    return *row;
+}
+
+static void add_page(struct page_store *store, uint64_t position, uint32_t file, uint64_t stored_at)
+{
+    struct state *state = store->state;
+    struct saved_extent *last =
+        state->extents.count > store->first_extent ? &state->extents.rows[state->extents.count - 1] : NULL;
+    if (last && last->memory_file == file && last->position + last->size == position &&
+        last->stored_at + last->size == stored_at)
+        last->size += PAGE_BYTES;
+    else
+        *table_add(state->extents) = (struct saved_extent){position, PAGE_BYTES, stored_at, file, 0};
+}
+
+static bool refer_to_earlier(struct page_store *store, uint64_t position, const char *page)
+{
+    const struct saved_extent *extent;
+    while ((extent = table_at(store->candidates, store->next_candidate)) &&
+           extent->position + extent->size <= position)
+        store->next_candidate++;
+    if (!extent || extent->position > position || extent->size - (position - extent->position) < PAGE_BYTES)
+        return false;
+
+    struct earlier_file *file = &store->earlier_files[extent->memory_file];
+    uint64_t stored_at = extent->stored_at + (position - extent->position);
+    if (memcmp(file->bytes + stored_at, page, PAGE_BYTES) != 0)
+        return false;
+    const char *name =
+        state_text(store->earlier, store->earlier->memory_files.rows[extent->memory_file].name);
+    add_page(store, position, use_file(store, &file->row, name), stored_at);
+    return true;
+}
+
+/* Gathers the pages that are new at the front of the chunk, and writes them at once. */
+static int store_chunk(struct page_store *store, uint64_t position, size_t size, struct error *err)
+{
+    static const char zeros[PAGE_BYTES];
+    size_t gathered = 0;
+    for (size_t at = 0; at < size; at += PAGE_BYTES) {
+        const char *page = store->chunk + at;
+        if ((store->skip_zeros && memcmp(page, zeros, PAGE_BYTES) == 0) ||
+            refer_to_earlier(store, position + at, page))
+            continue;
+        if (gathered != at)
+            memcpy(store->chunk + gathered, page, PAGE_BYTES);
+        add_page(store, position + at, use_file(store, &store->row, store->name), store->size + gathered);
+        gathered += PAGE_BYTES;
+    }
+    if (write_all(store->fd, store->chunk, gathered) < 0)
+        return error_errno(err, "write the memory file");
+    store->size += gathered;
+    return 0;
+}
+
+int page_store_copy(struct page_store *store, int fd, uint64_t position, uint64_t size, struct error *err)
+{
+    for (uint64_t done = 0; done < size; done += CHUNK_BYTES) {
+        size_t length = size - done < CHUNK_BYTES ? size - done : CHUNK_BYTES;
+        if (pread_all(fd, store->chunk, length, (off_t)(position + done)) < 0)
+            return error_errno(err, "read the pages at %#lx", position + done);
+        /* A file may end within a page. */
+        size_t padding = (PAGE_BYTES - length % PAGE_BYTES) % PAGE_BYTES;
+        memset(store->chunk + length, 0, padding);
+        int r = store_chunk(store, position + done, length + padding, err);
+        if (r < 0)
+            return r;
+    }
+    return 0;
+}

@@ -1,0 +1,24 @@
+/* Turns pages into extents. A page that the sandbox's latest snapshot has, with the same bytes at the same
+ * place, is referred to; the others go into a new memory file. */
+#pragma once
+
+#include "engine/process/process_engine.h"
+
+struct page_store;
+
+/* Extents and memory files are added to *state. Both arguments must outlive the store. */
+int page_store_open(const struct engine_snapshot *latest, struct state *state, struct page_store **ret,
+                    struct error *err);
+/* Removes the new file unless a snapshot has taken a reference to it. Accepts NULL. */
+void page_store_close(struct page_store *store);
+
+/* Say where the pages that follow were last time. */
+void page_store_compare_with_process(struct page_store *store, int32_t pid);
+void page_store_compare_with_node(struct page_store *store, const char *path);
+
+/* The extents of one mapping or node, copied in ascending order. Positions are offsets in `fd`. */
+void page_store_begin(struct page_store *store, bool skip_zeros);
+int page_store_copy(struct page_store *store, int fd, uint64_t position, uint64_t size, struct error *err);
+struct range page_store_end(struct page_store *store);
+
+uint64_t page_store_new_bytes(const struct page_store *store);

@@ -1,0 +1,167 @@
+/* Saves one frozen process. */
+#include "coppice/fs.h"
+#include "engine/process/capture/capture.h"
+
+#include <linux/kcmp.h>
+#include <signal.h>
+#include <stdio.h>
+#include <string.h>
+#include <sys/syscall.h>
+
+/* Below this, copying the pages takes less time than forking a twin. */
+#define TWIN_FROM_BYTES (256 * KIB)
+
+static void subject_done(struct subject *subject)
+{
+    close_fd(&subject->memory_fd);
+    free(subject->tasks.rows);
+}
+
+static int save_identity(struct capture *capture, const struct frozen_process *frozen, struct error *err)
+{
+    scoped_buffer struct buffer status = {0}, stat = {0};
+    if (procfs_read(frozen->pid, "status", &status, err) < 0 ||
+        procfs_read(frozen->pid, "stat", &stat, err) < 0)
+        return error_set(err, EAGAIN, "it ended during the capture");
+
+    /* The agent has the first row, and is nobody's parent among the frozen. */
+    int32_t parent_pid = capture->state.processes.rows[frozen->parent + 1].pid;
+    struct saved_process *process = table_add(capture->state.processes);
+    process->pid = procfs_inner_id(status.data, "NSpid");
+    process->parent_pid = parent_pid;
+    process->group = procfs_inner_id(status.data, "NSpgid");
+    process->session = procfs_inner_id(status.data, "NSsid");
+    process->umask = (uint32_t)procfs_number(status.data, "Umask", 8);
+    process->state = frozen->zombie ? PROCESS_ZOMBIE : PROCESS_RUNNING;
+    process->exit_signal = (int32_t)procfs_stat_field(stat.data, 38);
+    process->wait_status = frozen->zombie ? (int32_t)procfs_stat_field(stat.data, 52) : 0;
+    const char *name = strchr(stat.data, '('), *name_end = strrchr(stat.data, ')');
+    if (name && name_end)
+        snprintf(process->name, sizeof process->name, "%.*s", (int)(name_end - name - 1), name + 1);
+
+    /* The end of the heap, which has no field, comes from the probe. */
+    static const unsigned layout_fields[] = {26, 27, 45, 46, 47, 47, 28, 48, 49, 50, 51};
+    for (size_t i = 0; i < ARRAY_LENGTH(layout_fields); i++)
+        process->layout[i] = procfs_stat_field(stat.data, layout_fields[i]);
+
+    if (!frozen->zombie && procfs_stat_field(stat.data, 7))
+        return refuse(err, "it has a controlling terminal");
+    return 0;
+}
+
+static bool shares(pid_t a, pid_t b, int resource)
+{
+    return syscall(SYS_kcmp, a, b, resource, 0, 0) == 0;
+}
+
+/* A process shares nothing with another, and a thread everything with its leader. */
+static int check_sharing(const struct capture *capture, const struct frozen_process *frozen,
+                         const struct subject *subject, struct error *err)
+{
+    static const struct {
+        int resource;
+        const char *name;
+    } kinds[] = {{KCMP_VM, "address space"}, {KCMP_FILES, "descriptor table"}, {KCMP_FS, "working folder"}};
+    for (size_t i = 0; i < ARRAY_LENGTH(kinds); i++) {
+        for (const struct frozen_process *other = capture->freezer.processes.rows; other < frozen; other++)
+            if (!other->zombie && shares(frozen->pid, other->pid, kinds[i].resource))
+                return refuse(err, "it shares its %s with %s", kinds[i].name, process_label(other->pid).text);
+        for (uint32_t t = 1; t < subject->tasks.count; t++)
+            if (!shares(frozen->pid, subject->tasks.rows[t]->tid, kinds[i].resource))
+                return refuse(err, "one of its threads has its own %s", kinds[i].name);
+    }
+    return 0;
+}
+
+static int find_tasks(struct capture *capture, struct subject *subject, struct error *err)
+{
+    table_add(subject->tasks);
+    table_for_each (task, capture->freezer.tasks)
+        if (task->pid == subject->pid && task->state == TASK_FROZEN) {
+            if (task->job_stopped)
+                return refuse(err, "it is stopped by a signal");
+            *(task->tid == task->pid ? subject->tasks.rows : table_add(subject->tasks)) = task;
+        }
+    if (!subject->tasks.rows[0] || (subject->memory_fd = procfs_open(subject->pid, "mem", O_RDWR)) < 0)
+        return error_set(err, EAGAIN, "it ended during the capture");
+    return 0;
+}
+
+static int save_paths(struct capture *capture, const struct subject *subject, struct error *err)
+{
+    uint32_t executable, working_folder, root_folder;
+    int r;
+    if ((r = node_save_link(capture, subject->pid, "exe", &executable, err)) < 0 ||
+        (r = node_save_link(capture, subject->pid, "cwd", &working_folder, err)) < 0 ||
+        (r = node_save_link(capture, subject->pid, "root", &root_folder, err)) < 0)
+        return r;
+    struct saved_process *process = &capture->state.processes.rows[subject->row];
+    process->executable = file_for_node(capture, executable, O_PATH);
+    process->working_folder = file_for_node(capture, working_folder, O_PATH);
+    bool chrooted = strcmp(capture->nodes.rows[root_folder].link, "/") != 0;
+    process->root_folder = chrooted ? file_for_node(capture, root_folder, O_PATH) : NO_ROW;
+    return 0;
+}
+
+static int save_small_files(struct capture *capture, const struct subject *subject, struct error *err)
+{
+    struct saved_process *process = &capture->state.processes.rows[subject->row];
+    scoped_buffer struct buffer text = {0};
+    int r = procfs_read(subject->pid, "auxv", &text, err);
+    if (r < 0)
+        return r;
+    process->auxiliary_vector = state_keep(&capture->state, text.data, text.length);
+
+    if ((r = procfs_read(subject->pid, "oom_score_adj", &text, err)) < 0)
+        return r;
+    process->oom_score_adjustment = (int32_t)strtol(text.data, NULL, 10);
+
+    if ((r = procfs_read(subject->pid, "timers", &text, err)) < 0)
+        return r;
+    return text.length ? refuse(err, "it has a POSIX timer") : 0;
+}
+
+static int save_threads(struct capture *capture, struct subject *subject, struct error *err)
+{
+    uint32_t first = capture->state.threads.count;
+    table_for_each (task, subject->tasks) {
+        int r = thread_save(capture, subject, *task, err);
+        if (r < 0)
+            return r;
+    }
+    capture->state.processes.rows[subject->row].threads = table_since(capture->state.threads, first);
+    return 0;
+}
+
+/* A twin must go to the agent. A subreaper would be told of a child that it never had. */
+static bool has_subreaper_above(const struct state *state, const struct saved_process *process)
+{
+    while ((process = state_find_process(state, process->parent_pid)))
+        if (process->subreaper)
+            return true;
+    return false;
+}
+
+int process_save(struct capture *capture, const struct frozen_process *frozen, struct error *err)
+{
+    scoped(subject_done) struct subject subject = {
+        .pid = frozen->pid, .row = capture->state.processes.count, .memory_fd = -1};
+    int r = save_identity(capture, frozen, err);
+    if (r < 0 || frozen->zombie)
+        return r;
+
+    /* Descriptors come before mappings: they are the better way to a deleted file's contents. */
+    if ((r = find_tasks(capture, &subject, err)) < 0 ||
+        (r = check_sharing(capture, frozen, &subject, err)) < 0 ||
+        (r = descriptors_save(capture, subject.pid, subject.row, err)) < 0 ||
+        (r = save_paths(capture, &subject, err)) < 0 || (r = mappings_save(capture, &subject, err)) < 0 ||
+        (r = save_small_files(capture, &subject, err)) < 0 || (r = save_threads(capture, &subject, err)) < 0)
+        return r;
+
+    bool has_twin = false;
+    bool want_twin = capture->use_twins && subject.private_bytes >= TWIN_FROM_BYTES &&
+                     !has_subreaper_above(&capture->state, &capture->state.processes.rows[subject.row]);
+    if ((r = probe_process(capture, &subject, want_twin, &has_twin, err)) < 0)
+        return r;
+    return memory_save(capture, subject.pid, subject.row, has_twin ? PAGES_NOT_INHERITED : PAGES_ALL, err);
+}

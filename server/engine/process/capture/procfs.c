@@ -1,0 +1,53 @@
+#include "engine/process/capture/procfs.h"
+
+#include "coppice/fs.h"
+
+#include <stdio.h>
+#include <string.h>
+
+/* smaps takes about a kilobyte a mapping. */
+#define MAX_FILE_BYTES (256 * MIB)
+
+int procfs_open(pid_t pid, const char *name, int flags)
+{
+    char path[96];
+    snprintf(path, sizeof path, "/proc/%d/%s", pid, name);
+    return open(path, flags | O_CLOEXEC);
+}
+
+int procfs_read(pid_t pid, const char *name, struct buffer *out, struct error *err)
+{
+    char path[96];
+    snprintf(path, sizeof path, "/proc/%d/%s", pid, name);
+    return read_file_at(AT_FDCWD, path, MAX_FILE_BYTES, out, err);
+}
+
+const char *procfs_field(const char *text, const char *key)
+{
+    size_t length = strlen(key);
+    for (const char *line = text; line; line = strchr(line, '\n'), line = line ? line + 1 : NULL)
+        if (strncmp(line, key, length) == 0 && line[length] == ':')
+            return line + length + 1 + strspn(line + length + 1, " \t");
+    return "";
+}
+
+uint64_t procfs_number(const char *text, const char *key, int base)
+{
+    return strtoull(procfs_field(text, key), NULL, base);
+}
+
+int32_t procfs_inner_id(const char *status, const char *key)
+{
+    const char *line = procfs_field(status, key);
+    const char *tab = memrchr(line, '\t', strcspn(line, "\n"));
+    return (int32_t)strtol(tab ? tab : line, NULL, 10);
+}
+
+uint64_t procfs_stat_field(const char *stat, unsigned number)
+{
+    /* The second field is the name, which may hold anything. */
+    const char *field = strrchr(stat, ')');
+    for (unsigned i = 2; field && i < number; i++)
+        field = strchr(field + 1, ' ');
+    return field ? strtoull(field, NULL, 10) : 0;
+}

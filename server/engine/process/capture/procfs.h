@@ -1,0 +1,22 @@
+/* Reading /proc/PID. */
+#pragma once
+
+#include "coppice/buffer.h"
+
+#include <fcntl.h>
+#include <stdint.h>
+#include <sys/types.h>
+
+/* Returns like open. */
+int procfs_open(pid_t pid, const char *name, int flags);
+int procfs_read(pid_t pid, const char *name, struct buffer *out, struct error *err);
+
+/* What follows "KEY:" and its blanks at the start of a line, to the end of the text; empty if there is none.
+ */
+const char *procfs_field(const char *text, const char *key);
+uint64_t procfs_number(const char *text, const char *key, int base);
+/* The last number of a line such as NSpid: the ID inside the sandbox. */
+int32_t procfs_inner_id(const char *status, const char *key);
+
+/* A field of /proc/PID/stat, numbered from 1 as in proc(5). */
+uint64_t procfs_stat_field(const char *stat, unsigned number);

@@ -1,0 +1,145 @@
+#include "engine/process/capture/registers.h"
+
+#include "coppice/fs.h"
+
+#include <elf.h>
+#include <string.h>
+#include <sys/ptrace.h>
+#include <sys/syscall.h>
+#include <sys/uio.h>
+
+#define ERESTARTNOHAND 514
+#define CODE_SEGMENT_64_BIT 0x33
+#define TRAP_AND_DIRECTION_FLAGS 0x500
+#define XSAVE_MAX_BYTES (16 * KIB)
+#define XSAVE_HEADER_OFFSET 512
+#define AMX_TILE_DATA ((uint64_t)1 << 18)
+
+const uint8_t SYSCALL_INSTRUCTION[2] = {0x0f, 0x05};
+
+int registers_get(pid_t tid, struct registers *ret)
+{
+    return (int)ptrace(PTRACE_GETREGS, tid, 0, &ret->general);
+}
+
+int registers_set(pid_t tid, const struct registers *registers)
+{
+    return (int)ptrace(PTRACE_SETREGS, tid, 0, &registers->general);
+}
+
+uint64_t *registers_program_counter(struct registers *registers)
+{
+    return (uint64_t *)&registers->general.rip;
+}
+
+int64_t registers_result(const struct registers *registers)
+{
+    return (int64_t)registers->general.rax;
+}
+
+/* Nobody can tell how much of a timeout is left, and starting it again would make timers late. So a call that
+ * has one keeps its EINTR, as it does after SIGSTOP and SIGCONT. */
+static bool waits_without_timeout(const struct user_regs_struct *r)
+{
+    switch (r->orig_rax) {
+    case SYS_epoll_wait:
+    case SYS_epoll_pwait:
+        return (int)r->r10 < 0;
+    case SYS_epoll_pwait2:
+    case SYS_semtimedop:
+        return !r->r10;
+    case SYS_rt_sigtimedwait:
+        return !r->rdx;
+    case SYS_semop:
+        return true;
+    default:
+        return false;
+    }
+}
+
+/* On a socket with SO_RCVTIMEO or SO_SNDTIMEO, where the timeout guards against a hang and may as well
+ * restart. */
+static bool transfers_data(const struct user_regs_struct *r)
+{
+    static const unsigned calls[] = {SYS_read,   SYS_readv,  SYS_recvfrom, SYS_recvmsg, SYS_write,
+                                     SYS_writev, SYS_sendto, SYS_sendmsg,  SYS_accept,  SYS_accept4};
+    for (size_t i = 0; i < ARRAY_LENGTH(calls); i++)
+        if (r->orig_rax == calls[i])
+            return true;
+    return false;
+}
+
+void registers_hide_interruption(struct registers *registers)
+{
+    struct user_regs_struct *r = &registers->general;
+    if ((int64_t)r->rax == -EINTR && (waits_without_timeout(r) || transfers_data(r)))
+        r->rax = (uint64_t)-ERESTARTNOHAND;
+}
+
+void registers_replace_call(struct registers *registers, const uint64_t call[7])
+{
+    struct user_regs_struct *r = &registers->general;
+    r->orig_rax = r->rax = call[0];
+    r->rdi = call[1], r->rsi = call[2], r->rdx = call[3], r->r10 = call[4], r->r8 = call[5], r->r9 = call[6];
+}
+
+static void jump(struct user_regs_struct *r, uint64_t address)
+{
+    r->rip = address;
+    r->orig_rax = (uint64_t)-1; /* or the kernel would restart the interrupted call here */
+    r->eflags &= ~(uint64_t)TRAP_AND_DIRECTION_FLAGS;
+}
+
+void registers_prepare_call(struct registers *registers, uint64_t instruction, const uint64_t call[7])
+{
+    registers_replace_call(registers, call);
+    jump(&registers->general, instruction);
+}
+
+void registers_prepare_script(struct registers *registers, uint64_t interpreter, uint64_t steps)
+{
+    jump(&registers->general, interpreter);
+    registers->general.rsp = steps;
+}
+
+/* A sleep that was interrupted before goes on as restart_syscall, whose state a child lacks. The arguments
+ * are still in place, and the number is known from the last capture or from the instruction that loaded it.
+ * Failing both, the child sees EINTR. */
+static uint64_t restarted_call(int memory_fd, const struct user_regs_struct *r,
+                               const struct registers *earlier)
+{
+    const struct user_regs_struct *e = earlier ? &earlier->general : NULL;
+    if (e && e->rip == r->rip && e->rsp == r->rsp && e->rdi == r->rdi && e->rsi == r->rsi &&
+        e->rdx == r->rdx && e->r10 == r->r10 && (int64_t)e->orig_rax >= 0)
+        return e->orig_rax;
+
+    uint8_t code[7]; /* mov $number, %eax; syscall */
+    uint32_t number;
+    if (pread_all(memory_fd, code, sizeof code, (off_t)(r->rip - sizeof code)) < 0 || code[0] != 0xb8)
+        return SYS_restart_syscall;
+    memcpy(&number, code + 1, sizeof number);
+    bool sleeps =
+        number == SYS_nanosleep || number == SYS_clock_nanosleep || number == SYS_poll || number == SYS_futex;
+    return sleeps ? number : SYS_restart_syscall;
+}
+
+int registers_save(pid_t tid, int memory_fd, const struct registers *registers,
+                   const struct registers *earlier, struct state *state, struct saved_thread *thread,
+                   struct error *err)
+{
+    struct user_regs_struct general = registers->general;
+    if (general.cs != CODE_SEGMENT_64_BIT)
+        return error_set(err, ENOTSUP, "it runs 32-bit code");
+    if (general.orig_rax == SYS_restart_syscall)
+        general.orig_rax = restarted_call(memory_fd, &general, earlier);
+    thread->registers = state_keep(state, &general, sizeof general);
+
+    uint64_t extended[XSAVE_MAX_BYTES / sizeof(uint64_t)];
+    struct iovec area = {extended, sizeof extended};
+    if (ptrace(PTRACE_GETREGSET, tid, NT_X86_XSTATE, &area) < 0)
+        return error_errno(err, "read its vector registers");
+    if (extended[XSAVE_HEADER_OFFSET / sizeof(uint64_t)] & AMX_TILE_DATA)
+        return error_set(err, ENOTSUP, "it holds data in the AMX tile registers");
+    thread->extended_registers = state_keep(state, extended, area.iov_len);
+    return 0;
+}

@@ -1,0 +1,82 @@
+#include "coppice/fs.h"
+#include "coppice/memory.h"
+#include "engine/process/process_engine.h"
+
+#include <fcntl.h>
+#include <sched.h>
+#include <string.h>
+
+int id_check(const char *id, struct error *err)
+{
+    size_t length = strspn(id, "abcdefghijklmnopqrstuvwxyz0123456789");
+    if (!length || id[length] || length > ENGINE_MAX_ID_LENGTH)
+        return error_set(err, EINVAL, "\"%s\" is not a valid ID", id);
+    return 0;
+}
+
+static int open_folder(const struct engine *engine, const char *name, int *ret_fd, struct error *err)
+{
+    scoped_free char *path = xasprintf("%s/%s", engine->dir, name);
+    int r = make_directories(path, 0700, err);
+    if (r == 0 && (*ret_fd = open(path, O_RDONLY | O_DIRECTORY | O_CLOEXEC)) < 0)
+        return error_errno(err, "open %s", path);
+    return r;
+}
+
+static int open_folders(struct engine *engine, const char *data_dir, struct error *err)
+{
+    scoped_free char *dir = xasprintf("%s/engine", data_dir);
+    scoped_free char *jail = xasprintf("%s/jail", dir), *sandboxes = xasprintf("%s/sandboxes", dir);
+    int r;
+    if ((r = make_directories(jail, 0700, err)) < 0 || (r = remove_tree_at(AT_FDCWD, sandboxes, err)) < 0)
+        return r;
+    if (!(engine->dir = realpath(dir, NULL)))
+        return error_errno(err, "resolve %s", dir);
+    if ((r = open_folder(engine, "objects", &engine->objects_fd, err)) < 0 ||
+        (r = open_folder(engine, "snapshots", &engine->snapshots_fd, err)) < 0)
+        return r;
+    return open_folder(engine, "sandboxes", &engine->sandboxes_fd, err);
+}
+
+/* A lane spends part of each restore waiting for the kernel, so two of them keep a processor busy. */
+static unsigned count_lanes(void)
+{
+    cpu_set_t processors;
+    int count = sched_getaffinity(0, sizeof processors, &processors) < 0 ? 1 : CPU_COUNT(&processors);
+    return 2 * count < HOLDER_MAX_LANES ? 2 * (unsigned)count : HOLDER_MAX_LANES;
+}
+
+int engine_open(const char *data_dir, struct engine **ret, struct error *err)
+{
+    struct engine *engine = xcalloc(1, sizeof *engine);
+    engine->objects_fd = engine->snapshots_fd = engine->sandboxes_fd = -1;
+    engine->agent_program_fd = engine->holder_program_fd = engine->filter_fd = -1;
+    engine->lanes = count_lanes();
+    pthread_mutex_init(&engine->objects_lock, NULL);
+
+    int r;
+    if ((r = open_folders(engine, data_dir, err)) < 0 || (r = host_check(engine, err)) < 0 ||
+        (r = engine->agent_program_fd = program_open_agent(err)) < 0 ||
+        (r = engine->holder_program_fd = program_open_holder(err)) < 0 ||
+        (r = engine->filter_fd = filter_compile(err)) < 0 || (r = snapshots_scan(engine, err)) < 0 ||
+        (r = objects_remove_unused(engine, err)) < 0) {
+        engine_close(engine);
+        return r;
+    }
+    *ret = engine;
+    return 0;
+}
+
+void engine_close(struct engine *engine)
+{
+    objects_forget(engine);
+    pthread_mutex_destroy(&engine->objects_lock);
+    close_fd(&engine->objects_fd);
+    close_fd(&engine->snapshots_fd);
+    close_fd(&engine->sandboxes_fd);
+    close_fd(&engine->agent_program_fd);
+    close_fd(&engine->holder_program_fd);
+    close_fd(&engine->filter_fd);
+    free(engine->dir);
+    free(engine);
+}

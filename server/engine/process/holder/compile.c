@@ -1,0 +1,215 @@
+/* Writes each process's script, once for all the children of a snapshot. The script lies in a file mapping,
+ * so children share its pages and a later capture knows it by name. */
+#include "coppice/fs.h"
+#include "coppice/memory.h"
+#include "engine/process/holder/holder.h"
+
+#include <fcntl.h>
+#include <limits.h>
+#include <linux/futex.h>
+#include <linux/sched.h>
+#include <signal.h>
+#include <sys/mman.h>
+#include <sys/prctl.h>
+
+uint64_t compile_span(struct compiler *compiler, struct span span)
+{
+    const void *bytes = state_bytes(compiler->state, span);
+    return bytes ? script_add(&compiler->script, bytes, span.size) : 0;
+}
+
+/* A flag is a word that one thread raises and others wait for. */
+static void raise_flag(struct buffer *steps, uint64_t flag)
+{
+    add_step(steps, SYS_futex, flag, FUTEX_WAKE_OP_PRIVATE, INT_MAX, 0, flag,
+             FUTEX_OP(FUTEX_OP_SET, 1, FUTEX_OP_CMP_NE, 0));
+}
+
+static void await_flag(struct buffer *steps, uint64_t flag)
+{
+    add_checked_step(steps, STEP_REPEAT_UNTIL_IT_FAILS, SYS_futex, flag, FUTEX_WAIT_PRIVATE, 0);
+}
+
+static int compare_numbers(const void *left, const void *right)
+{
+    return *(const int *)left - *(const int *)right;
+}
+
+static int compile_descriptors(struct compiler *compiler, struct buffer *steps)
+{
+    const struct holder *holder = compiler->holder;
+    const struct saved_process *process = compiler->process;
+    size_t count = 0;
+    scoped_free int *kept = xcalloc((size_t)compiler->state->descriptors.count + 2, sizeof *kept);
+    kept[count++] = holder->report_fd;
+    kept[count++] = holder->release_fd;
+    range_for_each (descriptor, compiler->state->descriptors, process->descriptors) {
+        add_step(steps, SYS_dup3, (uint64_t)holder->file_fds[descriptor->file], (uint64_t)descriptor->fd,
+                 descriptor->close_on_exec ? O_CLOEXEC : 0);
+        kept[count++] = descriptor->fd;
+    }
+
+    add_step(steps, SYS_umask, process->umask);
+    if (process->root_folder < compiler->state->files.count) {
+        add_step(steps, SYS_fchdir, (uint64_t)holder->file_fds[process->root_folder]);
+        add_step(steps, SYS_chroot, script_add(&compiler->script, ".", 2));
+    }
+    if (process->working_folder >= compiler->state->files.count)
+        return error_set(compiler->err, EBADMSG, "it has no working folder");
+    add_step(steps, SYS_fchdir, (uint64_t)holder->file_fds[process->working_folder]);
+
+    qsort(kept, count, sizeof *kept, compare_numbers);
+    uint64_t from = 0;
+    for (size_t i = 0; i < count; from = (uint64_t)kept[i++] + 1)
+        if ((uint64_t)kept[i] > from)
+            add_step(steps, SYS_close_range, from, (uint64_t)kept[i] - 1);
+    add_step(steps, SYS_close_range, from, UINT_MAX);
+    return 0;
+}
+
+static void compile_signals(struct compiler *compiler, struct buffer *steps)
+{
+    const struct saved_process *process = compiler->process;
+    for (uint64_t signal = 1; signal <= SIGNAL_COUNT; signal++) {
+        const struct saved_action *action = &process->actions[signal - 1];
+        if (action->handler || action->flags || action->mask)
+            add_step(steps, SYS_rt_sigaction, signal, script_add(&compiler->script, action, sizeof *action),
+                     0, sizeof action->mask);
+    }
+    compile_pending_signals(compiler, process->pending_signals, 0, steps);
+
+    for (uint64_t which = 0; which < ARRAY_LENGTH(process->interval_timers); which++) {
+        const int64_t *timer = process->interval_timers[which];
+        if (timer[2] || timer[3])
+            add_step(steps, SYS_setitimer, which,
+                     script_add(&compiler->script, timer, sizeof process->interval_timers[0]));
+    }
+}
+
+/* Starts a thread, which sets itself up, raises `ready` and waits for `released`. */
+static int compile_other_thread(struct compiler *compiler, const struct saved_thread *thread, uint64_t ready,
+                                uint64_t released, struct buffer *leader_steps)
+{
+    scoped_buffer struct buffer steps = {0};
+    compile_thread_state(compiler, thread, &steps);
+    raise_flag(&steps, ready);
+    await_flag(&steps, released);
+    int r = compile_resume(compiler, thread, &steps);
+    if (r < 0)
+        return r;
+
+    struct clone_args arguments = {
+        .flags = CLONE_VM | CLONE_FS | CLONE_FILES | CLONE_SIGHAND | CLONE_THREAD | CLONE_SYSVSEM,
+        .stack = script_add(&compiler->script, steps.data, steps.length) - sizeof(struct step),
+        .stack_size = sizeof(struct step),
+        .set_tid = script_add(&compiler->script, &thread->tid, sizeof thread->tid),
+        .set_tid_size = 1,
+    };
+    add_step(leader_steps, SYS_clone3, script_add(&compiler->script, &arguments, sizeof arguments),
+             sizeof arguments);
+    return 0;
+}
+
+static int compile_threads(struct compiler *compiler, uint64_t released, struct buffer *steps)
+{
+    struct range threads = compiler->process->threads;
+    uint64_t ready_flags = script_add(&compiler->script, NULL, threads.count * sizeof(uint32_t));
+    const struct saved_thread *leader = &compiler->state->threads.rows[threads.first];
+    for (uint32_t i = 1; i < threads.count; i++) {
+        int r =
+            compile_other_thread(compiler, leader + i, ready_flags + i * sizeof(uint32_t), released, steps);
+        if (r < 0)
+            return r;
+    }
+    compile_thread_state(compiler, leader, steps);
+    for (uint32_t i = 1; i < threads.count; i++)
+        await_flag(steps, ready_flags + i * sizeof(uint32_t));
+    return 0;
+}
+
+/* These come after the credentials, whose change would undo the first or trip over the limits. */
+static void compile_attributes(struct compiler *compiler, struct buffer *steps)
+{
+    const struct saved_process *process = compiler->process;
+    add_step(steps, SYS_prctl, PR_SET_DUMPABLE, process->dumpable == 1);
+    if (process->subreaper)
+        add_step(steps, SYS_prctl, PR_SET_CHILD_SUBREAPER, 1);
+    if (process->huge_pages_disabled)
+        add_step(steps, SYS_prctl, PR_SET_THP_DISABLE, 1);
+
+    for (uint64_t resource = 0; resource < LIMIT_COUNT; resource++) {
+        /* A sandbox cannot have more than the server now has. */
+        uint64_t own[2], limit[2];
+        syscall(SYS_prlimit64, 0, resource, NULL, own);
+        for (size_t i = 0; i < 2; i++)
+            limit[i] = process->limits[resource][i] < own[1] ? process->limits[resource][i] : own[1];
+        if (limit[0] != own[0] || limit[1] != own[1])
+            add_step(steps, SYS_prlimit64, 0, resource, script_add(&compiler->script, limit, sizeof limit));
+    }
+}
+
+static void compile_report_and_wait(struct compiler *compiler, struct buffer *steps)
+{
+    uint64_t report_fd = (uint64_t)compiler->holder->report_fd;
+    uint64_t release_fd = (uint64_t)compiler->holder->release_fd;
+    uint64_t zeros = script_add(&compiler->script, NULL, sizeof(struct step_report));
+    add_step(steps, SYS_write, report_fd, zeros, sizeof(struct step_report));
+    add_step(steps, SYS_close, report_fd);
+    add_step(steps, SYS_read, release_fd, zeros, 1);
+    add_step(steps, SYS_close, release_fd);
+}
+
+static int compile_process(struct compiler *compiler, struct process_plan *plan)
+{
+    struct range threads = range_clamp(compiler->process->threads, compiler->state->threads.count);
+    if (!threads.count)
+        return error_set(compiler->err, EBADMSG, "it has no threads");
+
+    scoped_buffer struct buffer steps = {0};
+    uint64_t released = script_add(&compiler->script, NULL, sizeof(uint32_t));
+    int r;
+    if ((r = compile_memory(compiler, &steps)) < 0 || (r = compile_descriptors(compiler, &steps)) < 0)
+        return r;
+    compile_signals(compiler, &steps);
+    if ((r = compile_threads(compiler, released, &steps)) < 0)
+        return r;
+    compile_attributes(compiler, &steps);
+    compile_report_and_wait(compiler, &steps);
+    if (threads.count > 1)
+        raise_flag(&steps, released);
+    if ((r = compile_resume(compiler, &compiler->state->threads.rows[threads.first], &steps)) < 0)
+        return r;
+    plan->first_step = script_add(&compiler->script, steps.data, steps.length);
+    return 0;
+}
+
+static int install(const struct script *script, struct error *err)
+{
+    if (script->image.length > SCRIPT_MAX_BYTES / 2)
+        return error_set(err, E2BIG, "its script is larger than %zu bytes", SCRIPT_MAX_BYTES / 2);
+    scoped_fd int fd = memfd_create(RESTORER_NAME, MFD_CLOEXEC);
+    if (fd < 0 || write_all(fd, script->image.data, script->image.length) < 0 ||
+        mmap((void *)script->base, script->image.length, PROT_READ | PROT_WRITE | PROT_EXEC,
+             MAP_PRIVATE | MAP_FIXED_NOREPLACE, fd, 0) == MAP_FAILED)
+        return error_errno(err, "map its script");
+    return 0;
+}
+
+int compile_scripts(struct holder *holder, struct error *err)
+{
+    table_for_each (process, holder->state.processes) {
+        if (process->pid == 1 || process->state == PROCESS_ZOMBIE)
+            continue;
+        struct process_plan *plan = &holder->plans[table_index(holder->state.processes, process)];
+        struct compiler compiler = {
+            .holder = holder, .state = &holder->state, .process = process, .err = err};
+        script_begin(&compiler.script, plan->arena.start);
+        int r = compile_process(&compiler, plan);
+        if (r == 0)
+            r = install(&compiler.script, err);
+        script_free(&compiler.script);
+        if (r < 0)
+            return error_wrap(err, "process %d (%.15s)", process->pid, process->name);
+    }
+    return 0;
+}

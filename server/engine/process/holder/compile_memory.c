@@ -1,0 +1,115 @@
+/* The steps that turn the holder's address space into the saved process's. */
+#include "engine/process/holder/holder.h"
+#include "engine/process/shared/processor.h"
+
+#include <string.h>
+#include <sys/mman.h>
+#include <sys/prctl.h>
+
+#define VDSO_MAX_BYTES MIB
+
+static void move(struct buffer *steps, uint64_t from, uint64_t size, uint64_t to)
+{
+    add_step(steps, SYS_mremap, from, size, size, MREMAP_MAYMOVE | MREMAP_FIXED, to);
+}
+
+/* Unmaps everything but the arena and the mappings that are already in place. */
+static void drop_the_holder(const struct compiler *compiler, struct region arena, struct buffer *steps)
+{
+    uint64_t from = 0;
+    const struct saved_mapping end = {.start = USER_ADDRESS_END};
+    struct range mappings = range_clamp(compiler->process->mappings, compiler->state->mappings.count);
+    for (uint32_t i = mappings.first; i <= mappings.first + mappings.count; i++) {
+        bool last = i == mappings.first + mappings.count;
+        const struct saved_mapping *kept = last ? &end : &compiler->state->mappings.rows[i];
+        if (!last && compiler->holder->staged_at[i] != kept->start)
+            continue;
+        if (from <= arena.start && arena.start < kept->start) {
+            add_step(steps, SYS_munmap, from, arena.start - from);
+            from = arena.start + arena.size;
+        }
+        if (kept->start > from)
+            add_step(steps, SYS_munmap, from, kept->start - from);
+        from = kept->start + kept->size;
+    }
+}
+
+static void advise(const struct saved_mapping *mapping, struct buffer *steps)
+{
+    static const struct {
+        uint32_t flag;
+        unsigned advice;
+        enum step_check check;
+    } kinds[] = {
+        {MAPPING_DONT_FORK, MADV_DONTFORK, STEP_MUST_SUCCEED},
+        {MAPPING_WIPE_ON_FORK, MADV_WIPEONFORK, STEP_MUST_SUCCEED},
+        {MAPPING_DONT_DUMP, MADV_DONTDUMP, STEP_MUST_SUCCEED},
+        {MAPPING_HUGE, MADV_HUGEPAGE, STEP_MAY_FAIL},
+        {MAPPING_NOT_HUGE, MADV_NOHUGEPAGE, STEP_MAY_FAIL},
+    };
+    for (size_t i = 0; i < ARRAY_LENGTH(kinds); i++)
+        if (mapping->flags & kinds[i].flag)
+            add_checked_step(steps, kinds[i].check, SYS_madvise, mapping->start, mapping->size,
+                             kinds[i].advice);
+    /* Locking on fault keeps the promise of no swapping without copying every page. */
+    if (mapping->flags & MAPPING_LOCKED)
+        add_step(steps, SYS_mlock2, mapping->start, mapping->size, MLOCK_ONFAULT);
+}
+
+static uint64_t file_fd(const struct compiler *compiler, uint32_t file)
+{
+    return (uint64_t)(file < compiler->state->files.count ? compiler->holder->file_fds[file] : -1);
+}
+
+static void set_layout(struct compiler *compiler, struct buffer *steps)
+{
+    const struct saved_process *process = compiler->process;
+    struct prctl_mm_map layout = {
+        .auxv = (__u64 *)compile_span(compiler, process->auxiliary_vector),
+        .auxv_size = process->auxiliary_vector.size,
+        .exe_fd = (uint32_t)file_fd(compiler, process->executable),
+    };
+    memcpy(&layout, process->layout, sizeof process->layout);
+    add_step(steps, SYS_prctl, PR_SET_MM, PR_SET_MM_MAP,
+             script_add(&compiler->script, &layout, sizeof layout), sizeof layout);
+}
+
+int compile_memory(struct compiler *compiler, struct buffer *steps)
+{
+    const struct holder *holder = compiler->holder;
+    const struct state *state = compiler->state;
+    struct region arena = holder->plans[table_index(state->processes, compiler->process)].arena;
+
+    /* The vDSO waits in the arena, since its old and new places may overlap. */
+    uint64_t vdso_shift = arena.start + SCRIPT_MAX_BYTES - VDSO_MAX_BYTES - holder->vdso[0].start;
+    for (size_t i = 0; i < holder->vdso_parts; i++)
+        move(steps, holder->vdso[i].start, holder->vdso[i].size, holder->vdso[i].start + vdso_shift);
+    drop_the_holder(compiler, arena, steps);
+
+    const struct region *vdso = holder->vdso;
+    range_for_each (mapping, state->mappings, compiler->process->mappings) {
+        uint64_t staged_at = holder->staged_at[table_index(state->mappings, mapping)];
+        switch ((enum mapping_kind)mapping->kind) {
+        case MAPPING_ANONYMOUS:
+        case MAPPING_PRIVATE_FILE:
+            if (staged_at != mapping->start)
+                move(steps, staged_at, mapping->size, mapping->start);
+            break;
+        case MAPPING_SHARED_FILE:
+            add_step(steps, SYS_mmap, mapping->start, mapping->size, mapping->protection,
+                     MAP_SHARED | MAP_FIXED, file_fd(compiler, mapping->source), mapping->file_offset);
+            break;
+        case MAPPING_KERNEL:
+            if (vdso == holder->vdso + holder->vdso_parts || vdso->size != mapping->size)
+                return error_set(compiler->err, ENOTSUP, "it ran under a kernel with another vDSO");
+            move(steps, vdso->start + vdso_shift, vdso->size, mapping->start);
+            vdso++;
+            continue;
+        case MAPPING_SYSTEM_V:
+            break;
+        }
+        advise(mapping, steps);
+    }
+    set_layout(compiler, steps);
+    return 0;
+}

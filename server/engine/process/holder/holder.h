@@ -1,0 +1,140 @@
+/* The holder is a process that keeps one snapshot's memory as ordinary private pages. Every process of a
+ * child is forked from it, so the child shares those pages copy-on-write and yet each mapping is of its true
+ * kind: MADV_DONTNEED, mremap, stack growth and the rest behave as they did in the source, with nothing to
+ * intercept.
+ *
+ * Once, as the server's user:
+ *   jail      a mount namespace with only the snapshot's layers, cheap for each child to copy
+ *   stage     map every private mapping and load its pages, at its final address if that is free
+ *   compile   write each process's script
+ * For each child, in a lane (a fork of the holder that serves one request at a time):
+ *   lane      mount the overlay; clone PID 1 into new namespaces, sharing the lane's memory
+ *   init      enter the root, open the saved files, fork the tree, exec the agent
+ *   script    drop the holder's memory, start the threads, report, and wait
+ *   lane      once all have reported, release them together
+ *
+ * No code of the sandbox runs before that release. From the clone on, nothing may allocate: PID 1 borrows the
+ * lane's heap and never gives it back. */
+#pragma once
+
+#include "engine/process/shared/births.h"
+#include "engine/process/shared/holder_protocol.h"
+#include "engine/process/shared/script.h"
+#include "engine/process/shared/state.h"
+
+#include <stdatomic.h>
+
+#define MAX_VDSO_PARTS 4
+/* Below this lie the descriptors of a lane, and those that PID 1 opens in passing. */
+#define FIRST_SPARE_FD 24
+
+struct process_plan {
+    struct region arena; /* addresses that no process uses: the script, then mappings on their way */
+    uint64_t first_step;
+    uint32_t birth;
+};
+
+/* A mapping that is worth keeping out of the forks that do not need it. */
+struct heavy_mapping {
+    struct region staged;
+    uint32_t birth;
+};
+
+struct holder {
+    struct state state;
+    struct births births;
+    uid_t first_id;
+    bool rootless;
+    char lower_folders[256];
+
+    struct region *memory_files; /* mapped for reading, and left out of every child */
+    struct region vdso[MAX_VDSO_PARTS];
+    size_t vdso_parts;
+    uint64_t *staged_at;        /* for each mapping */
+    struct process_plan *plans; /* for each process */
+    TABLE(struct heavy_mapping) heavy;
+
+    /* Descriptor numbers that no saved process uses, so that all can be put in place in any order. */
+    int report_fd, release_fd, channel_fd, agent_fd;
+    int *file_fds, *node_fds, *pipe_fds, *socket_fds;
+
+    bool processes_must_meet;   /* some step needs every process to exist */
+    atomic_uint *still_to_meet; /* shared by a lane and the child that it is building */
+};
+
+/* What each process writes to report_fd, once. A step_report with no position means ready. */
+struct failure_report {
+    struct step_report step;
+    struct error error;
+};
+#define FAILED_BEFORE_SCRIPT 1
+
+/* jail.c */
+int jail_enter(struct holder *holder, const char *engine_dir, struct error *err);
+/* Both return a detached mount. */
+int jail_mount_snapshot(const struct holder *holder, struct error *err);
+int jail_mount_sandbox(const struct holder *holder, const char *sandbox_id, struct error *err);
+
+/* contents.c */
+int contents_open(struct holder *holder, struct error *err);
+int contents_load_mapping(const struct holder *holder, const struct saved_mapping *mapping, uint64_t address,
+                          struct error *err);
+int contents_fill_node(const struct holder *holder, const struct saved_node *node, int fd, struct error *err);
+
+/* stage.c */
+#define SCRIPT_MAX_BYTES (64 * MIB)
+int stage_memory(struct holder *holder, struct error *err);
+bool mapping_is_staged(const struct saved_mapping *mapping);
+
+/* compile.c, compile_memory.c, compile_thread.c */
+struct compiler {
+    const struct holder *holder;
+    const struct state *state;
+    const struct saved_process *process;
+    struct script script;
+    struct error *err;
+};
+int compile_scripts(struct holder *holder, struct error *err);
+int compile_memory(struct compiler *compiler, struct buffer *steps);
+void compile_thread_state(struct compiler *compiler, const struct saved_thread *thread, struct buffer *steps);
+void compile_pending_signals(struct compiler *compiler, struct range signals, int32_t tid,
+                             struct buffer *steps);
+/* Adds saved bytes to the script; 0 if the span is bad, which makes the step that uses it fail. */
+uint64_t compile_span(struct compiler *compiler, struct span span);
+
+/* resume_x86_64.c */
+int resume_prepare(struct error *err);
+/* Ends a thread's steps with its return into the saved program. */
+int compile_resume(struct compiler *compiler, const struct saved_thread *thread, struct buffer *steps);
+
+/* lane.c */
+_Noreturn void lane_serve(struct holder *holder);
+
+/* init.c */
+struct init_arguments {
+    const struct holder *holder;
+    const char *sandbox_id;
+    int root_mount_fd, mapped_fd, report_fd, release_fd, channel_fd;
+    unsigned serial;
+};
+int init_main(void *arguments);
+_Noreturn void report_failure(const struct holder *holder, const struct error *err);
+/* The capabilities that root in a sandbox may hold. */
+extern const uint64_t SANDBOX_CAPABILITIES;
+
+/* tree.c */
+int tree_fork_children(const struct holder *holder, uint32_t birth, struct error *err);
+
+/* files.c */
+int files_plan(struct holder *holder, struct error *err);
+int files_open(const struct holder *holder, unsigned serial, struct error *err);
+/* Moves a descriptor to one of the spare numbers. Takes -1, as the result of a failed call. */
+int move_fd(int fd, int number);
+int set_owner(int fd, struct saved_owner owner);
+
+/* nodes.c, pipes.c, sockets.c: create the objects under their spare numbers; open one file of them. */
+int nodes_create(const struct holder *holder, struct error *err);
+int node_open(const struct holder *holder, const struct saved_file *file);
+int pipes_create(const struct holder *holder, unsigned serial, struct error *err);
+int pipe_open(const struct holder *holder, const struct saved_file *file);
+int sockets_create(const struct holder *holder, struct error *err);

@@ -1,0 +1,163 @@
+/* PID 1 of a new sandbox, from the clone until it becomes the agent. It has every capability within the new
+ * namespaces and none outside them. */
+#include "coppice/fs.h"
+#include "engine/process/holder/holder.h"
+
+#include <fcntl.h>
+#include <linux/capability.h>
+#include <net/if.h>
+#include <stdio.h>
+#include <string.h>
+#include <sys/ioctl.h>
+#include <sys/mount.h>
+#include <sys/prctl.h>
+#include <sys/socket.h>
+#include <sys/stat.h>
+
+#define HOSTNAME "coppice"
+#define BIT(capability) ((uint64_t)1 << (capability))
+
+/* A container's usual set, less those that make state which cannot be captured. */
+const uint64_t SANDBOX_CAPABILITIES = BIT(CAP_CHOWN) | BIT(CAP_DAC_OVERRIDE) | BIT(CAP_FOWNER) |
+                                      BIT(CAP_FSETID) | BIT(CAP_KILL) | BIT(CAP_SETGID) | BIT(CAP_SETUID) |
+                                      BIT(CAP_SETPCAP) | BIT(CAP_NET_BIND_SERVICE) | BIT(CAP_SYS_CHROOT) |
+                                      BIT(CAP_AUDIT_WRITE) | BIT(CAP_SETFCAP);
+
+_Noreturn void report_failure(const struct holder *holder, const struct error *err)
+{
+    struct failure_report report = {.step.position = FAILED_BEFORE_SCRIPT, .error = *err};
+    write_all(holder->report_fd, &report, sizeof report);
+    _exit(127);
+}
+
+static int bind_devices(struct error *err)
+{
+    static const char *const devices[] = {"/dev/null",   "/dev/zero",    "/dev/full",
+                                          "/dev/random", "/dev/urandom", "/dev/tty"};
+    for (size_t i = 0; i < ARRAY_LENGTH(devices); i++)
+        if (mount(devices[i], devices[i] + 1, NULL, MS_BIND, NULL) < 0)
+            return error_errno(err, "bind %s", devices[i]);
+    return 0;
+}
+
+/* Mount points cannot be renamed or removed, but the folder above one can, and a link put in its place. */
+static int check_dev_folder(struct error *err)
+{
+    struct stat status;
+    if (lstat("dev", &status) < 0 || !S_ISDIR(status.st_mode))
+        return error_set(err, ENOTDIR, "/dev is not a folder");
+    return 0;
+}
+
+static int enter_root(const struct init_arguments *arguments, struct error *err)
+{
+    if (move_mount(arguments->root_mount_fd, "", AT_FDCWD, "/root", MOVE_MOUNT_F_EMPTY_PATH) < 0 ||
+        chdir("/root") < 0)
+        return error_errno(err, "attach the root");
+    if (mount("proc", "proc", "proc", MS_NOSUID | MS_NODEV | MS_NOEXEC, NULL) < 0)
+        return error_errno(err, "mount /proc");
+    int r = check_dev_folder(err);
+    if (r < 0 || (arguments->holder->rootless && (r = bind_devices(err)) < 0))
+        return r;
+    if (syscall(SYS_pivot_root, ".", ".") < 0 || umount2(".", MNT_DETACH) < 0)
+        return error_errno(err, "enter the root");
+    if (mount("devpts", "/dev/pts", "devpts", MS_NOSUID | MS_NOEXEC, "ptmxmode=666,mode=620,gid=5,max=256") <
+        0)
+        return error_errno(err, "mount /dev/pts");
+    return 0;
+}
+
+static int set_number(const char *path, int value, struct error *err)
+{
+    char text[16];
+    return write_file_at(AT_FDCWD, path, text, (size_t)snprintf(text, sizeof text, "%d", value), 0, err);
+}
+
+/* These settings belong to the sandbox's own namespaces. */
+static int configure_kernel(const struct init_arguments *arguments, struct error *err)
+{
+    /* A filter cannot see clone3's flags, and a user namespace would hand out every capability again. */
+    int r = set_number("/proc/sys/user/max_user_namespaces", 0, err);
+    int last_pid = arguments->holder->state.sandbox.rows->last_pid;
+    if (r < 0 || (last_pid > 1 && (r = set_number("/proc/sys/kernel/ns_last_pid", last_pid, err)) < 0))
+        return r;
+
+    /* No setting is captured, so none may change. */
+    struct mount_attr read_only = {.attr_set = MOUNT_ATTR_RDONLY};
+    if (mount("/proc/sys", "/proc/sys", NULL, MS_BIND, NULL) < 0 ||
+        mount_setattr(AT_FDCWD, "/proc/sys", 0, &read_only, sizeof read_only) < 0)
+        return error_errno(err, "make /proc/sys read-only");
+
+    /* The image links /run/coppice/sandbox-id to the domain name, which spares each child a write. */
+    if (sethostname(HOSTNAME, strlen(HOSTNAME)) < 0 ||
+        setdomainname(arguments->sandbox_id, strlen(arguments->sandbox_id)) < 0)
+        return error_errno(err, "set the host name");
+
+    scoped_fd int fd = socket(AF_UNIX, SOCK_DGRAM | SOCK_CLOEXEC, 0);
+    struct ifreq loopback = {.ifr_name = "lo", .ifr_flags = IFF_UP | IFF_LOOPBACK | IFF_RUNNING};
+    if (fd < 0 || ioctl(fd, SIOCSIFFLAGS, &loopback) < 0)
+        return error_errno(err, "bring up the loopback interface");
+    return 0;
+}
+
+/* What is held now stays until each script or the agent's exec gives it up. */
+static int limit_capabilities(struct error *err)
+{
+    for (unsigned capability = 0; capability < 64; capability++)
+        if (!(SANDBOX_CAPABILITIES & BIT(capability)) && prctl(PR_CAPBSET_DROP, capability) < 0)
+            return errno == EINVAL ? 0 : error_errno(err, "drop capability %u", capability);
+    return 0;
+}
+
+static int become_sandbox_root(const struct init_arguments *arguments, struct error *err)
+{
+    char mapped;
+    if (read(arguments->mapped_fd, &mapped, 1) != 1 || syscall(SYS_setgroups, 0, NULL) < 0 ||
+        syscall(SYS_setresgid, 0, 0, 0) < 0 || syscall(SYS_setresuid, 0, 0, 0) < 0)
+        return error_errno(err, "become the sandbox's root");
+    return 0;
+}
+
+static int keep_only_needed_fds(const struct init_arguments *arguments, struct error *err)
+{
+    const struct holder *holder = arguments->holder;
+    if (move_fd(arguments->release_fd, holder->release_fd) < 0 ||
+        move_fd(arguments->channel_fd, holder->channel_fd) < 0 ||
+        move_fd(HOLDER_AGENT_FD, holder->agent_fd) < 0 || close_range(0, FIRST_SPARE_FD - 1, 0) < 0)
+        return error_errno(err, "arrange the descriptors");
+    return 0;
+}
+
+static int exec_agent(const struct holder *holder, struct error *err)
+{
+    /* The sandbox may have replaced /dev/null, with something that would block. */
+    int null_fd = open("/dev/null", O_RDWR | O_NONBLOCK | O_NOCTTY);
+    if (null_fd < 0)
+        null_fd = open("/", O_PATH);
+    if (null_fd != STDIN_FILENO || dup(null_fd) < 0 || dup(null_fd) < 0 ||
+        dup2(holder->channel_fd, ENGINE_AGENT_CHANNEL_FD) < 0)
+        return error_errno(err, "give the agent its channel");
+    range_for_each (descriptor, holder->state.descriptors, holder->state.processes.rows->descriptors)
+        if (dup2(holder->file_fds[descriptor->file], descriptor->fd) < 0)
+            return error_errno(err, "give the agent descriptor %d", descriptor->fd);
+
+    umask(022);
+    write_all(holder->report_fd, &(struct step_report){0}, sizeof(struct step_report));
+    fexecve(holder->agent_fd, (char *[]){"coppice-agent", NULL}, (char *[]){NULL});
+    return error_errno(err, "start the agent");
+}
+
+int init_main(void *opaque)
+{
+    const struct init_arguments *arguments = opaque;
+    const struct holder *holder = arguments->holder;
+    struct error err;
+    if (move_fd(arguments->report_fd, holder->report_fd) < 0)
+        _exit(127);
+    if (become_sandbox_root(arguments, &err) == 0 && enter_root(arguments, &err) == 0 &&
+        keep_only_needed_fds(arguments, &err) == 0 && configure_kernel(arguments, &err) == 0 &&
+        limit_capabilities(&err) == 0 && files_open(holder, arguments->serial, &err) == 0 &&
+        tree_fork_children(holder, 0, &err) == 0)
+        exec_agent(holder, &err);
+    report_failure(holder, &err);
+}

@@ -1,0 +1,77 @@
+/* Files and folders: those with a name are in the overlay already, and the others are made anew. */
+#include "engine/process/holder/holder.h"
+#include "engine/process/shared/paths.h"
+
+#include <stdio.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <sys/stat.h>
+
+static int create_at(const char *path, bool folder)
+{
+    if (folder && mkdir(path, 0700) < 0)
+        return -1;
+    scoped_fd int fd = open(path, O_CLOEXEC | (folder ? O_RDONLY : O_RDWR | O_CREAT | O_EXCL), 0600);
+    return fd < 0 || unlinkat(AT_FDCWD, path, folder ? AT_REMOVEDIR : 0) < 0 ? -1 : take_fd(&fd);
+}
+
+/* Under its old name where that is free, so that /proc shows the same. The folder's times do not change. */
+static int create_deleted(const char *path, bool folder)
+{
+    const char *const paths[] = {path, "/.coppice-deleted"};
+    for (size_t i = 0; i < ARRAY_LENGTH(paths); i++) {
+        char parent[PATH_MAX];
+        const char *slash = strrchr(paths[i], '/');
+        snprintf(parent, sizeof parent, "%.*s/", slash ? (int)(slash - paths[i]) : 0, paths[i]);
+        struct stat before;
+        int fd = stat(parent, &before) < 0 ? -1 : create_at(paths[i], folder);
+        if (fd >= 0) {
+            utimensat(AT_FDCWD, parent, (struct timespec[]){before.st_atim, before.st_mtim}, 0);
+            return fd;
+        }
+    }
+    return -1;
+}
+
+static int create_node(const struct holder *holder, const struct saved_node *node, struct error *err)
+{
+    const char *path = state_text(&holder->state, node->path);
+    if (node->kind == NODE_PATH) {
+        scoped_fd int fd = node->copy_up ? open(path, O_WRONLY | O_CLOEXEC | O_NONBLOCK) : -1;
+        return node->copy_up && fd < 0 ? error_errno(err, "copy up %s", path) : 0;
+    }
+
+    bool folder = node->kind == NODE_DELETED_FOLDER;
+    int fd = move_fd(node->kind == NODE_MEMFD ? memfd_create(path, MFD_CLOEXEC | MFD_ALLOW_SEALING)
+                                              : create_deleted(path, folder),
+                     holder->node_fds[table_index(holder->state.nodes, node)]);
+    if (fd < 0)
+        return error_errno(err, "recreate %s", path);
+    if (folder)
+        return 0;
+    int r = contents_fill_node(holder, node, fd, err);
+    if (r == 0 &&
+        (set_owner(fd, node->owner) < 0 || (node->seals && fcntl(fd, F_ADD_SEALS, node->seals) < 0)))
+        return error_errno(err, "set the owner and seals of %s", path);
+    return r;
+}
+
+int nodes_create(const struct holder *holder, struct error *err)
+{
+    table_for_each (node, holder->state.nodes) {
+        int r = create_node(holder, node, err);
+        if (r < 0)
+            return r;
+    }
+    return 0;
+}
+
+int node_open(const struct holder *holder, const struct saved_file *file)
+{
+    const struct saved_node *node = &holder->state.nodes.rows[file->object];
+    int flags = (int)file->flags & (O_ACCMODE | O_PATH | O_DIRECTORY | O_SYNC | O_APPEND);
+    if (node->kind != NODE_PATH)
+        return reopen(holder->node_fds[file->object], flags & ~O_DIRECTORY);
+    return open(state_text(&holder->state, node->path),
+                flags | O_NOFOLLOW | O_NONBLOCK | O_NOCTTY | O_CLOEXEC);
+}

@@ -1,0 +1,58 @@
+/* Pipes and FIFOs, with their unread bytes. */
+#include "coppice/fs.h"
+#include "engine/process/holder/holder.h"
+#include "engine/process/shared/paths.h"
+#include "engine/process/shared/processor.h"
+
+/* The kernel charges a pipe's buffer to the real user who made it, across all sandboxes, and shrinks the
+ * pipes of a user who has about a thousand. So children take turns among these otherwise unused IDs. */
+#define FIRST_PIPE_UID 61000
+#define PIPE_UID_COUNT 2048
+
+static int open_ends(const struct state *state, const struct saved_pipe *pipe, int ends[2])
+{
+    const struct saved_node *fifo = table_at(state->nodes, pipe->fifo_node);
+    if (!fifo)
+        return pipe2(ends, O_CLOEXEC | O_NONBLOCK) < 0 ? -1 : set_owner(ends[0], pipe->owner);
+    ends[0] = open(state_text(state, fifo->path), O_RDONLY | O_NONBLOCK | O_NOFOLLOW | O_CLOEXEC);
+    ends[1] = ends[0] < 0 ? -1 : reopen(ends[0], O_WRONLY | O_NONBLOCK);
+    return ends[1];
+}
+
+static int create_pipe(const struct holder *holder, const struct saved_pipe *pipe, struct error *err)
+{
+    const int *numbers = &holder->pipe_fds[2 * (size_t)table_index(holder->state.pipes, pipe)];
+    int ends[2];
+    if (open_ends(&holder->state, pipe, ends) < 0 || move_fd(ends[0], numbers[0]) < 0 ||
+        move_fd(ends[1], numbers[1]) < 0)
+        return error_errno(err, "create a pipe");
+    if (fcntl(numbers[1], F_SETPIPE_SZ, pipe->capacity) < 0)
+        return error_errno(err, "give a pipe its %u bytes (see the fs.pipe-user-pages-soft setting)",
+                           pipe->capacity);
+    if (write_all(numbers[1], state_bytes(&holder->state, pipe->unread), pipe->unread.size) < 0)
+        return error_errno(err, "refill a pipe with %u bytes", pipe->unread.size);
+    return 0;
+}
+
+int pipes_create(const struct holder *holder, unsigned serial, struct error *err)
+{
+    if (!holder->state.pipes.count)
+        return 0;
+    if (syscall(SYS_setresuid, FIRST_PIPE_UID + serial % PIPE_UID_COUNT, -1, -1) < 0)
+        return error_errno(err, "change user to create pipes");
+    table_for_each (pipe, holder->state.pipes) {
+        int r = create_pipe(holder, pipe, err);
+        if (r < 0)
+            return r;
+    }
+    return syscall(SYS_setresuid, 0, -1, -1) < 0 ? error_errno(err, "change back to root") : 0;
+}
+
+int pipe_open(const struct holder *holder, const struct saved_file *file)
+{
+    const int *ends = &holder->pipe_fds[2 * (size_t)file->object];
+    /* The kernel marks whatever came from open, and never the two ends that pipe returned. */
+    if (file->flags & KERNEL_O_LARGEFILE)
+        return reopen(ends[0], (int)(file->flags & O_ACCMODE) | O_NONBLOCK);
+    return dup(ends[(file->flags & O_ACCMODE) == O_WRONLY]);
+}

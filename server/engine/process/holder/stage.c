@@ -1,0 +1,224 @@
+/* Builds every process's private mappings inside the holder. A mapping goes to its final address if that is
+ * free, where a child need not touch it. Otherwise it waits in its process's arena for the script to move it.
+ */
+#include "coppice/fs.h"
+#include "coppice/memory.h"
+#include "engine/process/holder/holder.h"
+#include "engine/process/shared/maps.h"
+#include "engine/process/shared/paths.h"
+#include "engine/process/shared/processor.h"
+
+#include <string.h>
+#include <sys/mman.h>
+#include <sys/stat.h>
+
+#ifndef MAP_DROPPABLE
+#define MAP_DROPPABLE 0x08
+#endif
+
+#define HUGE_PAGE_BYTES (2 * MIB)
+/* A fork copies one entry for a huge page and 512 for the same memory in small ones. */
+#define USE_HUGE_PAGES_FROM_BYTES (32 * MIB)
+#define HEAVY_FROM_BYTES (128 * KIB)
+
+struct stager {
+    struct holder *holder;
+    TABLE(struct region) used;
+    int root_fd;
+    uint32_t open_node;
+    int open_node_fd;
+};
+
+static void stager_done(struct stager *stager)
+{
+    free(stager->used.rows);
+    close_fd(&stager->root_fd);
+    close_fd(&stager->open_node_fd);
+}
+
+bool mapping_is_staged(const struct saved_mapping *mapping)
+{
+    return mapping->kind == MAPPING_ANONYMOUS || mapping->kind == MAPPING_PRIVATE_FILE;
+}
+
+static int read_own_mappings(struct stager *stager, struct error *err)
+{
+    struct holder *holder = stager->holder;
+    scoped_buffer struct buffer maps = {0};
+    int r = read_file_at(AT_FDCWD, "/proc/self/maps", MIB, &maps, err);
+    char *rest = maps.data;
+    for (char *text; r == 0 && (text = strsep(&rest, "\n"));) {
+        struct maps_line line;
+        if (!maps_parse_line(text, &line) || line.end > USER_ADDRESS_END)
+            continue;
+        struct region region = {line.start, line.end - line.start};
+        *table_add(stager->used) = region;
+        if (maps_is_vdso_part(line.name) && holder->vdso_parts < MAX_VDSO_PARTS)
+            holder->vdso[holder->vdso_parts++] = region;
+    }
+    return r;
+}
+
+static int compare_regions(const void *left, const void *right)
+{
+    const struct region *a = left, *b = right;
+    return (a->start > b->start) - (a->start < b->start);
+}
+
+/* The middle half of the widest gap that neither the holder nor any process uses, where nothing grows into
+ * it. */
+static struct region find_free_addresses(struct stager *stager)
+{
+    table_for_each (mapping, stager->holder->state.mappings)
+        *table_add(stager->used) = (struct region){mapping->start, mapping->size};
+    *table_add(stager->used) = (struct region){USER_ADDRESS_END, 0};
+    qsort(stager->used.rows, stager->used.count, sizeof *stager->used.rows, compare_regions);
+
+    struct region widest = {0};
+    uint64_t end = 0;
+    table_for_each (region, stager->used) {
+        if (region->start > end && region->start - end > widest.size)
+            widest = (struct region){end, region->start - end};
+        if (region->start + region->size > end)
+            end = region->start + region->size;
+    }
+    return (struct region){(widest.start + widest.size / 4) & ~(HUGE_PAGE_BYTES - 1), widest.size / 2};
+}
+
+static int open_path_node(struct stager *stager, const char *path, struct error *err)
+{
+    if (stager->root_fd < 0 && (stager->root_fd = jail_mount_snapshot(stager->holder, err)) < 0)
+        return stager->root_fd;
+    /* The holder is privileged, so it looks before it opens. */
+    scoped_fd int handle = open_in_root(stager->root_fd, path, O_PATH);
+    struct stat status;
+    if (handle < 0 || fstat(handle, &status) < 0)
+        return error_errno(err, "open mapped file %s", path);
+    if (!S_ISREG(status.st_mode))
+        return error_set(err, EINVAL, "mapped file %s is not a regular file", path);
+    int fd = reopen(handle, O_RDONLY);
+    return fd < 0 ? error_errno(err, "open mapped file %s", path) : fd;
+}
+
+static int open_nameless_node(struct stager *stager, const struct saved_node *node, struct error *err)
+{
+    scoped_fd int fd = memfd_create("deleted", MFD_CLOEXEC);
+    if (fd < 0)
+        return error_errno(err, "create a memfd");
+    int r = contents_fill_node(stager->holder, node, fd, err);
+    return r < 0 ? r : take_fd(&fd);
+}
+
+/* The descriptor is borrowed until the next call. A library's mappings come one after another. */
+static int open_node(struct stager *stager, uint32_t index, struct error *err)
+{
+    const struct state *state = &stager->holder->state;
+    const struct saved_node *node = table_at(state->nodes, index);
+    if (!node)
+        return error_set(err, EBADMSG, "a mapping has no file");
+    if (stager->open_node != index) {
+        close_fd(&stager->open_node_fd);
+        stager->open_node = index;
+        stager->open_node_fd = node->kind == NODE_PATH
+                                   ? open_path_node(stager, state_text(state, node->path), err)
+                                   : open_nameless_node(stager, node, err);
+    }
+    return stager->open_node_fd;
+}
+
+static uint64_t saved_bytes(const struct state *state, const struct saved_mapping *mapping)
+{
+    uint64_t total = 0;
+    range_for_each (extent, state->extents, mapping->extents)
+        total += extent->size;
+    return total;
+}
+
+static bool map_at(uint64_t address, const struct saved_mapping *mapping, int fd)
+{
+    int flags = MAP_FIXED_NOREPLACE | (fd < 0 ? MAP_ANONYMOUS : 0) |
+                (mapping->flags & MAPPING_DROPPABLE ? MAP_DROPPABLE : MAP_PRIVATE) |
+                (mapping->flags & MAPPING_GROWS_DOWN ? MAP_GROWSDOWN : 0) |
+                (mapping->flags & MAPPING_NO_RESERVE ? MAP_NORESERVE : 0);
+    int protection = mapping->extents.count ? PROT_READ | PROT_WRITE : (int)mapping->protection;
+    return mmap((void *)address, mapping->size, protection, flags, fd, (off_t)mapping->file_offset) !=
+           MAP_FAILED;
+}
+
+static int load_pages(const struct holder *holder, const struct saved_mapping *mapping, uint64_t address,
+                      struct error *err)
+{
+    uint64_t bytes = saved_bytes(&holder->state, mapping);
+    bool dense = bytes >= USE_HUGE_PAGES_FROM_BYTES && bytes >= mapping->size / 2;
+    bool huge = dense && madvise((void *)address, mapping->size, MADV_HUGEPAGE) == 0;
+
+    int r = contents_load_mapping(holder, mapping, address, err);
+    if (r < 0)
+        return r;
+    /* The pages stay huge, but those that a child adds are small, as the program expects. */
+    if (huge && !(mapping->flags & MAPPING_HUGE))
+        madvise((void *)address, mapping->size, MADV_NOHUGEPAGE);
+    if (mprotect((void *)address, mapping->size, (int)mapping->protection) < 0)
+        return error_errno(err, "protect the mapping at %#lx", mapping->start);
+    return 0;
+}
+
+static int stage_mapping(struct stager *stager, const struct saved_mapping *mapping,
+                         struct process_plan *plan, struct error *err)
+{
+    struct holder *holder = stager->holder;
+    int fd = -1;
+    if (mapping->kind == MAPPING_PRIVATE_FILE && (fd = open_node(stager, mapping->source, err)) < 0)
+        return fd;
+
+    uint64_t address = mapping->start;
+    if (!map_at(address, mapping, fd)) {
+        /* After a gap, so that it merges with nothing; a large one keeps its place within a huge page. */
+        address = plan->arena.start + plan->arena.size + PAGE_BYTES;
+        if (mapping->size >= HUGE_PAGE_BYTES)
+            address += (mapping->start - address) % HUGE_PAGE_BYTES;
+        plan->arena.size = address + mapping->size - plan->arena.start;
+        if (!map_at(address, mapping, fd))
+            return error_errno(err, "map %lu bytes for %#lx", mapping->size, mapping->start);
+    }
+    holder->staged_at[table_index(holder->state.mappings, mapping)] = address;
+
+    if (holder->births.list.count > 2 && saved_bytes(&holder->state, mapping) >= HEAVY_FROM_BYTES)
+        *table_add(holder->heavy) = (struct heavy_mapping){{address, mapping->size}, plan->birth};
+    return mapping->extents.count ? load_pages(holder, mapping, address, err) : 0;
+}
+
+int stage_memory(struct holder *holder, struct error *err)
+{
+    const struct state *state = &holder->state;
+    scoped(stager_done) struct stager stager = {
+        .holder = holder, .root_fd = -1, .open_node = NO_ROW, .open_node_fd = -1};
+    holder->staged_at = xcalloc(state->mappings.count, sizeof *holder->staged_at);
+    holder->plans = xcalloc(state->processes.count, sizeof *holder->plans);
+
+    int r = read_own_mappings(&stager, err);
+    if (r < 0)
+        return r;
+    struct region free_addresses = find_free_addresses(&stager);
+    uint64_t next = free_addresses.start;
+
+    table_for_each (birth, holder->births.list) {
+        const struct saved_process *process = table_at(state->processes, birth->process);
+        if (!process)
+            continue;
+        struct process_plan *plan = &holder->plans[birth->process];
+        *plan = (struct process_plan){.arena = {next, SCRIPT_MAX_BYTES},
+                                      .birth = table_index(holder->births.list, birth)};
+        range_for_each (mapping, state->mappings, process->mappings)
+            if (mapping_is_staged(mapping) && stage_mapping(&stager, mapping, plan, err) < 0)
+                return error_wrap(err, "process %d (%.15s)", process->pid, process->name);
+        next += plan->arena.size + PAGE_BYTES;
+    }
+    if (next - free_addresses.start > free_addresses.size)
+        return error_set(err, ENOMEM, "the processes' mappings do not fit into one address space");
+
+    /* Drops the page tables of what was read; the files stay mapped for each child's nameless nodes. */
+    for (uint32_t i = 0; i < state->memory_files.count; i++)
+        madvise((void *)holder->memory_files[i].start, holder->memory_files[i].size, MADV_DONTNEED);
+    return 0;
+}

@@ -1,0 +1,153 @@
+/* Forks the saved processes under their own PIDs and puts each into its session and group. */
+#include "engine/process/holder/holder.h"
+#include "engine/process/shared/processor.h"
+
+#include <limits.h>
+#include <linux/futex.h>
+#include <linux/sched.h>
+#include <signal.h>
+#include <sys/mman.h>
+#include <sys/prctl.h>
+#include <sys/resource.h>
+#include <sys/wait.h>
+
+static pid_t fork_with_pid(pid_t pid, int exit_signal)
+{
+    struct clone_args arguments = {
+        .exit_signal = (uint64_t)exit_signal, .set_tid = (uintptr_t)&pid, .set_tid_size = 1};
+    return (pid_t)syscall(SYS_clone3, &arguments, sizeof arguments);
+}
+
+static int await_child(pid_t pid, int options, struct error *err)
+{
+    siginfo_t info;
+    if (waitid(P_PID, (id_t)pid, &info, options | __WALL) < 0)
+        return error_errno(err, "wait for process %d", pid);
+    return 0;
+}
+
+/* Lets the next fork copy the page tables of the births in [first, end) only. */
+static void pass_on_memory(const struct holder *holder, uint32_t first, uint32_t end)
+{
+    table_for_each (mapping, holder->heavy)
+        madvise((void *)mapping->staged.start, mapping->staged.size,
+                mapping->birth >= first && mapping->birth < end ? MADV_DOFORK : MADV_DONTFORK);
+}
+
+static void meet_the_others(const struct holder *holder)
+{
+    unsigned left = atomic_fetch_sub(holder->still_to_meet, 1) - 1;
+    if (!left)
+        syscall(SYS_futex, holder->still_to_meet, FUTEX_WAKE, INT_MAX, NULL, NULL, 0);
+    for (; left; left = atomic_load(holder->still_to_meet))
+        syscall(SYS_futex, holder->still_to_meet, FUTEX_WAIT, left, NULL, NULL, 0);
+}
+
+static int found_group(const struct saved_process *process, struct error *err)
+{
+    if (process->group == process->pid)
+        return setpgid(0, 0) < 0 ? error_errno(err, "start its process group") : 0;
+
+    /* The group's leader is gone, so a stand-in lends its PID. */
+    pid_t stand_in = fork_with_pid(process->group, 0);
+    if (stand_in == 0)
+        _exit(setpgid(0, 0));
+    if (stand_in < 0 || await_child(stand_in, WEXITED | WNOWAIT, err) < 0 || setpgid(0, stand_in) < 0)
+        return error_errno(err, "start process group %d", process->group);
+    return await_child(stand_in, WEXITED, err);
+}
+
+static int enter_group(const struct holder *holder, const struct birth *birth,
+                       const struct saved_process *process, struct error *err)
+{
+    int r = birth->founds_group ? found_group(process, err) : 0;
+    if (r < 0 || !holder->processes_must_meet)
+        return r;
+    meet_the_others(holder);
+    if (process->group != process->session && setpgid(0, process->group) < 0)
+        return error_errno(err, "join process group %d", process->group);
+    return 0;
+}
+
+static _Noreturn void die_again(const struct saved_process *process)
+{
+    prctl(PR_SET_NAME, process->name);
+    if (WIFSIGNALED(process->wait_status)) {
+        uint64_t signal_bit = (uint64_t)1 << (WTERMSIG(process->wait_status) - 1) % SIGNAL_COUNT;
+        prctl(PR_SET_DUMPABLE, 0);
+        kill(process->pid, WTERMSIG(process->wait_status));
+        syscall(SYS_rt_sigprocmask, SIG_UNBLOCK, &signal_bit, NULL, sizeof signal_bit);
+    }
+    _exit(WEXITSTATUS(process->wait_status));
+}
+
+/* Lets dead children finish dying, then forgets the signals that rebuilding the tree caused. */
+static int settle_children(const struct holder *holder, const struct saved_process *process,
+                           struct error *err)
+{
+    bool signalled = false;
+    table_for_each (child, holder->state.processes) {
+        if (child->parent_pid != process->pid || child->state != PROCESS_ZOMBIE)
+            continue;
+        int r = await_child(child->pid, WEXITED | WNOWAIT, err);
+        if (r < 0)
+            return r;
+        signalled = true;
+    }
+    uint64_t all = UINT64_MAX;
+    while (signalled && syscall(SYS_rt_sigtimedwait, &all, NULL, &(struct timespec){0}, sizeof all) > 0)
+        continue;
+    return 0;
+}
+
+static _Noreturn void live(const struct holder *holder, uint32_t index)
+{
+    const struct birth *birth = &holder->births.list.rows[index];
+    const struct saved_process *process = table_at(holder->state.processes, birth->process);
+    struct error err;
+    if (tree_fork_children(holder, index, &err) < 0)
+        report_failure(holder, &err);
+    if (!process)
+        _exit(0);
+
+    if (enter_group(holder, birth, process, &err) < 0 || settle_children(holder, process, &err) < 0) {
+        error_prefix(&err, "process %d (%.15s)", process->pid, process->name);
+        report_failure(holder, &err);
+    }
+    if (process->state == PROCESS_ZOMBIE)
+        die_again(process);
+    if (birth->end > index + 1)
+        pass_on_memory(holder, index, index + 1);
+    const struct process_plan *plan = &holder->plans[birth->process];
+    processor_run_script(plan->arena.start, plan->first_step, holder->report_fd);
+}
+
+static int fork_some_children(const struct holder *holder, uint32_t parent, bool early, struct error *err)
+{
+    const struct birth *births = holder->births.list.rows;
+    for (uint32_t i = parent + 1; i < births[parent].end; i = births[i].end) {
+        if (births[i].early != early)
+            continue;
+        const struct saved_process *process = table_at(holder->state.processes, births[i].process);
+        pass_on_memory(holder, i, births[i].end);
+        pid_t pid = fork_with_pid(births[i].pid, process ? process->exit_signal : 0);
+        if (pid == 0)
+            live(holder, i);
+        if (pid < 0)
+            return error_errno(err, "create process %d", births[i].pid);
+        int r = process ? 0 : await_child(pid, WEXITED, err);
+        if (r < 0)
+            return r;
+    }
+    return 0;
+}
+
+int tree_fork_children(const struct holder *holder, uint32_t birth, struct error *err)
+{
+    int r = fork_some_children(holder, birth, true, err);
+    if (r < 0)
+        return r;
+    if (holder->births.list.rows[birth].leads_session && setsid() < 0)
+        return error_errno(err, "start session %d", holder->births.list.rows[birth].pid);
+    return fork_some_children(holder, birth, false, err);
+}

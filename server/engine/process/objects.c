@@ -1,0 +1,189 @@
+/* Layers and memory files: their reference counts, checksums and durability. */
+#include "coppice/fs.h"
+#include "coppice/log.h"
+#include "coppice/memory.h"
+#include "engine/process/process_engine.h"
+
+#include <fcntl.h>
+#include <search.h>
+#include <stdio.h>
+#include <string.h>
+#include <sys/stat.h>
+#include <zlib.h>
+
+/* Past this many files, one sync of the whole file system is quicker than one for each. */
+#define MAX_SEPARATE_SYNCS 64
+
+struct object {
+    char name[OBJECT_NAME_SIZE]; /* first, so that a name serves as the key */
+    unsigned references;
+    bool durable; /* and the checksum is known to be true */
+    uint32_t checksum;
+};
+
+static int compare_names(const void *left, const void *right)
+{
+    return strncmp(left, right, OBJECT_NAME_SIZE - 1);
+}
+
+static struct object *find(struct engine *engine, const char *name)
+{
+    struct object **slot = tfind(name, &engine->objects, compare_names);
+    return slot ? *slot : NULL;
+}
+
+void object_make_name(char name[OBJECT_NAME_SIZE], const char *suffix)
+{
+    snprintf(name, OBJECT_NAME_SIZE, "%08x%08x.%s", arc4random(), arc4random(), suffix);
+}
+
+void object_ref(struct engine *engine, const char *name)
+{
+    pthread_mutex_lock(&engine->objects_lock);
+    struct object *object = find(engine, name);
+    if (!object) {
+        object = xcalloc(1, sizeof *object);
+        snprintf(object->name, sizeof object->name, "%s", name);
+        if (!tsearch(object, &engine->objects, compare_names))
+            abort();
+    }
+    object->references++;
+    pthread_mutex_unlock(&engine->objects_lock);
+}
+
+void object_unref(struct engine *engine, const char *name)
+{
+    pthread_mutex_lock(&engine->objects_lock);
+    struct object *object = find(engine, name);
+    bool last = object && --object->references == 0;
+    if (last)
+        tdelete(name, &engine->objects, compare_names);
+    pthread_mutex_unlock(&engine->objects_lock);
+    if (!last)
+        return;
+
+    struct error err;
+    bool is_plain_name = name[0] != '.' && !strchr(name, '/');
+    if (is_plain_name && remove_tree_at(engine->objects_fd, name, &err) < 0)
+        log_error("%s", err.message);
+    free(object);
+}
+
+int objects_remove_unused(struct engine *engine, struct error *err)
+{
+    scoped_dir DIR *dir = open_dir_at(engine->objects_fd, ".");
+    if (!dir)
+        return error_errno(err, "list the stored objects");
+    for (struct dirent *entry; (entry = next_entry(dir));) {
+        int r = find(engine, entry->d_name) ? 0 : remove_tree_at(engine->objects_fd, entry->d_name, err);
+        if (r < 0)
+            return r;
+    }
+    return 0;
+}
+
+void objects_forget(struct engine *engine)
+{
+    tdestroy(engine->objects, free);
+    engine->objects = NULL;
+}
+
+struct walk {
+    bool sync;
+    size_t files;
+    char *chunk;
+};
+
+#define CHUNK_BYTES (256 * KIB)
+
+/* Pages of zeros count for nothing, so a copy that fills or punches holes has the same checksum. */
+static int add_contents(struct walk *walk, int fd, uint32_t *checksum)
+{
+    static const char zeros[PAGE_BYTES];
+    for (off_t offset = 0;; offset += (off_t)CHUNK_BYTES) {
+        if ((offset = lseek(fd, offset, SEEK_DATA)) < 0)
+            return errno == ENXIO ? 0 : -1;
+        offset -= offset % (off_t)PAGE_BYTES;
+        ssize_t size = pread(fd, walk->chunk, CHUNK_BYTES, offset);
+        if (size < 0)
+            return -1;
+        for (size_t at = 0; at < (size_t)size; at += PAGE_BYTES) {
+            size_t length = (size_t)size - at < PAGE_BYTES ? (size_t)size - at : PAGE_BYTES;
+            if (memcmp(walk->chunk + at, zeros, length) != 0)
+                *checksum += (uint32_t)crc32_z((uint32_t)(((size_t)offset + at) / PAGE_BYTES),
+                                               (const Bytef *)walk->chunk + at, length);
+        }
+    }
+}
+
+/* Covers names, kinds, sizes and contents. Entries are summed, since their order is the file system's. */
+static int checksum_entry(struct walk *walk, int dir_fd, const char *name, uint32_t *ret_checksum)
+{
+    struct stat status;
+    if (fstatat(dir_fd, name, &status, AT_SYMLINK_NOFOLLOW) < 0)
+        return -1;
+    uint32_t sum = status.st_mode & S_IFMT;
+    bool sync = walk->sync && ++walk->files <= MAX_SEPARATE_SYNCS;
+
+    if (S_ISREG(status.st_mode)) {
+        scoped_fd int fd = openat(dir_fd, name, O_RDONLY | O_NOFOLLOW | O_NOATIME | O_CLOEXEC);
+        sum += (uint32_t)status.st_size;
+        if (fd < 0 || (sync && sync_file_range(fd, 0, 0, SYNC_FILE_RANGE_WRITE) < 0) ||
+            add_contents(walk, fd, &sum) < 0 || (sync && fsync(fd) < 0))
+            return -1;
+    } else if (S_ISDIR(status.st_mode)) {
+        scoped_dir DIR *dir = open_dir_at(dir_fd, name);
+        if (!dir)
+            return -1;
+        for (struct dirent *entry; (entry = next_entry(dir));) {
+            uint32_t entry_sum;
+            if (checksum_entry(walk, dirfd(dir), entry->d_name, &entry_sum) < 0)
+                return -1;
+            sum += entry_sum;
+        }
+        if (errno || (sync && fsync(dirfd(dir)) < 0))
+            return -1;
+    }
+    *ret_checksum = (uint32_t)crc32_z(sum, (const Bytef *)name, strlen(name));
+    return 0;
+}
+
+/* Reads an object once in a run of the server, unless it turns out to be damaged. */
+static int examine(struct engine *engine, const char *name, const uint32_t *expected, uint32_t *ret_checksum,
+                   struct error *err)
+{
+    pthread_mutex_lock(&engine->objects_lock);
+    struct object *object = find(engine, name);
+    struct object known = object ? *object : (struct object){0};
+    pthread_mutex_unlock(&engine->objects_lock);
+
+    if (!known.durable) {
+        scoped_free char *chunk = xcalloc(1, CHUNK_BYTES);
+        struct walk walk = {.sync = !expected, .chunk = chunk};
+        if (checksum_entry(&walk, engine->objects_fd, name, &known.checksum) < 0 ||
+            (walk.files > MAX_SEPARATE_SYNCS && syncfs(engine->objects_fd) < 0))
+            return error_errno(err, "%s %s", expected ? "read" : "store", name);
+    }
+    if (expected && *expected != known.checksum)
+        return error_set(err, EBADMSG, "%s is truncated or damaged: the checksum is wrong", name);
+
+    pthread_mutex_lock(&engine->objects_lock);
+    if (object) {
+        object->durable = true;
+        object->checksum = known.checksum;
+    }
+    pthread_mutex_unlock(&engine->objects_lock);
+    *ret_checksum = known.checksum;
+    return 0;
+}
+
+int object_sync(struct engine *engine, const char *name, uint32_t *ret_checksum, struct error *err)
+{
+    return examine(engine, name, NULL, ret_checksum, err);
+}
+
+int object_verify(struct engine *engine, const char *name, uint32_t checksum, struct error *err)
+{
+    uint32_t found;
+    return examine(engine, name, &checksum, &found, err);
+}

@@ -1,0 +1,99 @@
+/* Root runs the engine as it is. An ordinary user becomes root of a user namespace in which 0 is that user
+ * and the next 65,536 IDs are its subordinate ones; from there on the engine works the same way. */
+#include "coppice/fs.h"
+#include "coppice/memory.h"
+#include "engine/process/process_engine.h"
+
+#include <fcntl.h>
+#include <pwd.h>
+#include <sched.h>
+#include <stdio.h>
+#include <string.h>
+#include <sys/wait.h>
+
+/* Far above the ranges that useradd gives out, and inside the one that systemd leaves to containers. */
+#define ROOT_FIRST_ID 0x3c0f0000
+
+static uid_t first_id = ROOT_FIRST_ID;
+
+uid_t engine_first_id(void)
+{
+    return first_id;
+}
+
+static int find_range(const char *path, const char *user, unsigned long *ret_start, struct error *err)
+{
+    scoped_buffer struct buffer text = {0};
+    scoped_free char *uid = xasprintf("%u", getuid());
+    char *rest = read_file_at(AT_FDCWD, path, 16 * MIB, &text, err) == 0 ? text.data : NULL;
+    for (char *line; (line = strsep(&rest, "\n"));) {
+        const char *owner = strsep(&line, ":"), *start = strsep(&line, ":");
+        if (line && (!strcmp(owner, user) || !strcmp(owner, uid)) &&
+            strtoul(line, NULL, 10) >= SANDBOX_ID_COUNT) {
+            *ret_start = strtoul(start, NULL, 10);
+            return 0;
+        }
+    }
+    return error_set(err, EPERM,
+                     "%s gives %s no range of 65536 IDs; run the server as root, or add one with: "
+                     "sudo usermod --add-subuids 100000-165535 --add-subgids 100000-165535 %s",
+                     path, user, user);
+}
+
+/* Runs newuidmap or newgidmap on this process, from outside, once it reads a byte from the pipe. */
+static pid_t start_mapper(const char *program, unsigned own_id, unsigned long range_start, const int go[2])
+{
+    scoped_free char *pid = xasprintf("%d", getpid()), *own = xasprintf("%u", own_id);
+    scoped_free char *start = xasprintf("%lu", range_start);
+    pid_t mapper = fork();
+    if (mapper == 0) {
+        char byte;
+        close(go[1]);
+        if (read(go[0], &byte, 1) == 1)
+            execlp(program, program, pid, "0", own, "1", "1", start, "65536", NULL);
+        _exit(127);
+    }
+    return mapper;
+}
+
+static bool succeeded(pid_t pid)
+{
+    int status;
+    return pid > 0 && waitpid(pid, &status, 0) == pid && status == 0;
+}
+
+static int enter_user_namespace(struct error *err)
+{
+    const struct passwd *entry = getpwuid(getuid());
+    scoped_free char *user = entry ? xstrdup(entry->pw_name) : xasprintf("%u", getuid());
+    unsigned long uids, gids;
+    int r, go[2];
+    if ((r = find_range("/etc/subuid", user, &uids, err)) < 0 ||
+        (r = find_range("/etc/subgid", user, &gids, err)) < 0)
+        return r;
+    if (pipe2(go, O_CLOEXEC) < 0)
+        return error_errno(err, "create a pipe");
+
+    pid_t uid_mapper = start_mapper("newuidmap", getuid(), uids, go);
+    pid_t gid_mapper = start_mapper("newgidmap", getgid(), gids, go);
+    if (unshare(CLONE_NEWUSER | CLONE_NEWNS) < 0 || write_all(go[1], "ug", 2) < 0)
+        r = error_errno(err,
+                        "this host does not let ordinary users create user namespaces; run the server as "
+                        "root, or see the settings user.max_user_namespaces, "
+                        "kernel.unprivileged_userns_clone and kernel.apparmor_restrict_unprivileged_userns");
+    close(go[0]);
+    close(go[1]);
+    bool uids_mapped = succeeded(uid_mapper), gids_mapped = succeeded(gid_mapper);
+    if (r == 0 && !(uids_mapped && gids_mapped))
+        return error_set(err, EPERM,
+                         "newuidmap or newgidmap failed or is missing; install the uidmap package");
+    return r;
+}
+
+int engine_enter(struct error *err)
+{
+    if (geteuid() == 0)
+        return 0;
+    first_id = ROOTLESS_FIRST_ID;
+    return enter_user_namespace(err);
+}

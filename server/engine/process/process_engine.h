@@ -1,0 +1,101 @@
+/* The process engine's own view of its objects. On disk, under DATA/engine:
+ *
+ *   objects/NAME.layer/     an immutable copy of a sandbox's upper folder
+ *   objects/NAME.memory     immutable pages
+ *   snapshots/ID/           only for durable snapshots: `state`, and `uses`, which lists its objects
+ *   sandboxes/ID/           a running sandbox's upper and work folders
+ *
+ * A sandbox refers to snapshots and a snapshot to objects; whatever loses its last reference is removed. */
+#pragma once
+
+#include "coppice/engine.h"
+#include "engine/process/shared/holder_protocol.h"
+#include "engine/process/shared/state.h"
+
+#include <pthread.h>
+#include <stdatomic.h>
+
+struct engine {
+    char *dir;
+    int objects_fd, snapshots_fd, sandboxes_fd;
+    int agent_program_fd, holder_program_fd, filter_fd;
+    unsigned lanes;
+    atomic_uint sandbox_serial;
+
+    pthread_mutex_t objects_lock;
+    void *objects; /* a tsearch tree */
+};
+
+struct engine_snapshot {
+    struct engine *engine;
+    char id[ENGINE_MAX_ID_LENGTH + 1];
+    atomic_uint references;
+    struct state state;
+
+    pthread_mutex_t holder_lock;
+    int holder_fd; /* -1 while cold */
+    pid_t lanes[HOLDER_MAX_LANES + 1];
+};
+
+struct engine_sandbox {
+    struct engine *engine;
+    char id[ENGINE_MAX_ID_LENGTH + 1];
+    pid_t pid;
+    struct engine_snapshot *origin; /* whose layers lie under its overlay */
+    struct engine_snapshot *latest; /* the origin or its own last capture: where unchanged pages are found */
+    TABLE(uint64_t) joined_links;   /* see hard_links.c */
+};
+
+static inline bool engine_is_rootless(void)
+{
+    return engine_first_id() == ROOTLESS_FIRST_ID;
+}
+
+/* engine.c */
+int id_check(const char *id, struct error *err);
+
+/* host_check.c */
+int host_check(const struct engine *engine, struct error *err);
+
+/* programs.c: each returns a sealed memfd. */
+int program_open_agent(struct error *err);
+int program_open_holder(struct error *err);
+
+/* filter.c: returns a memfd with the compiled filter. */
+int filter_compile(struct error *err);
+
+/* objects.c */
+#define OBJECT_NAME_SIZE 32
+void object_make_name(char name[OBJECT_NAME_SIZE], const char *suffix);
+void object_ref(struct engine *engine, const char *name);
+void object_unref(struct engine *engine, const char *name);
+/* Makes an object durable and returns its checksum. */
+int object_sync(struct engine *engine, const char *name, uint32_t *ret_checksum, struct error *err);
+int object_verify(struct engine *engine, const char *name, uint32_t checksum, struct error *err);
+int objects_remove_unused(struct engine *engine, struct error *err);
+/* Forgets every object and leaves them on disk. */
+void objects_forget(struct engine *engine);
+
+/* snapshot.c */
+/* Takes over *state, and adds a reference to each of its objects. */
+struct engine_snapshot *snapshot_from_state(struct engine *engine, const char *id, struct state *state);
+struct engine_snapshot *snapshot_ref(struct engine_snapshot *snapshot);
+void snapshot_unref(struct engine_snapshot *snapshot);
+int image_read_id(const char *image_dir, struct buffer *id, struct error *err);
+/* The snapshot of a sandbox that has only its agent. */
+int snapshot_of_image(struct engine *engine, const char *image_dir, struct engine_snapshot **ret,
+                      struct error *err);
+
+/* snapshot_store.c */
+/* Adds the references that durable snapshots hold, and removes half-written ones. */
+int snapshots_scan(struct engine *engine, struct error *err);
+
+/* warm.c */
+/* Has the snapshot's holder start a sandbox. *ret_pid is set whenever there is a process to reap. */
+int holder_start_child(struct engine_snapshot *snapshot, const char *id, int channel_fd, pid_t *ret_pid,
+                       struct error *err);
+
+/* vdso.c: about this kernel's vDSO, which every process shares. */
+uint32_t vdso_checksum(void);
+/* The offset of some bytes in it, or -1. */
+ssize_t vdso_find(const void *bytes, size_t size);

@@ -1,0 +1,77 @@
+/* A sandbox's start and end. */
+#include "coppice/fs.h"
+#include "coppice/log.h"
+#include "coppice/memory.h"
+#include "engine/process/process_engine.h"
+
+#include <signal.h>
+#include <stdio.h>
+#include <sys/socket.h>
+#include <sys/wait.h>
+
+int engine_restore(struct engine_snapshot *snapshot, const char *id, struct engine_sandbox **ret,
+                   int *ret_channel_fd, struct error *err)
+{
+    int ends[2];
+    int r = id_check(id, err);
+    if (r < 0)
+        return r;
+    if (socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends) < 0)
+        return error_errno(err, "create the agent's channel");
+    scoped_fd int channel_fd = ends[0], agent_fd = ends[1];
+
+    struct engine_sandbox *sandbox = xcalloc(1, sizeof *sandbox);
+    sandbox->engine = snapshot->engine;
+    sandbox->origin = snapshot_ref(snapshot);
+    sandbox->latest = snapshot_ref(snapshot);
+    snprintf(sandbox->id, sizeof sandbox->id, "%s", id);
+
+    r = holder_start_child(snapshot, id, agent_fd, &sandbox->pid, err);
+    if (r < 0) {
+        engine_sandbox_destroy(sandbox);
+        return r;
+    }
+    *ret = sandbox;
+    *ret_channel_fd = take_fd(&channel_fd);
+    return 0;
+}
+
+int engine_boot(struct engine *engine, const char *image_dir, const char *id, struct engine_sandbox **ret,
+                int *ret_channel_fd, struct error *err)
+{
+    struct engine_snapshot *empty;
+    int r = snapshot_of_image(engine, image_dir, &empty, err);
+    if (r < 0)
+        return r;
+    r = engine_restore(empty, id, ret, ret_channel_fd, err);
+    engine_snapshot_close(empty);
+    return r;
+}
+
+pid_t engine_sandbox_pid(const struct engine_sandbox *sandbox)
+{
+    return sandbox->pid;
+}
+
+/* PID 1 is the server's child, so its number cannot be reused before engine_sandbox_destroy reaps it. That
+ * saves a descriptor for each sandbox. The kernel ends the rest of the namespace with it. */
+void engine_sandbox_kill(struct engine_sandbox *sandbox)
+{
+    if (sandbox->pid > 0)
+        kill(sandbox->pid, SIGKILL);
+}
+
+void engine_sandbox_destroy(struct engine_sandbox *sandbox)
+{
+    engine_sandbox_kill(sandbox);
+    if (sandbox->pid > 0)
+        TEMP_FAILURE_RETRY(waitpid(sandbox->pid, NULL, 0));
+
+    struct error err;
+    if (remove_tree_at(sandbox->engine->sandboxes_fd, sandbox->id, &err) < 0)
+        log_error("%s", err.message);
+    snapshot_unref(sandbox->origin);
+    snapshot_unref(sandbox->latest);
+    free(sandbox->joined_links.rows);
+    free(sandbox);
+}

@@ -1,0 +1,160 @@
+#include "engine/process/shared/births.h"
+
+#define ANY_SESSION 0
+#define MAX_TREE_DEPTH 256
+
+struct planner {
+    const struct state *state;
+    struct births births;
+    int32_t last_spare_pid;
+    struct error *err;
+};
+
+/* Looking only at later rows keeps a damaged table from making a loop. */
+#define children_for_each(child, state, parent) \
+    range_for_each (child, (state)->processes, \
+                    table_since((state)->processes, table_index((state)->processes, parent) + 1)) \
+        if (child->parent_pid == (parent)->pid)
+
+/* The session that a process must be born into, for its own sake or for that of an early child. */
+static int32_t needed_session(const struct state *state, const struct saved_process *process)
+{
+    if (process->session != process->pid)
+        return process->session;
+    children_for_each (child, state, process) {
+        int32_t needed = needed_session(state, child);
+        if (needed != ANY_SESSION && needed != process->session)
+            return needed;
+    }
+    return ANY_SESSION;
+}
+
+static bool pid_is_taken(const struct state *state, int32_t pid)
+{
+    table_for_each (process, state->processes)
+        if (process->pid == pid || process->group == pid || process->session == pid)
+            return true;
+    table_for_each (thread, state->threads)
+        if (thread->tid == pid)
+            return true;
+    return false;
+}
+
+static int refuse(struct planner *planner, const struct saved_process *process, const char *reason)
+{
+    return error_set(planner->err, ENOTSUP, "process %d (%.15s): %s", process->pid, process->name, reason);
+}
+
+static int plan_process(struct planner *planner, const struct saved_process *process, bool early,
+                        unsigned depth);
+
+static int plan_orphans(struct planner *planner, int32_t session, bool leader_lives, unsigned depth)
+{
+    const struct state *state = planner->state;
+    uint32_t stand_in = NO_ROW;
+    children_for_each (orphan, state, state->processes.rows) {
+        if (needed_session(state, orphan) != session)
+            continue;
+        if (stand_in == NO_ROW) {
+            while (leader_lives && pid_is_taken(state, ++planner->last_spare_pid))
+                continue;
+            stand_in = planner->births.list.count;
+            *table_add(planner->births.list) = (struct birth){
+                .pid = leader_lives ? planner->last_spare_pid : session,
+                .process = NO_ROW,
+                .leads_session = !leader_lives,
+            };
+        }
+        int r = plan_process(planner, orphan, false, depth + 2);
+        if (r < 0)
+            return r;
+        planner->births.list.rows[stand_in].end = planner->births.list.count;
+    }
+    return 0;
+}
+
+static bool is_planned(const struct planner *planner, int32_t pid)
+{
+    table_for_each (birth, planner->births.list)
+        if (birth->pid == pid)
+            return true;
+    return false;
+}
+
+static int plan_child(struct planner *planner, const struct saved_process *parent,
+                      const struct saved_process *child, unsigned depth)
+{
+    int32_t needed = needed_session(planner->state, child);
+    if (needed == ANY_SESSION || needed == parent->session)
+        return plan_process(planner, child, false, depth + 1);
+    if (parent->pid == 1) {
+        /* A leader that lives plans its session's orphans itself. */
+        bool done_elsewhere = state_find_process(planner->state, needed) || is_planned(planner, needed);
+        return done_elsewhere ? 0 : plan_orphans(planner, needed, false, depth);
+    }
+    if (needed == needed_session(planner->state, parent))
+        return plan_process(planner, child, true, depth + 1);
+    return refuse(planner, child, "it was adopted from another session by a subreaper");
+}
+
+/* A group whose leader is gone is founded by its first member. */
+static const struct saved_process *group_founder(const struct state *state, int32_t group)
+{
+    const struct saved_process *leader = state_find_process(state, group);
+    table_for_each (member, state->processes)
+        if (!leader && member->group == group)
+            return member;
+    return leader;
+}
+
+static int plan_process(struct planner *planner, const struct saved_process *process, bool early,
+                        unsigned depth)
+{
+    const struct state *state = planner->state;
+    if (depth > MAX_TREE_DEPTH)
+        return refuse(planner, process, "the process tree is more than 256 deep");
+    const struct saved_process *founder =
+        process->group == process->session ? NULL : group_founder(state, process->group);
+    if (founder && founder->group != process->group)
+        return refuse(planner, process, "the leader of its process group has moved to another group");
+
+    uint32_t index = planner->births.list.count;
+    *table_add(planner->births.list) = (struct birth){
+        .pid = process->pid,
+        .process = table_index(state->processes, process),
+        .early = early,
+        .leads_session = process->session == process->pid,
+        .founds_group = founder == process,
+    };
+
+    children_for_each (child, state, process) {
+        int r = plan_child(planner, process, child, depth);
+        if (r < 0)
+            return r;
+    }
+    int r = process->pid != 1 && process->session == process->pid
+                ? plan_orphans(planner, process->session, true, depth)
+                : 0;
+    planner->births.list.rows[index].end = planner->births.list.count;
+    return r;
+}
+
+int births_plan(const struct state *state, struct births *ret, struct error *err)
+{
+    struct planner planner = {.state = state, .last_spare_pid = 1, .err = err};
+    int r = plan_process(&planner, state->processes.rows, false, 0);
+    table_for_each (process, state->processes)
+        if (r == 0 && !is_planned(&planner, process->pid))
+            r = refuse(&planner, process, "no order of forks gives it both its parent and its session");
+    if (r < 0)
+        births_free(&planner.births);
+    else
+        *ret = planner.births;
+    return r;
+}
+
+void births_free(struct births *births)
+{
+    free(births->list.rows);
+    *births = (struct births){0};
+}

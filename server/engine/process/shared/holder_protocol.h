@@ -1,0 +1,45 @@
+/* How the server starts a holder and asks it for children. Both ends are one build, so this has no version.
+ *
+ *   coppice-holder ENGINE_DIR FIRST_ID LANES
+ */
+#pragma once
+
+#include "coppice/engine.h"
+
+#include <stddef.h>
+#include <sys/types.h>
+
+/* The user and group IDs of a sandbox. */
+#define SANDBOX_ID_COUNT 65536
+/* The ID at which they start when an ordinary user runs the server, who is 0 in its own namespace. */
+#define ROOTLESS_FIRST_ID 1
+
+/* The descriptors that a holder starts with. */
+enum {
+    HOLDER_REQUESTS_FD = 3, /* SOCK_SEQPACKET; the holder sends one holder_reply on it when it is ready */
+    HOLDER_STATE_FD,
+    HOLDER_AGENT_FD,
+    HOLDER_FILTER_FD,
+    HOLDER_PROGRAM_FD,
+    HOLDER_FD_END,
+};
+
+/* Comes with two descriptors: where to reply, and the agent's end of its channel. */
+struct holder_request {
+    char sandbox_id[ENGINE_MAX_ID_LENGTH + 1];
+    unsigned serial; /* counts the sandboxes of this server */
+};
+
+#define HOLDER_MAX_LANES 8
+
+/* Every process named here is a child of the server, which must reap it. */
+struct holder_reply {
+    pid_t pids[HOLDER_MAX_LANES]; /* the sandbox's PID 1, even after a failure; or the holder's other lanes */
+    struct error error;           /* its code is 0 on success */
+};
+
+#define MESSAGE_MAX_FDS 2
+
+/* These return like sendmsg and recvmsg. Descriptors that did not arrive are -1. */
+ssize_t message_send(int socket, const void *bytes, size_t size, const int *fds, size_t fd_count);
+ssize_t message_receive(int socket, void *bytes, size_t size, int fds[MESSAGE_MAX_FDS]);

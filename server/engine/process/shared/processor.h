@@ -1,0 +1,19 @@
+/* What the server and the holder both need to know about the processor. */
+#pragma once
+
+#include <stddef.h>
+#include <stdint.h>
+
+/* The end of the addresses that a process gets without asking for more. */
+#define USER_ADDRESS_END ((uint64_t)0x7ffffffff000)
+/* The C library defines O_LARGEFILE as 0, but F_GETFL reports it. */
+#define KERNEL_O_LARGEFILE 0100000
+
+/* Position-independent code that runs a script. */
+const void *processor_script_interpreter(size_t *ret_size);
+
+/* Leaves C for good. A step that fails is reported on report_fd. */
+_Noreturn void processor_run_script(uint64_t interpreter, uint64_t steps, int report_fd);
+
+/* A bit for each instruction-set extension that a running program may have chosen to rely on. */
+uint64_t processor_features(void);

@@ -1,0 +1,270 @@
+/* Everything that a snapshot knows about a sandbox, except the contents of its pages and files.
+ *
+ * These records are the stored format. A later release may append a field to a record, where zero must mean
+ * what older snapshots meant, or add a table; it raises STATE_VERSION when it does. Nothing is reordered or
+ * reused. PIDs and user IDs are the ones seen inside the sandbox. */
+#pragma once
+
+#include "coppice/buffer.h"
+#include "coppice/error.h"
+#include "engine/process/shared/table.h"
+
+#include <stdbool.h>
+
+#define STATE_VERSION 1
+#define STATE_MAX_BYTES (512 * MIB)
+
+#define PAGE_BYTES ((uint64_t)4096)
+#define SIGNAL_COUNT 64
+#define LIMIT_COUNT 16
+#define NO_ROW UINT32_MAX
+
+/* The name of the mapping that a restore leaves in each process; a capture leaves it out. */
+#define RESTORER_NAME "coppice-restorer"
+
+struct region {
+    uint64_t start, size;
+};
+
+struct saved_owner {
+    uint32_t uid, gid, mode;
+};
+
+/* The only row of its table. */
+struct saved_sandbox {
+    struct span image_dir, image_id, agent_table;
+    struct saved_owner root_folder;
+    int32_t last_pid;
+    uint64_t processor_features;
+    uint32_t vdso_checksum;
+    uint32_t rootless; /* the two modes mark up their layers differently */
+    int64_t monotonic_ns, boottime_ns;
+};
+
+/* A layer (topmost first) or a memory file, by its name among the engine's objects. */
+struct saved_object {
+    struct span name;
+};
+
+/* A run of pages. Pages in no extent are zero, or as the mapped file has them. */
+struct saved_extent {
+    uint64_t position; /* an address in a mapping, an offset in a node */
+    uint64_t size;
+    uint64_t stored_at;
+    uint32_t memory_file, unused;
+};
+
+enum node_kind {
+    NODE_PATH,    /* has a name in the sandbox's files */
+    NODE_DELETED, /* lost its name; the contents are in extents */
+    NODE_MEMFD,   /* likewise; also stands in for shared anonymous memory */
+    NODE_DELETED_FOLDER,
+};
+
+/* A file that is open or mapped. */
+struct saved_node {
+    uint32_t kind;
+    uint32_t copy_up; /* a shared mapping must see later writes, so the child needs its own copy first */
+    struct span path;
+    struct saved_owner owner;
+    uint32_t seals;
+    uint64_t size;
+    struct range extents;
+};
+
+enum mapping_kind {
+    MAPPING_ANONYMOUS,
+    MAPPING_PRIVATE_FILE, /* source is a node */
+    MAPPING_SHARED_FILE,  /* source is a file */
+    MAPPING_KERNEL,       /* the vDSO and its data, in the kernel's order */
+    MAPPING_SYSTEM_V,     /* source is a segment's ID */
+};
+
+enum mapping_flag {
+    MAPPING_GROWS_DOWN = 1 << 0,
+    MAPPING_NO_RESERVE = 1 << 1,
+    MAPPING_DONT_FORK = 1 << 2,
+    MAPPING_WIPE_ON_FORK = 1 << 3,
+    MAPPING_DROPPABLE = 1 << 4,
+    MAPPING_DONT_DUMP = 1 << 5,
+    MAPPING_HUGE = 1 << 6,
+    MAPPING_NOT_HUGE = 1 << 7,
+    MAPPING_LOCKED = 1 << 8,
+    MAPPING_MAY_WRITE = 1 << 9,
+};
+
+struct saved_mapping {
+    uint64_t start, size, file_offset;
+    uint32_t kind, flags, protection, source;
+    struct range extents;
+};
+
+enum file_kind {
+    FILE_NODE,
+    FILE_PIPE,
+    FILE_SOCKET,
+    FILE_EVENTFD,
+    FILE_TIMERFD,
+    FILE_SIGNALFD,
+    FILE_EPOLL,
+    FILE_INOTIFY,
+    FILE_PIDFD,
+    FILE_PROC,
+    FILE_TERMINAL_MASTER,
+    FILE_TERMINAL,
+};
+
+/* An open file description: what descriptors share after dup or fork. */
+struct saved_file {
+    uint32_t kind;
+    uint32_t flags;  /* as F_GETFL gives them */
+    uint32_t object; /* a row in the table of its kind */
+    uint32_t unused;
+    int64_t offset;
+    struct span details; /* for kinds that have no table */
+};
+
+struct saved_descriptor {
+    int32_t fd;
+    uint32_t file;
+    uint32_t close_on_exec;
+};
+
+struct saved_pipe {
+    struct saved_owner owner;
+    uint32_t capacity;
+    struct span unread;
+    uint32_t fifo_node; /* NO_ROW for an anonymous pipe */
+};
+
+struct saved_socket_option {
+    int32_t level, name;
+    struct span value;
+};
+
+/* One datagram, or a stream's bytes. */
+struct saved_message {
+    struct span bytes;
+    struct span sender; /* an address, where the socket is not connected to it */
+};
+
+enum socket_state {
+    SOCKET_IDLE,
+    SOCKET_LISTENING,
+    SOCKET_CONNECTED,
+    SOCKET_RESET, /* the other end went away without reading everything */
+};
+
+struct saved_socket {
+    int32_t family, type, protocol;
+    uint32_t state;
+    uint32_t peer;     /* NO_ROW once the other end has closed */
+    uint32_t shutdown; /* 1 for reading, 2 for writing */
+    uint32_t backlog;
+    struct saved_owner owner;
+    struct span address, peer_address;
+    struct range options, unread;
+};
+
+struct saved_signal {
+    uint8_t info[128];
+};
+
+/* The layout that rt_sigaction takes. */
+struct saved_action {
+    uint64_t handler, flags, restorer, mask;
+};
+
+struct saved_credentials {
+    uint32_t uid[4], gid[4]; /* real, effective, saved, file system */
+    uint64_t inheritable, permitted, effective, bounding, ambient;
+    struct span groups;
+    uint32_t secure_bits, no_new_privileges;
+};
+
+struct saved_thread {
+    int32_t tid;
+    int32_t parent_death_signal;
+    char name[16];
+    struct span registers, extended_registers;
+    uint64_t blocked_signals;
+    struct range pending_signals;
+    uint64_t signal_stack[3]; /* a stack_t */
+    uint64_t clear_tid_address, robust_list, robust_list_size;
+    uint64_t rseq_address;
+    uint32_t rseq_size, rseq_signature;
+    uint64_t timer_slack_ns;
+    uint32_t personality;
+    int32_t nice, policy;
+    uint32_t unused;
+    struct span affinity; /* empty if never narrowed */
+    struct saved_credentials credentials;
+};
+
+enum process_state {
+    PROCESS_RUNNING,
+    PROCESS_ZOMBIE,
+    PROCESS_STOPPED,
+};
+
+/* The first row is the agent, of which only the descriptors are kept. Parents come before their children. */
+struct saved_process {
+    int32_t pid, parent_pid, group, session;
+    uint32_t state;
+    int32_t wait_status, exit_signal;
+    uint32_t umask, dumpable, subreaper, huge_pages_disabled;
+    int32_t oom_score_adjustment;
+    uint32_t executable, working_folder, root_folder; /* files; the last is NO_ROW without a chroot */
+    uint32_t unused;
+    char name[16];
+    uint64_t layout[11]; /* the addresses that PR_SET_MM_MAP takes, in its order */
+    struct span auxiliary_vector;
+    struct saved_action actions[SIGNAL_COUNT];
+    uint64_t limits[LIMIT_COUNT][2];
+    int64_t interval_timers[3][4]; /* struct itimerval */
+    struct range threads, mappings, descriptors, pending_signals;
+};
+
+/* A table's place in this list is its number in the file. */
+#define STATE_TABLES(X) \
+    X(struct saved_sandbox, sandbox) \
+    X(struct saved_object, layers) \
+    X(struct saved_object, memory_files) \
+    X(struct saved_process, processes) \
+    X(struct saved_thread, threads) \
+    X(struct saved_signal, signals) \
+    X(struct saved_mapping, mappings) \
+    X(struct saved_extent, extents) \
+    X(struct saved_node, nodes) \
+    X(struct saved_file, files) \
+    X(struct saved_descriptor, descriptors) \
+    X(struct saved_pipe, pipes) \
+    X(struct saved_socket, sockets) \
+    X(struct saved_socket_option, socket_options) \
+    X(struct saved_message, messages)
+
+struct state {
+    struct buffer heap;
+#define DECLARE_TABLE(type, name) TABLE(type) name;
+    STATE_TABLES(DECLARE_TABLE)
+#undef DECLARE_TABLE
+};
+
+void state_free(struct state *state);
+
+/* Copies bytes into the heap, aligned for any record and followed by a NUL. */
+struct span state_keep(struct state *state, const void *bytes, size_t size);
+struct span state_keep_text(struct state *state, const char *text);
+
+/* NULL if the span lies outside the heap. */
+const void *state_bytes(const struct state *state, struct span span);
+/* The same, and NULL unless the span has exactly this size. */
+const void *state_record(const struct state *state, struct span span, size_t size);
+/* Empty if the span lies outside the heap. */
+const char *state_text(const struct state *state, struct span span);
+
+const struct saved_process *state_find_process(const struct state *state, int32_t pid);
+
+void state_encode(const struct state *state, struct buffer *out);
+/* Refuses bytes that are cut short, damaged or from a later release, saying which. */
+int state_decode(const void *bytes, size_t size, struct state *ret, struct error *err);

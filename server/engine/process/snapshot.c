@@ -1,0 +1,86 @@
+/* Snapshots in memory. */
+#include "coppice/fs.h"
+#include "coppice/memory.h"
+#include "engine/process/process_engine.h"
+
+#include <fcntl.h>
+#include <stdio.h>
+
+static void visit_objects(struct engine_snapshot *snapshot, void (*visit)(struct engine *, const char *))
+{
+    table_for_each (layer, snapshot->state.layers)
+        visit(snapshot->engine, state_text(&snapshot->state, layer->name));
+    table_for_each (file, snapshot->state.memory_files)
+        visit(snapshot->engine, state_text(&snapshot->state, file->name));
+}
+
+struct engine_snapshot *snapshot_from_state(struct engine *engine, const char *id, struct state *state)
+{
+    struct engine_snapshot *snapshot = xcalloc(1, sizeof *snapshot);
+    *snapshot = (struct engine_snapshot){.engine = engine, .references = 1, .state = *state, .holder_fd = -1};
+    *state = (struct state){0};
+    snprintf(snapshot->id, sizeof snapshot->id, "%s", id);
+    pthread_mutex_init(&snapshot->holder_lock, NULL);
+    visit_objects(snapshot, object_ref);
+    return snapshot;
+}
+
+struct engine_snapshot *snapshot_ref(struct engine_snapshot *snapshot)
+{
+    snapshot->references++;
+    return snapshot;
+}
+
+void snapshot_unref(struct engine_snapshot *snapshot)
+{
+    if (--snapshot->references)
+        return;
+    visit_objects(snapshot, object_unref);
+    state_free(&snapshot->state);
+    pthread_mutex_destroy(&snapshot->holder_lock);
+    free(snapshot);
+}
+
+int image_read_id(const char *image_dir, struct buffer *id, struct error *err)
+{
+    scoped_free char *path = xasprintf("%s/id", image_dir);
+    return read_file_at(AT_FDCWD, path, KIB, id, err);
+}
+
+int snapshot_of_image(struct engine *engine, const char *image_dir, struct engine_snapshot **ret,
+                      struct error *err)
+{
+    scoped_buffer struct buffer image_id = {0};
+    int r = image_read_id(image_dir, &image_id, err);
+    if (r < 0)
+        return r;
+
+    struct state state = {0};
+    struct saved_sandbox *sandbox = table_add(state.sandbox);
+    sandbox->image_dir = state_keep_text(&state, image_dir);
+    sandbox->image_id = state_keep_text(&state, image_id.data);
+    sandbox->root_folder.mode = 0755;
+    *table_add(state.processes) = (struct saved_process){.pid = 1, .group = 1, .session = 1};
+    *ret = snapshot_from_state(engine, "image", &state);
+    return 0;
+}
+
+const void *engine_snapshot_agent_table(const struct engine_snapshot *snapshot, size_t *ret_size)
+{
+    struct span table = snapshot->state.sandbox.rows->agent_table;
+    const void *bytes = state_bytes(&snapshot->state, table);
+    *ret_size = bytes ? table.size : 0;
+    return bytes;
+}
+
+void engine_snapshot_close(struct engine_snapshot *snapshot)
+{
+    engine_snapshot_cool(snapshot);
+    snapshot_unref(snapshot);
+}
+
+void engine_snapshot_delete(struct engine_snapshot *snapshot)
+{
+    engine_snapshot_discard(snapshot->engine, snapshot->id);
+    engine_snapshot_close(snapshot);
+}
