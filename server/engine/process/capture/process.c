@@ -96,7 +96,7 @@ static int save_paths(struct capture *capture, const struct subject *subject, st
         (r = node_save_link(capture, subject->pid, "root", &root_folder, err)) < 0)
         return r;
     struct saved_process *process = &capture->state.processes.rows[subject->row];
-    process->executable = file_for_node(capture, executable, O_PATH);
+    process->executable = file_for_node(capture, executable, O_RDONLY);
     process->working_folder = file_for_node(capture, working_folder, O_PATH);
     bool chrooted = strcmp(capture->nodes.rows[root_folder].link, "/") != 0;
     process->root_folder = chrooted ? file_for_node(capture, root_folder, O_PATH) : NO_ROW;
