@@ -36,16 +36,20 @@ all: $(BUILD)/coppice
 include scripts/setup.mk scripts/lint.mk
 
 $(BUILD)/coppice: $(call objects,$(SERVER))
-	$(CC) $(CFLAGS) $(LDFLAGS) -pie -Wl,-z,relro,-z,now -o $@ $^ $(LIBRARIES)
+	@echo "LD $@"
+	@$(CC) $(CFLAGS) $(LDFLAGS) -pie -Wl,-z,relro,-z,now -o $@ $^ $(LIBRARIES)
 
 $(BUILD)/coppice-agent: $(call objects,$(AGENT) $(BASE))
-	$(CC) -static -s -Wl,--gc-sections -o $@ $^
+	@echo "LD $@"
+	@$(CC) -static -s -Wl,--gc-sections -o $@ $^
 
 $(BUILD)/coppice-holder: $(call objects,$(HOLDER) $(HOLDER_SHARES) $(BASE))
-	$(CC) -static-pie -Wl,--gc-sections,--strip-debug -o $@ $^ -lz
+	@echo "LD $@"
+	@$(CC) -static-pie -Wl,--gc-sections,--strip-debug -o $@ $^ -lz
 
 $(BUILD)/unit-tests: $(call sanitized,$(UNIT))
-	$(CC) $(SANITIZE) -o $@ $^ $(LIBRARIES) -lcriterion
+	@echo "LD $@"
+	@$(CC) $(SANITIZE) -o $@ $^ $(LIBRARIES) -lcriterion
 
 $(BUILD)/obj/%.o: %.c | $(SETUP)/build
 	@mkdir -p $(@D)
