@@ -76,20 +76,27 @@ int json_parse(const char *text, size_t length, cJSON **ret, struct error *err)
 /* The escape for a character of `size` bytes, or NULL if it needs none. */
 static const char *escape_for(const char *character, size_t size, char room[static 8])
 {
-    static const char *const escapes[][2] = {
-        {"\n", "\\n"},           {"\"", "\\\""},        {"\\", "\\\\"},
-        {"\xc2\x85", "\\u0085"}, {"\u2028", "\\u2028"}, {"\u2029", "\\u2029"},
-    };
     if (!size)
         return "\\ufffd";
-    if (size == 1 && *character >= ' ' && *character != '"' && *character != '\\')
+    if (size == 2 && memcmp(character, "\xc2\x85", 2) == 0)
+        return "\\u0085";
+    if (size == 3 && memcmp(character, "\u2028", 3) == 0)
+        return "\\u2028";
+    if (size == 3 && memcmp(character, "\u2029", 3) == 0)
+        return "\\u2029";
+
+    unsigned char byte = (unsigned char)*character;
+    if (byte == '"')
+        return "\\\"";
+    if (byte == '\\')
+        return "\\\\";
+    if (byte == '\n')
+        return "\\n";
+    if (byte >= ' ')
         return NULL;
-    for (size_t i = 0; i < ARRAY_LENGTH(escapes); i++)
-        if (strlen(escapes[i][0]) == size && memcmp(character, escapes[i][0], size) == 0)
-            return escapes[i][1];
-    if (size > 1)
-        return NULL;
-    snprintf(room, 8, "\\u%04x", (unsigned char)*character);
+    memcpy(room, "\\u00XX", sizeof "\\u00XX");
+    room[4] = (char)('0' + byte / 16);
+    room[5] = "0123456789abcdef"[byte % 16];
     return room;
 }
 

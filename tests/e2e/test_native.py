@@ -81,8 +81,8 @@ def test_exec_says_when_it_timed_out_or_dropped_output(server):
     sandbox = spawn(server)
     late = server.call("POST", f"{sandbox}/exec", {"args": ["sleep", "1000"], "timeout_secs": 1})
     assert (late["timed_out"], late["exit_code"]) == (True, 137)
-    long = server.call("POST", f"{sandbox}/exec", {"args": ["sh", "-c", "yes | head -c 9M"]})
-    assert (long["truncated"], len(long["stdout"]), long["exit_code"]) == (True, 8 << 20, 0)
+    long = server.call("POST", f"{sandbox}/exec", {"args": ["sh", "-c", "yes | head -c 5M"]})
+    assert (long["truncated"], len(long["stdout"]), long["exit_code"]) == (True, 4 << 20, 0)
 
 
 def test_eval_gives_the_result_the_output_or_the_error(controller):

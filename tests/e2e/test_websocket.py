@@ -105,8 +105,8 @@ def test_slow_subscriber_gets_a_gap_and_costs_nothing(private_server):
     with open_socket(server, f"?key={server.key}", max_queue=1, ping_interval=None) as client:
         call(client, "output.subscribe", sandbox_id=sandbox)
         before = wire.peak_memory_mib(server)
-        run(server, sandbox, "head -c 256M /dev/zero")
-        assert wire.peak_memory_mib(server) - before < 128
+        run(server, sandbox, "yes $(seq -s , 100) | head -c 256M")
+        assert wire.peak_memory_mib(server) - before < 96
         while (message := receive(client))["method"] == "output.data":
             pass
         assert (message["method"], message["params"]) == ("output.gap", {"sandbox_id": sandbox})

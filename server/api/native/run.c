@@ -5,7 +5,7 @@
 #include "coppice/interpreter.h"
 #include "coppice/memory.h"
 
-#define MAX_OUTPUT_BYTES (8 * MIB) /* of each stream */
+#define MAX_OUTPUT_BYTES (4 * MIB) /* of each stream; escapes can make it six times as large */
 #define DEFAULT_EXEC_SECONDS 30
 
 static void keep_output(void *context, enum output_stream stream, const char *bytes, size_t length)
