@@ -15,7 +15,9 @@ int write_all(int fd, const void *bytes, size_t length)
 {
     for (size_t done = 0; done < length;) {
         ssize_t n = write(fd, (const char *)bytes + done, length - done);
-        if (n < 0 && errno != EINTR)
+        if (n == 0)
+            errno = EIO;
+        if (n <= 0 && errno != EINTR)
             return -1;
         done += n > 0 ? (size_t)n : 0;
     }
@@ -26,7 +28,9 @@ int pwrite_all(int fd, const void *bytes, size_t length, off_t offset)
 {
     for (size_t done = 0; done < length;) {
         ssize_t n = pwrite(fd, (const char *)bytes + done, length - done, offset + (off_t)done);
-        if (n < 0 && errno != EINTR)
+        if (n == 0)
+            errno = EIO; /* as with the memory of a process that has died */
+        if (n <= 0 && errno != EINTR)
             return -1;
         done += n > 0 ? (size_t)n : 0;
     }
