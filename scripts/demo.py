@@ -67,7 +67,7 @@ def ask(child: Sandbox, row: int) -> None:
 
 def fan_out() -> list[Sandbox]:
     with timed("Start a sandbox with Python and numpy warm"):
-        parent = Sandbox.create("python", timeout=LIFETIME_S, metadata={"role": "parent"})
+        parent = Sandbox.create("python", timeout=LIFETIME_S)
         parent.run_code(f"import numpy; table = numpy.arange({CHILDREN} * 1000).reshape({CHILDREN}, 1000)")
     with timed(f"Fork it into {CHILDREN} children"):
         children = fork_through_sdk(parent, CHILDREN, LIFETIME_S)

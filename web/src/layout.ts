@@ -36,7 +36,7 @@ export interface Layout {
 }
 
 export const CELL = 22;
-const COLUMN = 124;
+const COLUMN = 132;
 const ROW = 58;
 const SMALLEST_BROOD = 7;
 const BROOD = { minColumns: 10, padding: 8, heading: 20, margin: 7 };

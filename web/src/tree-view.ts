@@ -8,7 +8,7 @@ import type { TreeNode } from "./protocol";
 
 type Layer = Selection<SVGGElement, unknown, null, undefined>;
 
-const LABEL_LENGTH = 14;
+const LABEL_LENGTH = 19;
 const SHORT_ID_LENGTH = 7;
 const FIT_MARGIN = 24;
 const FIT_MAX_SCALE = 1.3;
