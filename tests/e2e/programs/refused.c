@@ -1,0 +1,83 @@
+/* State that a capture refuses. Each scenario checks afterwards that the attempt did it no harm. */
+#include "scenario.h"
+
+#include <linux/netlink.h>
+#include <sched.h>
+#include <sys/msg.h>
+#include <sys/ptrace.h>
+#include <sys/socket.h>
+
+static void netlink_socket(void)
+{
+    int fd = socket(AF_NETLINK, SOCK_RAW, NETLINK_ROUTE);
+    CHECK(fd == 3);
+    fork_point();
+    CHECK(close(fd) == 0);
+}
+
+static void descriptor_in_flight(void)
+{
+    int ends[2];
+    CHECK(socketpair(AF_UNIX, SOCK_STREAM, 0, ends) == 0);
+    union {
+        struct cmsghdr header;
+        char room[CMSG_SPACE(sizeof(int))];
+    } control = {.header = {CMSG_LEN(sizeof(int)), SOL_SOCKET, SCM_RIGHTS}};
+    char byte = 'x';
+    struct msghdr message = {.msg_iov = &(struct iovec){&byte, 1},
+                             .msg_iovlen = 1,
+                             .msg_control = &control,
+                             .msg_controllen = sizeof control};
+    CHECK(sendmsg(ends[0], &message, 0) == 1);
+    fork_point();
+    CHECK(recvmsg(ends[1], &message, 0) == 1 && message.msg_controllen > 0);
+}
+
+static void message_queue(void)
+{
+    int queue = msgget(IPC_PRIVATE, 0600);
+    fork_point();
+    CHECK(msgctl(queue, IPC_RMID, NULL) == 0);
+}
+
+static void traced_process(void)
+{
+    pid_t child = fork();
+    if (child == 0)
+        _exit(pause());
+    CHECK(ptrace(PTRACE_SEIZE, child, 0, 0) == 0);
+    fork_point();
+    CHECK(kill(child, SIGKILL) == 0 && waitpid(child, NULL, 0) == child);
+}
+
+static int wait_forever(void *unused)
+{
+    (void)unused;
+    return (int)syscall(SYS_pause);
+}
+
+static void shared_address_space(void)
+{
+    pid_t child = clone(wait_forever, map_filled(16 * PAGE, MAP_PRIVATE, 0) + 16 * PAGE, CLONE_VM | SIGCHLD, NULL);
+    fork_point();
+    CHECK(kill(child, SIGKILL) == 0 && waitpid(child, NULL, 0) == child);
+}
+
+static void *outlive_main(void *unused)
+{
+    (void)unused;
+    await_state(getpid(), 'Z');
+    fork_point();
+    put(STDOUT_FILENO, "passed\n");
+    _exit(0);
+}
+
+static void exited_main_thread(void)
+{
+    pthread_t thread;
+    CHECK(pthread_create(&thread, NULL, outlive_main, NULL) == 0);
+    pthread_exit(NULL);
+}
+
+SCENARIOS(SCENARIO(netlink_socket), SCENARIO(descriptor_in_flight), SCENARIO(message_queue),
+          SCENARIO(traced_process), SCENARIO(shared_address_space), SCENARIO(exited_main_thread))

@@ -1,0 +1,32 @@
+"""State that cannot be carried fails the capture by name, and the source runs on."""
+
+import pytest
+from e2b import Sandbox
+
+from forking import fork_one, output_of, scenarios_of, start_scenario
+
+REFUSALS = {
+    "netlink_socket": ["process {pid} (refused)", "descriptor 3", "netlink socket"],
+    "descriptor_in_flight": ["process {pid} (refused)", "descriptor 4", "descriptors on their way"],
+    "message_queue": ["System V message queue"],
+    "traced_process": ["(refused)", "debugger"],
+    "shared_address_space": ["shares its address space with process {pid} (refused)"],
+    "exited_main_thread": ["process {pid} (refused)", "main thread has exited"],
+}
+
+
+@pytest.mark.parametrize("scenario", scenarios_of("refused"))
+def test_a_refusal_names_its_cause_and_harms_nothing(server, scenario):
+    source = Sandbox.create("python")
+    running = start_scenario(source, "refused", scenario)
+    stored = set((server.data_dir / "engine/objects").iterdir())
+
+    reply = server.request("POST", f"/v1/sandboxes/{source.sandbox_id}/branch", {})
+
+    assert reply.status == 409
+    for words in REFUSALS[scenario]:
+        assert words.format(pid=running.pid) in reply.json()["error"]
+    assert set((server.data_dir / "engine/objects").iterdir()) <= stored
+    assert running.ask("") == "passed"
+    running.handle.wait()
+    assert output_of(fork_one(source), "echo works") == "works\n"
