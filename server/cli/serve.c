@@ -94,6 +94,13 @@ static int serve_clients(struct server *server, const struct settings *settings,
     return r;
 }
 
+static void on_core_closed(void *context, const struct error *failure)
+{
+    (void)failure;
+    struct server *server = context;
+    server->api.core = NULL;
+}
+
 int command_serve(const struct settings *settings, struct error *err)
 {
     if (engine_enter(err) < 0 || raise_descriptor_limit(err) < 0 ||
@@ -115,15 +122,17 @@ int command_serve(const struct settings *settings, struct error *err)
     r = core_open(&server.loop, &config, &server.api.core, err);
     if (r == 0) {
         r = serve_clients(&server, settings, err);
-        core_close(server.api.core, NULL, NULL);
+        core_close(server.api.core, on_core_closed, &server);
     }
 
     /* From here on, a second signal ends the process at once. */
     for (size_t i = 0; i < ARRAY_LENGTH(stop_signals); i++)
         uv_close((uv_handle_t *)&server.signals[i], NULL);
-    uv_run(&server.loop, UV_RUN_DEFAULT);
+    while (server.api.core)
+        uv_run(&server.loop, UV_RUN_ONCE);
     if (server.net)
         net_free(server.net);
+    uv_run(&server.loop, UV_RUN_DEFAULT);
     uv_loop_close(&server.loop);
     return r;
 }

@@ -93,7 +93,6 @@ int net_open(uv_loop_t *loop, const char *address, http_handler *handler, void *
     r = start_libwebsockets(net, err);
     if (r < 0) {
         net_close(net);
-        uv_run(loop, UV_RUN_NOWAIT);
         net_free(net);
         return r;
     }
@@ -113,13 +112,19 @@ void net_close(struct net *net)
     uv_close((uv_handle_t *)&net->listener, NULL);
     uv_close((uv_handle_t *)&net->ticker, NULL);
     close_fd(&net->listen_fd);
-    if (net->lws)
-        lws_context_destroy(net->lws);
+    while (net->socket_count) {
+        sockets_abort(net);
+        uv_run(net->loops[0], UV_RUN_ONCE);
+    }
 }
 
 void net_free(struct net *net)
 {
     /* On a foreign loop, destruction takes two calls with a run of the loop between them. */
+    if (net->lws)
+        lws_context_destroy(net->lws);
+    uv_run(net->loops[0], UV_RUN_NOWAIT);
+    uv_run(net->loops[0], UV_RUN_NOWAIT);
     if (net->lws)
         lws_context_destroy(net->lws);
     free(net->authority);

@@ -22,6 +22,7 @@ int net_open(uv_loop_t *loop, const char *address, http_handler *handler, void *
 /* "HOST:PORT" at which a client on this machine reaches the server. */
 const char *net_authority(const struct net *net);
 
-/* Starts to close the port and every connection. Run the loop until it returns, then call net_free. */
+/* Both run the loop, so call them from outside it. This one closes the port and every connection. */
 void net_close(struct net *net);
+/* libwebsockets closes one of its descriptors twice here, so no other thread may be opening any. */
 void net_free(struct net *net);

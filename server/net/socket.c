@@ -180,6 +180,12 @@ void socket_abort(struct socket *socket)
     update_reading(socket);
 }
 
+void sockets_abort(struct net *net)
+{
+    list_for_each (struct socket, socket, &net->sockets, link)
+        socket_abort(socket);
+}
+
 void sockets_tick(struct net *net)
 {
     list_for_each (struct socket, socket, &net->sockets, link) {

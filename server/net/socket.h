@@ -38,3 +38,4 @@ void socket_finish(struct socket *socket);
 void socket_abort(struct socket *socket);
 
 void sockets_tick(struct net *net);
+void sockets_abort(struct net *net);
