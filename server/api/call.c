@@ -207,11 +207,18 @@ int call_check_ready(const struct call *call, struct error *err)
     return 0;
 }
 
+char *without_default_tag(const char *name)
+{
+    const char *tag = strrchr(name, ':');
+    return text_equal(tag, DEFAULT_TAG) ? xstrndup(name, (size_t)(tag - name)) : xstrdup(name);
+}
+
 struct snapshot *call_snapshot(struct call *call, const char *name, struct error *err)
 {
     if (call_check_ready(call, err) < 0)
         return NULL;
-    struct snapshot *snapshot = snapshot_find(call->api->core, name);
+    scoped_free char *untagged = without_default_tag(name);
+    struct snapshot *snapshot = snapshot_find(call->api->core, untagged);
     if (!snapshot)
         error_describe(err, ENOENT, "template or snapshot \"%.200s\" was not found", name);
     return snapshot;

@@ -93,6 +93,10 @@ struct fields call_fields(struct call *call, struct error *err);
 /* The running sandbox that the call names, or NULL. */
 struct sandbox *call_sandbox(struct call *call, struct error *err);
 int call_check_ready(const struct call *call, struct error *err);
+/* E2B's snapshot IDs end in this, and every dialect takes them. The caller frees the result. */
+#define DEFAULT_TAG ":default"
+char *without_default_tag(const char *name);
+
 /* A template or snapshot to start sandboxes from, or NULL. */
 struct snapshot *call_snapshot(struct call *call, const char *name, struct error *err);
 

@@ -17,8 +17,6 @@ cJSON *e2b_detail_json(const struct api *api, const struct sandbox_info *sandbox
 /* snapshots.c */
 call_handler e2b_snapshot, e2b_delete_snapshot;
 cJSON *e2b_snapshot_json(const struct snapshot_info *snapshot);
-/* The core's name for an ID or a name that may end in the default tag. The caller frees it. */
-char *e2b_without_default_tag(const char *name);
 
 /* listing.c */
 call_handler e2b_list_v1, e2b_list_v2, e2b_list_snapshots;

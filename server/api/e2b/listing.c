@@ -111,7 +111,7 @@ static int read_filter(const struct query *query, struct sandbox_filter *filter,
     const char *metadata = query_get(query, "metadata"), *template = query_get(query, "template");
     const char *started_after = query_get(query, "startedAfter");
     if (template)
-        filter->template = e2b_without_default_tag(template);
+        filter->template = without_default_tag(template);
     if (started_after && !timestamp_parse(started_after, &filter->started_after_ms))
         return error_set(err, EINVAL, "\"startedAfter\" must be an RFC 3339 time");
     if (metadata && read_metadata(metadata, &filter->metadata, err) < 0)
@@ -175,7 +175,7 @@ static cJSON *describe_snapshot(struct call *call, const void *info)
 /* A name without a tag stands for all of its tags. */
 static bool is_called(const struct snapshot_info *snapshot, const char *given)
 {
-    scoped_free char *name = e2b_without_default_tag(given);
+    scoped_free char *name = without_default_tag(given);
     const char *rest = text_after(snapshot->name, given);
     return text_equal(snapshot->id, name) || text_equal(snapshot->name, name) || (rest && *rest == ':');
 }

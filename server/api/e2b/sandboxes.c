@@ -75,7 +75,7 @@ static void refuse_unsupported_options(struct fields *fields)
 static int create(struct call *call, int64_t default_seconds, struct error *err)
 {
     struct fields fields = call_fields(call, err);
-    scoped_free char *template = e2b_without_default_tag(fields_text(&fields, "templateID", REQUIRED));
+    const char *template = fields_text(&fields, "templateID", REQUIRED);
     scoped_options struct sandbox_options options = {.count = 1};
     options.timeout_ms = 1000 * fields_integer(&fields, "timeout", 1, MAX_TIMEOUT_SECONDS, default_seconds);
     fields_pairs(&fields, "metadata", &options.metadata);

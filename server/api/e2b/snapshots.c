@@ -6,14 +6,6 @@
 
 #include <string.h>
 
-#define DEFAULT_TAG ":default"
-
-char *e2b_without_default_tag(const char *name)
-{
-    const char *tag = strrchr(name, ':');
-    return text_equal(tag, DEFAULT_TAG) ? xstrndup(name, (size_t)(tag - name)) : xstrdup(name);
-}
-
 cJSON *e2b_snapshot_json(const struct snapshot_info *snapshot)
 {
     const char *name = snapshot->name ? snapshot->name : snapshot->id;
@@ -45,7 +37,7 @@ int e2b_snapshot(struct call *call, struct error *err)
     if (fields_close(&fields) < 0)
         return error_result(err);
 
-    scoped_free char *name = given ? e2b_without_default_tag(given) : NULL;
+    scoped_free char *name = given ? without_default_tag(given) : NULL;
     struct branch_options options = {.name = name, .move_name = true};
     struct sandbox *source = call_sandbox(call, err);
     return call_await(call, source ? sandbox_branch(source, &options, on_snapshot, call, err) : NULL, err);
@@ -53,8 +45,7 @@ int e2b_snapshot(struct call *call, struct error *err)
 
 int e2b_delete_snapshot(struct call *call, struct error *err)
 {
-    scoped_free char *name = e2b_without_default_tag(call->id);
-    struct snapshot *snapshot = call_snapshot(call, name, err);
+    struct snapshot *snapshot = call_snapshot(call, call->id, err);
     if (!snapshot || snapshot_delete(snapshot, err) < 0)
         return error_result(err);
     call_reply(call, 204, NULL);
