@@ -11,7 +11,7 @@ static void join(struct error *err, const char *format, va_list arguments, const
     int length = vsnprintf(message, sizeof message, format, arguments);
     if (cause && length >= 0 && (size_t)length < sizeof message)
         snprintf(message + length, sizeof message - (size_t)length, ": %s", cause);
-    memcpy(err->message, message, strlen(message) + 1);
+    snprintf(err->message, sizeof err->message, "%s", message);
 }
 
 void error_describe(struct error *err, int code, const char *format, ...)

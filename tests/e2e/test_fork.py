@@ -53,7 +53,9 @@ def test_a_great_grandchild_has_sudo_hard_links_and_renamed_folders(server):
         pytest.skip("a rootless overlay splits inherited hard links and cannot rename inherited folders")
     rename = "python3 -c 'import os, sys; os.rename(*sys.argv[1:])'"  # mv would fall back to copying
     sandbox = Sandbox.create()
-    output_of(sandbox, "mkdir -p tree0/inner far; echo 0 > tree0/inner/a; ln tree0/inner/a far/b; touch doomed")
+    output_of(
+        sandbox, "mkdir -p tree0/inner far; echo 0 > tree0/inner/a; ln tree0/inner/a far/b; touch doomed"
+    )
     for level in (1, 2, 3):
         sandbox = fork_one(sandbox)
         output_of(sandbox, f"{rename} tree{level - 1} tree{level} && echo {level} >> tree{level}/inner/a")
@@ -124,7 +126,9 @@ def test_a_child_outlives_its_parent_and_the_snapshot(server):
 
 
 def descendants(pid):
-    children = [int(n) for path in Path(f"/proc/{pid}/task").glob("*/children") for n in path.read_text().split()]
+    children = [
+        int(n) for path in Path(f"/proc/{pid}/task").glob("*/children") for n in path.read_text().split()
+    ]
     return {*children, *(below for child in children for below in descendants(child))}
 
 
@@ -171,6 +175,13 @@ def settled(found):
     return found | {"descriptors": [link.partition(":")[0] for link in found["descriptors"]]}
 
 
+def test_a_stop_with_many_sandboxes_clears_them_all_quietly(private_server):
+    private_server.call("POST", "/v1/sandboxes", {"snapshot_tag": "python", "n": 100})
+    private_server.stop()
+    assert "error" not in private_server.log()
+    assert not [*(private_server.data_dir / "engine").glob("*/*")]
+
+
 def test_a_child_that_cannot_start_is_reported_and_leaves_nothing(private_server):
     server = private_server
     parent = Sandbox.create()
@@ -185,6 +196,8 @@ def test_a_child_that_cannot_start_is_reported_and_leaves_nothing(private_server
     assert ["reopen /home/user/held" in child["error"] for child in children] == [True] * 3
     assert server.sandbox_ids() == {parent.sandbox_id}
     sandboxes = server.data_dir / "engine/sandboxes"
-    wait_until(lambda: [path.name for path in sandboxes.iterdir()] == [parent.sandbox_id], "their folders to go")
+    wait_until(
+        lambda: [path.name for path in sandboxes.iterdir()] == [parent.sandbox_id], "their folders to go"
+    )
     agents = [pid for pid in descendants(server.pid) if "agent" in Path(f"/proc/{pid}/cmdline").read_text()]
     assert len(agents) == 1

@@ -36,17 +36,21 @@ static void offsets_and_flags_stay_and_are_shared_as_before(void)
 static void renamed_files_and_folders_are_followed(void)
 {
     CHECK(mkdir("old", 0700) == 0);
-    int fd = file_with("old/file", "", O_WRONLY), folder = open("old", O_PATH), null = open("/dev/null", O_RDWR);
+    int fd = file_with("old/file", "", O_WRONLY), folder = open("old", O_PATH),
+        null = open("/dev/null", O_RDWR);
     CHECK(chdir("old") == 0 && rename("../old", "../new name") == 0);
     fork_point();
     put(fd, "text");
     put(null, "lost");
-    CHECK(gives(open("file", O_RDONLY), "text") && gives(openat(folder, "../new name/file", O_RDONLY), "text"));
+    CHECK(gives(open("file", O_RDONLY), "text") &&
+          gives(openat(folder, "../new name/file", O_RDONLY), "text"));
 }
 
 static void a_listing_in_progress_misses_nothing(void)
 {
-    enum { FILES = 3000 };
+    enum {
+        FILES = 3000
+    };
     CHECK(mkdir("many", 0700) == 0);
     for (int i = 0; i < FILES; i++) {
         char path[32];
@@ -77,7 +81,8 @@ static void deleted_files_keep_their_contents(void)
     CHECK(status.st_blocks < 1000 && status.st_uid == getuid());
     put(fd, "S");
     char text[7] = "";
-    CHECK(read(other, text, 6) == 6 && strcmp(text, "Secret") == 0 && gives(open("gone", O_RDONLY), "newcomer"));
+    CHECK(read(other, text, 6) == 6 && strcmp(text, "Secret") == 0 &&
+          gives(open("gone", O_RDONLY), "newcomer"));
 }
 
 static void a_deleted_program_in_a_deleted_folder_runs_on(void)
@@ -122,7 +127,8 @@ static void pipes_keep_unread_bytes_sizes_and_closed_ends(void)
     CHECK(close(ended[1]) == 0 && close(broken[0]) == 0 && signal(SIGPIPE, SIG_IGN) != SIG_ERR);
     fork_point();
     CHECK(write(full[1], "x", 1) < 0 && errno == EAGAIN);
-    CHECK(read(full[0], memset(bytes, 0, 64 * PAGE), 64 * PAGE) == 64 * PAGE && is_filled(bytes, 64 * PAGE, 'f'));
+    CHECK(read(full[0], memset(bytes, 0, 64 * PAGE), 64 * PAGE) == 64 * PAGE &&
+          is_filled(bytes, 64 * PAGE, 'f'));
     CHECK(gives(ended[0], "last") && gives(ended[0], ""));
     CHECK(write(broken[1], "x", 1) < 0 && errno == EPIPE);
     CHECK(open("/dev/stdout", O_WRONLY) >= 0);
@@ -141,8 +147,10 @@ static void fifos_keep_unread_bytes(void)
 static void socket_pairs_keep_messages_and_shutdowns(void)
 {
     int stream[2], datagram[2], packet[2], orphan[2];
-    CHECK(socketpair(AF_UNIX, SOCK_STREAM, 0, stream) == 0 && socketpair(AF_UNIX, SOCK_DGRAM, 0, datagram) == 0);
-    CHECK(socketpair(AF_UNIX, SOCK_SEQPACKET, 0, packet) == 0 && socketpair(AF_UNIX, SOCK_STREAM, 0, orphan) == 0);
+    CHECK(socketpair(AF_UNIX, SOCK_STREAM, 0, stream) == 0 &&
+          socketpair(AF_UNIX, SOCK_DGRAM, 0, datagram) == 0);
+    CHECK(socketpair(AF_UNIX, SOCK_SEQPACKET, 0, packet) == 0 &&
+          socketpair(AF_UNIX, SOCK_STREAM, 0, orphan) == 0);
     put(stream[0], "there");
     put(stream[1], "back");
     CHECK(shutdown(stream[0], SHUT_WR) == 0);
@@ -164,7 +172,8 @@ static void socket_pairs_keep_messages_and_shutdowns(void)
 
 SCENARIOS(SCENARIO(offsets_and_flags_stay_and_are_shared_as_before),
           SCENARIO(renamed_files_and_folders_are_followed), SCENARIO(a_listing_in_progress_misses_nothing),
-          SCENARIO(deleted_files_keep_their_contents), SCENARIO(a_deleted_program_in_a_deleted_folder_runs_on),
+          SCENARIO(deleted_files_keep_their_contents),
+          SCENARIO(a_deleted_program_in_a_deleted_folder_runs_on),
           SCENARIO(memfds_keep_contents_mappings_and_seals), SCENARIO(named_semaphores_stay_one),
           SCENARIO(pipes_keep_unread_bytes_sizes_and_closed_ends), SCENARIO(fifos_keep_unread_bytes),
           SCENARIO(socket_pairs_keep_messages_and_shutdowns))

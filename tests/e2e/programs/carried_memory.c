@@ -48,7 +48,9 @@ static void count_signal(int signal)
 
 static void discarding_and_growing_survive_a_signal_storm(void)
 {
-    enum { REGIONS = 4000 };
+    enum {
+        REGIONS = 4000
+    };
     char *bytes = map_filled(REGIONS * 2 * PAGE, MAP_PRIVATE, 'x');
     /* No SA_RESTART, and the storm is already blowing while the sandbox is captured. */
     CHECK(sigaction(SIGALRM, &(struct sigaction){.sa_handler = count_signal}, NULL) == 0);
@@ -96,7 +98,8 @@ static void protections_and_hidden_contents_stay(void)
 {
     char *bytes = map_filled(3 * PAGE, MAP_PRIVATE, 'p');
     CHECK(mprotect(bytes + PAGE, PAGE, PROT_NONE) == 0);
-    char *reserved = mmap(NULL, (size_t)1 << 40, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+    char *reserved =
+        mmap(NULL, (size_t)1 << 40, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
     CHECK(reserved != MAP_FAILED);
     fork_point();
     CHECK(is_readable(bytes) && !is_readable(bytes + PAGE));
@@ -184,5 +187,5 @@ SCENARIOS(SCENARIO(discarded_pages_are_zero), SCENARIO(discarded_file_pages_are_
           SCENARIO(mappings_grow_and_move), SCENARIO(discarding_and_growing_survive_a_signal_storm),
           SCENARIO(the_stack_and_the_heap_grow), SCENARIO(protections_and_hidden_contents_stay),
           SCENARIO(fork_advice_stays), SCENARIO(large_memory_is_whole),
-          SCENARIO(shared_memory_is_shared_within_a_sandbox_only), SCENARIO(shared_file_mappings_reach_the_file),
-          SCENARIO(the_clocks_in_the_vdso_work))
+          SCENARIO(shared_memory_is_shared_within_a_sandbox_only),
+          SCENARIO(shared_file_mappings_reach_the_file), SCENARIO(the_clocks_in_the_vdso_work))

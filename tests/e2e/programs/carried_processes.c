@@ -138,7 +138,8 @@ static void zombies_keep_their_status_and_signal_once(void)
 static void describe_self(char *text, size_t size)
 {
     static const char *const files[] = {"limits", "cmdline", "environ", "comm", "auxv", "oom_score_adj"};
-    static const char *const fields[] = {"Umask", "Uid", "Gid", "Groups", "Cap", "NoNewPrivs", "SigIgn", "Cpus_"};
+    static const char *const fields[] = {"Umask", "Uid",        "Gid",    "Groups",
+                                         "Cap",   "NoNewPrivs", "SigIgn", "Cpus_"};
     FILE *out = fmemopen(memset(text, 0, size), size, "w"), *status = fopen("/proc/self/status", "r");
     CHECK(out && status);
     for (char line[512]; fgets(line, sizeof line, status);)
@@ -201,5 +202,6 @@ static void as_root_a_chroot_stays(void)
 }
 
 SCENARIOS(SCENARIO(orphans_keep_their_sessions), SCENARIO(process_groups_stay_even_without_their_leader),
-          SCENARIO(zombies_keep_their_status_and_signal_once), SCENARIO(limits_umask_priority_and_folder_stay),
+          SCENARIO(zombies_keep_their_status_and_signal_once),
+          SCENARIO(limits_umask_priority_and_folder_stay),
           SCENARIO(as_root_users_groups_and_capabilities_stay), SCENARIO(as_root_a_chroot_stays))

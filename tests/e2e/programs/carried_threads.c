@@ -88,7 +88,7 @@ static void *spin_on_registers(void *argument)
 static void a_running_thread_keeps_its_vector_registers(void)
 {
     pthread_t thread;
-    CHECK(pthread_create(&thread, NULL, spin_on_registers, &thread) == 0);
+    CHECK(pthread_create(&thread, NULL, spin_on_registers, &go) == 0);
     while (!started_tid)
         sched_yield();
     fork_point();
@@ -159,7 +159,8 @@ static void waiting_calls_see_no_interruption(void)
 {
     pthread_t threads[6];
     CHECK(socketpair(AF_UNIX, SOCK_STREAM, 0, wake) == 0);
-    CHECK(setsockopt(wake[0], SOL_SOCKET, SO_RCVTIMEO, &(struct timeval){3600, 0}, sizeof(struct timeval)) == 0);
+    CHECK(setsockopt(wake[0], SOL_SOCKET, SO_RCVTIMEO, &(struct timeval){3600, 0}, sizeof(struct timeval)) ==
+          0);
     sem_init(&go, 0, 0);
     set_blocked(SIG_BLOCK, SIGUSR1);
     for (size_t i = 0; i < COUNT(threads); i++)
@@ -230,7 +231,8 @@ static void wait_in_handler(int signal)
 static void a_handler_in_progress_returns(void)
 {
     CHECK(sigaltstack(&(stack_t){.ss_sp = signal_stack, .ss_size = sizeof signal_stack}, NULL) == 0);
-    CHECK(sigaction(SIGUSR1, &(struct sigaction){.sa_handler = wait_in_handler, .sa_flags = SA_ONSTACK}, NULL) == 0);
+    CHECK(sigaction(SIGUSR1, &(struct sigaction){.sa_handler = wait_in_handler, .sa_flags = SA_ONSTACK},
+                    NULL) == 0);
     CHECK(raise(SIGUSR1) == 0 && values == 7);
 }
 
@@ -244,7 +246,7 @@ static void interval_timers_go_on(void)
 }
 
 SCENARIOS(SCENARIO(threads_keep_their_identity_and_can_be_joined),
-          SCENARIO(a_running_thread_keeps_its_vector_registers), SCENARIO(robust_locks_and_rseq_stay_registered),
-          SCENARIO(waiting_calls_see_no_interruption), SCENARIO(sleeps_end_and_not_early),
-          SCENARIO(handlers_stacks_and_pending_signals_stay), SCENARIO(a_handler_in_progress_returns),
-          SCENARIO(interval_timers_go_on))
+          SCENARIO(a_running_thread_keeps_its_vector_registers),
+          SCENARIO(robust_locks_and_rseq_stay_registered), SCENARIO(waiting_calls_see_no_interruption),
+          SCENARIO(sleeps_end_and_not_early), SCENARIO(handlers_stacks_and_pending_signals_stay),
+          SCENARIO(a_handler_in_progress_returns), SCENARIO(interval_timers_go_on))

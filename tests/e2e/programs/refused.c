@@ -58,7 +58,8 @@ static int wait_forever(void *unused)
 
 static void shared_address_space(void)
 {
-    pid_t child = clone(wait_forever, map_filled(16 * PAGE, MAP_PRIVATE, 0) + 16 * PAGE, CLONE_VM | SIGCHLD, NULL);
+    pid_t child =
+        clone(wait_forever, map_filled(16 * PAGE, MAP_PRIVATE, 0) + 16 * PAGE, CLONE_VM | SIGCHLD, NULL);
     fork_point();
     CHECK(kill(child, SIGKILL) == 0 && waitpid(child, NULL, 0) == child);
 }

@@ -1,5 +1,5 @@
-/* A scenario sets up some state, calls fork_point(), and checks the state. The test forks the sandbox while the
- * program waits there, then lets the source and each descendant go on. */
+/* A scenario sets up some state, calls fork_point(), and checks the state. The test forks the sandbox while
+ * the program waits there, then lets the source and each descendant go on. */
 #pragma once
 
 #include <errno.h>
@@ -93,7 +93,10 @@ struct scenario {
     const char *name;
     void (*run)(void);
 };
-#define SCENARIO(function) {#function, function}
+#define SCENARIO(function) \
+    { \
+#function, function \
+    }
 
 /* With no argument, lists the scenarios. */
 static inline int run_scenario(int argc, char **argv, const struct scenario *scenarios, size_t count)

@@ -1,6 +1,7 @@
 /* Borrows a frozen process's threads to run a script in a scratch mapping. The script writes its answers into
  * copies of the saved records, which are then read back. The freezer restores the registers afterwards. */
 #include "coppice/fs.h"
+#include "coppice/memory.h"
 #include "engine/process/capture/capture.h"
 #include "engine/process/shared/script.h"
 
@@ -270,20 +271,20 @@ static int run_probe(struct probe *probe, bool want_twin, bool *ret_twin, struct
     probe->thread_answers =
         script_add(&probe->script, NULL, subject->tasks.count * sizeof(struct thread_answers));
 
-    scoped_buffer struct buffer steps = {0}, starts = {0};
+    scoped_buffer struct buffer steps = {0};
+    scoped_free uint64_t *start = xcalloc(subject->tasks.count, sizeof *start);
     for (uint32_t i = 0; i < subject->tasks.count; i++) {
         if (i == 0)
             ask_process(probe, &steps);
         ask_thread(probe->thread_answers + i * sizeof(struct thread_answers), &steps);
         ask(&steps, SYS_return_to_tracer);
-        buffer_append(&starts, &(uint64_t){place(probe, &steps)}, sizeof(uint64_t));
+        start[i] = place(probe, &steps);
     }
     uint64_t twin_steps = add_twin_steps(probe);
     if (pwrite_all(subject->memory_fd, probe->script.image.data, probe->script.image.length,
                    (off_t)probe->script.base) < 0)
         return error_errno(err, "write its probe");
 
-    const uint64_t *start = (const uint64_t *)starts.data;
     int r = 0;
     for (uint32_t i = 1; r == 0 && i < subject->tasks.count; i++)
         if ((r = run_steps(probe, subject->tasks.rows[i], start[i], err)) == 0)

@@ -117,7 +117,8 @@ struct init_arguments {
     int root_mount_fd, mapped_fd, report_fd, release_fd, channel_fd;
     unsigned serial;
 };
-int init_main(void *arguments);
+int init_main(void *opaque);
+int write_number(const char *path, int value, struct error *err);
 _Noreturn void report_failure(const struct holder *holder, const struct error *err);
 /* The capabilities that root in a sandbox may hold. */
 extern const uint64_t SANDBOX_CAPABILITIES;

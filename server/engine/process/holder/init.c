@@ -67,7 +67,7 @@ static int enter_root(const struct init_arguments *arguments, struct error *err)
     return 0;
 }
 
-static int set_number(const char *path, int value, struct error *err)
+int write_number(const char *path, int value, struct error *err)
 {
     char text[16];
     return write_file_at(AT_FDCWD, path, text, (size_t)snprintf(text, sizeof text, "%d", value), 0, err);
@@ -77,9 +77,9 @@ static int set_number(const char *path, int value, struct error *err)
 static int configure_kernel(const struct init_arguments *arguments, struct error *err)
 {
     /* A filter cannot see clone3's flags, and a user namespace would hand out every capability again. */
-    int r = set_number("/proc/sys/user/max_user_namespaces", 0, err);
+    int r = write_number("/proc/sys/user/max_user_namespaces", 0, err);
     int last_pid = arguments->holder->state.sandbox.rows->last_pid;
-    if (r < 0 || (last_pid > 1 && (r = set_number("/proc/sys/kernel/ns_last_pid", last_pid, err)) < 0))
+    if (r < 0 || (last_pid > 1 && (r = write_number("/proc/sys/kernel/ns_last_pid", last_pid, err)) < 0))
         return r;
 
     /* No setting is captured, so none may change. */

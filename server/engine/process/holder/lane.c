@@ -59,7 +59,8 @@ static int describe_failed_step(const struct holder *holder, struct step_report 
         const struct process_plan *plan = &holder->plans[table_index(holder->state.processes, process)];
         if (!plan->first_step || report.position - plan->arena.start >= SCRIPT_MAX_BYTES)
             continue;
-        const struct step *step = (const struct step *)(report.position & ~(sizeof *step - 1));
+        const struct step *step =
+            (const struct step *)plan->arena.start + (report.position - plan->arena.start) / sizeof *step;
         errno = (int)-report.result;
         return error_errno(err, "process %d (%.15s): system call %lu(%#lx, %#lx)", process->pid,
                            process->name, step->call[0], step->call[1], step->call[2]);

@@ -100,6 +100,15 @@ static int settle_children(const struct holder *holder, const struct saved_proce
     return 0;
 }
 
+static int adjust_oom_score(const struct saved_process *process, struct error *err)
+{
+    if (!process->oom_score_adjustment)
+        return 0;
+    /* The file belongs to the host's root until the process is dumpable. */
+    prctl(PR_SET_DUMPABLE, 1);
+    return write_number("/proc/self/oom_score_adj", process->oom_score_adjustment, err);
+}
+
 static _Noreturn void live(const struct holder *holder, uint32_t index)
 {
     const struct birth *birth = &holder->births.list.rows[index];
@@ -110,7 +119,8 @@ static _Noreturn void live(const struct holder *holder, uint32_t index)
     if (!process)
         _exit(0);
 
-    if (enter_group(holder, birth, process, &err) < 0 || settle_children(holder, process, &err) < 0) {
+    if (enter_group(holder, birth, process, &err) < 0 || settle_children(holder, process, &err) < 0 ||
+        adjust_oom_score(process, &err) < 0) {
         error_prefix(&err, "process %d (%.15s)", process->pid, process->name);
         report_failure(holder, &err);
     }

@@ -62,7 +62,7 @@ uint64_t processor_features(void)
         {7, ECX, bit_AVX512VBMI}, {7, ECX, bit_OSPKE},        {7, ECX, bit_AVX512VBMI2},
         {7, ECX, bit_GFNI},       {7, ECX, bit_VAES},         {7, ECX, bit_VPCLMULQDQ},
         {7, ECX, bit_AVX512VNNI}, {7, ECX, bit_AVX512BITALG}, {7, ECX, bit_AVX512VPOPCNTDQ},
-        {7, ECX, bit_RDPID},      {7, EDX, bit_AVX512FP16},   {7, EDX, bit_AMX_TILE},
+        {7, ECX, bit_RDPID},      {7, EDX, bit_AVX512FP16},   {7, EDX, 1U << 24 /* AMX */},
     };
     unsigned basic[4] = {0}, extended[4] = {0};
     __get_cpuid(1, &basic[EAX], &basic[EBX], &basic[ECX], &basic[EDX]);

@@ -1,0 +1,79 @@
+"""An ordinary user with a subordinate ID range can serve, fork and branch."""
+
+import os
+import shutil
+
+import pytest
+from e2b_code_interpreter import Sandbox
+
+from forking import Conversation, fork_one, install, output_of
+from harness import CACHE
+from support import BINARY
+
+NOBODY = 65534
+
+
+@pytest.fixture
+def start_as_ordinary_user(server, scratch, start_server):
+    """Under root, becomes `nobody`, with ID ranges that exist only in a private mount namespace."""
+
+    def start(id_ranges="nobody:200000:65536\n"):
+        if os.geteuid() != 0:
+            return start_server()
+        home = scratch / "home"
+        shutil.copytree(CACHE / "tarballs", home / "cache/tarballs")
+        (scratch / "ranges").write_text(id_ranges)
+        for path in (scratch, home, *home.rglob("*")):
+            os.chown(path, NOBODY, NOBODY)
+        become_nobody = (
+            f"mount --bind {scratch}/ranges /etc/subuid && mount --bind {scratch}/ranges /etc/subgid && "
+            f'exec setpriv --reuid {NOBODY} --regid {NOBODY} --clear-groups "$@"'
+        )
+        return start_server(
+            home / "data",
+            binary=shutil.copy(BINARY, scratch),
+            env={"COPPICE_CACHE": str(home / "cache")},
+            prefix=["unshare", "--mount", "sh", "-c", become_nobody, "sh"],
+        )
+
+    return start
+
+
+def test_an_ordinary_user_forks_a_live_sandbox(start_as_ordinary_user):
+    server = start_as_ordinary_user()
+    parent = Sandbox.create("python")
+    parent.run_code("kept = numpy.arange(5)")
+    install(parent, "counter")
+    counter = Conversation.start(parent, "exec ./counter")
+    before = counter.ask("1")
+
+    grandchild = fork_one(fork_one(parent))
+
+    assert (server.data_dir / "lineage.db").stat().st_uid != 0
+    assert counter.within(grandchild).ask("0") == before
+    assert grandchild.run_code("kept.tolist()").text == "[0, 1, 2, 3, 4]"
+    assert output_of(grandchild, "sudo id -u") == "0\n"
+
+
+def test_a_missing_id_range_is_named_with_its_remedy(start_as_ordinary_user):
+    if os.geteuid() != 0:
+        pytest.skip("only root can take the ranges away")
+    with pytest.raises(Exception, match=r"/etc/subuid gives nobody no range.*usermod --add-subuids"):
+        start_as_ordinary_user(id_ranges="")
+
+
+@pytest.mark.parametrize(
+    ("restriction", "remedy"),
+    [
+        ("exec setpriv --bounding-set -sys_admin", "lacks CAP_SYS_ADMIN; run it as full root"),
+        (
+            "exec unshare -r sh -c 'echo 0 > /proc/sys/user/max_net_namespaces; exec \"$@\"' sh",
+            "user.max_net_",
+        ),
+    ],
+)
+def test_a_missing_privilege_is_named_at_start_up(start_server, restriction, remedy):
+    if os.geteuid() != 0:
+        pytest.skip("only root has these privileges to lose")
+    with pytest.raises(Exception, match=remedy):
+        start_server(prefix=["sh", "-c", f'{restriction} "$@"', "sh"])
