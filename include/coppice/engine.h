@@ -12,13 +12,14 @@
 
 #include "coppice/error.h"
 
+#include <stdbool.h>
 #include <stddef.h>
 #include <stdint.h>
 #include <sys/types.h>
 
 #define ENGINE_AGENT_CHANNEL_FD 3
 /* Sandbox and snapshot IDs name folders: lowercase letters and digits, at most this many. */
-#define ENGINE_MAX_ID_LENGTH 47
+#define ENGINE_MAX_ID_LENGTH 31
 
 struct engine;
 struct engine_sandbox;
@@ -28,6 +29,7 @@ struct engine_snapshot;
 struct parked_agent {
     const void *table; /* opaque here; kept with the snapshot */
     size_t table_size;
+    bool files_only; /* no process is saved, so a child starts with a new agent and the files alone */
     const int32_t *fds; /* the descriptors that a child's agent needs, all above the channel */
     size_t fd_count;
     int32_t last_pid; /* the PID most recently given out in the sandbox */
@@ -57,7 +59,8 @@ void engine_close(struct engine *engine);
  * the agent, which reaches its end when the sandbox dies. A failure leaves nothing behind. */
 int engine_boot(struct engine *engine, const char *image_dir, const char *id, struct engine_sandbox **ret,
                 int *ret_channel_fd, struct error *err);
-/* The same for a child of a snapshot, with its processes running. It outlives the snapshot's deletion. */
+/* The same for a child of a snapshot, with its processes running. It outlives the snapshot's deletion.
+ * Several sandboxes may have one ID, as when one is about to replace another. */
 int engine_restore(struct engine_snapshot *snapshot, const char *id, struct engine_sandbox **ret,
                    int *ret_channel_fd, struct error *err);
 
@@ -81,6 +84,9 @@ int engine_snapshot_sync(struct engine_snapshot *snapshot, struct error *err);
 /* Opens a snapshot that an earlier run synced. One that is damaged or foreign is refused with the reason. */
 int engine_snapshot_open(struct engine *engine, const char *id, struct engine_snapshot **ret,
                          struct error *err);
+/* Opens only its files, as if it had been captured so. That works where its processes cannot be restored. */
+int engine_snapshot_open_files(struct engine *engine, const char *id, struct engine_snapshot **ret,
+                               struct error *err);
 
 /* A warm snapshot keeps its pages in memory, shared with its children. The first restore warms it anyway. */
 int engine_snapshot_warm(struct engine_snapshot *snapshot, struct error *err);
@@ -93,3 +99,5 @@ void engine_snapshot_close(struct engine_snapshot *snapshot);
 void engine_snapshot_delete(struct engine_snapshot *snapshot);
 /* Removes a stored snapshot that is not open, even one that engine_snapshot_open refuses. */
 void engine_snapshot_discard(struct engine *engine, const char *id);
+/* Removes every stored snapshot but these, which it sorts. None may be open. */
+void engine_snapshots_keep_only(struct engine *engine, const char **ids, size_t count);

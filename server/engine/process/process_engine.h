@@ -3,7 +3,7 @@
  *   objects/NAME.layer/     an immutable copy of a sandbox's upper folder
  *   objects/NAME.memory     immutable pages
  *   snapshots/ID/           only for durable snapshots: `state`, and `uses`, which lists its objects
- *   sandboxes/ID/           a running sandbox's upper and work folders
+ *   sandboxes/ID.SERIAL/    a running sandbox's upper and work folders
  *
  * A sandbox refers to snapshots and a snapshot to objects; whatever loses its last reference is removed. */
 #pragma once
@@ -20,7 +20,7 @@ struct engine {
     int objects_fd, snapshots_fd, sandboxes_fd;
     int agent_program_fd, holder_program_fd, filter_fd;
     unsigned lanes;
-    atomic_uint sandbox_serial;
+    atomic_uint sandbox_serial, folder_serial;
 
     pthread_mutex_t objects_lock;
     void *objects; /* a tsearch tree */
@@ -39,7 +39,7 @@ struct engine_snapshot {
 
 struct engine_sandbox {
     struct engine *engine;
-    char id[ENGINE_MAX_ID_LENGTH + 1];
+    char id[SANDBOX_FOLDER_SIZE]; /* ID.SERIAL, since the caller's IDs may repeat */
     pid_t pid;
     struct engine_snapshot *origin; /* whose layers lie under its overlay */
     struct engine_snapshot *latest; /* the origin or its own last capture: where unchanged pages are found */

@@ -24,9 +24,9 @@ int engine_restore(struct engine_snapshot *snapshot, const char *id, struct engi
     sandbox->engine = snapshot->engine;
     sandbox->origin = snapshot_ref(snapshot);
     sandbox->latest = snapshot_ref(snapshot);
-    snprintf(sandbox->id, sizeof sandbox->id, "%s", id);
+    snprintf(sandbox->id, sizeof sandbox->id, "%s.%u", id, sandbox->engine->folder_serial++);
 
-    r = holder_start_child(snapshot, id, agent_fd, &sandbox->pid, err);
+    r = holder_start_child(snapshot, sandbox->id, agent_fd, &sandbox->pid, err);
     if (r < 0) {
         engine_sandbox_destroy(sandbox);
         return r;

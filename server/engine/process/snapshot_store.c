@@ -160,17 +160,50 @@ static int check_objects(struct engine *engine, const char *id, const struct sta
     return r;
 }
 
-int engine_snapshot_open(struct engine *engine, const char *id, struct engine_snapshot **ret,
-                         struct error *err)
+/* Leaves the state of a sandbox that has these files and only its agent. */
+static void drop_processes(struct state *state)
+{
+    const struct saved_sandbox *old = state->sandbox.rows;
+    struct state files = {.heap = state->heap};
+    *table_add(files.sandbox) = (struct saved_sandbox){.image_dir = old->image_dir,
+                                                       .image_id = old->image_id,
+                                                       .agent_table = old->agent_table,
+                                                       .root_folder = old->root_folder,
+                                                       .rootless = old->rootless};
+    *table_add(files.processes) = (struct saved_process){.pid = 1, .group = 1, .session = 1};
+    table_for_each (layer, state->layers)
+        *table_add(files.layers) = *layer;
+    state->heap = (struct buffer){0};
+    state_free(state);
+    *state = files;
+}
+
+static int open_stored(struct engine *engine, const char *id, bool files_only, struct engine_snapshot **ret,
+                       struct error *err)
 {
     scoped_buffer struct buffer bytes = {0};
     scoped(state_free) struct state state = {0};
     if (id_check(id, err) < 0 || read_part(engine, id, "state", STATE_MAX_BYTES, &bytes, err) < 0 ||
-        state_decode(bytes.data, bytes.length, &state, err) < 0 || check_host(&state, err) < 0 ||
-        check_objects(engine, id, &state, err) < 0)
-        return error_wrap(err, "snapshot %s cannot be opened", id);
+        state_decode(bytes.data, bytes.length, &state, err) < 0)
+        return error_result(err);
+    if (files_only)
+        drop_processes(&state);
+    if (check_host(&state, err) < 0 || check_objects(engine, id, &state, err) < 0)
+        return error_result(err);
     *ret = snapshot_from_state(engine, id, &state);
     return 0;
+}
+
+int engine_snapshot_open(struct engine *engine, const char *id, struct engine_snapshot **ret,
+                         struct error *err)
+{
+    return open_stored(engine, id, false, ret, err);
+}
+
+int engine_snapshot_open_files(struct engine *engine, const char *id, struct engine_snapshot **ret,
+                               struct error *err)
+{
+    return open_stored(engine, id, true, ret, err);
 }
 
 void engine_snapshot_discard(struct engine *engine, const char *id)
@@ -185,4 +218,20 @@ void engine_snapshot_discard(struct engine *engine, const char *id)
     }
     table_for_each (use, uses.list)
         object_unref(engine, use->name);
+}
+
+static int compare_ids(const void *left, const void *right)
+{
+    return strcmp(*(const char *const *)left, *(const char *const *)right);
+}
+
+void engine_snapshots_keep_only(struct engine *engine, const char **ids, size_t count)
+{
+    qsort(ids, count, sizeof *ids, compare_ids);
+    scoped_dir DIR *dir = open_dir_at(engine->snapshots_fd, ".");
+    for (struct dirent *entry; dir && (entry = next_entry(dir));) {
+        const char *id = entry->d_name;
+        if (!bsearch(&id, ids, count, sizeof *ids, compare_ids))
+            engine_snapshot_discard(engine, id);
+    }
 }

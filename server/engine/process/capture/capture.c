@@ -54,6 +54,8 @@ static void save_sandbox(struct capture *capture)
 
 static int save_frozen(struct capture *capture, struct error *err)
 {
+    if (capture->agent->files_only)
+        return layer_save(capture, err);
     int r = descriptors_save_agent(capture, err);
     table_for_each (process, capture->freezer.processes)
         if (r == 0 && process_save(capture, process, err) < 0)

@@ -90,7 +90,7 @@ static int configure_kernel(const struct init_arguments *arguments, struct error
 
     /* The image links /run/coppice/sandbox-id to the domain name, which spares each child a write. */
     if (sethostname(HOSTNAME, strlen(HOSTNAME)) < 0 ||
-        setdomainname(arguments->sandbox_id, strlen(arguments->sandbox_id)) < 0)
+        setdomainname(arguments->sandbox_id, strcspn(arguments->sandbox_id, ".")) < 0)
         return error_errno(err, "set the host name");
 
     scoped_fd int fd = socket(AF_UNIX, SOCK_DGRAM | SOCK_CLOEXEC, 0);

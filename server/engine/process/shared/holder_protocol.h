@@ -25,8 +25,11 @@ enum {
 };
 
 /* Comes with two descriptors: where to reply, and the agent's end of its channel. */
+/* An ID, a dot and a number. */
+#define SANDBOX_FOLDER_SIZE (ENGINE_MAX_ID_LENGTH + 17)
+
 struct holder_request {
-    char sandbox_id[ENGINE_MAX_ID_LENGTH + 1];
+    char sandbox_id[SANDBOX_FOLDER_SIZE];
     unsigned serial; /* counts the sandboxes of this server */
 };
 
