@@ -4,17 +4,27 @@ import platform
 import sys
 from collections.abc import Callable
 
-from bench import fan_out
+from bench import fan_out, large_memory, long_lineage, many_files, open_database, pause
 from bench.measure import BenchError, Row, format_table
 from harness import Server, ServerError, scratch_folder
 
 BENCHMARKS: dict[str, Callable[[Server, int], list[Row]]] = {
     "fan-out": fan_out.run,
+    "pause": pause.run,
+    "large-memory": large_memory.run_first_branch,
+    "large-rebranch": large_memory.run_later_branches,
+    "large-snapshot": large_memory.run_snapshot,
+    "database": open_database.run,
+    "many-files": many_files.run,
+    "repeated": long_lineage.run_repeated,
+    "deep": long_lineage.run_deep,
 }
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(prog="bench", description="Exits with 1 if a target is missed.")
+    parser = argparse.ArgumentParser(
+        prog="bench", description="Exits with 1 if a target is missed, and 2 if a benchmark fails."
+    )
     parser.add_argument("--runs", type=int, default=5, help="runs behind each median (default: 5)")
     parser.add_argument("--only", choices=BENCHMARKS, action="append", help="run just this benchmark")
     options = parser.parse_args()
@@ -22,19 +32,21 @@ def main() -> None:
         parser.error("--runs must be at least 1")
 
     rows: list[Row] = []
-    try:
-        for name in options.only or BENCHMARKS:
-            print(f"{name}: starting a server", file=sys.stderr)
+    failed = False
+    for name in options.only or BENCHMARKS:
+        print(f"{name}: starting a server", file=sys.stderr)
+        try:
             with scratch_folder() as folder, Server(folder / "data") as server:
                 os.environ.update(server.e2b_env)
                 rows += BENCHMARKS[name](server, options.runs)
-    except (BenchError, ServerError) as error:
-        parser.exit(2, f"bench: {error}\n")
+        except (BenchError, ServerError) as error:
+            print(f"bench: {name}: {error}", file=sys.stderr)
+            failed = True
 
     cores = len(os.sched_getaffinity(0))
     print(f"\nMedians of {options.runs} interleaved runs; {cores} cores, Linux {platform.release()}\n")
     print(format_table(rows))
-    sys.exit(0 if all(target.met for row in rows for target in row.targets) else 1)
+    sys.exit(2 if failed else 0 if all(target.met for row in rows for target in row.targets) else 1)
 
 
 if __name__ == "__main__":

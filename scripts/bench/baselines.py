@@ -4,14 +4,14 @@ import hashlib
 import json
 import os
 import subprocess
+import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from bench.measure import BenchError, expect
+from bench.measure import BenchError, expect, program
 from harness import CACHE, Server
 
-PROGRAMS = Path(__file__).parent / "programs"
 PACKAGE_LIST = "var/lib/dpkg/status"
 NEW_NAMESPACES = ["--pid", "--fork", "--mount", "--net", "--uts", "--ipc"]
 
@@ -35,7 +35,7 @@ def _python_in(image: Path, namespaces: list[str]) -> list[str]:
 
 def floor_ms(image: Path, count: int, code: str, answer: str) -> float:
     """Bare forks of a warm interpreter, with no isolation."""
-    command = [*_python_in(image, []), (PROGRAMS / "floor.py").read_text(), str(count), code]
+    command = [*_python_in(image, []), program("floor"), str(count), code]
     report = json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
     expect(report["answers"], [answer] * count, "the bare forks' answers")
     return float(report["ms"])
@@ -43,8 +43,8 @@ def floor_ms(image: Path, count: int, code: str, answer: str) -> float:
 
 def cold_ms(image: Path, count: int, code: str, answer: str) -> float:
     """New interpreters in new namespaces, one for each core at a time. None pays for an orderly exit."""
-    program = f"import numpy, os; print(repr({code}), flush=True); os._exit(0)"
-    command = [*_python_in(image, NEW_NAMESPACES), program]
+    script = f"import numpy, os; print(repr({code}), flush=True); os._exit(0)"
+    command = [*_python_in(image, NEW_NAMESPACES), script]
 
     def start(_: int) -> tuple[subprocess.Popen[str], str]:
         process = subprocess.Popen(command, stdout=subprocess.PIPE, text=True)
@@ -59,3 +59,13 @@ def cold_ms(image: Path, count: int, code: str, answer: str) -> float:
     for process, line in results:
         expect((process.wait(), line), (0, answer), "a cold start's status and answer")
     return elapsed * 1000
+
+
+def ballast_ms(image: Path, folder: Path) -> dict[str, float]:
+    """A bare fork of a process that holds the ballast, and a write of it to a file in the folder."""
+    with tempfile.TemporaryFile(dir=folder) as file:
+        script = f"{program('ballast')}\nprint(ballast.fork_ms(), ballast.write_ms({file.fileno()}))"
+        command = [*_python_in(image, ["--pid", "--fork", "--mount-proc"]), script]
+        output = subprocess.run(command, stdout=subprocess.PIPE, pass_fds=[file.fileno()], check=True).stdout
+        expect(os.fstat(file.fileno()).st_size, 1536 * 2**20, "the size of the written file")
+    return dict(zip(("bare fork", "write"), map(float, output.split()), strict=True))

@@ -10,13 +10,11 @@ from statistics import median
 from e2b_code_interpreter import Sandbox
 
 from bench import baselines, host
-from bench.client import Answer, post_all
-from bench.measure import Row, Target, expect, interleave
+from bench.client import post_all
+from bench.measure import Row, Samples, Target, expect, interleave
+from bench.sandboxes import ANSWER, CHILDREN, CODE, Sandboxes
 from harness import Server, fork_through_sdk
 
-CHILDREN = 100
-CODE = "numpy.zeros(5).tolist()"
-ANSWER = "[0.0, 0.0, 0.0, 0.0, 0.0]"
 SDK_THREADS = 16
 
 MAX_TIMES_FLOOR = 5
@@ -24,9 +22,9 @@ MIN_TIMES_FASTER_THAN_COLD = 15
 MAX_CHILD_MIB = 4
 
 
-class Trials:
+class Trials(Sandboxes):
     def __init__(self, server: Server) -> None:
-        self.server = server
+        super().__init__(server)
         self.image: Path = baselines.find_image(server)
 
     def floor(self) -> dict[str, float]:
@@ -36,33 +34,25 @@ class Trials:
         return {"cold": baselines.cold_ms(self.image, CHILDREN, CODE, ANSWER)}
 
     def from_template(self) -> dict[str, float]:
-        _, figures = self._fan_out("template", "/v1/sandboxes", {"snapshot_tag": "python", "n": CHILDREN})
+        _, figures = self._fan_out("template", "/v1/sandboxes", {"snapshot_tag": "python"})
         self.server.kill_sandboxes()
         return figures
 
     def from_live(self) -> dict[str, float]:
         secret = secrets.randbits(48)
-        source = self._start_source(f"secret = {secret}")
-        children, figures = self._fan_out("live", f"/v1/sandboxes/{source}/fork", {"n": CHILDREN})
-        self._ask(children, "secret", str(secret))
+        source = self.start_source(f"secret = {secret}")
+        children, figures = self._fan_out("live", f"/v1/sandboxes/{source}/fork", {})
+        self.ask(children, "secret", str(secret))
         self.server.kill_sandboxes()
         return figures
 
     def one_child(self) -> dict[str, float]:
-        source = self._start_source(CODE)
+        source = self.start_source(CODE)
         started = time.perf_counter()
         [created] = post_all(self.server, [f"/v1/sandboxes/{source}/fork"], {"n": 1})
-        [answer] = self._ask([created.json[0]["id"]], CODE, ANSWER)
+        [answer] = self.ask([created.json[0]["id"]], CODE, ANSWER)
         self.server.kill_sandboxes()
         return {"one": (answer.arrived - started) * 1000}
-
-    def pause(self) -> dict[str, float]:
-        source = self._start_source((baselines.PROGRAMS / "ticker.py").read_text())
-        since = self._evaluate(source, "time.monotonic()")
-        reported = self.server.call("POST", f"/v1/sandboxes/{source}/branch", {})["pause_ms"]
-        inside = float(self._evaluate(source, f"longest_gap_ms({since})"))
-        self.server.kill_sandboxes()
-        return {"pause reported": reported, "pause inside": inside}
 
     def sdk_from_template(self) -> dict[str, float]:
         return {
@@ -83,15 +73,12 @@ class Trials:
         self.server.kill_sandboxes()
         return elapsed * 1000
 
-    def _fan_out(self, name: str, path: str, body: object) -> tuple[list[str], dict[str, float]]:
+    def _fan_out(self, name: str, path: str, body: dict[str, object]) -> tuple[list[str], dict[str, float]]:
         memory_before = host.Memory.now()
         started = time.perf_counter()
-        [created] = post_all(self.server, [path], body)
-        expect([child for child in created.json if "id" not in child], [], "children that failed")
-        children = [child["id"] for child in created.json]
-        answers = self._ask(children, CODE, ANSWER)
+        children = self.make_children(path, body, CHILDREN)
+        answers = self.ask(children, CODE, ANSWER)
 
-        expect(len(set(children)), CHILDREN, "distinct children")
         host.settle()
         return children, {
             name: (answers[-1].arrived - started) * 1000,
@@ -99,26 +86,8 @@ class Trials:
             f"{name} memory": host.Memory.now().bytes_taken_since(memory_before) / CHILDREN / 2**20,
         }
 
-    def _ask(self, sandboxes: list[str], code: str, expected: str) -> list[Answer]:
-        answers = post_all(self.server, [f"/v1/sandboxes/{each}/eval" for each in sandboxes], {"code": code})
-        for answer in answers:
-            expect((answer.json["result"], answer.json["error"]), (expected, None), code)
-        return answers
 
-    def _evaluate(self, sandbox: str, code: str) -> str:
-        reply = self.server.call("POST", f"/v1/sandboxes/{sandbox}/eval", {"code": code})
-        expect(reply["error"], None, "the interpreter's error")
-        return str(reply["result"])
-
-    def _start_source(self, code: str) -> str:
-        """A new sandbox each time, so that no run profits from an earlier capture."""
-        [source] = self.server.call("POST", "/v1/sandboxes", {"snapshot_tag": "python", "n": 1})
-        self._evaluate(source["id"], code)
-        host.settle()
-        return str(source["id"])
-
-
-def _rows(samples: dict[str, list[float]]) -> list[Row]:
+def _rows(samples: Samples) -> list[Row]:
     def compared(label: str, name: str, *, has_targets: bool) -> Row:
         times_floor = median(samples[name]) / median(samples["floor"])
         times_faster = median(samples["cold"]) / median(samples[name])
@@ -147,8 +116,6 @@ def _rows(samples: dict[str, list[float]]) -> list[Row]:
             )
         ),
         Row("One child of a live sandbox", samples["one"], "ms"),
-        Row("Source's pause, as reported", samples["pause reported"], "ms"),
-        Row("  longest gap seen inside", samples["pause inside"], "ms"),
     ]
 
 
@@ -159,7 +126,6 @@ def run(server: Server, runs: int) -> list[Row]:
         trials.from_template,
         trials.from_live,
         trials.one_child,
-        trials.pause,
         trials.sdk_from_template,
         trials.sdk_from_live,
         trials.cold,

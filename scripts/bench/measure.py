@@ -5,11 +5,13 @@ import sys
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 from bench import host
 
 # One run of one experiment, giving figures by name.
 Trial = Callable[[], dict[str, float]]
+Samples = dict[str, list[float]]
 
 
 class BenchError(Exception):
@@ -19,6 +21,11 @@ class BenchError(Exception):
 def expect(actual: object, expected: object, what: str) -> None:
     if actual != expected:
         raise BenchError(f"{what}: expected {expected!r}, got {actual!r}")
+
+
+def program(name: str) -> str:
+    """The text of a program in programs/."""
+    return (Path(__file__).parent / "programs" / f"{name}.py").read_text()
 
 
 @dataclass
@@ -36,9 +43,15 @@ class Row:
     targets: Sequence[Target] = ()
 
 
-def interleave(trials: Sequence[Trial], runs: int) -> dict[str, list[float]]:
+def at_most(times: float, samples: list[float], baseline: list[float], of: str) -> tuple[str, list[Target]]:
+    """A row's note and targets, for a limit on the ratio of two medians."""
+    ratio = statistics.median(samples) / statistics.median(baseline)
+    return f"{ratio:.2f}x {of}", [Target(f"<= {times}x", ratio <= times)]
+
+
+def interleave(trials: Sequence[Trial], runs: int) -> Samples:
     """Takes the trials in turn, so that a slow spell of the machine falls on all of them alike."""
-    samples: dict[str, list[float]] = defaultdict(list)
+    samples: Samples = defaultdict(list)
     for run in range(runs):
         print(f"run {run + 1} of {runs}", file=sys.stderr)
         for trial in trials:

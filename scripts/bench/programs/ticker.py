@@ -1,21 +1,26 @@
-"""Runs in a sandbox's interpreter, and notes each moment at which it was allowed to run."""
+"""Runs in a sandbox's interpreter, and notes the longest time for which it was not allowed to run."""
 
 import threading
 import time
-from itertools import pairwise
-
-ticks = [time.monotonic()]
 
 
-def tick() -> None:
-    while True:
-        time.sleep(0.0002)
-        ticks.append(time.monotonic())
+class Ticker(threading.Thread):
+    def __init__(self) -> None:
+        super().__init__(daemon=True)
+        self.stopping = False
+        self.longest_gap_s = 0.0
+        self.last_tick = time.monotonic()
+        self.start()
 
+    def run(self) -> None:
+        while not self.stopping:
+            time.sleep(0.0002)
+            now = time.monotonic()
+            self.longest_gap_s = max(self.longest_gap_s, now - self.last_tick)
+            self.last_tick = now
 
-def longest_gap_ms(since: float) -> float:
-    moments = [since, *(moment for moment in ticks if moment > since), time.monotonic()]
-    return 1000 * max(later - earlier for earlier, later in pairwise(moments))
-
-
-threading.Thread(target=tick, daemon=True).start()
+    def stop(self) -> float:
+        """The longest gap, in milliseconds."""
+        self.stopping = True
+        self.join()
+        return self.longest_gap_s * 1000

@@ -1,0 +1,36 @@
+"""A SQLite database of 256 MiB, which stays open for writing."""
+
+import sqlite3
+import zlib
+
+ROWS = 4096
+ROW_BYTES = 64 * 1024
+
+database = sqlite3.connect("bench.db", isolation_level=None)
+database.execute("CREATE TABLE blobs(id INTEGER PRIMARY KEY, data BLOB)")
+database.execute("CREATE TABLE notes(text TEXT)")
+database.execute(
+    "WITH RECURSIVE ids(id) AS (VALUES(1) UNION ALL SELECT id + 1 FROM ids WHERE id < ?) "
+    "INSERT INTO blobs SELECT id, randomblob(?) FROM ids",
+    (ROWS, ROW_BYTES),
+)
+
+
+def checksum(every: int) -> int:
+    """Of every so many rows, read from the file and not from SQLite's cache."""
+    database.execute("PRAGMA shrink_memory")
+    total = 0
+    for row in range(every, ROWS + 1, every):
+        [data] = database.execute("SELECT data FROM blobs WHERE id = ?", (row,)).fetchone()
+        total = zlib.crc32(data, total)
+    return total
+
+
+def commit_note() -> int:
+    """Returns how many notes there are then.
+
+    SQLite calls the database read-only if its inode number is no longer the one that it opened, unless the
+    journal's mode is WAL or MEMORY.
+    """
+    database.execute("INSERT INTO notes VALUES ('written')")
+    return len(database.execute("SELECT * FROM notes").fetchall())
