@@ -69,7 +69,8 @@ $(BUILD)/web/index.html: web/index.html
 	@install -D -m 644 $< $@
 
 $(call embedder,server/engine/process/programs.c): $(BUILD)/coppice-agent $(BUILD)/coppice-holder
-$(call embedder,server/image/bootstrap.c): $(addprefix server/image/,bootstrap.sh customize.sh packages.txt)
+$(call embedder,server/image/bootstrap.c): server/image/bootstrap.sh
+$(call embedder,server/image/recipe.c): server/image/customize.sh server/image/packages.txt
 $(call embedder,server/api/page/page.c): $(WEB)
 $(call embedder,server/store/migrations.c): $(wildcard db/*.sql)
 $(call embedder,server/core/interpreter.c): server/core/interpreter.py

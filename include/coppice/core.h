@@ -32,6 +32,7 @@ typedef void done_callback(void *context, const struct error *failure);
 struct core_config {
     const char *data_dir; /* must exist */
     const char *cache_dir;
+    const char *packages; /* added to the image, separated by commas; may be NULL */
     /* Called once, when the templates can be started or never will be. Not called after core_close. */
     done_callback *on_ready;
     void *context;

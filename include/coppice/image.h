@@ -9,9 +9,13 @@
 
 #include <sys/types.h>
 
-/* Finds or builds the stock image, logging progress, and returns its absolute folder, which the caller frees.
+/* Whether this is a list of Debian package names, separated by commas. NULL is the empty list. */
+int image_check_packages(const char *packages, struct error *err);
+
+/* Finds or builds the stock image plus `packages`, logging progress. The caller frees its absolute folder.
  * Blocks for minutes on the first call. Safe against another server doing the same. */
-int image_ensure(const char *cache_dir, uid_t first_id, char **ret_image_dir, struct error *err);
+int image_ensure(const char *cache_dir, const char *packages, uid_t first_id, char **ret_image_dir,
+                 struct error *err);
 
 /* Makes a build that is running on another thread fail soon, leaving nothing behind. */
 void image_cancel(void);

@@ -10,6 +10,7 @@ struct settings {
     char *engine;
     char *data_dir;
     char *cache_dir;
+    char *packages; /* may be NULL */
     bool wants_help;
 };
 

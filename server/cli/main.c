@@ -12,25 +12,26 @@ static const char usage[] =
     "Coppice forks warm sandboxes for AI agents.\n"
     "\n"
     "Usage:\n"
-    "  coppice serve [--listen HOST:PORT] [--data DIR] [--cache DIR] [--engine process]\n"
+    "  coppice serve [--listen HOST:PORT] [--data DIR] [--cache DIR] [--packages A,B] [--engine process]\n"
     "      Run the server until SIGTERM or SIGINT.\n"
     "  coppice env [--data DIR]\n"
     "      Print the variables that point E2B's SDKs at it: eval \"$(coppice env)\"\n"
     "  coppice --help | --version\n"
     "\n"
     "Settings (a flag wins over its variable):\n"
-    "  --listen  COPPICE_LISTEN   default 127.0.0.1:7862; port 0 picks a free one\n"
-    "  --data    COPPICE_DATA     snapshots, lineage and key; default ~/.local/share/coppice\n"
-    "  --cache   COPPICE_CACHE    root images; default ~/.cache/coppice\n"
-    "  --engine  COPPICE_ENGINE   default process\n"
-    "            COPPICE_API_KEY  default: generated, and kept in the data folder\n";
+    "  --listen    COPPICE_LISTEN    default 127.0.0.1:7862; port 0 picks a free one\n"
+    "  --data      COPPICE_DATA      snapshots, lineage and key; default ~/.local/share/coppice\n"
+    "  --cache     COPPICE_CACHE     root images; default ~/.cache/coppice\n"
+    "  --packages  COPPICE_PACKAGES  Debian packages to add to the image; default none\n"
+    "  --engine    COPPICE_ENGINE    default process\n"
+    "              COPPICE_API_KEY   default: generated, and kept in the data folder\n";
 
 static const struct subcommand {
     const char *name;
     const char *flags;
     int (*run)(const struct settings *settings, struct error *err);
 } subcommands[] = {
-    {"serve", "ldce", command_serve},
+    {"serve", "ldcpe", command_serve},
     {"env", "d", command_env},
 };
 

@@ -118,7 +118,8 @@ int command_serve(const struct settings *settings, struct error *err)
         uv_signal_start(&server.signals[i], on_signal, stop_signals[i]);
     }
 
-    struct core_config config = {settings->data_dir, settings->cache_dir, on_ready, &server};
+    struct core_config config = {settings->data_dir, settings->cache_dir, settings->packages, on_ready,
+                                 &server};
     r = core_open(&server.loop, &config, &server.api.core, err);
     if (r == 0) {
         r = serve_clients(&server, settings, err);

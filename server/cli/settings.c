@@ -1,4 +1,5 @@
 #include "cli/cli.h"
+#include "coppice/image.h"
 #include "coppice/memory.h"
 #include "coppice/scope.h"
 #include "coppice/text.h"
@@ -20,9 +21,13 @@ static int read_flags(struct settings *settings, int argc, char **argv, const ch
                       struct error *err)
 {
     static const struct option flags[] = {
-        {"listen", required_argument, NULL, 'l'}, {"data", required_argument, NULL, 'd'},
-        {"cache", required_argument, NULL, 'c'},  {"engine", required_argument, NULL, 'e'},
-        {"help", no_argument, NULL, 'h'},         {0},
+        {"listen", required_argument, NULL, 'l'},
+        {"data", required_argument, NULL, 'd'},
+        {"cache", required_argument, NULL, 'c'},
+        {"engine", required_argument, NULL, 'e'},
+        {"packages", required_argument, NULL, 'p'},
+        {"help", no_argument, NULL, 'h'},
+        {0},
     };
     optind = 0;
     for (int flag, index = 0; (flag = getopt_long(argc, argv, ":h", flags, &index)) != -1;) {
@@ -42,6 +47,8 @@ static int read_flags(struct settings *settings, int argc, char **argv, const ch
             set(&settings->data_dir, optarg);
         else if (flag == 'c')
             set(&settings->cache_dir, optarg);
+        else if (flag == 'p')
+            set(&settings->packages, optarg);
         else
             set(&settings->engine, optarg);
     }
@@ -93,6 +100,9 @@ int settings_read(struct settings *settings, int argc, char **argv, const char *
     fall_back(&settings->engine, "COPPICE_ENGINE", DEFAULT_ENGINE);
     fall_back(&settings->data_dir, "COPPICE_DATA", NULL);
     fall_back(&settings->cache_dir, "COPPICE_CACHE", NULL);
+    fall_back(&settings->packages, "COPPICE_PACKAGES", NULL);
+    if (strchr(accepted, 'p') && image_check_packages(settings->packages, err) < 0)
+        return error_result(err);
     if (strchr(accepted, 'e') && !text_equal(settings->engine, DEFAULT_ENGINE))
         return error_set(err, EINVAL, "the engine \"%s\" is not supported: use \"process\"",
                          settings->engine);
@@ -107,4 +117,5 @@ void settings_free(struct settings *settings)
     free(settings->engine);
     free(settings->data_dir);
     free(settings->cache_dir);
+    free(settings->packages);
 }

@@ -112,7 +112,7 @@ int core_open(uv_loop_t *loop, const struct core_config *config, struct core **r
     }
     start_workers_and_handles(core);
     snapshots_load(core);
-    templates_build(core, config->cache_dir);
+    templates_build(core, config->cache_dir, config->packages);
     *ret = core;
     return 0;
 }

@@ -231,4 +231,4 @@ void snapshot_touch(struct snapshot *snapshot);
 /* templates.c */
 
 /* Prepares the image and the templates, then calls core->on_ready. */
-void templates_build(struct core *core, const char *cache_dir);
+void templates_build(struct core *core, const char *cache_dir, const char *packages);

@@ -39,6 +39,7 @@ struct build {
 struct image_job {
     struct core *core;
     char *cache_dir;
+    char *packages;
     char *image_dir;
     struct error failure;
 };
@@ -211,7 +212,7 @@ static void on_booted(void *job)
 static void ensure_image(void *argument)
 {
     struct image_job *job = argument;
-    if (image_ensure(job->cache_dir, engine_first_id(), &job->image_dir, &job->failure) < 0)
+    if (image_ensure(job->cache_dir, job->packages, engine_first_id(), &job->image_dir, &job->failure) < 0)
         job->image_dir = NULL;
 }
 
@@ -231,13 +232,15 @@ static void on_image(void *argument)
         report(core, &job->failure);
     free(job->image_dir);
     free(job->cache_dir);
+    free(job->packages);
     free(job);
 }
 
-void templates_build(struct core *core, const char *cache_dir)
+void templates_build(struct core *core, const char *cache_dir, const char *packages)
 {
     struct image_job *job = xcalloc(1, sizeof *job);
     *job = (struct image_job){.core = core, .cache_dir = xstrdup(cache_dir)};
+    job->packages = packages ? xstrdup(packages) : NULL;
     core->building++;
     workers_submit(core->captures, ensure_image, on_image, job);
 }

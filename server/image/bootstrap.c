@@ -6,14 +6,12 @@
 #include "coppice/embed.h"
 #include "coppice/fs.h"
 #include "coppice/log.h"
-#include "coppice/memory.h"
+#include "coppice/scope.h"
 
 #include <fcntl.h>
-#include <openssl/sha.h>
 #include <poll.h>
 #include <sched.h>
 #include <signal.h>
-#include <stdio.h>
 #include <string.h>
 #include <sys/mount.h>
 #include <sys/prctl.h>
@@ -24,29 +22,18 @@
 #define QUIET_LIMIT_US 10000000
 
 EMBED_FILE(bootstrap_script, "server/image/bootstrap.sh");
-EMBED_FILE(customize_script, "server/image/customize.sh");
-EMBED_FILE(package_list, "server/image/packages.txt");
 
 /* Nothing else of the server's environment reaches the build. */
 static const char *const proxy_variables[] = {"http_proxy=", "https_proxy=", "no_proxy="};
 
-void recipe_name(char ret_name[RECIPE_NAME_SIZE])
-{
-    scoped_free char *recipe = xasprintf("%s%s", package_list, customize_script);
-    unsigned char digest[SHA256_DIGEST_LENGTH];
-    SHA256((const unsigned char *)recipe, strlen(recipe), digest);
-    for (size_t i = 0; i < RECIPE_NAME_SIZE / 2; i++)
-        snprintf(ret_name + 2 * i, 3, "%02x", digest[i]);
-}
-
-static int write_scripts(int work_fd, struct error *err)
+static int write_scripts(const struct recipe *recipe, int work_fd, struct error *err)
 {
     const struct {
         const char *name, *text;
     } files[] = {
         {"bootstrap.sh", bootstrap_script},
-        {"customize.sh", customize_script},
-        {"packages.txt", package_list},
+        {"customize.sh", recipe->customize_script},
+        {"packages.txt", recipe->package_list},
     };
     for (size_t i = 0; i < ARRAY_LENGTH(files); i++)
         if (write_file_at(work_fd, files[i].name, files[i].text, strlen(files[i].text), 0644, err) < 0)
@@ -129,12 +116,12 @@ static int show_progress(int output_fd, struct error *complaint, struct error *e
     return error_result(err);
 }
 
-int bootstrap_tarball(const char *work_dir, struct error *err)
+int bootstrap_tarball(const struct recipe *recipe, const char *work_dir, struct error *err)
 {
     scoped_fd int work_fd = open(work_dir, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
     if (work_fd < 0)
         return error_errno(err, "open %s", work_dir);
-    if (write_scripts(work_fd, err) < 0)
+    if (write_scripts(recipe, work_fd, err) < 0)
         return error_result(err);
 
     int ends[2];

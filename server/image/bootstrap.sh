@@ -40,6 +40,7 @@ eval "$(apt-config shell netrc Dir::Etc::netrc/f netrc_parts Dir::Etc::netrcpart
     echo "Dir::Etc::netrcparts \"$netrc_parts\";"
 } >apt.conf
 
+# The manual's empty folders stay, because Java and PostgreSQL fail to install without them.
 # The unshare mode needs no device nodes, so it also suits root of a user namespace.
 # shellcheck disable=SC2016 # the hook's shell expands $1
 TMPDIR=$PWD mmdebstrap --mode=unshare --variant=minbase --skip=cleanup/run \
@@ -50,5 +51,6 @@ TMPDIR=$PWD mmdebstrap --mode=unshare --variant=minbase --skip=cleanup/run \
     --dpkgopt='path-exclude=/usr/share/info/*' \
     --dpkgopt='path-exclude=/usr/share/locale/*' \
     --dpkgopt='path-exclude=/usr/share/man/*' \
+    --dpkgopt='path-include=/usr/share/man/man[1-8]' \
     --customize-hook='chroot "$1" /bin/sh <customize.sh' \
     "$release" root.tar - <sources.list

@@ -25,6 +25,7 @@
 #include <sys/stat.h>
 
 struct build {
+    const struct recipe *recipe;
     const char *cache_dir;
     const char *work_dir;
     const char *tarball;
@@ -84,7 +85,7 @@ static int build_tarball(const struct build *build, struct error *err)
 {
     log_info("image: building Debian with mmdebstrap, once; this takes a minute or two");
     scoped_free char *draft = xasprintf("%s/" BOOTSTRAP_TARBALL, build->work_dir);
-    if (bootstrap_tarball(build->work_dir, err) < 0)
+    if (bootstrap_tarball(build->recipe, build->work_dir, err) < 0)
         return error_result(err);
     return publish(draft, build->tarball, err);
 }
@@ -132,7 +133,8 @@ static int build_under_lock(const struct build *build, struct error *err)
     return r;
 }
 
-int image_ensure(const char *cache_dir, uid_t first_id, char **ret_image_dir, struct error *err)
+int image_ensure(const char *cache_dir, const char *packages, uid_t first_id, char **ret_image_dir,
+                 struct error *err)
 {
     if (!*cache_dir)
         return error_set(err, EINVAL, "the cache folder's name is empty");
@@ -142,12 +144,13 @@ int image_ensure(const char *cache_dir, uid_t first_id, char **ret_image_dir, st
     if (!cache)
         return error_errno(err, "resolve %s", cache_dir);
 
-    char recipe[RECIPE_NAME_SIZE];
-    recipe_name(recipe);
+    scoped(recipe_free) struct recipe recipe = {0};
+    if (recipe_make(packages, &recipe, err) < 0)
+        return error_result(err);
     scoped_free char *work_dir = xasprintf("%s/work", cache);
-    scoped_free char *tarball = xasprintf("%s/tarballs/%s.tar", cache, recipe);
-    scoped_free char *image_dir = xasprintf("%s/images/%s-%u", cache, recipe, first_id);
-    struct build build = {cache, work_dir, tarball, image_dir, first_id};
+    scoped_free char *tarball = xasprintf("%s/tarballs/%s.tar", cache, recipe.name);
+    scoped_free char *image_dir = xasprintf("%s/images/%s-%u", cache, recipe.name, first_id);
+    struct build build = {&recipe, cache, work_dir, tarball, image_dir, first_id};
     if (!exists(image_dir) && build_under_lock(&build, err) < 0)
         return error_wrap(err, "build the image");
 

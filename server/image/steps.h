@@ -5,18 +5,24 @@
 
 #include <sys/types.h>
 
-#define RECIPE_NAME_SIZE 17
 #define BOOTSTRAP_TARBALL "root.tar"
 /* How long a step may wait before it looks for a cancellation. */
 #define CANCEL_CHECK_MS 100
 
 int image_check_cancelled(struct error *err);
 
-/* A short hash of what goes into the image. */
-void recipe_name(char ret_name[RECIPE_NAME_SIZE]);
+struct recipe {
+    char *name; /* a hash of the stock contents; then, if packages are added, "+" and a hash of those */
+    char *package_list; /* one name a line */
+    const char *customize_script;
+};
+
+/* Takes `packages` as image_ensure does. Does not block. */
+int recipe_make(const char *packages, struct recipe *ret, struct error *err);
+void recipe_free(struct recipe *recipe);
 
 /* Makes BOOTSTRAP_TARBALL in work_dir, an empty folder. No process or mount outlives the call. */
-int bootstrap_tarball(const char *work_dir, struct error *err);
+int bootstrap_tarball(const struct recipe *recipe, const char *work_dir, struct error *err);
 
 /* Fills root_dir, an empty folder, adding first_id to every owner. /dev is made afresh, not unpacked. */
 int unpack_tarball(const char *tarball, const char *root_dir, uid_t first_id, struct error *err);

@@ -94,7 +94,8 @@ def launch(scratch, cache):
 
 @pytest.fixture
 def tarball(server):
-    return max(CACHE.glob("tarballs/*.tar"), key=lambda path: path.stat().st_mtime)
+    stock = [path for path in CACHE.glob("tarballs/*.tar") if "+" not in path.name]
+    return max(stock, key=lambda path: path.stat().st_mtime)
 
 
 def seed(cache, tarball):
