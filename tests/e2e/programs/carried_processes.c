@@ -135,6 +135,20 @@ static void zombies_keep_their_status_and_signal_once(void)
     CHECK(next > killed);
 }
 
+static void as_root_zombies_keep_their_owner(void)
+{
+    pid_t pid = fork();
+    if (pid == 0)
+        _exit(setresgid(21, 22, 23) || setresuid(11, 12, 13));
+    await_state(pid, 'Z');
+    fork_point();
+    char path[32], status[4096] = "";
+    snprintf(path, sizeof path, "/proc/%d/status", pid);
+    CHECK(read(open(path, O_RDONLY), status, sizeof status - 1) > 0);
+    CHECK(strstr(status, "Uid:\t11\t12\t13\t") && strstr(status, "Gid:\t21\t22\t23\t"));
+    CHECK(setuid(11) == 0 && kill(pid, 0) == 0 && exits_well(pid));
+}
+
 static void describe_self(char *text, size_t size)
 {
     static const char *const files[] = {"limits", "cmdline", "environ", "comm", "auxv", "oom_score_adj"};
@@ -202,6 +216,6 @@ static void as_root_a_chroot_stays(void)
 }
 
 SCENARIOS(SCENARIO(orphans_keep_their_sessions), SCENARIO(process_groups_stay_even_without_their_leader),
-          SCENARIO(zombies_keep_their_status_and_signal_once),
+          SCENARIO(zombies_keep_their_status_and_signal_once), SCENARIO(as_root_zombies_keep_their_owner),
           SCENARIO(limits_umask_priority_and_folder_stay),
           SCENARIO(as_root_users_groups_and_capabilities_stay), SCENARIO(as_root_a_chroot_stays))

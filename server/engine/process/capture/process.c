@@ -17,6 +17,16 @@ static void subject_done(struct subject *subject)
     free(subject->tasks.rows);
 }
 
+/* They decide who may signal it, and its parent learns them from waitid. */
+static void save_zombie_owner(const char *status, struct saved_process *process)
+{
+    char *uids = (char *)procfs_field(status, "Uid"), *gids = (char *)procfs_field(status, "Gid");
+    for (size_t i = 0; i < ARRAY_LENGTH(process->zombie_uid); i++) {
+        process->zombie_uid[i] = inner_id(strtoul(uids, &uids, 10));
+        process->zombie_gid[i] = inner_id(strtoul(gids, &gids, 10));
+    }
+}
+
 static int save_identity(struct capture *capture, const struct frozen_process *frozen, struct error *err)
 {
     scoped_buffer struct buffer status = {0}, stat = {0};
@@ -35,6 +45,8 @@ static int save_identity(struct capture *capture, const struct frozen_process *f
     process->state = frozen->zombie ? PROCESS_ZOMBIE : PROCESS_RUNNING;
     process->exit_signal = (int32_t)procfs_stat_field(stat.data, 38);
     process->wait_status = frozen->zombie ? (int32_t)procfs_stat_field(stat.data, 52) : 0;
+    if (frozen->zombie)
+        save_zombie_owner(status.data, process);
     const char *name = strchr(stat.data, '('), *name_end = strrchr(stat.data, ')');
     if (name && name_end)
         snprintf(process->name, sizeof process->name, "%.*s", (int)(name_end - name - 1), name + 1);

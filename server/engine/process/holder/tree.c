@@ -69,8 +69,14 @@ static int enter_group(const struct holder *holder, const struct birth *birth,
     return 0;
 }
 
-static _Noreturn void die_again(const struct saved_process *process)
+static _Noreturn void die_again(const struct holder *holder, const struct saved_process *process)
 {
+    const uint32_t *uid = process->zombie_uid, *gid = process->zombie_gid;
+    if (setresgid(gid[0], gid[1], gid[2]) < 0 || setresuid(uid[0], uid[1], uid[2]) < 0) {
+        struct error err;
+        error_errno(&err, "process %d (%.15s): set its user", process->pid, process->name);
+        report_failure(holder, &err);
+    }
     prctl(PR_SET_NAME, process->name);
     if (WIFSIGNALED(process->wait_status)) {
         uint64_t signal_bit = (uint64_t)1 << (WTERMSIG(process->wait_status) - 1) % SIGNAL_COUNT;
@@ -125,7 +131,7 @@ static _Noreturn void live(const struct holder *holder, uint32_t index)
         report_failure(holder, &err);
     }
     if (process->state == PROCESS_ZOMBIE)
-        die_again(process);
+        die_again(holder, process);
     if (birth->end > index + 1)
         pass_on_memory(holder, index, index + 1);
     const struct process_plan *plan = &holder->plans[birth->process];
