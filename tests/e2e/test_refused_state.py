@@ -9,6 +9,8 @@ REFUSALS = {
     "netlink_socket": ["process {pid} (refused)", "descriptor 3", "netlink socket"],
     "descriptor_in_flight": ["process {pid} (refused)", "descriptor 4", "descriptors on their way"],
     "message_queue": ["System V message queue"],
+    "semaphore_with_undo": ["process {pid} (refused)", "SEM_UNDO"],
+    "unread_inotify_event": ["process {pid} (refused)", "descriptor 3", "inotify events"],
     "traced_process": ["(refused)", "debugger"],
     "shared_address_space": ["shares its address space with process {pid} (refused)"],
     "exited_main_thread": ["process {pid} (refused)", "main thread has exited"],

@@ -3,8 +3,10 @@
 
 #include <linux/netlink.h>
 #include <sched.h>
+#include <sys/inotify.h>
 #include <sys/msg.h>
 #include <sys/ptrace.h>
+#include <sys/sem.h>
 #include <sys/socket.h>
 
 static void netlink_socket(void)
@@ -38,6 +40,23 @@ static void message_queue(void)
     int queue = msgget(IPC_PRIVATE, 0600);
     fork_point();
     CHECK(msgctl(queue, IPC_RMID, NULL) == 0);
+}
+
+static void semaphore_with_undo(void)
+{
+    int set = semget(IPC_PRIVATE, 1, 0600);
+    CHECK(semctl(set, 0, SETVAL, 1) == 0 && semop(set, &(struct sembuf){0, -1, SEM_UNDO}, 1) == 0);
+    fork_point();
+    CHECK(semctl(set, 0, GETVAL) == 0);
+}
+
+static void unread_inotify_event(void)
+{
+    int fd = inotify_init();
+    CHECK(inotify_add_watch(fd, ".", IN_CREATE) == 1 && mkdir("new", 0700) == 0);
+    fork_point();
+    char event[64];
+    CHECK(read(fd, event, sizeof event) > 0);
 }
 
 static void traced_process(void)
@@ -81,4 +100,5 @@ static void exited_main_thread(void)
 }
 
 SCENARIOS(SCENARIO(netlink_socket), SCENARIO(descriptor_in_flight), SCENARIO(message_queue),
-          SCENARIO(traced_process), SCENARIO(shared_address_space), SCENARIO(exited_main_thread))
+          SCENARIO(semaphore_with_undo), SCENARIO(unread_inotify_event), SCENARIO(traced_process),
+          SCENARIO(shared_address_space), SCENARIO(exited_main_thread))

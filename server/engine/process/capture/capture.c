@@ -7,9 +7,7 @@
 #include "engine/process/shared/births.h"
 #include "engine/process/shared/processor.h"
 
-#include <poll.h>
 #include <sched.h>
-#include <signal.h>
 #include <sys/pidfd.h>
 
 /* A process that exits or execs at the wrong moment spoils an attempt, but not the next. */
@@ -34,7 +32,17 @@ static int open_sandbox(struct capture *capture, struct error *err)
     capture->upper_fd = openat(sandbox->engine->sandboxes_fd, upper, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
     if (capture->upper_fd < 0)
         return error_errno(err, "open the sandbox's files");
+    struct clock_offsets own = clock_offsets_of(getpid()), its = clock_offsets_of(sandbox->pid);
+    capture->clock_shift =
+        (struct clock_offsets){its.monotonic_ns - own.monotonic_ns, its.boottime_ns - own.boottime_ns};
     return page_store_open(sandbox->latest, &capture->state, &capture->pages, err);
+}
+
+int64_t sandbox_clock_ns(const struct capture *capture, clockid_t clock)
+{
+    return clock_ns(clock) + (clock == CLOCK_MONOTONIC  ? capture->clock_shift.monotonic_ns
+                              : clock == CLOCK_BOOTTIME ? capture->clock_shift.boottime_ns
+                                                        : 0);
 }
 
 static void save_sandbox(struct capture *capture)
@@ -56,34 +64,16 @@ static int save_frozen(struct capture *capture, struct error *err)
 {
     if (capture->agent->files_only)
         return layer_save(capture, err);
-    int r = descriptors_save_agent(capture, err);
+    int r = ipc_save(capture, err);
+    if (r == 0)
+        r = descriptors_save_agent(capture, err);
     table_for_each (process, capture->freezer.processes)
         if (r == 0 && process_save(capture, process, err) < 0)
             r = error_wrap(err, "%s", process_label(process->pid).text);
-    if (r < 0 || (r = ipc_save(capture, err)) < 0)
+    if (r < 0 || (r = epolls_finish(capture, err)) < 0 || (r = terminals_finish(capture, err)) < 0)
         return r;
     sockets_pair_up(capture);
     return layer_save(capture, err);
-}
-
-static int save_twins(struct capture *capture, struct error *err)
-{
-    table_for_each (twin, capture->twins)
-        if (memory_save(capture, twin->pid, twin->process, PAGES_INHERITED, err) < 0) {
-            const struct saved_process *process = &capture->state.processes.rows[twin->process];
-            return error_wrap(err, "process %d (%.15s)", process->pid, process->name);
-        }
-    return 0;
-}
-
-/* The agent reaps them when it resumes, so until then their PIDs are safe to use. */
-static void end_twins(struct capture *capture)
-{
-    table_for_each (twin, capture->twins) {
-        scoped_fd int pidfd = pidfd_open(twin->pid, 0);
-        if (pidfd >= 0 && pidfd_send_signal(pidfd, SIGKILL, NULL, 0) == 0)
-            TEMP_FAILURE_RETRY(poll(&(struct pollfd){.fd = pidfd, .events = POLLIN}, 1, 5000));
-    }
 }
 
 static int run_attempt(struct capture *capture, struct error *err)
@@ -92,12 +82,15 @@ static int run_attempt(struct capture *capture, struct error *err)
     if (r < 0)
         return r;
     save_sandbox(capture);
+    twins_await_earlier(capture->sandbox->pid);
 
     int64_t start_us = monotonic_us();
     pthread_mutex_lock(&capture->freezer.tasks_lock);
     r = freezer_freeze(&capture->freezer, err);
     if (r == 0)
         r = save_frozen(capture, err);
+    capture->state.sandbox.rows->monotonic_ns = sandbox_clock_ns(capture, CLOCK_MONOTONIC);
+    capture->state.sandbox.rows->boottime_ns = sandbox_clock_ns(capture, CLOCK_BOOTTIME);
     freezer_thaw(&capture->freezer);
     pthread_mutex_unlock(&capture->freezer.tasks_lock);
     capture->report.pause_us = monotonic_us() - start_us;
@@ -107,8 +100,8 @@ static int run_attempt(struct capture *capture, struct error *err)
         r = births_plan(&capture->state, &births, err);
     births_free(&births);
     if (r == 0)
-        r = save_twins(capture, err);
-    end_twins(capture);
+        r = twins_save(capture, err);
+    twins_end(capture);
     return r;
 }
 
@@ -199,7 +192,7 @@ int engine_capture(struct engine_sandbox *sandbox, const char *snapshot_id, cons
         }
         capture_done(&attempt.capture);
 
-        if (r != -EAGAIN && r != -ESRCH)
+        if ((r != -EAGAIN && r != -ESRCH) || attempt.capture.agent_released)
             return r;
         if (attempts == MAX_ATTEMPTS) {
             err->code = ENOTSUP;

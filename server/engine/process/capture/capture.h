@@ -12,6 +12,7 @@
 #include "engine/process/capture/freeze.h"
 #include "engine/process/capture/procfs.h"
 #include "engine/process/process_engine.h"
+#include "engine/process/shared/clocks.h"
 
 #include <sys/stat.h>
 
@@ -32,7 +33,9 @@ struct known_node {
 
 struct twin {
     pid_t pid; /* on the host */
+    int pidfd;
     uint32_t process;
+    uint64_t private_bytes;
 };
 
 struct page_store;
@@ -41,6 +44,8 @@ struct capture {
     struct engine_sandbox *sandbox;
     const struct parked_agent *agent;
     bool use_twins;
+    bool agent_released;              /* its table is stale now, so there can be no other attempt */
+    struct clock_offsets clock_shift; /* from the server's clocks to the sandbox's */
 
     struct freezer freezer;
     struct state state;
@@ -89,6 +94,9 @@ static inline struct saved_owner owner_of(const struct stat *status)
                                 status->st_mode & ALLPERMS};
 }
 
+/* capture.c: a clock as the sandbox sees it. */
+int64_t sandbox_clock_ns(const struct capture *capture, clockid_t clock);
+
 /* process.c */
 int process_save(struct capture *capture, const struct frozen_process *frozen, struct error *err);
 
@@ -101,6 +109,9 @@ int signals_save(struct capture *capture, pid_t tid, bool shared, struct range *
 int probe_process(struct capture *capture, struct subject *subject, bool want_twin, bool *ret_twin,
                   struct error *err);
 
+/* borrow.c: lets a stopped process that has not run since it was restored get as far as its own code. */
+int leave_restorer(struct capture *capture, struct subject *subject, struct error *err);
+
 /* mappings.c */
 int mappings_save(struct capture *capture, struct subject *subject, struct error *err);
 
@@ -112,6 +123,14 @@ enum which_pages {
 };
 int memory_save(struct capture *capture, pid_t pid, uint32_t process, enum which_pages which,
                 struct error *err);
+
+/* twins.c */
+/* Finds the twin that a probe has just made, given its PID inside the sandbox. */
+int twin_adopt(struct capture *capture, const struct subject *subject, int32_t inner_pid, struct error *err);
+int twins_save(struct capture *capture, struct error *err);
+void twins_end(struct capture *capture);
+/* A large twin takes a while to die, and the next pause should not wait for it. */
+void twins_await_earlier(pid_t agent_pid);
 
 /* descriptors.c */
 struct descriptor {
@@ -146,6 +165,26 @@ int pipe_save(struct capture *capture, const struct descriptor *descriptor, stru
 int socket_save(struct capture *capture, const struct descriptor *descriptor, struct saved_file *file,
                 struct error *err);
 void sockets_pair_up(struct capture *capture);
+
+/* events.c */
+int event_file_save(struct capture *capture, const struct descriptor *descriptor, struct saved_file *file,
+                    struct error *err);
+int epolls_finish(struct capture *capture, struct error *err);
+
+/* inotify.c */
+int inotify_save(struct capture *capture, const struct descriptor *descriptor, struct saved_file *file,
+                 struct error *err);
+
+/* terminals.c */
+bool is_terminal_device(dev_t device);
+int terminal_save(const struct descriptor *descriptor, struct saved_file *file, struct error *err);
+int terminals_finish(struct capture *capture, struct error *err);
+
+/* locks.c: those that a descriptor holds. `first` says that its open file was not seen before. */
+int locks_save(struct state *state, const struct descriptor *descriptor, bool first, struct error *err);
+
+/* timers.c: a process's POSIX timers, except their settings, which the probe asks for. */
+int timers_save(struct capture *capture, const struct subject *subject, struct error *err);
 
 /* ipc.c */
 int ipc_save(struct capture *capture, struct error *err);

@@ -5,10 +5,12 @@
 
 #include <limits.h>
 #include <linux/kcmp.h>
+#include <linux/magic.h>
 #include <stdio.h>
 #include <string.h>
 #include <sys/pidfd.h>
 #include <sys/sysmacros.h>
+#include <sys/vfs.h>
 
 #define MAX_FILES 16384
 
@@ -46,11 +48,39 @@ static bool is_stateless_device(dev_t device)
     return major(device) == 1 && (number == 3 || number == 5 || (number >= 7 && number <= 9));
 }
 
+static bool is_in_proc(int fd)
+{
+    struct statfs system;
+    return fstatfs(fd, &system) == 0 && system.f_type == PROC_SUPER_MAGIC;
+}
+
+/* Each process reopens these before it starts its threads, and before the agent exists. The refusals are of
+ * what programs such as ps hold for a moment. */
+static int save_proc_file(struct capture *capture, const struct descriptor *descriptor,
+                          struct saved_file *file, struct error *err)
+{
+    scoped_fd int fd = open_in_root(capture->root_fd, descriptor->link, O_PATH);
+    char *rest;
+    long pid =
+        strtol(descriptor->link + strlen("/proc") + (strlen(descriptor->link) > strlen("/proc")), &rest, 10);
+    bool of_other_thread = strncmp(rest, "/task/", 6) == 0 && strtol(rest + 6, NULL, 10) != pid;
+    if (fd < 0 || pid == 1 || of_other_thread)
+        return error_set(err, EAGAIN,
+                         "a file in /proc about the agent, a thread or a process that is gone cannot be "
+                         "captured");
+    file->kind = FILE_PROC;
+    file->offset = (int64_t)procfs_number(descriptor->info, "pos", 10);
+    file->details = state_keep_text(&capture->state, descriptor->link);
+    return 0;
+}
+
 static int save_object(struct capture *capture, const struct descriptor *descriptor, struct saved_file *file,
                        struct error *err)
 {
     mode_t mode = descriptor->status.st_mode;
     bool named = descriptor->link[0] == '/';
+    if (named && is_in_proc(descriptor->fd))
+        return save_proc_file(capture, descriptor, file, err);
     if (named && (file->flags & O_PATH || S_ISREG(mode) || S_ISDIR(mode) ||
                   (S_ISCHR(mode) && is_stateless_device(descriptor->status.st_rdev)))) {
         file->kind = FILE_NODE;
@@ -61,23 +91,25 @@ static int save_object(struct capture *capture, const struct descriptor *descrip
         return pipe_save(capture, descriptor, file, err);
     if (S_ISSOCK(mode))
         return socket_save(capture, descriptor, file, err);
-    return refuse(err, "%s cannot be captured", S_ISCHR(mode) ? "a terminal" : "this kind of file");
+    if (S_ISCHR(mode) && is_terminal_device(descriptor->status.st_rdev))
+        return terminal_save(descriptor, file, err);
+    return event_file_save(capture, descriptor, file, err);
 }
 
 static int save_file(struct capture *capture, const struct descriptor *descriptor, uint32_t flags,
                      uint32_t *ret_row, struct error *err)
 {
-    if (*procfs_field(descriptor->info, "lock"))
-        return refuse(err, "a file lock cannot be captured");
-    if ((*ret_row = find_file(capture, descriptor)) != NO_ROW)
-        return 0;
+    *ret_row = find_file(capture, descriptor);
+    int r = locks_save(&capture->state, descriptor, *ret_row == NO_ROW, err);
+    if (r < 0 || *ret_row != NO_ROW)
+        return r;
     if (capture->files.count >= MAX_FILES)
         return refuse(err, "the sandbox has more than %d files open", MAX_FILES);
     if (flags & O_ASYNC)
         return refuse(err, "signal-driven I/O cannot be captured");
 
     struct saved_file file = {.flags = flags};
-    int r = save_object(capture, descriptor, &file, err);
+    r = save_object(capture, descriptor, &file, err);
     if (r == 0)
         *ret_row = add_file(capture, file, identity_of(descriptor));
     return r;
@@ -85,14 +117,13 @@ static int save_file(struct capture *capture, const struct descriptor *descripto
 
 static int save_descriptor(struct capture *capture, pid_t pid, int pidfd, int number, struct error *err)
 {
-    char link[PATH_MAX], info_name[32];
-    snprintf(info_name, sizeof info_name, "fdinfo/%d", number);
+    char link[PATH_MAX];
     scoped_buffer struct buffer info = {0};
     scoped_fd int fd = pidfd_getfd(pidfd, number, 0);
     struct descriptor descriptor = {.pid = pid, .number = number, .fd = fd, .link = link};
     if (fd < 0 || fstat(fd, &descriptor.status) < 0 || fd_link(fd, link) < 0)
         return error_errno(err, "descriptor %d", number);
-    int r = procfs_read(pid, info_name, &info, err);
+    int r = procfs_read_fdinfo(pid, number, &info, err);
     if (r < 0)
         return r;
     descriptor.info = info.data;
@@ -114,13 +145,14 @@ int descriptors_save(struct capture *capture, pid_t pid, uint32_t process, struc
     if (pidfd < 0 || !dir)
         return error_errno(err, "list its descriptors");
 
-    uint32_t first = capture->state.descriptors.count;
+    uint32_t first = capture->state.descriptors.count, first_lock = capture->state.locks.count;
     for (struct dirent *entry; (entry = next_entry(dir));) {
         int r = save_descriptor(capture, pid, pidfd, (int)strtol(entry->d_name, NULL, 10), err);
         if (r < 0)
             return r;
     }
     capture->state.processes.rows[process].descriptors = table_since(capture->state.descriptors, first);
+    capture->state.processes.rows[process].locks = table_since(capture->state.locks, first_lock);
     return errno ? error_errno(err, "list its descriptors") : 0;
 }
 

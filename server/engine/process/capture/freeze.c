@@ -181,10 +181,8 @@ static int freeze_threads(struct freezer *freezer, pid_t pid, struct error *err)
 
 static int list_children(struct freezer *freezer, pid_t pid, pid_t tid, uint32_t parent, struct error *err)
 {
-    char name[48];
-    snprintf(name, sizeof name, "task/%d/children", tid);
     scoped_buffer struct buffer text = {0};
-    if (procfs_read(pid, name, &text, err) < 0)
+    if (procfs_read_children(pid, tid, &text, err) < 0)
         return error_set(err, EAGAIN, "a process ended during the capture");
     char *next = text.data;
     for (pid_t child; (child = (pid_t)strtol(next, &next, 10)) > 0;)

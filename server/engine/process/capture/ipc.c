@@ -1,23 +1,75 @@
-/* System V objects belong to the sandbox's IPC namespace, which the capture's thread has joined. */
+/* Saves System V objects. They belong to the sandbox's IPC namespace, which the capture's thread has joined.
+ */
+#include "coppice/memory.h"
 #include "engine/process/capture/capture.h"
+#include "engine/process/capture/page_store.h"
 
 #include <sys/msg.h>
 #include <sys/sem.h>
 #include <sys/shm.h>
 
+#define MAX_SEMAPHORES 32000
+
+static struct saved_owner ipc_owner(const struct ipc_perm *permissions)
+{
+    return (struct saved_owner){inner_id(permissions->uid), inner_id(permissions->gid),
+                                permissions->mode & ACCESSPERMS};
+}
+
+static int save_segment(struct capture *capture, int id, const struct shmid_ds *status, struct error *err)
+{
+    char *bytes = shmat(id, NULL, SHM_RDONLY);
+    if (bytes == (char *)-1)
+        return error_errno(err, "read System V segment %d", id);
+    page_store_compare_with_segment(capture->pages, id);
+    page_store_begin(capture->pages, true);
+    int r = page_store_copy_bytes(capture->pages, bytes, status->shm_segsz, err);
+    shmdt(bytes);
+    *table_add(capture->state.segments) = (struct saved_segment){
+        .id = id,
+        .key = status->shm_perm.__key,
+        .owner = ipc_owner(&status->shm_perm),
+        .removed = (status->shm_perm.mode & SHM_DEST) != 0,
+        .size = status->shm_segsz,
+        .extents = page_store_end(capture->pages),
+    };
+    return r;
+}
+
+static int save_semaphores(struct state *state, int id, const struct semid_ds *status, struct error *err)
+{
+    size_t total = status->sem_nsems;
+    table_for_each (set, state->semaphore_sets)
+        total += set->values.size / sizeof(uint16_t);
+    if (total > MAX_SEMAPHORES)
+        return refuse(err, "the sandbox has more than %d System V semaphores", MAX_SEMAPHORES);
+    scoped_free uint16_t *values = xcalloc(status->sem_nsems, sizeof *values);
+    if (semctl(id, 0, GETALL, values) < 0)
+        return error_errno(err, "read System V semaphore set %d", id);
+    struct span kept = state_keep(state, values, status->sem_nsems * sizeof *values);
+    *table_add(state->semaphore_sets) =
+        (struct saved_semaphore_set){id, status->sem_perm.__key, ipc_owner(&status->sem_perm), kept};
+    return 0;
+}
+
 int ipc_save(struct capture *capture, struct error *err)
 {
-    (void)capture;
-    struct shm_info segments = {0};
-    struct seminfo semaphores = {0};
     struct msginfo queues = {0};
-    shmctl(0, SHM_INFO, (struct shmid_ds *)&segments);
-    semctl(0, 0, SEM_INFO, &semaphores);
-    msgctl(0, MSG_INFO, (struct msqid_ds *)&queues);
-    if (segments.used_ids || semaphores.semusz || queues.msgpool)
-        return refuse(err, "the sandbox has a System V %s, which cannot be captured",
-                      segments.used_ids   ? "shared memory segment"
-                      : semaphores.semusz ? "semaphore set"
-                                          : "message queue");
-    return 0;
+    if (msgctl(0, MSG_INFO, (struct msqid_ds *)&queues) >= 0 && queues.msgpool)
+        return refuse(err, "the sandbox has a System V message queue, which cannot be captured");
+
+    /* Each INFO call returns the highest slot in use, and each STAT call the ID in a slot. */
+    int r = 0;
+    for (int slot = shmctl(0, SHM_INFO, (struct shmid_ds *)&(struct shm_info){0}); r == 0 && slot >= 0;
+         slot--) {
+        struct shmid_ds status;
+        int id = shmctl(slot, SHM_STAT_ANY, &status);
+        r = id < 0 ? 0 : save_segment(capture, id, &status, err);
+    }
+    for (int slot = semctl(0, 0, SEM_INFO, &(struct seminfo){0}); r == 0 && slot >= 0; slot--) {
+        struct semid_ds status;
+        int id = semctl(slot, 0, SEM_STAT_ANY, &status);
+        r = id < 0 ? 0 : save_semaphores(&capture->state, id, &status, err);
+    }
+    return r;
 }

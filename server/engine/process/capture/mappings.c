@@ -4,6 +4,7 @@
 #include "engine/process/shared/processor.h"
 
 #include <string.h>
+#include <sys/shm.h>
 
 static int parse_flags(const char *mnemonics, uint32_t *ret_flags, struct error *err)
 {
@@ -35,6 +36,18 @@ static bool is_anonymous(const struct maps_line *line)
     return !line->shared && (!line->inode || strcmp(line->name, "/dev/zero") == 0);
 }
 
+/* The kernel shows the segment's ID as the inode. */
+static int save_attachment(const struct maps_line *line, struct saved_mapping *mapping, struct error *err)
+{
+    struct shmid_ds status;
+    if (shmctl((int)line->inode, IPC_STAT, &status) < 0 || line->offset ||
+        page_aligned(status.shm_segsz) != mapping->size)
+        return refuse(err, "a System V segment that is mapped in parts cannot be captured");
+    mapping->kind = MAPPING_SYSTEM_V;
+    mapping->source = (uint32_t)line->inode;
+    return 0;
+}
+
 static int save_source(struct capture *capture, const struct subject *subject, const struct maps_line *line,
                        struct saved_mapping *mapping, struct error *err)
 {
@@ -42,8 +55,8 @@ static int save_source(struct capture *capture, const struct subject *subject, c
         mapping->kind = MAPPING_ANONYMOUS;
         return 0;
     }
-    if (strncmp(line->name, "/SYSV", 5) == 0)
-        return refuse(err, "System V shared memory cannot be captured");
+    if (line->shared && strncmp(line->name, "/SYSV", 5) == 0)
+        return save_attachment(line, mapping, err);
 
     mapping->file_offset = line->offset;
     uint32_t node;
@@ -71,7 +84,7 @@ static int save_mapping(struct capture *capture, struct subject *subject, const 
 {
     if (strcmp(line->name, "[vsyscall]") == 0)
         return 0;
-    if (strcmp(line->name, "/memfd:" RESTORER_NAME " (deleted)") == 0)
+    if (strcmp(line->name, RESTORER_MAPPING) == 0)
         return skip_restorer(subject, line, err);
     if (line->end > USER_ADDRESS_END)
         return refuse(err, "it has memory above 47 bits of address");

@@ -133,7 +133,7 @@ static int save_node(struct capture *capture, int fd, const char *link, bool sha
     if ((*ret_node = find_node(capture, status.st_dev, status.st_ino, link)) != NO_ROW)
         return 0;
     if (system.f_type == PROC_SUPER_MAGIC)
-        return refuse(err, "a file in /proc cannot be captured");
+        return refuse(err, "a working folder in /proc cannot be captured");
     if (path_leads_to(capture, link, status.st_ino)) {
         *ret_node = add_path_node(capture, link, status.st_ino, link);
         return 0;

@@ -131,6 +131,14 @@ void page_store_compare_with_node(struct page_store *store, const char *path)
             add_candidates(store, node->extents);
 }
 
+void page_store_compare_with_segment(struct page_store *store, int32_t id)
+{
+    store->candidates.count = store->next_candidate = 0;
+    table_for_each (segment, store->earlier->segments)
+        if (segment->id == id)
+            add_candidates(store, segment->extents);
+}
+
 void page_store_begin(struct page_store *store, bool skip_zeros)
 {
     store->first_extent = store->state->extents.count;
@@ -223,4 +231,15 @@ int page_store_copy(struct page_store *store, int fd, uint64_t position, uint64_
             return r;
     }
     return 0;
+}
+
+int page_store_copy_bytes(struct page_store *store, const char *bytes, uint64_t size, struct error *err)
+{
+    int r = 0;
+    for (uint64_t done = 0; r == 0 && done < size; done += CHUNK_BYTES) {
+        size_t length = size - done < CHUNK_BYTES ? page_aligned(size - done) : CHUNK_BYTES;
+        memcpy(store->chunk, bytes + done, length);
+        r = store_chunk(store, done, length, err);
+    }
+    return r;
 }

@@ -1,24 +1,21 @@
-/* Borrows a frozen process's threads to run a script in a scratch mapping. The script writes its answers into
- * copies of the saved records, which are then read back. The freezer restores the registers afterwards. */
-#include "coppice/fs.h"
+/* Asks a frozen process for what only it can know. The script writes its answers into copies of the saved
+ * records, which are then read back. */
 #include "coppice/memory.h"
-#include "engine/process/capture/capture.h"
-#include "engine/process/shared/script.h"
+#include "engine/process/capture/borrow.h"
 
 #include <limits.h>
+#include <linux/kcmp.h>
 #include <sched.h>
 #include <signal.h>
-#include <stdio.h>
 #include <string.h>
-#include <sys/mman.h>
 #include <sys/prctl.h>
-#include <sys/ptrace.h>
+#include <sys/sem.h>
 #include <sys/wait.h>
 
 #define SCRATCH_BYTES (32 * KIB)
 #define SCRATCH_BYTES_PER_THREAD (2 * KIB)
-#define SYSCALL_STOP (SIGTRAP | 0x80)
-#define SECCOMP_STOP (SIGTRAP | PTRACE_EVENT_SECCOMP << 8)
+#define SCRATCH_BYTES_PER_TIMER 128
+#define SCRATCH_BYTES_PER_SEMAPHORE 512
 
 /* Results that a call returns, and so take a whole register. */
 struct process_answers {
@@ -32,84 +29,15 @@ struct thread_answers {
 };
 
 struct probe {
-    struct capture *capture;
-    struct subject *subject;
-    struct script script;
-    uint64_t size;
-    uint64_t process_answers, thread_answers; /* addresses */
+    struct loan loan;
+    struct state *state;
+    struct saved_process *process;
+    size_t semaphore_count;                                                     /* those to ask about */
+    uint64_t process_answers, thread_answers, timer_answers, semaphore_answers; /* addresses */
 };
 
 #define PROCESS_FIELD(probe, field) ((probe)->process_answers + offsetof(struct process_answers, field))
 #define THREAD_FIELD(answers, field) ((answers) + offsetof(struct thread_answers, field))
-
-/* Lets a task run until the given stop. */
-static int run_until(struct probe *probe, struct task *task, int stop, struct error *err)
-{
-    for (int signal = 0;;) {
-        if (ptrace(stop == SYSCALL_STOP ? PTRACE_SYSCALL : PTRACE_CONT, task->tid, 0, signal) < 0)
-            return error_errno(err, "run its probe");
-        int status = freezer_await(&probe->capture->freezer, task, err);
-        if (status < 0 || status >> 8 == stop)
-            return status < 0 ? status : 0;
-        /* SIGSTOP cannot be blocked. Once passed on, it takes effect when the task is let go. */
-        bool is_signal = status >> 16 == 0;
-        if (is_signal && WSTOPSIG(status) != SIGSTOP)
-            return error_set(err, EFAULT, "its probe got signal %d", WSTOPSIG(status));
-        signal = is_signal ? SIGSTOP : 0;
-        task->job_stopped |= is_signal;
-    }
-}
-
-static int borrow(struct task *task, const struct registers *registers, struct error *err)
-{
-    uint64_t all = UINT64_MAX;
-    if (ptrace(PTRACE_SETSIGMASK, task->tid, sizeof all, &all) < 0 || registers_set(task->tid, registers) < 0)
-        return error_errno(err, "borrow a thread");
-    return 0;
-}
-
-static int map_scratch(struct probe *probe, struct error *err)
-{
-    struct task *leader = probe->subject->tasks.rows[0];
-    ssize_t offset = vdso_find(SYSCALL_INSTRUCTION, sizeof SYSCALL_INSTRUCTION);
-    if (offset < 0 || !probe->subject->vdso_address)
-        return refuse(err, "it has no vDSO");
-
-    probe->size = SCRATCH_BYTES + SCRATCH_BYTES_PER_THREAD * probe->subject->tasks.count;
-    struct registers registers = leader->registers;
-    registers_prepare_call(&registers, probe->subject->vdso_address + (uint64_t)offset,
-                           (uint64_t[7]){SYS_mmap, 0, probe->size, PROT_READ | PROT_WRITE | PROT_EXEC,
-                                         MAP_PRIVATE | MAP_ANONYMOUS, (uint64_t)-1});
-    int r;
-    if ((r = borrow(leader, &registers, err)) < 0 || (r = run_until(probe, leader, SYSCALL_STOP, err)) < 0 ||
-        (r = run_until(probe, leader, SYSCALL_STOP, err)) < 0)
-        return r;
-    if (registers_get(leader->tid, &registers) < 0)
-        return error_errno(err, "read its registers");
-    if (registers_result(&registers) < 0) {
-        errno = (int)-registers_result(&registers);
-        return error_errno(err, "map a scratch area in it");
-    }
-    script_begin(&probe->script, (uint64_t)registers_result(&registers));
-    return 0;
-}
-
-/* Every script ends at the entry of a call, which the last one turns into the unmapping. */
-static int run_steps(struct probe *probe, struct task *task, uint64_t steps, struct error *err)
-{
-    struct registers registers = task->registers;
-    registers_prepare_script(&registers, probe->script.base, steps);
-    int r = borrow(task, &registers, err);
-    return r < 0 ? r : run_until(probe, task, SECCOMP_STOP, err);
-}
-
-static int finish_with_call(struct probe *probe, struct task *task, const uint64_t call[7], struct error *err)
-{
-    struct registers registers = task->registers;
-    registers_replace_call(&registers, call);
-    int r = borrow(task, &registers, err);
-    return r < 0 ? r : run_until(probe, task, SYSCALL_STOP, err);
-}
 
 #define ask(steps, ...) add_checked_step(steps, STEP_MAY_FAIL, __VA_ARGS__)
 
@@ -137,11 +65,59 @@ static void ask_process(const struct probe *probe, struct buffer *steps)
     add_checked_step(steps, PROCESS_FIELD(probe, saved.layout[5]), SYS_brk, 0);
     add_checked_step(steps, PROCESS_FIELD(probe, dumpable), SYS_prctl, PR_GET_DUMPABLE);
     add_checked_step(steps, PROCESS_FIELD(probe, huge_pages_disabled), SYS_prctl, PR_GET_THP_DISABLE);
+
+    uint64_t answer = probe->timer_answers;
+    range_for_each (timer, probe->state->timers, probe->process->timers) {
+        ask(steps, SYS_timer_gettime, (uint64_t)timer->id, answer);
+        answer += sizeof timer->setting;
+    }
+}
+
+/* No call shows what SEM_UNDO owes a semaphore. But these operations, which are atomic and end in one that
+ * must fail, overflow the debt first unless it is zero: downwards in the first list, upwards in the second.
+ */
+static void ask_semaphores(struct probe *probe, struct buffer *steps)
+{
+    enum {
+        HALF = 16384
+    };
+    uint64_t answer = probe->semaphore_answers;
+    table_for_each (set, probe->state->semaphore_sets) {
+        const uint16_t *values = state_bytes(probe->state, set->values);
+        for (unsigned short n = 0; probe->semaphore_count && n < set->values.size / sizeof(uint16_t); n++) {
+            /* Each pair leaves the value as it was, by way of whichever side has room. */
+            bool up_first = values[n] < HALF;
+            struct sembuf lists[2][5];
+            for (size_t i = 0; i < 4; i++) {
+                bool up = (i % 2 == 0) == up_first;
+                short amount = up ? HALF : -HALF, one_less = (short)(amount + (i < 2 ? 0 : up ? -1 : 1));
+                lists[0][i] = (struct sembuf){n, amount, up ? SEM_UNDO : 0};
+                lists[1][i] = (struct sembuf){n, one_less, up ? 0 : SEM_UNDO};
+            }
+            lists[0][4] = lists[1][4] = (struct sembuf){n, SHRT_MIN, IPC_NOWAIT};
+            for (size_t i = 0; i < 2; i++, answer += sizeof(int64_t))
+                add_checked_step(steps, answer, SYS_semop, (uint64_t)set->id,
+                                 script_add(&probe->loan.script, lists[i], sizeof lists[i]),
+                                 ARRAY_LENGTH(lists[i]));
+        }
+    }
+}
+
+static int check_semaphores(const struct probe *probe, struct error *err)
+{
+    scoped_free int64_t *results = xcalloc(2 * probe->semaphore_count, sizeof *results);
+    int r = loan_read(&probe->loan, probe->semaphore_answers, results,
+                      2 * probe->semaphore_count * sizeof *results, err);
+    for (size_t i = 0; r == 0 && i < 2 * probe->semaphore_count; i++)
+        if (results[i] == -ERANGE)
+            return error_set(err, EAGAIN,
+                             "a System V semaphore that is held with SEM_UNDO cannot be captured");
+    return r;
 }
 
 static uint64_t place(struct probe *probe, struct buffer *steps)
 {
-    uint64_t address = script_add(&probe->script, steps->data, steps->length);
+    uint64_t address = script_add(&probe->loan.script, steps->data, steps->length);
     buffer_clear(steps);
     return address;
 }
@@ -152,7 +128,8 @@ static uint64_t add_twin_steps(struct probe *probe)
 {
     scoped_buffer struct buffer steps = {0};
     ask(&steps, SYS_prctl, PR_SET_DUMPABLE, 0);
-    ask(&steps, SYS_prctl, PR_SET_NAME, script_add(&probe->script, "coppice-twin", sizeof "coppice-twin"));
+    ask(&steps, SYS_prctl, PR_SET_NAME,
+        script_add(&probe->loan.script, "coppice-twin", sizeof "coppice-twin"));
     ask(&steps, SYS_pause);
     ask(&steps, SYS_exit);
     uint64_t twin = place(probe, &steps);
@@ -164,7 +141,7 @@ static uint64_t add_twin_steps(struct probe *probe)
     uint64_t go_between = place(probe, &steps);
 
     /* The kernel writes the go-between's PID into the next step, where nobody's stands until then. */
-    uint64_t here = probe->script.base + probe->script.image.length;
+    uint64_t here = probe->loan.script.base + probe->loan.script.image.length;
     ask(&steps, SYS_clone, CLONE_VM | CLONE_FILES | CLONE_VFORK | CLONE_PARENT_SETTID, go_between,
         here + sizeof(struct step) + offsetof(struct step, call[1]));
     ask(&steps, SYS_wait4, INT_MAX, 0, __WALL);
@@ -172,21 +149,13 @@ static uint64_t add_twin_steps(struct probe *probe)
     return place(probe, &steps);
 }
 
-static int read_answers(const struct probe *probe, uint64_t address, void *answers, size_t size,
-                        struct error *err)
-{
-    if (pread_all(probe->subject->memory_fd, answers, size, (off_t)address) < 0)
-        return error_set(err, ESRCH, "it was killed");
-    return 0;
-}
-
 /* Only the fields that were asked for are taken, since the sandbox could have written anything there. */
 static int take_answers(struct probe *probe, struct error *err)
 {
-    struct state *state = &probe->capture->state;
-    struct saved_process *process = &state->processes.rows[probe->subject->row];
+    struct state *state = probe->state;
+    struct saved_process *process = probe->process;
     struct process_answers answers;
-    int r = read_answers(probe, probe->process_answers, &answers, sizeof answers, err);
+    int r = loan_read(&probe->loan, probe->process_answers, &answers, sizeof answers, err);
     if (r < 0)
         return r;
     memcpy(process->actions, answers.saved.actions, sizeof process->actions);
@@ -200,7 +169,7 @@ static int take_answers(struct probe *probe, struct error *err)
     uint64_t address = probe->thread_answers;
     range_for_each (thread, state->threads, process->threads) {
         struct thread_answers own;
-        if ((r = read_answers(probe, address, &own, sizeof own, err)) < 0)
+        if ((r = loan_read(&probe->loan, address, &own, sizeof own, err)) < 0)
             return r;
         address += sizeof own;
         memcpy(thread->signal_stack, own.saved.signal_stack, sizeof thread->signal_stack);
@@ -211,15 +180,21 @@ static int take_answers(struct probe *probe, struct error *err)
         thread->credentials.secure_bits = (uint32_t)own.secure_bits;
         thread->personality = (uint32_t)own.personality;
     }
-    return 0;
+    address = probe->timer_answers;
+    range_for_each (timer, state->timers, process->timers) {
+        if ((r = loan_read(&probe->loan, address, timer->setting, sizeof timer->setting, err)) < 0)
+            return r;
+        address += sizeof timer->setting;
+    }
+    return check_semaphores(probe, err);
 }
 
 static int save_pending_signals(struct probe *probe, struct error *err)
 {
-    struct capture *capture = probe->capture;
-    struct saved_process *process = &capture->state.processes.rows[probe->subject->row];
-    struct task **task = probe->subject->tasks.rows;
-    int r = signals_save(capture, probe->subject->pid, true, &process->pending_signals, err);
+    struct capture *capture = probe->loan.capture;
+    struct saved_process *process = probe->process;
+    struct task **task = probe->loan.subject->tasks.rows;
+    int r = signals_save(capture, probe->loan.subject->pid, true, &process->pending_signals, err);
     range_for_each (thread, capture->state.threads, process->threads)
         if (r == 0)
             r = signals_save(capture, (*task++)->tid, false, &thread->pending_signals, err);
@@ -229,100 +204,82 @@ static int save_pending_signals(struct probe *probe, struct error *err)
 /* A timer that fires between the reading of timers and of signals would be saved twice, or never. */
 static int run_leader_until_steady(struct probe *probe, uint64_t steps, struct error *err)
 {
-    struct state *state = &probe->capture->state;
+    struct state *state = probe->state;
     uint32_t first = state->signals.count;
     int r = save_pending_signals(probe, err);
     for (uint32_t before = NO_ROW; r == 0 && before != state->signals.count;) {
         before = state->signals.count;
         state->signals.count = first;
-        if ((r = run_steps(probe, probe->subject->tasks.rows[0], steps, err)) == 0)
+        if ((r = loan_run(&probe->loan, probe->loan.subject->tasks.rows[0], steps, err)) == 0)
             r = save_pending_signals(probe, err);
     }
     return r;
 }
 
-static int note_twin(struct probe *probe, bool *ret_twin, struct error *err)
+static int make_twin(struct probe *probe, uint64_t steps, bool *ret_twin, struct error *err)
 {
-    struct capture *capture = probe->capture;
-    int32_t inner_pid;
-    int r = read_answers(probe, PROCESS_FIELD(probe, twin_pid), &inner_pid, sizeof inner_pid, err);
-    if (r < 0 || inner_pid <= 0)
-        return r; /* over a limit, perhaps; the pages are copied during the pause instead */
-
-    char name[48];
-    snprintf(name, sizeof name, "task/%d/children", capture->sandbox->pid);
-    scoped_buffer struct buffer children = {0}, status = {0};
-    if ((r = procfs_read(capture->sandbox->pid, name, &children, err)) < 0)
-        return r;
-    /* The newest child comes last. */
-    const char *last = children.length > 1 ? memrchr(children.data, ' ', children.length - 1) : NULL;
-    pid_t pid = (pid_t)strtol(last ? last : children.data, NULL, 10);
-    if (procfs_read(pid, "status", &status, err) < 0 || procfs_inner_id(status.data, "NSpid") != inner_pid)
-        return error_set(err, ESRCH, "its twin was lost");
-    *table_add(capture->twins) = (struct twin){pid, probe->subject->row};
-    *ret_twin = true;
-    return 0;
+    struct loan *loan = &probe->loan;
+    int32_t inner_pid = 0;
+    int r = loan_run(loan, loan->subject->tasks.rows[0], steps, err);
+    if (r == 0)
+        r = loan_read(loan, PROCESS_FIELD(probe, twin_pid), &inner_pid, sizeof inner_pid, err);
+    /* Over a limit there is none, and the pages are copied during the pause instead. */
+    *ret_twin = inner_pid > 0;
+    return r == 0 && *ret_twin ? twin_adopt(loan->capture, loan->subject, inner_pid, err) : r;
 }
 
 static int run_probe(struct probe *probe, bool want_twin, bool *ret_twin, struct error *err)
 {
-    struct subject *subject = probe->subject;
-    probe->process_answers = script_add(&probe->script, NULL, sizeof(struct process_answers));
-    probe->thread_answers =
-        script_add(&probe->script, NULL, subject->tasks.count * sizeof(struct thread_answers));
+    struct subject *subject = probe->loan.subject;
+    struct script *script = &probe->loan.script;
+    probe->process_answers = script_add(script, NULL, sizeof(struct process_answers));
+    probe->thread_answers = script_add(script, NULL, subject->tasks.count * sizeof(struct thread_answers));
+    probe->timer_answers = script_add(script, NULL, probe->process->timers.count * sizeof(int64_t[4]));
+    probe->semaphore_answers = script_add(script, NULL, probe->semaphore_count * sizeof(int64_t[2]));
 
     scoped_buffer struct buffer steps = {0};
     scoped_free uint64_t *start = xcalloc(subject->tasks.count, sizeof *start);
+    ask_process(probe, &steps);
+    ask_semaphores(probe, &steps);
     for (uint32_t i = 0; i < subject->tasks.count; i++) {
-        if (i == 0)
-            ask_process(probe, &steps);
         ask_thread(probe->thread_answers + i * sizeof(struct thread_answers), &steps);
         ask(&steps, SYS_return_to_tracer);
         start[i] = place(probe, &steps);
     }
     uint64_t twin_steps = add_twin_steps(probe);
-    if (pwrite_all(subject->memory_fd, probe->script.image.data, probe->script.image.length,
-                   (off_t)probe->script.base) < 0)
-        return error_errno(err, "write its probe");
 
-    int r = 0;
+    int r = loan_install(&probe->loan, err);
     for (uint32_t i = 1; r == 0 && i < subject->tasks.count; i++)
-        if ((r = run_steps(probe, subject->tasks.rows[i], start[i], err)) == 0)
-            r = finish_with_call(probe, subject->tasks.rows[i], (uint64_t[7]){SYS_getpid}, err);
+        r = loan_run(&probe->loan, subject->tasks.rows[i], start[i], err);
     if (r < 0 || (r = run_leader_until_steady(probe, start[0], err)) < 0 ||
         (r = take_answers(probe, err)) < 0)
         return r;
-
-    if (!want_twin || probe->capture->state.processes.rows[subject->row].subreaper)
-        return 0;
-    r = run_steps(probe, subject->tasks.rows[0], twin_steps, err);
-    return r < 0 ? r : note_twin(probe, ret_twin, err);
+    return want_twin && !probe->process->subreaper ? make_twin(probe, twin_steps, ret_twin, err) : 0;
 }
 
-/* Works from any stop: at the end of a script, or after a failure anywhere. */
-static int unmap_scratch(struct probe *probe, struct error *err)
+/* A process with no list of debts, like the agent, need not be asked. */
+static size_t count_semaphores(const struct capture *capture, pid_t pid)
 {
-    struct task *leader = probe->subject->tasks.rows[0];
-    struct step last = {{SYS_return_to_tracer}, STEP_MAY_FAIL};
-    uint64_t address = probe->script.base + probe->size - sizeof last;
-    siginfo_t stop;
-    bool at_script_end =
-        ptrace(PTRACE_GETSIGINFO, leader->tid, 0, &stop) == 0 && stop.si_code == SECCOMP_STOP;
-    if (!at_script_end && (pwrite_all(probe->subject->memory_fd, &last, sizeof last, (off_t)address) < 0 ||
-                           run_steps(probe, leader, address, err) < 0))
-        return error_set(err, ESRCH, "it was killed");
-    return finish_with_call(probe, leader, (uint64_t[7]){SYS_munmap, probe->script.base, probe->size}, err);
+    size_t count = 0;
+    table_for_each (set, capture->state.semaphore_sets)
+        count += set->values.size / sizeof(uint16_t);
+    return count && syscall(SYS_kcmp, pid, capture->sandbox->pid, KCMP_SYSVSEM, 0, 0) != 0 ? count : 0;
 }
 
 int probe_process(struct capture *capture, struct subject *subject, bool want_twin, bool *ret_twin,
                   struct error *err)
 {
-    struct probe probe = {.capture = capture, .subject = subject};
-    int r = map_scratch(&probe, err);
+    struct probe probe = {.loan = {.capture = capture, .subject = subject},
+                          .state = &capture->state,
+                          .process = &capture->state.processes.rows[subject->row],
+                          .semaphore_count = count_semaphores(capture, subject->pid)};
+    probe.loan.size = SCRATCH_BYTES + SCRATCH_BYTES_PER_THREAD * subject->tasks.count +
+                      SCRATCH_BYTES_PER_TIMER * (size_t)probe.process->timers.count +
+                      SCRATCH_BYTES_PER_SEMAPHORE * probe.semaphore_count;
+    int r = loan_begin(&probe.loan, err);
     if (r < 0)
         return r;
     r = run_probe(&probe, want_twin, ret_twin, err);
-    int unmapped = unmap_scratch(&probe, r < 0 ? &(struct error){0} : err);
-    script_free(&probe.script);
-    return r < 0 ? r : unmapped;
+    int ended = loan_end(&probe.loan, r < 0 ? &(struct error){0} : err);
+    return r < 0 ? r : ended;
 }

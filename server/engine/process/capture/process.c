@@ -7,6 +7,7 @@
 #include <stdio.h>
 #include <string.h>
 #include <sys/syscall.h>
+#include <sys/sysmacros.h>
 
 /* Below this, copying the pages takes less time than forking a twin. */
 #define TWIN_FROM_BYTES (256 * KIB)
@@ -44,7 +45,7 @@ static int save_identity(struct capture *capture, const struct frozen_process *f
     process->umask = (uint32_t)procfs_number(status.data, "Umask", 8);
     process->state = frozen->zombie ? PROCESS_ZOMBIE : PROCESS_RUNNING;
     process->exit_signal = (int32_t)procfs_stat_field(stat.data, 38);
-    process->wait_status = frozen->zombie ? (int32_t)procfs_stat_field(stat.data, 52) : 0;
+    process->wait_status = (int32_t)procfs_stat_field(stat.data, 52);
     if (frozen->zombie)
         save_zombie_owner(status.data, process);
     const char *name = strchr(stat.data, '('), *name_end = strrchr(stat.data, ')');
@@ -56,8 +57,10 @@ static int save_identity(struct capture *capture, const struct frozen_process *f
     for (size_t i = 0; i < ARRAY_LENGTH(layout_fields); i++)
         process->layout[i] = procfs_stat_field(stat.data, layout_fields[i]);
 
-    if (!frozen->zombie && procfs_stat_field(stat.data, 7))
-        return refuse(err, "it has a controlling terminal");
+    dev_t terminal = procfs_stat_field(stat.data, 7);
+    process->has_terminal = terminal && !frozen->zombie;
+    process->terminal = minor(terminal);
+    process->in_foreground = terminal && procfs_stat_field(stat.data, 8) == procfs_stat_field(stat.data, 5);
     return 0;
 }
 
@@ -89,13 +92,23 @@ static int find_tasks(struct capture *capture, struct subject *subject, struct e
 {
     table_add(subject->tasks);
     table_for_each (task, capture->freezer.tasks)
-        if (task->pid == subject->pid && task->state == TASK_FROZEN) {
-            if (task->job_stopped)
-                return refuse(err, "it is stopped by a signal");
+        if (task->pid == subject->pid && task->state == TASK_FROZEN)
             *(task->tid == task->pid ? subject->tasks.rows : table_add(subject->tasks)) = task;
-        }
     if (!subject->tasks.rows[0] || (subject->memory_fd = procfs_open(subject->pid, "mem", O_RDWR)) < 0)
         return error_set(err, EAGAIN, "it ended during the capture");
+    if (!subject->tasks.rows[0]->job_stopped)
+        return 0;
+    capture->state.processes.rows[subject->row].state = PROCESS_STOPPED;
+    return leave_restorer(capture, subject, err);
+}
+
+static int check_stop_is_settled(const struct capture *capture, const struct subject *subject,
+                                 struct error *err)
+{
+    bool stopped = capture->state.processes.rows[subject->row].state == PROCESS_STOPPED;
+    table_for_each (task, subject->tasks)
+        if ((*task)->job_stopped != stopped)
+            return error_set(err, EAGAIN, "it is in the middle of stopping");
     return 0;
 }
 
@@ -127,10 +140,7 @@ static int save_small_files(struct capture *capture, const struct subject *subje
     if ((r = procfs_read(subject->pid, "oom_score_adj", &text, err)) < 0)
         return r;
     process->oom_score_adjustment = (int32_t)strtol(text.data, NULL, 10);
-
-    if ((r = procfs_read(subject->pid, "timers", &text, err)) < 0)
-        return r;
-    return text.length ? refuse(err, "it has a POSIX timer") : 0;
+    return 0;
 }
 
 static int save_threads(struct capture *capture, struct subject *subject, struct error *err)
@@ -167,13 +177,15 @@ int process_save(struct capture *capture, const struct frozen_process *frozen, s
         (r = check_sharing(capture, frozen, &subject, err)) < 0 ||
         (r = descriptors_save(capture, subject.pid, subject.row, err)) < 0 ||
         (r = save_paths(capture, &subject, err)) < 0 || (r = mappings_save(capture, &subject, err)) < 0 ||
-        (r = save_small_files(capture, &subject, err)) < 0 || (r = save_threads(capture, &subject, err)) < 0)
+        (r = save_small_files(capture, &subject, err)) < 0 ||
+        (r = save_threads(capture, &subject, err)) < 0 || (r = timers_save(capture, &subject, err)) < 0)
         return r;
 
     bool has_twin = false;
     bool want_twin = capture->use_twins && subject.private_bytes >= TWIN_FROM_BYTES &&
                      !has_subreaper_above(&capture->state, &capture->state.processes.rows[subject.row]);
-    if ((r = probe_process(capture, &subject, want_twin, &has_twin, err)) < 0)
+    if ((r = probe_process(capture, &subject, want_twin, &has_twin, err)) < 0 ||
+        (r = check_stop_is_settled(capture, &subject, err)) < 0)
         return r;
     return memory_save(capture, subject.pid, subject.row, has_twin ? PAGES_NOT_INHERITED : PAGES_ALL, err);
 }

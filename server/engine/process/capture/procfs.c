@@ -51,3 +51,23 @@ uint64_t procfs_stat_field(const char *stat, unsigned number)
         field = strchr(field + 1, ' ');
     return field ? strtoull(field, NULL, 10) : 0;
 }
+
+int procfs_read_children(pid_t pid, pid_t tid, struct buffer *out, struct error *err)
+{
+    char name[48];
+    snprintf(name, sizeof name, "task/%d/children", tid);
+    return procfs_read(pid, name, out, err);
+}
+
+int procfs_read_fdinfo(pid_t pid, int fd, struct buffer *out, struct error *err)
+{
+    char name[32];
+    snprintf(name, sizeof name, "fdinfo/%d", fd);
+    return procfs_read(pid, name, out, err);
+}
+
+uint64_t procfs_inline_number(const char *text, const char *label, int base)
+{
+    const char *found = strstr(text, label);
+    return found ? strtoull(found + strlen(label), NULL, base) : 0;
+}

@@ -11,10 +11,15 @@
 int procfs_open(pid_t pid, const char *name, int flags);
 int procfs_read(pid_t pid, const char *name, struct buffer *out, struct error *err);
 
+int procfs_read_children(pid_t pid, pid_t tid, struct buffer *out, struct error *err);
+int procfs_read_fdinfo(pid_t pid, int fd, struct buffer *out, struct error *err);
+
 /* What follows "KEY:" and its blanks at the start of a line, to the end of the text; empty if there is none.
  */
 const char *procfs_field(const char *text, const char *key);
 uint64_t procfs_number(const char *text, const char *key, int base);
+/* The number after the first `label` anywhere in the text. */
+uint64_t procfs_inline_number(const char *text, const char *label, int base);
 /* The last number of a line such as NSpid: the ID inside the sandbox. */
 int32_t procfs_inner_id(const char *status, const char *key);
 

@@ -67,22 +67,18 @@ static int compile_descriptors(struct compiler *compiler, struct buffer *steps)
     return 0;
 }
 
-static void compile_signals(struct compiler *compiler, struct buffer *steps)
+/* After the descriptors, since closing any copy of a file drops the process's POSIX locks on it. */
+static void compile_locks(struct compiler *compiler, struct buffer *steps)
 {
-    const struct saved_process *process = compiler->process;
-    for (uint64_t signal = 1; signal <= SIGNAL_COUNT; signal++) {
-        const struct saved_action *action = &process->actions[signal - 1];
-        if (action->handler || action->flags || action->mask)
-            add_step(steps, SYS_rt_sigaction, signal, script_add(&compiler->script, action, sizeof *action),
-                     0, sizeof action->mask);
-    }
-    compile_pending_signals(compiler, process->pending_signals, 0, steps);
-
-    for (uint64_t which = 0; which < ARRAY_LENGTH(process->interval_timers); which++) {
-        const int64_t *timer = process->interval_timers[which];
-        if (timer[2] || timer[3])
-            add_step(steps, SYS_setitimer, which,
-                     script_add(&compiler->script, timer, sizeof process->interval_timers[0]));
+    range_for_each (lock, compiler->state->locks, compiler->process->locks) {
+        struct flock bytes = {
+            .l_type = lock->exclusive ? F_WRLCK : F_RDLCK, .l_start = lock->start, .l_len = lock->length};
+        if (lock->kind == LOCK_KIND_FLOCK)
+            add_step(steps, SYS_flock, (uint64_t)lock->fd, LOCK_NB | (lock->exclusive ? LOCK_EX : LOCK_SH));
+        else
+            add_step(steps, SYS_fcntl, (uint64_t)lock->fd,
+                     lock->kind == LOCK_KIND_POSIX ? F_SETLK : F_OFD_SETLK,
+                     script_add(&compiler->script, &bytes, sizeof bytes));
     }
 }
 
@@ -148,6 +144,16 @@ static void compile_attributes(struct compiler *compiler, struct buffer *steps)
     }
 }
 
+/* Seeking in a file of /proc fixes its text, so this waits until the process is itself again. */
+static void compile_late_offsets(struct compiler *compiler, struct buffer *steps)
+{
+    range_for_each (descriptor, compiler->state->descriptors, compiler->process->descriptors) {
+        const struct saved_file *file = &compiler->state->files.rows[descriptor->file];
+        if (file_is_late(file) && file->offset)
+            add_step(steps, SYS_lseek, (uint64_t)descriptor->fd, (uint64_t)file->offset, SEEK_SET);
+    }
+}
+
 static void compile_report_and_wait(struct compiler *compiler, struct buffer *steps)
 {
     uint64_t report_fd = (uint64_t)compiler->holder->report_fd;
@@ -155,6 +161,9 @@ static void compile_report_and_wait(struct compiler *compiler, struct buffer *st
     uint64_t zeros = script_add(&compiler->script, NULL, sizeof(struct step_report));
     add_step(steps, SYS_write, report_fd, zeros, sizeof(struct step_report));
     add_step(steps, SYS_close, report_fd);
+    /* It finishes its script when it is continued, or when a capture borrows it. */
+    if (compiler->process->state == PROCESS_STOPPED)
+        add_step(steps, SYS_kill, (uint64_t)compiler->process->pid, SIGSTOP);
     add_step(steps, SYS_read, release_fd, zeros, 1);
     add_step(steps, SYS_close, release_fd);
 }
@@ -170,10 +179,13 @@ static int compile_process(struct compiler *compiler, struct process_plan *plan)
     int r;
     if ((r = compile_memory(compiler, &steps)) < 0 || (r = compile_descriptors(compiler, &steps)) < 0)
         return r;
+    compile_locks(compiler, &steps);
     compile_signals(compiler, &steps);
     if ((r = compile_threads(compiler, released, &steps)) < 0)
         return r;
+    compile_timers(compiler, &steps);
     compile_attributes(compiler, &steps);
+    compile_late_offsets(compiler, &steps);
     compile_report_and_wait(compiler, &steps);
     if (threads.count > 1)
         raise_flag(&steps, released);

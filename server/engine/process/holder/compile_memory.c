@@ -5,6 +5,7 @@
 #include <string.h>
 #include <sys/mman.h>
 #include <sys/prctl.h>
+#include <sys/shm.h>
 
 #define VDSO_MAX_BYTES MIB
 
@@ -54,6 +55,17 @@ static void advise(const struct saved_mapping *mapping, struct buffer *steps)
     /* Locking on fault keeps the promise of no swapping without copying every page. */
     if (mapping->flags & MAPPING_LOCKED)
         add_step(steps, SYS_mlock2, mapping->start, mapping->size, MLOCK_ONFAULT);
+}
+
+static void attach(const struct state *state, const struct saved_mapping *mapping, struct buffer *steps)
+{
+    add_step(steps, SYS_shmat, mapping->source, mapping->start,
+             mapping->flags & MAPPING_MAY_WRITE ? 0 : SHM_RDONLY);
+    add_step(steps, SYS_mprotect, mapping->start, mapping->size, mapping->protection);
+    /* Others can still attach it afterwards, as long as this process has it. */
+    table_for_each (segment, state->segments)
+        if ((uint32_t)segment->id == mapping->source && segment->removed)
+            add_step(steps, SYS_shmctl, mapping->source, IPC_RMID);
 }
 
 static uint64_t file_fd(const struct compiler *compiler, uint32_t file)
@@ -106,6 +118,7 @@ int compile_memory(struct compiler *compiler, struct buffer *steps)
             vdso++;
             continue;
         case MAPPING_SYSTEM_V:
+            attach(state, mapping, steps);
             break;
         }
         advise(mapping, steps);

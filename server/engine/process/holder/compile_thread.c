@@ -4,8 +4,6 @@
 #include <linux/capability.h>
 #include <linux/securebits.h>
 #include <sched.h>
-#include <signal.h>
-#include <string.h>
 #include <sys/prctl.h>
 #include <sys/resource.h>
 
@@ -62,22 +60,6 @@ static void compile_scheduling(struct compiler *compiler, const struct saved_thr
         add_checked_step(steps, STEP_MAY_FAIL, SYS_sched_setaffinity, 0, thread->affinity.size,
                          compile_span(compiler, thread->affinity));
     add_step(steps, SYS_prctl, PR_SET_TIMERSLACK, thread->timer_slack_ns);
-}
-
-/* A thread may queue any signal information for itself, and a leader for its process (tid 0). */
-void compile_pending_signals(struct compiler *compiler, struct range signals, int32_t tid,
-                             struct buffer *steps)
-{
-    uint64_t pid = (uint64_t)compiler->process->pid;
-    range_for_each (signal, compiler->state->signals, signals) {
-        siginfo_t info;
-        memcpy(&info, signal->info, sizeof info);
-        uint64_t address = script_add(&compiler->script, &info, sizeof info);
-        if (tid)
-            add_step(steps, SYS_rt_tgsigqueueinfo, pid, (uint64_t)tid, (uint64_t)info.si_signo, address);
-        else
-            add_step(steps, SYS_rt_sigqueueinfo, pid, (uint64_t)info.si_signo, address);
-    }
 }
 
 void compile_thread_state(struct compiler *compiler, const struct saved_thread *thread, struct buffer *steps)

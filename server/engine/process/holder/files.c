@@ -3,8 +3,11 @@
 #include "engine/process/holder/holder.h"
 
 #include <fcntl.h>
+#include <linux/magic.h>
+#include <linux/openat2.h>
 #include <sys/resource.h>
 #include <sys/stat.h>
+#include <sys/vfs.h>
 
 #define MAX_FD (1 << 20)
 
@@ -28,15 +31,35 @@ static int *spare_numbers(struct numbering *numbering, size_t count)
     return numbers;
 }
 
+static int take_number(const struct state *state, bool *taken, int32_t fd, uint32_t file, struct error *err)
+{
+    if (fd < 0 || fd >= MAX_FD || file >= state->files.count)
+        return error_set(err, EBADMSG, "descriptor %d cannot be restored", fd);
+    taken[fd] = true;
+    return 0;
+}
+
+static int take_numbers(const struct state *state, bool *taken, struct error *err)
+{
+    int r = 0;
+    table_for_each (descriptor, state->descriptors)
+        r = r < 0 ? r : take_number(state, taken, descriptor->fd, descriptor->file, err);
+    table_for_each (file, state->files) {
+        size_t count;
+        const struct saved_epoll_target *targets = epoll_targets(state, file, &count);
+        for (size_t i = 0; r == 0 && i < count; i++)
+            r = take_number(state, taken, targets[i].fd, targets[i].file, err);
+    }
+    return r;
+}
+
 int files_plan(struct holder *holder, struct error *err)
 {
     const struct state *state = &holder->state;
     scoped_free bool *taken = xcalloc(MAX_FD, sizeof *taken);
-    table_for_each (descriptor, state->descriptors) {
-        if (descriptor->fd < 0 || descriptor->fd >= MAX_FD || descriptor->file >= state->files.count)
-            return error_set(err, EBADMSG, "descriptor %d cannot be restored", descriptor->fd);
-        taken[descriptor->fd] = true;
-    }
+    int r = take_numbers(state, taken, err);
+    if (r < 0)
+        return r;
 
     struct numbering numbering = {taken, FIRST_SPARE_FD};
     holder->report_fd = spare_number(&numbering);
@@ -46,10 +69,13 @@ int files_plan(struct holder *holder, struct error *err)
     holder->file_fds = spare_numbers(&numbering, state->files.count);
     holder->pipe_fds = spare_numbers(&numbering, 2 * (size_t)state->pipes.count);
     holder->socket_fds = spare_numbers(&numbering, state->sockets.count);
+    holder->terminal_fds = spare_numbers(&numbering, 2 * (size_t)state->terminals.count);
     holder->node_fds = xcalloc(state->nodes.count, sizeof *holder->node_fds);
     table_for_each (node, state->nodes)
         holder->node_fds[table_index(state->nodes, node)] =
             node->kind == NODE_PATH ? -1 : spare_number(&numbering);
+
+    holder->first_unused_fd = numbering.next;
 
     struct rlimit limit;
     if (getrlimit(RLIMIT_NOFILE, &limit) == 0 && (rlim_t)numbering.next > limit.rlim_cur)
@@ -58,6 +84,8 @@ int files_plan(struct holder *holder, struct error *err)
 
     table_for_each (process, state->processes)
         holder->processes_must_meet |= process->group != process->session && process->group != process->pid;
+    table_for_each (file, state->files)
+        holder->processes_must_meet |= file_is_late(file);
     return 0;
 }
 
@@ -65,6 +93,25 @@ int move_fd(int fd, int number)
 {
     scoped_fd int owned = fd;
     return owned < 0 ? -1 : dup3(owned, number, O_CLOEXEC);
+}
+
+int file_put_in_place(const struct holder *holder, const struct saved_file *file, int fd)
+{
+    fd = move_fd(fd, holder->file_fds[table_index(holder->state.files, file)]);
+    if (fd < 0 || (!(file->flags & O_PATH) && fcntl(fd, F_SETFL, file->flags) < 0))
+        return -1;
+    return file->offset && !file_is_late(file) && lseek(fd, file->offset, SEEK_SET) < 0 ? -1 : 0;
+}
+
+int open_saved_path(const char *path, int flags)
+{
+    struct open_how how = {.flags = (unsigned)flags | O_NOFOLLOW | O_CLOEXEC, .resolve = RESOLVE_NO_SYMLINKS};
+    scoped_fd int fd = (int)syscall(SYS_openat2, AT_FDCWD, path, &how, sizeof how);
+    struct statfs system;
+    if (fd < 0 || fstatfs(fd, &system) < 0)
+        return -1;
+    errno = EPERM;
+    return system.f_type == PROC_SUPER_MAGIC ? -1 : take_fd(&fd);
 }
 
 int set_owner(int fd, struct saved_owner owner)
@@ -84,6 +131,15 @@ static int open_file(const struct holder *holder, const struct saved_file *file)
         return file->object < state->pipes.count ? pipe_open(holder, file) : -1;
     case FILE_SOCKET:
         return file->object < state->sockets.count ? dup(holder->socket_fds[file->object]) : -1;
+    case FILE_TERMINAL_MASTER:
+    case FILE_TERMINAL:
+        return terminal_open(holder, file);
+    case FILE_EVENTFD:
+    case FILE_TIMERFD:
+    case FILE_SIGNALFD:
+    case FILE_INOTIFY:
+    case FILE_EPOLL:
+        return event_file_open(state, file);
     default:
         return -1;
     }
@@ -92,6 +148,8 @@ static int open_file(const struct holder *holder, const struct saved_file *file)
 static const char *describe(const struct state *state, const struct saved_file *file)
 {
     const struct saved_node *node = file->kind == FILE_NODE ? table_at(state->nodes, file->object) : NULL;
+    if (file->kind == FILE_INOTIFY)
+        return "an inotify instance (see the setting fs.inotify.max_user_instances)";
     return node ? state_text(state, node->path) : "a descriptor";
 }
 
@@ -99,11 +157,9 @@ static int open_files(const struct holder *holder, bool writable, struct error *
 {
     const struct state *state = &holder->state;
     table_for_each (file, state->files) {
-        if (((file->flags & O_ACCMODE) != O_RDONLY) != writable)
+        if (((file->flags & O_ACCMODE) != O_RDONLY) != writable || file_is_late(file))
             continue;
-        int fd = move_fd(open_file(holder, file), holder->file_fds[table_index(state->files, file)]);
-        if (fd < 0 || (!(file->flags & O_PATH) && fcntl(fd, F_SETFL, file->flags) < 0) ||
-            (file->offset && lseek(fd, file->offset, SEEK_SET) < 0))
+        if (file_put_in_place(holder, file, open_file(holder, file)) < 0)
             return error_errno(err, "reopen %s", describe(state, file));
     }
     return 0;
@@ -114,13 +170,18 @@ int files_open(const struct holder *holder, unsigned serial, struct error *err)
     /* Writers go first: a reader opened before the copy-up would map the layer's file, not the child's. */
     int r;
     if ((r = nodes_create(holder, err)) < 0 || (r = pipes_create(holder, serial, err)) < 0 ||
-        (r = sockets_create(holder, err)) < 0 || (r = open_files(holder, true, err)) < 0 ||
-        (r = open_files(holder, false, err)) < 0)
+        (r = sockets_create(holder, err)) < 0 || (r = terminals_create(holder, err)) < 0 ||
+        (r = open_files(holder, true, err)) < 0 || (r = open_files(holder, false, err)) < 0)
         return r;
 
     /* A deleted program cannot become a process's executable while it is open for writing. */
     for (uint32_t i = 0; i < holder->state.nodes.count; i++)
         if (holder->node_fds[i] >= 0)
             close(holder->node_fds[i]);
-    return 0;
+    terminals_bar_others(holder);
+    /* Last, so that none of this shows as an event. */
+    table_for_each (file, holder->state.files)
+        if (r == 0 && file->kind == FILE_INOTIFY)
+            r = inotify_add_watches(holder, file, err);
+    return r;
 }

@@ -56,10 +56,12 @@ struct holder {
 
     /* Descriptor numbers that no saved process uses, so that all can be put in place in any order. */
     int report_fd, release_fd, channel_fd, agent_fd;
-    int *file_fds, *node_fds, *pipe_fds, *socket_fds;
+    int *file_fds, *node_fds, *pipe_fds, *terminal_fds, *socket_fds;
 
-    bool processes_must_meet;   /* some step needs every process to exist */
-    atomic_uint *still_to_meet; /* shared by a lane and the child that it is building */
+    int first_unused_fd;
+
+    bool processes_must_meet; /* some step needs every process to exist */
+    atomic_uint *arrivals;    /* shared by a lane and the child that it is building */
 };
 
 /* What each process writes to report_fd, once. A step_report with no position means ready. */
@@ -86,7 +88,7 @@ int contents_fill_node(const struct holder *holder, const struct saved_node *nod
 int stage_memory(struct holder *holder, struct error *err);
 bool mapping_is_staged(const struct saved_mapping *mapping);
 
-/* compile.c, compile_memory.c, compile_thread.c */
+/* compile*.c */
 struct compiler {
     const struct holder *holder;
     const struct state *state;
@@ -97,6 +99,8 @@ struct compiler {
 int compile_scripts(struct holder *holder, struct error *err);
 int compile_memory(struct compiler *compiler, struct buffer *steps);
 void compile_thread_state(struct compiler *compiler, const struct saved_thread *thread, struct buffer *steps);
+void compile_signals(struct compiler *compiler, struct buffer *steps);
+void compile_timers(struct compiler *compiler, struct buffer *steps);
 void compile_pending_signals(struct compiler *compiler, struct range signals, int32_t tid,
                              struct buffer *steps);
 /* Adds saved bytes to the script; 0 if the span is bad, which makes the step that uses it fail. */
@@ -131,6 +135,10 @@ int files_plan(struct holder *holder, struct error *err);
 int files_open(const struct holder *holder, unsigned serial, struct error *err);
 /* Moves a descriptor to one of the spare numbers. Takes -1, as the result of a failed call. */
 int move_fd(int fd, int number);
+/* Gives a newly opened file its spare number, flags and offset. Takes -1 too. */
+int file_put_in_place(const struct holder *holder, const struct saved_file *file, int fd);
+/* Like open, for PID 1, which shares the lane's memory and so must never be led into /proc. */
+int open_saved_path(const char *path, int flags);
 int set_owner(int fd, struct saved_owner owner);
 
 /* nodes.c, pipes.c, sockets.c: create the objects under their spare numbers; open one file of them. */
@@ -139,3 +147,29 @@ int node_open(const struct holder *holder, const struct saved_file *file);
 int pipes_create(const struct holder *holder, unsigned serial, struct error *err);
 int pipe_open(const struct holder *holder, const struct saved_file *file);
 int sockets_create(const struct holder *holder, struct error *err);
+
+/* terminals.c */
+int terminals_create(const struct holder *holder, struct error *err);
+int terminal_open(const struct holder *holder, const struct saved_file *file);
+/* Once every file is open. */
+void terminals_bar_others(const struct holder *holder);
+/* For a session's leader, before it forks; then for each process, once it is in its group. */
+int terminal_take_control(const struct holder *holder, const struct saved_process *leader, struct error *err);
+int terminal_settle(const struct holder *holder, const struct saved_process *process, struct error *err);
+
+/* events.c */
+int event_file_open(const struct state *state, const struct saved_file *file);
+int inotify_add_watches(const struct holder *holder, const struct saved_file *file, struct error *err);
+const struct saved_epoll_target *epoll_targets(const struct state *state, const struct saved_file *file,
+                                               size_t *ret_count);
+int epoll_add_targets(const struct holder *holder, const struct saved_file *file, struct error *err);
+
+/* late_files.c */
+bool file_is_late(const struct saved_file *file);
+int late_files_open(const struct holder *holder, const struct saved_process *process, struct error *err);
+
+/* ipc.c */
+int ipc_create(const struct holder *holder, struct error *err);
+
+/* clocks.c */
+int clocks_catch_up(const struct saved_sandbox *saved, struct error *err);

@@ -131,10 +131,10 @@ static int keep_only_needed_fds(const struct init_arguments *arguments, struct e
 static int exec_agent(const struct holder *holder, struct error *err)
 {
     /* The sandbox may have replaced /dev/null, with something that would block. */
-    int null_fd = open("/dev/null", O_RDWR | O_NONBLOCK | O_NOCTTY);
+    int null_fd = open_saved_path("/dev/null", O_RDWR | O_NONBLOCK | O_NOCTTY);
     if (null_fd < 0)
         null_fd = open("/", O_PATH);
-    if (null_fd != STDIN_FILENO || dup(null_fd) < 0 || dup(null_fd) < 0 ||
+    if (null_fd != STDIN_FILENO || fcntl(null_fd, F_SETFD, 0) < 0 || dup(null_fd) < 0 || dup(null_fd) < 0 ||
         dup2(holder->channel_fd, ENGINE_AGENT_CHANNEL_FD) < 0)
         return error_errno(err, "give the agent its channel");
     range_for_each (descriptor, holder->state.descriptors, holder->state.processes.rows->descriptors)
@@ -155,9 +155,9 @@ int init_main(void *opaque)
     if (move_fd(arguments->report_fd, holder->report_fd) < 0)
         _exit(127);
     if (become_sandbox_root(arguments, &err) == 0 && enter_root(arguments, &err) == 0 &&
-        keep_only_needed_fds(arguments, &err) == 0 && configure_kernel(arguments, &err) == 0 &&
-        limit_capabilities(&err) == 0 && files_open(holder, arguments->serial, &err) == 0 &&
-        tree_fork_children(holder, 0, &err) == 0)
+        keep_only_needed_fds(arguments, &err) == 0 && ipc_create(holder, &err) == 0 &&
+        configure_kernel(arguments, &err) == 0 && limit_capabilities(&err) == 0 &&
+        files_open(holder, arguments->serial, &err) == 0 && tree_fork_children(holder, 0, &err) == 0)
         exec_agent(holder, &err);
     report_failure(holder, &err);
 }

@@ -101,7 +101,7 @@ static int start_child(struct holder *holder, struct init_arguments *arguments, 
     arguments->mapped_fd = mapped.read_fd;
     arguments->report_fd = report.write_fd;
     arguments->release_fd = release.read_fd;
-    atomic_store(holder->still_to_meet, holder->state.processes.count - 1);
+    atomic_store(holder->arrivals, 0);
 
     /* Sharing memory saves a copy of the page tables that the agent's exec would only throw away. */
     scoped_fd int pidfd = -1;
@@ -128,8 +128,8 @@ static int start_child(struct holder *holder, struct init_arguments *arguments, 
 _Noreturn void lane_serve(struct holder *holder)
 {
     char *stack = mmap(NULL, INIT_STACK_BYTES, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-    holder->still_to_meet = mmap(NULL, PAGE_BYTES, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
-    if (stack == MAP_FAILED || holder->still_to_meet == MAP_FAILED)
+    holder->arrivals = mmap(NULL, PAGE_BYTES, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+    if (stack == MAP_FAILED || holder->arrivals == MAP_FAILED)
         _exit(1);
 
     for (;;) {

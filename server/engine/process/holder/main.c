@@ -47,9 +47,10 @@ static int prepare(struct holder *holder, const char *engine_dir, struct error *
 {
     int r;
     if ((r = load_state(holder, err)) < 0 || (r = births_plan(&holder->state, &holder->births, err)) < 0 ||
-        (r = resume_prepare(err)) < 0 || (r = jail_enter(holder, engine_dir, err)) < 0 ||
-        (r = contents_open(holder, err)) < 0 || (r = files_plan(holder, err)) < 0 ||
-        (r = stage_memory(holder, err)) < 0 || (r = compile_scripts(holder, err)) < 0)
+        (r = resume_prepare(err)) < 0 || (r = clocks_catch_up(holder->state.sandbox.rows, err)) < 0 ||
+        (r = jail_enter(holder, engine_dir, err)) < 0 || (r = contents_open(holder, err)) < 0 ||
+        (r = files_plan(holder, err)) < 0 || (r = stage_memory(holder, err)) < 0 ||
+        (r = compile_scripts(holder, err)) < 0)
         return r;
     return load_filter(err);
 }

@@ -37,7 +37,7 @@ static int create_node(const struct holder *holder, const struct saved_node *nod
 {
     const char *path = state_text(&holder->state, node->path);
     if (node->kind == NODE_PATH) {
-        scoped_fd int fd = node->copy_up ? open(path, O_WRONLY | O_CLOEXEC | O_NONBLOCK) : -1;
+        scoped_fd int fd = node->copy_up ? open_saved_path(path, O_WRONLY | O_NONBLOCK) : -1;
         return node->copy_up && fd < 0 ? error_errno(err, "copy up %s", path) : 0;
     }
 
@@ -72,6 +72,6 @@ int node_open(const struct holder *holder, const struct saved_file *file)
     int flags = (int)file->flags & (O_ACCMODE | O_PATH | O_DIRECTORY | O_SYNC | O_APPEND);
     if (node->kind != NODE_PATH)
         return reopen(holder->node_fds[file->object], flags & ~O_DIRECTORY);
-    return open(state_text(&holder->state, node->path),
-                flags | O_NOFOLLOW | O_NONBLOCK | O_NOCTTY | O_CLOEXEC);
+    return open_saved_path(state_text(&holder->state, node->path),
+                           flags & O_PATH ? flags & ~O_ACCMODE : flags | O_NONBLOCK | O_NOCTTY);
 }

@@ -14,7 +14,7 @@ static int open_ends(const struct state *state, const struct saved_pipe *pipe, i
     const struct saved_node *fifo = table_at(state->nodes, pipe->fifo_node);
     if (!fifo)
         return pipe2(ends, O_CLOEXEC | O_NONBLOCK) < 0 ? -1 : set_owner(ends[0], pipe->owner);
-    ends[0] = open(state_text(state, fifo->path), O_RDONLY | O_NONBLOCK | O_NOFOLLOW | O_CLOEXEC);
+    ends[0] = open_saved_path(state_text(state, fifo->path), O_RDONLY | O_NONBLOCK);
     ends[1] = ends[0] < 0 ? -1 : reopen(ends[0], O_WRONLY | O_NONBLOCK);
     return ends[1];
 }

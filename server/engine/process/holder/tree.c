@@ -34,13 +34,17 @@ static void pass_on_memory(const struct holder *holder, uint32_t first, uint32_t
                 mapping->birth >= first && mapping->birth < end ? MADV_DOFORK : MADV_DONTFORK);
 }
 
-static void meet_the_others(const struct holder *holder)
+/* Returns once every process but the agent has called it this many times. */
+static void meet_the_others(const struct holder *holder, unsigned round)
 {
-    unsigned left = atomic_fetch_sub(holder->still_to_meet, 1) - 1;
-    if (!left)
-        syscall(SYS_futex, holder->still_to_meet, FUTEX_WAKE, INT_MAX, NULL, NULL, 0);
-    for (; left; left = atomic_load(holder->still_to_meet))
-        syscall(SYS_futex, holder->still_to_meet, FUTEX_WAIT, left, NULL, NULL, 0);
+    if (!holder->processes_must_meet)
+        return;
+    unsigned everyone = round * (holder->state.processes.count - 1);
+    unsigned arrived = atomic_fetch_add(holder->arrivals, 1) + 1;
+    if (arrived == everyone)
+        syscall(SYS_futex, holder->arrivals, FUTEX_WAKE, INT_MAX, NULL, NULL, 0);
+    for (; arrived < everyone; arrived = atomic_load(holder->arrivals))
+        syscall(SYS_futex, holder->arrivals, FUTEX_WAIT, arrived, NULL, NULL, 0);
 }
 
 static int found_group(const struct saved_process *process, struct error *err)
@@ -61,9 +65,9 @@ static int enter_group(const struct holder *holder, const struct birth *birth,
                        const struct saved_process *process, struct error *err)
 {
     int r = birth->founds_group ? found_group(process, err) : 0;
-    if (r < 0 || !holder->processes_must_meet)
+    if (r < 0)
         return r;
-    meet_the_others(holder);
+    meet_the_others(holder, 1);
     if (process->group != process->session && setpgid(0, process->group) < 0)
         return error_errno(err, "join process group %d", process->group);
     return 0;
@@ -106,13 +110,21 @@ static int settle_children(const struct holder *holder, const struct saved_proce
     return 0;
 }
 
-static int adjust_oom_score(const struct saved_process *process, struct error *err)
+/* What a process does between its forks and its script. */
+static int take_place(const struct holder *holder, const struct birth *birth,
+                      const struct saved_process *process, struct error *err)
 {
-    if (!process->oom_score_adjustment)
-        return 0;
-    /* The file belongs to the host's root until the process is dumpable. */
+    /* Its files in /proc belong to the host's root until then. */
     prctl(PR_SET_DUMPABLE, 1);
-    return write_number("/proc/self/oom_score_adj", process->oom_score_adjustment, err);
+    int r;
+    if ((r = enter_group(holder, birth, process, err)) < 0 ||
+        (r = terminal_settle(holder, process, err)) < 0 || (r = late_files_open(holder, process, err)) < 0)
+        return r;
+    meet_the_others(holder, 2);
+    if (process->oom_score_adjustment &&
+        (r = write_number("/proc/self/oom_score_adj", process->oom_score_adjustment, err)) < 0)
+        return r;
+    return settle_children(holder, process, err);
 }
 
 static _Noreturn void live(const struct holder *holder, uint32_t index)
@@ -125,8 +137,7 @@ static _Noreturn void live(const struct holder *holder, uint32_t index)
     if (!process)
         _exit(0);
 
-    if (enter_group(holder, birth, process, &err) < 0 || settle_children(holder, process, &err) < 0 ||
-        adjust_oom_score(process, &err) < 0) {
+    if (take_place(holder, birth, process, &err) < 0) {
         error_prefix(&err, "process %d (%.15s)", process->pid, process->name);
         report_failure(holder, &err);
     }
@@ -165,5 +176,9 @@ int tree_fork_children(const struct holder *holder, uint32_t birth, struct error
         return r;
     if (holder->births.list.rows[birth].leads_session && setsid() < 0)
         return error_errno(err, "start session %d", holder->births.list.rows[birth].pid);
+    const struct saved_process *process =
+        table_at(holder->state.processes, holder->births.list.rows[birth].process);
+    if (process && process->session == process->pid && (r = terminal_take_control(holder, process, err)) < 0)
+        return r;
     return fork_some_children(holder, birth, false, err);
 }

@@ -7,8 +7,11 @@
 
 #include "coppice/buffer.h"
 #include "coppice/error.h"
+#include "engine/process/shared/saved_events.h"
+#include "engine/process/shared/saved_ipc.h"
 #include "engine/process/shared/saved_owner.h"
 #include "engine/process/shared/saved_socket.h"
+#include "engine/process/shared/saved_terminal.h"
 #include "engine/process/shared/table.h"
 
 #include <stdbool.h>
@@ -23,6 +26,12 @@
 
 /* The name of the mapping that a restore leaves in each process; a capture leaves it out. */
 #define RESTORER_NAME "coppice-restorer"
+#define RESTORER_MAPPING "/memfd:" RESTORER_NAME " (deleted)"
+
+static inline uint64_t page_aligned(uint64_t size)
+{
+    return (size + PAGE_BYTES - 1) / PAGE_BYTES * PAGE_BYTES;
+}
 
 struct region {
     uint64_t start, size;
@@ -128,6 +137,26 @@ struct saved_descriptor {
     uint32_t close_on_exec;
 };
 
+enum lock_kind {
+    LOCK_KIND_FLOCK,
+    LOCK_KIND_POSIX,
+    LOCK_KIND_OPEN_FILE,
+};
+
+struct saved_lock {
+    int32_t fd;
+    uint32_t kind, exclusive, unused;
+    int64_t start, length;
+};
+
+struct saved_timer {
+    int32_t id, clock;
+    int32_t notification, signal, tid; /* as in struct sigevent */
+    uint32_t unused;
+    uint64_t value;
+    int64_t setting[4]; /* struct itimerspec */
+};
+
 struct saved_pipe {
     struct saved_owner owner;
     uint32_t capacity;
@@ -180,7 +209,8 @@ enum process_state {
 struct saved_process {
     int32_t pid, parent_pid, group, session;
     uint32_t state;
-    int32_t wait_status, exit_signal;
+    int32_t wait_status; /* of a zombie; of a stopped process, 0 once its parent has collected it */
+    int32_t exit_signal;
     uint32_t umask, dumpable, subreaper, huge_pages_disabled;
     int32_t oom_score_adjustment;
     uint32_t executable, working_folder, root_folder; /* files; the last is NO_ROW without a chroot */
@@ -192,7 +222,8 @@ struct saved_process {
     struct saved_action actions[SIGNAL_COUNT];
     uint64_t limits[LIMIT_COUNT][2];
     int64_t interval_timers[3][4]; /* struct itimerval */
-    struct range threads, mappings, descriptors, pending_signals;
+    struct range threads, mappings, descriptors, pending_signals, locks, timers;
+    uint32_t has_terminal, terminal, in_foreground;
 };
 
 /* A table's place in this list is its number in the file. */
@@ -209,6 +240,12 @@ struct saved_process {
     X(struct saved_file, files) \
     X(struct saved_descriptor, descriptors) \
     X(struct saved_pipe, pipes) \
+    X(struct saved_lock, locks) \
+    X(struct saved_timer, timers) \
+    X(struct saved_terminal, terminals) \
+    X(struct saved_watch, watches) \
+    X(struct saved_segment, segments) \
+    X(struct saved_semaphore_set, semaphore_sets) \
     X(struct saved_socket, sockets) \
     X(struct saved_socket_option, socket_options) \
     X(struct saved_message, messages)

@@ -1,0 +1,154 @@
+#include "engine/process/capture/borrow.h"
+
+#include "coppice/fs.h"
+#include "engine/process/shared/maps.h"
+
+#include <signal.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <sys/ptrace.h>
+#include <sys/wait.h>
+
+#define SYSCALL_STOP (SIGTRAP | 0x80)
+#define SECCOMP_STOP (SIGTRAP | PTRACE_EVENT_SECCOMP << 8)
+/* More than a restorer makes between the stop of its process and its return. */
+#define MAX_RESTORER_STOPS 64
+
+/* Lets a task run until the given stop. */
+static int run_until(struct capture *capture, struct task *task, int stop, struct error *err)
+{
+    for (int signal = 0;;) {
+        if (ptrace(stop == SYSCALL_STOP ? PTRACE_SYSCALL : PTRACE_CONT, task->tid, 0, signal) < 0)
+            return error_errno(err, "run its probe");
+        int status = freezer_await(&capture->freezer, task, err);
+        if (status < 0 || status >> 8 == stop)
+            return status < 0 ? status : 0;
+        /* SIGSTOP cannot be blocked. Once passed on, it takes effect when the task is let go. */
+        bool is_signal = status >> 16 == 0;
+        if (is_signal && WSTOPSIG(status) != SIGSTOP)
+            return error_set(err, EFAULT, "its probe got signal %d", WSTOPSIG(status));
+        signal = is_signal ? SIGSTOP : 0;
+        task->job_stopped |= is_signal;
+    }
+}
+
+static int run_with(struct loan *loan, struct task *task, const struct registers *registers, int stop,
+                    struct error *err)
+{
+    uint64_t all = UINT64_MAX;
+    if (ptrace(PTRACE_SETSIGMASK, task->tid, sizeof all, &all) < 0 || registers_set(task->tid, registers) < 0)
+        return error_errno(err, "borrow a thread");
+    return run_until(loan->capture, task, stop, err);
+}
+
+int loan_begin(struct loan *loan, struct error *err)
+{
+    struct task *leader = loan->subject->tasks.rows[0];
+    ssize_t offset = vdso_find(SYSCALL_INSTRUCTION, sizeof SYSCALL_INSTRUCTION);
+    if (offset < 0 || !loan->subject->vdso_address)
+        return refuse(err, "it has no vDSO");
+
+    struct registers registers = leader->registers;
+    registers_prepare_call(&registers, loan->subject->vdso_address + (uint64_t)offset,
+                           (uint64_t[7]){SYS_mmap, 0, loan->size, PROT_READ | PROT_WRITE | PROT_EXEC,
+                                         MAP_PRIVATE | MAP_ANONYMOUS, (uint64_t)-1});
+    int r;
+    if ((r = run_with(loan, leader, &registers, SYSCALL_STOP, err)) < 0 ||
+        (r = run_until(loan->capture, leader, SYSCALL_STOP, err)) < 0)
+        return r;
+    if (registers_get(leader->tid, &registers) < 0)
+        return error_errno(err, "read its registers");
+    if (registers_result(&registers) < 0) {
+        errno = (int)-registers_result(&registers);
+        return error_errno(err, "map a scratch area in it");
+    }
+    script_begin(&loan->script, (uint64_t)registers_result(&registers));
+    return 0;
+}
+
+int loan_install(struct loan *loan, struct error *err)
+{
+    const struct script *script = &loan->script;
+    if (script->image.length > loan->size)
+        return error_set(err, E2BIG, "its probe does not fit");
+    if (pwrite_all(loan->subject->memory_fd, script->image.data, script->image.length, (off_t)script->base) <
+        0)
+        return error_set(err, ESRCH, "it was killed");
+    return 0;
+}
+
+/* A script ends at the entry of a call, and a thread must not be let go there. */
+static int finish_with_call(struct loan *loan, struct task *task, const uint64_t call[7], struct error *err)
+{
+    struct registers registers = task->registers;
+    registers_replace_call(&registers, call);
+    return run_with(loan, task, &registers, SYSCALL_STOP, err);
+}
+
+int loan_run(struct loan *loan, struct task *task, uint64_t steps, struct error *err)
+{
+    struct registers registers = task->registers;
+    registers_prepare_script(&registers, loan->script.base, steps);
+    int r = run_with(loan, task, &registers, SECCOMP_STOP, err);
+    /* The leader's last call is the unmapping. */
+    return r < 0 || task->tid == task->pid ? r : finish_with_call(loan, task, (uint64_t[7]){SYS_getpid}, err);
+}
+
+int loan_read(const struct loan *loan, uint64_t address, void *bytes, size_t size, struct error *err)
+{
+    if (pread_all(loan->subject->memory_fd, bytes, size, (off_t)address) < 0)
+        return error_set(err, ESRCH, "it was killed");
+    return 0;
+}
+
+int loan_end(struct loan *loan, struct error *err)
+{
+    struct task *leader = loan->subject->tasks.rows[0];
+    uint64_t base = loan->script.base;
+    siginfo_t stop;
+    int r = 0;
+    if (ptrace(PTRACE_GETSIGINFO, leader->tid, 0, &stop) < 0 || stop.si_code != SECCOMP_STOP) {
+        script_free(&loan->script);
+        script_begin(&loan->script, base);
+        struct step last = {{SYS_return_to_tracer}, STEP_MAY_FAIL};
+        uint64_t steps = script_add(&loan->script, &last, sizeof last);
+        if ((r = loan_install(loan, err)) == 0)
+            r = loan_run(loan, leader, steps, err);
+    }
+    script_free(&loan->script);
+    return r < 0 ? r : finish_with_call(loan, leader, (uint64_t[7]){SYS_munmap, base, loan->size}, err);
+}
+
+static int run_out_of(struct capture *capture, struct task *task, const struct maps_line *restorer,
+                      struct error *err)
+{
+    for (int stops = 0;
+         *registers_program_counter(&task->registers) - restorer->start < restorer->end - restorer->start;
+         stops++) {
+        int r = stops < MAX_RESTORER_STOPS ? run_until(capture, task, SYSCALL_STOP, err)
+                                           : error_set(err, EAGAIN, "it is still being restored");
+        if (r < 0)
+            return r;
+        if (registers_get(task->tid, &task->registers) < 0 ||
+            ptrace(PTRACE_GETSIGMASK, task->tid, sizeof task->blocked_signals, &task->blocked_signals) < 0)
+            return error_errno(err, "read its registers");
+    }
+    return 0;
+}
+
+int leave_restorer(struct capture *capture, struct subject *subject, struct error *err)
+{
+    scoped_buffer struct buffer maps = {0};
+    int r = procfs_read(subject->pid, "maps", &maps, err);
+    char *rest = maps.data;
+    for (char *text; r == 0 && (text = strsep(&rest, "\n"));) {
+        struct maps_line line;
+        if (!maps_parse_line(text, &line) || strcmp(line.name, RESTORER_MAPPING) != 0)
+            continue;
+        /* The leader comes first, and the others wait for it. */
+        table_for_each (task, subject->tasks)
+            if (r == 0)
+                r = run_out_of(capture, *task, &line, err);
+    }
+    return r;
+}

@@ -1,0 +1,158 @@
+/* Saves eventfd, timerfd, signalfd, pidfd and epoll, mostly from what fdinfo shows. */
+#include "engine/process/capture/capture.h"
+
+#include <linux/kcmp.h>
+#include <string.h>
+#include <sys/syscall.h>
+#include <sys/timerfd.h>
+
+#define NANOSECONDS 1000000000
+
+/* Before Linux 6.5 the only way to tell is to try, and then put the count right. */
+static bool acts_as_semaphore(int fd, uint64_t count)
+{
+    uint64_t taken = 0;
+    if (count > UINT64_MAX - 3 || write(fd, &(uint64_t){2}, sizeof taken) < 0 ||
+        read(fd, &taken, sizeof taken) < 0)
+        return false;
+    if (taken == 1)
+        return read(fd, &taken, sizeof taken) > 0;
+    return count && write(fd, &count, sizeof count) < 0;
+}
+
+static int save_eventfd(struct capture *capture, const struct descriptor *descriptor, struct saved_file *file,
+                        struct error *err)
+{
+    (void)err;
+    struct saved_eventfd saved = {.count = procfs_number(descriptor->info, "eventfd-count", 16)};
+    const char *mode = procfs_field(descriptor->info, "eventfd-semaphore");
+    saved.is_semaphore = *mode ? *mode == '1' : acts_as_semaphore(descriptor->fd, saved.count);
+    file->details = state_keep(&capture->state, &saved, sizeof saved);
+    return 0;
+}
+
+static int save_timerfd(struct capture *capture, const struct descriptor *descriptor, struct saved_file *file,
+                        struct error *err)
+{
+    /* The timer runs on. Asking for its time also brings its ticks up to date. */
+    struct saved_timerfd saved = {.unread_ticks = UINT64_MAX};
+    struct itimerspec setting;
+    scoped_buffer struct buffer info = {0};
+    for (int tries = 0; tries < 3; tries++) {
+        uint64_t earlier_ticks = saved.unread_ticks;
+        if (timerfd_gettime(descriptor->fd, &setting) < 0)
+            return error_errno(err, "read the timer");
+        int r = procfs_read_fdinfo(descriptor->pid, descriptor->number, &info, err);
+        if (r < 0)
+            return r;
+        if ((saved.unread_ticks = procfs_number(info.data, "ticks", 10)) == earlier_ticks)
+            break;
+    }
+    saved.clock = (int32_t)procfs_number(info.data, "clockid", 10);
+    saved.flags = (uint32_t)procfs_number(info.data, "settime flags", 8);
+
+    int64_t value_ns = setting.it_value.tv_sec * NANOSECONDS + setting.it_value.tv_nsec;
+    if (value_ns && saved.flags & TFD_TIMER_ABSTIME)
+        value_ns += sandbox_clock_ns(capture, saved.clock);
+    setting.it_value = (struct timespec){value_ns / NANOSECONDS, value_ns % NANOSECONDS};
+    memcpy(saved.setting, &setting, sizeof saved.setting);
+    file->details = state_keep(&capture->state, &saved, sizeof saved);
+    return 0;
+}
+
+static int save_signalfd(struct capture *capture, const struct descriptor *descriptor,
+                         struct saved_file *file, struct error *err)
+{
+    (void)err;
+    uint64_t mask = procfs_number(descriptor->info, "sigmask", 16);
+    file->details = state_keep(&capture->state, &mask, sizeof mask);
+    return 0;
+}
+
+static int save_pidfd(struct capture *capture, const struct descriptor *descriptor, struct saved_file *file,
+                      struct error *err)
+{
+    if (file->flags & O_EXCL) /* PIDFD_THREAD */
+        return refuse(err, "the pidfd of a thread cannot be captured");
+    int32_t pid = procfs_inner_id(descriptor->info, "NSpid");
+    file->details = state_keep(&capture->state, &(int32_t){pid > 0 ? pid : 0}, sizeof pid);
+    return 0;
+}
+
+/* Its targets may not have been seen yet, so epolls_finish saves them. */
+static int save_epoll(struct capture *capture, const struct descriptor *descriptor, struct saved_file *file,
+                      struct error *err)
+{
+    (void)capture, (void)descriptor, (void)file, (void)err;
+    return 0;
+}
+
+int event_file_save(struct capture *capture, const struct descriptor *descriptor, struct saved_file *file,
+                    struct error *err)
+{
+    static const struct {
+        const char *link;
+        enum file_kind kind;
+        int (*save)(struct capture *, const struct descriptor *, struct saved_file *, struct error *);
+    } kinds[] = {
+        {"anon_inode:[eventfd]", FILE_EVENTFD, save_eventfd},
+        {"anon_inode:[timerfd]", FILE_TIMERFD, save_timerfd},
+        {"anon_inode:[signalfd]", FILE_SIGNALFD, save_signalfd},
+        {"anon_inode:[pidfd]", FILE_PIDFD, save_pidfd},
+        {"anon_inode:[eventpoll]", FILE_EPOLL, save_epoll},
+        {"anon_inode:inotify", FILE_INOTIFY, inotify_save},
+    };
+    for (size_t i = 0; i < ARRAY_LENGTH(kinds); i++)
+        if (strcmp(descriptor->link, kinds[i].link) == 0) {
+            file->kind = kinds[i].kind;
+            return kinds[i].save(capture, descriptor, file, err);
+        }
+    return refuse(err, "this kind of file cannot be captured");
+}
+
+/* One number can be in an instance several times, for different files; `earlier` counts those before. */
+static uint32_t find_target(const struct capture *capture, const struct identity *epoll, int fd,
+                            uint32_t earlier, ino_t inode)
+{
+    struct kcmp_epoll_slot slot = {.efd = (uint32_t)epoll->fd, .tfd = (uint32_t)fd, .toff = earlier};
+    table_for_each (known, capture->files)
+        if (known->pid && known->inode == inode &&
+            syscall(SYS_kcmp, known->pid, epoll->pid, KCMP_EPOLL_TFD, known->fd, &slot) == 0)
+            return table_index(capture->files, known);
+    return NO_ROW;
+}
+
+static int save_targets(struct capture *capture, const struct identity *epoll, struct saved_file *file,
+                        struct error *err)
+{
+    scoped_buffer struct buffer info = {0}, targets = {0};
+    int r = procfs_read_fdinfo(epoll->pid, epoll->fd, &info, err);
+    char *rest = info.data;
+    for (char *line; r == 0 && (line = strsep(&rest, "\n"));) {
+        if (strncmp(line, "tfd:", 4) != 0)
+            continue;
+        struct saved_epoll_target target = {.fd = (int32_t)procfs_inline_number(line, "tfd:", 10),
+                                            .events = (uint32_t)procfs_inline_number(line, " events:", 16),
+                                            .data = procfs_inline_number(line, " data:", 16)};
+        uint32_t earlier = 0;
+        for (size_t at = 0; at < targets.length; at += sizeof target)
+            earlier += ((const struct saved_epoll_target *)(targets.data + at))->fd == target.fd;
+        target.file =
+            find_target(capture, epoll, target.fd, earlier, procfs_inline_number(line, " ino:", 16));
+        if (target.file == NO_ROW)
+            return refuse(err, "it watches descriptor %d, which no process has open any more", target.fd);
+        buffer_append(&targets, &target, sizeof target);
+    }
+    file->details = state_keep(&capture->state, targets.data, targets.length);
+    return r;
+}
+
+int epolls_finish(struct capture *capture, struct error *err)
+{
+    table_for_each (file, capture->state.files) {
+        const struct identity *epoll = &capture->files.rows[table_index(capture->state.files, file)];
+        if (file->kind == FILE_EPOLL && save_targets(capture, epoll, file, err) < 0)
+            return error_wrap(err, "%s: descriptor %d (epoll)", process_label(epoll->pid).text, epoll->fd);
+    }
+    return 0;
+}

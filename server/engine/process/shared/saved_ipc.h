@@ -1,0 +1,19 @@
+/* The stored records of System V objects. The rules in state.h apply. */
+#pragma once
+
+#include "engine/process/shared/saved_owner.h"
+#include "engine/process/shared/table.h"
+
+struct saved_segment {
+    int32_t id, key;
+    struct saved_owner owner;
+    uint32_t removed; /* it goes with its last mapping */
+    uint64_t size;
+    struct range extents;
+};
+
+struct saved_semaphore_set {
+    int32_t id, key;
+    struct saved_owner owner;
+    struct span values; /* of uint16_t */
+};
