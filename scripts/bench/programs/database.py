@@ -7,6 +7,8 @@ ROWS = 4096
 ROW_BYTES = 64 * 1024
 
 database = sqlite3.connect("bench.db", isolation_level=None)
+# With a journal file, SQLite refuses to write in a child, where the database has another inode number.
+database.execute("PRAGMA journal_mode = MEMORY")
 database.execute("CREATE TABLE blobs(id INTEGER PRIMARY KEY, data BLOB)")
 database.execute("CREATE TABLE notes(text TEXT)")
 database.execute(
@@ -27,10 +29,6 @@ def checksum(every: int) -> int:
 
 
 def commit_note() -> int:
-    """Returns how many notes there are then.
-
-    SQLite calls the database read-only if its inode number is no longer the one that it opened, unless the
-    journal's mode is WAL or MEMORY.
-    """
+    """Returns how many notes there are then."""
     database.execute("INSERT INTO notes VALUES ('written')")
     return len(database.execute("SELECT * FROM notes").fetchall())
