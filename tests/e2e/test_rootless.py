@@ -21,7 +21,7 @@ def start_as_ordinary_user(server, scratch, start_server):
         if os.geteuid() != 0:
             return start_server()
         home = scratch / "home"
-        shutil.copytree(CACHE / "tarballs", home / "cache/tarballs")
+        shutil.copytree(CACHE / "tarballs", home / "cache/tarballs", ignore=shutil.ignore_patterns("*+*"))
         (scratch / "ranges").write_text(id_ranges)
         for path in (scratch, home, *home.rglob("*")):
             os.chown(path, NOBODY, NOBODY)
