@@ -126,6 +126,14 @@ static void fork_advice_stays(void)
     CHECK(exits_well(child));
 }
 
+static void locked_memory_stays_locked(void)
+{
+    char *bytes = map_filled(256 * PAGE, MAP_PRIVATE, 'l');
+    CHECK(mlock(bytes, 4 * PAGE) == 0);
+    fork_point();
+    CHECK(madvise(bytes, PAGE, MADV_DONTNEED) < 0 && is_filled(bytes, 256 * PAGE, 'l'));
+}
+
 static void large_memory_is_whole(void)
 {
     size_t count = 16 * 1024 * 1024;
@@ -186,6 +194,6 @@ static void the_clocks_in_the_vdso_work(void)
 SCENARIOS(SCENARIO(discarded_pages_are_zero), SCENARIO(discarded_file_pages_are_the_files),
           SCENARIO(mappings_grow_and_move), SCENARIO(discarding_and_growing_survive_a_signal_storm),
           SCENARIO(the_stack_and_the_heap_grow), SCENARIO(protections_and_hidden_contents_stay),
-          SCENARIO(fork_advice_stays), SCENARIO(large_memory_is_whole),
+          SCENARIO(fork_advice_stays), SCENARIO(locked_memory_stays_locked), SCENARIO(large_memory_is_whole),
           SCENARIO(shared_memory_is_shared_within_a_sandbox_only),
           SCENARIO(shared_file_mappings_reach_the_file), SCENARIO(the_clocks_in_the_vdso_work))

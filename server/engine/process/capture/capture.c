@@ -138,15 +138,10 @@ static void capture_done(struct capture *capture)
     close_fd(&capture->socket_diagnostics_fd);
     table_for_each (node, capture->nodes)
         free(node->link);
-    void *tables[] = {capture->freezer.tasks.rows,
-                      capture->freezer.processes.rows,
-                      capture->files.rows,
-                      capture->pipes.rows,
-                      capture->sockets.rows,
-                      capture->nodes.rows,
-                      capture->socket_peers.rows,
-                      capture->twins.rows,
-                      capture->mapping_has_pages.rows};
+    void *tables[] = {capture->freezer.tasks.rows, capture->freezer.processes.rows,
+                      capture->files.rows,         capture->pipes.rows,
+                      capture->sockets.rows,       capture->nodes.rows,
+                      capture->socket_peers.rows,  capture->twins.rows};
     for (size_t i = 0; i < ARRAY_LENGTH(tables); i++)
         free(tables[i]);
 }

@@ -63,7 +63,6 @@ struct capture {
     TABLE(ino_t) socket_peers;
 
     TABLE(struct twin) twins;
-    TABLE(bool) mapping_has_pages;
     struct capture_report report;
 };
 
@@ -74,6 +73,8 @@ struct subject {
     int memory_fd;
     TABLE(struct task *) tasks; /* the leader first, in the order of its saved threads */
     uint64_t vdso_address;
+    bool has_twin;
+    bool twin_is_partial; /* it lacks some mapping, or the flags that say which are locked */
     uint64_t private_bytes;
 };
 
@@ -105,9 +106,8 @@ int thread_save(struct capture *capture, struct subject *subject, struct task *t
 /* The signals queued for a thread, or for its whole process. */
 int signals_save(struct capture *capture, pid_t tid, bool shared, struct range *ret, struct error *err);
 
-/* probe.c: asks the process itself for what /proc does not show. Sets *ret_twin if it left one. */
-int probe_process(struct capture *capture, struct subject *subject, bool want_twin, bool *ret_twin,
-                  struct error *err);
+/* probe.c: asks the process itself for what /proc does not show. */
+int probe_process(struct capture *capture, struct subject *subject, bool want_twin, struct error *err);
 
 /* borrow.c: lets a stopped process that has not run since it was restored get as far as its own code. */
 int leave_restorer(struct capture *capture, struct subject *subject, struct error *err);
@@ -119,14 +119,13 @@ int mappings_save(struct capture *capture, struct subject *subject, struct error
 enum which_pages {
     PAGES_ALL,
     PAGES_NOT_INHERITED, /* those that a twin lacks */
-    PAGES_INHERITED,
 };
 int memory_save(struct capture *capture, pid_t pid, uint32_t process, enum which_pages which,
                 struct error *err);
 
 /* twins.c */
 /* Finds the twin that a probe has just made, given its PID inside the sandbox. */
-int twin_adopt(struct capture *capture, const struct subject *subject, int32_t inner_pid, struct error *err);
+int twin_adopt(struct capture *capture, struct subject *subject, int32_t inner_pid, struct error *err);
 int twins_save(struct capture *capture, struct error *err);
 void twins_end(struct capture *capture);
 /* A large twin takes a while to die, and the next pause should not wait for it. */

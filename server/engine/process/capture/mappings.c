@@ -1,35 +1,12 @@
-/* Saves the shape of a process's address space. */
+/* Saves the shape of a process's address space. Its flags come with its pages, since smaps, which alone has
+ * them, walks every page table and can as well be read from a twin. */
 #include "engine/process/capture/capture.h"
 #include "engine/process/shared/maps.h"
 #include "engine/process/shared/processor.h"
 
+#include <stdio.h>
 #include <string.h>
 #include <sys/shm.h>
-
-static int parse_flags(const char *mnemonics, uint32_t *ret_flags, struct error *err)
-{
-    static const struct {
-        char mnemonic[3];
-        uint32_t flag;
-        const char *refusal;
-    } known[] = {
-        {"gd", MAPPING_GROWS_DOWN, NULL},   {"nr", MAPPING_NO_RESERVE, NULL}, {"dc", MAPPING_DONT_FORK, NULL},
-        {"wf", MAPPING_WIPE_ON_FORK, NULL}, {"dp", MAPPING_DROPPABLE, NULL},  {"dd", MAPPING_DONT_DUMP, NULL},
-        {"hg", MAPPING_HUGE, NULL},         {"nh", MAPPING_NOT_HUGE, NULL},   {"lo", MAPPING_LOCKED, NULL},
-        {"mw", MAPPING_MAY_WRITE, NULL},    {"ht", 0, "hugetlb pages"},       {"io", 0, "device memory"},
-        {"pf", 0, "device memory"},         {"ss", 0, "a shadow stack"},      {"gu", 0, "guard regions"},
-    };
-    *ret_flags = 0;
-    for (const char *word = mnemonics; word[0] && word[1]; word += word[2] ? 3 : 2)
-        for (size_t i = 0; i < ARRAY_LENGTH(known); i++) {
-            if (memcmp(word, known[i].mnemonic, 2) != 0)
-                continue;
-            if (known[i].refusal)
-                return refuse(err, "%s cannot be captured", known[i].refusal);
-            *ret_flags |= known[i].flag;
-        }
-    return 0;
-}
 
 static bool is_anonymous(const struct maps_line *line)
 {
@@ -45,6 +22,21 @@ static int save_attachment(const struct maps_line *line, struct saved_mapping *m
         return refuse(err, "a System V segment that is mapped in parts cannot be captured");
     mapping->kind = MAPPING_SYSTEM_V;
     mapping->source = (uint32_t)line->inode;
+    return 0;
+}
+
+/* A shared mapping may be made writable if its file was open for writing, which is what this link's mode
+ * shows. */
+static int note_may_write(const struct subject *subject, const struct maps_line *line,
+                          struct saved_mapping *mapping, struct error *err)
+{
+    char path[80];
+    snprintf(path, sizeof path, "/proc/%d/map_files/%lx-%lx", subject->pid, line->start, line->end);
+    struct stat link;
+    if (lstat(path, &link) < 0)
+        return error_errno(err, "examine it");
+    if (link.st_mode & S_IWUSR)
+        mapping->flags |= MAPPING_MAY_WRITE;
     return 0;
 }
 
@@ -80,7 +72,7 @@ static int skip_restorer(const struct subject *subject, const struct maps_line *
 }
 
 static int save_mapping(struct capture *capture, struct subject *subject, const struct maps_line *line,
-                        const char *mnemonics, uint64_t private_bytes, struct error *err)
+                        struct error *err)
 {
     if (strcmp(line->name, "[vsyscall]") == 0)
         return 0;
@@ -95,36 +87,24 @@ static int save_mapping(struct capture *capture, struct subject *subject, const 
         .start = line->start, .size = line->end - line->start, .protection = line->protection};
     if (maps_is_vdso_part(line->name))
         mapping.kind = MAPPING_KERNEL;
-    else if (parse_flags(mnemonics, &mapping.flags, err) < 0 ||
+    else if ((line->shared && note_may_write(subject, line, &mapping, err) < 0) ||
              save_source(capture, subject, line, &mapping, err) < 0)
         return error_wrap(err, "the mapping at %#lx (%s)", line->start,
                           *line->name ? line->name : "anonymous");
-
-    /* Pages that a fork would wipe are wiped in a child too. */
-    bool has_pages = private_bytes && mapping.kind != MAPPING_KERNEL && !line->shared &&
-                     !(mapping.flags & (MAPPING_WIPE_ON_FORK | MAPPING_DROPPABLE));
-    subject->private_bytes += has_pages ? private_bytes : 0;
     *table_add(capture->state.mappings) = mapping;
-    *table_add(capture->mapping_has_pages) = has_pages;
     return 0;
 }
 
 int mappings_save(struct capture *capture, struct subject *subject, struct error *err)
 {
-    scoped_buffer struct buffer smaps = {0};
-    int r = procfs_read(subject->pid, "smaps", &smaps, err);
+    scoped_buffer struct buffer maps = {0};
+    int r = procfs_read(subject->pid, "maps", &maps, err);
     uint32_t first = capture->state.mappings.count;
-    struct maps_line line = {.name = ""};
-    uint64_t private_kib = 0;
-
-    char *rest = smaps.data;
+    char *rest = maps.data;
     for (char *text; r == 0 && (text = strsep(&rest, "\n"));) {
+        struct maps_line line;
         if (maps_parse_line(text, &line))
-            private_kib = 0;
-        else if (*text == 'A' || *text == 'S')
-            private_kib += procfs_number(text, "Anonymous", 10) + procfs_number(text, "Swap", 10);
-        else if (strncmp(text, "VmFlags:", 8) == 0) /* always a mapping's last line */
-            r = save_mapping(capture, subject, &line, procfs_field(text, "VmFlags"), private_kib * KIB, err);
+            r = save_mapping(capture, subject, &line, err);
     }
     capture->state.processes.rows[subject->row].mappings = table_since(capture->state.mappings, first);
     return r;

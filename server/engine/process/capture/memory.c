@@ -1,7 +1,10 @@
-/* Finds a process's private pages and hands them to the page store. */
+/* Reads the flags of a process's mappings, finds their private pages and hands those to the page store. */
 #include "coppice/fs.h"
 #include "engine/process/capture/capture.h"
 #include "engine/process/capture/page_store.h"
+#include "engine/process/shared/maps.h"
+
+#include <string.h>
 
 #define PAGEMAP_PRESENT ((uint64_t)1 << 63)
 #define PAGEMAP_SWAPPED ((uint64_t)1 << 62)
@@ -11,14 +14,40 @@
 struct reader {
     struct capture *capture;
     int memory_fd, pagemap_fd;
+    enum which_pages which;
+    struct saved_mapping *next, *end;
 };
+
+static int parse_flags(const char *mnemonics, uint32_t *flags, struct error *err)
+{
+    static const struct {
+        char mnemonic[3];
+        uint32_t flag;
+        const char *refusal;
+    } known[] = {
+        {"gd", MAPPING_GROWS_DOWN, NULL},   {"nr", MAPPING_NO_RESERVE, NULL}, {"dc", MAPPING_DONT_FORK, NULL},
+        {"wf", MAPPING_WIPE_ON_FORK, NULL}, {"dp", MAPPING_DROPPABLE, NULL},  {"dd", MAPPING_DONT_DUMP, NULL},
+        {"hg", MAPPING_HUGE, NULL},         {"nh", MAPPING_NOT_HUGE, NULL},   {"lo", MAPPING_LOCKED, NULL},
+        {"mw", MAPPING_MAY_WRITE, NULL},    {"ht", 0, "hugetlb pages"},       {"io", 0, "device memory"},
+        {"pf", 0, "device memory"},         {"ss", 0, "a shadow stack"},      {"gu", 0, "guard regions"},
+    };
+    for (const char *word = mnemonics; word[0] && word[1]; word += word[2] ? 3 : 2)
+        for (size_t i = 0; i < ARRAY_LENGTH(known); i++) {
+            if (memcmp(word, known[i].mnemonic, 2) != 0)
+                continue;
+            if (known[i].refusal)
+                return refuse(err, "%s cannot be captured", known[i].refusal);
+            *flags |= known[i].flag;
+        }
+    return 0;
+}
 
 static bool is_private(uint64_t entry)
 {
     return entry & (PAGEMAP_PRESENT | PAGEMAP_SWAPPED) && !(entry & PAGEMAP_FILE);
 }
 
-static int save_mapping(const struct reader *reader, struct saved_mapping *mapping, struct error *err)
+static int save_pages(const struct reader *reader, struct saved_mapping *mapping, struct error *err)
 {
     struct page_store *store = reader->capture->pages;
     page_store_begin(store, mapping->kind == MAPPING_ANONYMOUS);
@@ -47,25 +76,55 @@ static int save_mapping(const struct reader *reader, struct saved_mapping *mappi
     return 0;
 }
 
-int memory_save(struct capture *capture, pid_t pid, uint32_t process, enum which_pages which,
-                struct error *err)
+/* One entry of smaps may span several saved mappings, if the probe's scratch area has joined them in a twin.
+ */
+static int save_entry(struct reader *reader, const struct maps_line *line, const char *mnemonics,
+                      bool has_pages, struct error *err)
 {
-    scoped_fd int memory_fd = procfs_open(pid, "mem", O_RDONLY);
-    scoped_fd int pagemap_fd = procfs_open(pid, "pagemap", O_RDONLY);
-    if (memory_fd < 0 || pagemap_fd < 0)
-        return error_errno(err, "open its memory");
-    struct reader reader = {capture, memory_fd, pagemap_fd};
-
-    const struct saved_process *saved = &capture->state.processes.rows[process];
-    page_store_compare_with_process(capture->pages, saved->pid);
-    range_for_each (mapping, capture->state.mappings, saved->mappings) {
-        bool inherited = !(mapping->flags & MAPPING_DONT_FORK);
-        if (!capture->mapping_has_pages.rows[table_index(capture->state.mappings, mapping)] ||
-            (which != PAGES_ALL && inherited != (which == PAGES_INHERITED)))
+    for (; reader->next < reader->end && reader->next->start < line->end; reader->next++) {
+        struct saved_mapping *mapping = reader->next;
+        if (mapping->start < line->start || mapping->kind == MAPPING_KERNEL)
             continue;
-        int r = save_mapping(&reader, mapping, err);
+        if (parse_flags(mnemonics, &mapping->flags, err) < 0)
+            return error_wrap(err, "the mapping at %#lx", mapping->start);
+        /* Pages that a fork would wipe are wiped in a child too. */
+        bool wanted = has_pages && !line->shared &&
+                      !(mapping->flags & (MAPPING_WIPE_ON_FORK | MAPPING_DROPPABLE)) &&
+                      (reader->which == PAGES_ALL || mapping->flags & MAPPING_DONT_FORK);
+        int r = wanted ? save_pages(reader, mapping, err) : 0;
         if (r < 0)
             return r;
     }
     return 0;
+}
+
+int memory_save(struct capture *capture, pid_t pid, uint32_t process, enum which_pages which,
+                struct error *err)
+{
+    const struct saved_process *saved = &capture->state.processes.rows[process];
+    scoped_fd int memory_fd = procfs_open(pid, "mem", O_RDONLY);
+    scoped_fd int pagemap_fd = procfs_open(pid, "pagemap", O_RDONLY);
+    scoped_buffer struct buffer smaps = {0};
+    if (memory_fd < 0 || pagemap_fd < 0)
+        return error_errno(err, "open its memory");
+    int r = procfs_read(pid, "smaps", &smaps, err);
+    if (r == 0 && !smaps.length)
+        return error_set(err, ESRCH, "it was killed before its memory was read");
+
+    struct saved_mapping *mappings = capture->state.mappings.rows + saved->mappings.first;
+    struct reader reader = {capture, memory_fd, pagemap_fd,
+                            which,   mappings,  mappings + saved->mappings.count};
+    page_store_compare_with_process(capture->pages, saved->pid);
+    struct maps_line line = {0};
+    bool has_pages = false;
+    char *rest = smaps.data;
+    for (char *text; r == 0 && (text = strsep(&rest, "\n"));) {
+        if (maps_parse_line(text, &line))
+            has_pages = false;
+        else if (*text == 'A' || *text == 'S')
+            has_pages |= procfs_number(text, "Anonymous", 10) || procfs_number(text, "Swap", 10);
+        else if (strncmp(text, "VmFlags:", 8) == 0) /* always an entry's last line */
+            r = save_entry(&reader, &line, procfs_field(text, "VmFlags"), has_pages, err);
+    }
+    return r;
 }

@@ -216,7 +216,7 @@ static int run_leader_until_steady(struct probe *probe, uint64_t steps, struct e
     return r;
 }
 
-static int make_twin(struct probe *probe, uint64_t steps, bool *ret_twin, struct error *err)
+static int make_twin(struct probe *probe, uint64_t steps, struct error *err)
 {
     struct loan *loan = &probe->loan;
     int32_t inner_pid = 0;
@@ -224,11 +224,10 @@ static int make_twin(struct probe *probe, uint64_t steps, bool *ret_twin, struct
     if (r == 0)
         r = loan_read(loan, PROCESS_FIELD(probe, twin_pid), &inner_pid, sizeof inner_pid, err);
     /* Over a limit there is none, and the pages are copied during the pause instead. */
-    *ret_twin = inner_pid > 0;
-    return r == 0 && *ret_twin ? twin_adopt(loan->capture, loan->subject, inner_pid, err) : r;
+    return r == 0 && inner_pid > 0 ? twin_adopt(loan->capture, loan->subject, inner_pid, err) : r;
 }
 
-static int run_probe(struct probe *probe, bool want_twin, bool *ret_twin, struct error *err)
+static int run_probe(struct probe *probe, bool want_twin, struct error *err)
 {
     struct subject *subject = probe->loan.subject;
     struct script *script = &probe->loan.script;
@@ -254,7 +253,7 @@ static int run_probe(struct probe *probe, bool want_twin, bool *ret_twin, struct
     if (r < 0 || (r = run_leader_until_steady(probe, start[0], err)) < 0 ||
         (r = take_answers(probe, err)) < 0)
         return r;
-    return want_twin && !probe->process->subreaper ? make_twin(probe, twin_steps, ret_twin, err) : 0;
+    return want_twin && !probe->process->subreaper ? make_twin(probe, twin_steps, err) : 0;
 }
 
 /* A process with no list of debts, like the agent, need not be asked. */
@@ -266,8 +265,7 @@ static size_t count_semaphores(const struct capture *capture, pid_t pid)
     return count && syscall(SYS_kcmp, pid, capture->sandbox->pid, KCMP_SYSVSEM, 0, 0) != 0 ? count : 0;
 }
 
-int probe_process(struct capture *capture, struct subject *subject, bool want_twin, bool *ret_twin,
-                  struct error *err)
+int probe_process(struct capture *capture, struct subject *subject, bool want_twin, struct error *err)
 {
     struct probe probe = {.loan = {.capture = capture, .subject = subject},
                           .state = &capture->state,
@@ -279,7 +277,7 @@ int probe_process(struct capture *capture, struct subject *subject, bool want_tw
     int r = loan_begin(&probe.loan, err);
     if (r < 0)
         return r;
-    r = run_probe(&probe, want_twin, ret_twin, err);
+    r = run_probe(&probe, want_twin, err);
     int ended = loan_end(&probe.loan, r < 0 ? &(struct error){0} : err);
     return r < 0 ? r : ended;
 }

@@ -28,12 +28,16 @@ static void save_zombie_owner(const char *status, struct saved_process *process)
     }
 }
 
-static int save_identity(struct capture *capture, const struct frozen_process *frozen, struct error *err)
+static int save_identity(struct capture *capture, const struct frozen_process *frozen,
+                         struct subject *subject, struct error *err)
 {
     scoped_buffer struct buffer status = {0}, stat = {0};
     if (procfs_read(frozen->pid, "status", &status, err) < 0 ||
         procfs_read(frozen->pid, "stat", &stat, err) < 0)
         return error_set(err, EAGAIN, "it ended during the capture");
+
+    subject->private_bytes =
+        (procfs_number(status.data, "RssAnon", 10) + procfs_number(status.data, "VmSwap", 10)) * KIB;
 
     /* The agent has the first row, and is nobody's parent among the frozen. */
     int32_t parent_pid = capture->state.processes.rows[frozen->parent + 1].pid;
@@ -168,7 +172,7 @@ int process_save(struct capture *capture, const struct frozen_process *frozen, s
 {
     scoped(subject_done) struct subject subject = {
         .pid = frozen->pid, .row = capture->state.processes.count, .memory_fd = -1};
-    int r = save_identity(capture, frozen, err);
+    int r = save_identity(capture, frozen, &subject, err);
     if (r < 0 || frozen->zombie)
         return r;
 
@@ -181,11 +185,13 @@ int process_save(struct capture *capture, const struct frozen_process *frozen, s
         (r = save_threads(capture, &subject, err)) < 0 || (r = timers_save(capture, &subject, err)) < 0)
         return r;
 
-    bool has_twin = false;
     bool want_twin = capture->use_twins && subject.private_bytes >= TWIN_FROM_BYTES &&
                      !has_subreaper_above(&capture->state, &capture->state.processes.rows[subject.row]);
-    if ((r = probe_process(capture, &subject, want_twin, &has_twin, err)) < 0 ||
+    if ((r = probe_process(capture, &subject, want_twin, err)) < 0 ||
         (r = check_stop_is_settled(capture, &subject, err)) < 0)
         return r;
-    return memory_save(capture, subject.pid, subject.row, has_twin ? PAGES_NOT_INHERITED : PAGES_ALL, err);
+    if (subject.has_twin && !subject.twin_is_partial)
+        return 0;
+    return memory_save(capture, subject.pid, subject.row, subject.has_twin ? PAGES_NOT_INHERITED : PAGES_ALL,
+                       err);
 }

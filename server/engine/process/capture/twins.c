@@ -17,7 +17,7 @@ static bool exits_within(int pidfd, int timeout_ms)
     return TEMP_FAILURE_RETRY(poll(&(struct pollfd){.fd = pidfd, .events = POLLIN}, 1, timeout_ms)) > 0;
 }
 
-int twin_adopt(struct capture *capture, const struct subject *subject, int32_t inner_pid, struct error *err)
+int twin_adopt(struct capture *capture, struct subject *subject, int32_t inner_pid, struct error *err)
 {
     scoped_buffer struct buffer children = {0}, status = {0};
     int r = procfs_read_children(capture->sandbox->pid, capture->sandbox->pid, &children, err);
@@ -34,6 +34,13 @@ int twin_adopt(struct capture *capture, const struct subject *subject, int32_t i
         return error_errno(err, "hold its twin");
     }
     *table_add(capture->twins) = (struct twin){pid, pidfd, subject->row, subject->private_bytes};
+
+    uint64_t twin_kib = procfs_number(status.data, "VmSize", 10);
+    if ((r = procfs_read(subject->pid, "status", &status, err)) < 0)
+        return r;
+    subject->has_twin = true;
+    subject->twin_is_partial =
+        procfs_number(status.data, "VmSize", 10) != twin_kib || procfs_number(status.data, "VmLck", 10);
     return 0;
 }
 
@@ -47,7 +54,7 @@ int twins_save(struct capture *capture, struct error *err)
         capture->agent->thawed(capture->agent->context);
 
     table_for_each (twin, capture->twins) {
-        int r = memory_save(capture, twin->pid, twin->process, PAGES_INHERITED, err);
+        int r = memory_save(capture, twin->pid, twin->process, PAGES_ALL, err);
         /* Only a twin that is still there is sure to have been the one that was read, and whole. */
         if (exits_within(twin->pidfd, 0))
             r = error_set(err, ESRCH, "the copy of its memory was killed before it was stored");

@@ -217,7 +217,7 @@ struct saved_process {
     uint32_t unused;
     char name[16];
     uint32_t zombie_uid[3], zombie_gid[3]; /* real, effective, saved; a live process has them by thread */
-    uint64_t layout[11]; /* the addresses that PR_SET_MM_MAP takes, in its order */
+    uint64_t layout[11];                   /* the addresses that PR_SET_MM_MAP takes, in its order */
     struct span auxiliary_vector;
     struct saved_action actions[SIGNAL_COUNT];
     uint64_t limits[LIMIT_COUNT][2];
