@@ -1,15 +1,18 @@
 #include "scenario.h"
 
 #include <fenv.h>
+#include <linux/membarrier.h>
 #include <poll.h>
 #include <sched.h>
 #include <semaphore.h>
 #include <stdatomic.h>
 #include <sys/prctl.h>
+#include <sys/random.h>
 #include <sys/rseq.h>
 #include <sys/select.h>
 #include <sys/socket.h>
 #include <sys/time.h>
+#include <sys/uio.h>
 
 static sem_t go;
 static atomic_int started_tid;
@@ -173,6 +176,88 @@ static void waiting_calls_see_no_interruption(void)
         CHECK(pthread_join(threads[i], NULL) == 0);
 }
 
+enum {
+    TRANSFER_BYTES = 4 * 1024 * 1024
+};
+static char sent[TRANSFER_BYTES], received[TRANSFER_BYTES];
+static int channels[4][2];
+
+static void *transfer_in_one_call(void *argument)
+{
+    size_t way = (size_t)argument;
+    int fd = channels[way][1];
+    static char collected[TRANSFER_BYTES];
+    announce();
+    ssize_t count =
+        way == 0   ? write(fd, sent, sizeof sent)
+        : way == 1 ? send(fd, sent, sizeof sent, 0)
+        : way == 2 ? writev(fd,
+                            (struct iovec[]){
+                                {sent, 10}, {sent + 10, sizeof sent - 20}, {sent + sizeof sent - 10, 10}},
+                            3)
+                   : recv(fd, collected, sizeof collected, MSG_WAITALL);
+    CHECK(count == TRANSFER_BYTES && (way < 3 || memcmp(collected, sent, sizeof sent) == 0));
+    return NULL;
+}
+
+static void half_done_transfers_finish_in_the_same_call(void)
+{
+    for (size_t i = 0; i < sizeof sent; i++)
+        sent[i] = (char)(i % 251);
+    pthread_t threads[COUNT(channels)];
+    for (size_t way = 0; way < COUNT(channels); way++) {
+        CHECK((way % 2 ? socketpair(AF_UNIX, SOCK_STREAM, 0, channels[way]) : pipe(channels[way])) == 0);
+        if (way == 3)
+            CHECK(write(channels[way][0], sent, 100) == 100);
+        threads[way] = start_sleeper(transfer_in_one_call, (void *)way);
+    }
+    fork_point();
+    CHECK(write(channels[3][0], sent + 100, sizeof sent - 100) == sizeof sent - 100);
+    for (size_t way = 0; way < 3; way++) {
+        for (ssize_t done = 0, count; done < TRANSFER_BYTES; done += count)
+            CHECK((count = read(channels[way][0], received + done, sizeof received - (size_t)done)) > 0);
+        CHECK(memcmp(sent, received, sizeof sent) == 0);
+    }
+    for (size_t way = 0; way < COUNT(channels); way++)
+        CHECK(pthread_join(threads[way], NULL) == 0);
+}
+
+static void *move_without_pause(void *unused)
+{
+    int zero = open("/dev/zero", O_RDONLY), ends[2];
+    CHECK(pipe(ends) == 0);
+    if (fork() == 0) {
+        close(ends[1]);
+        while (read(ends[0], received, PAGE) > 0)
+            usleep(100);
+        _exit(0);
+    }
+    announce();
+    while (!stop)
+        CHECK(read(zero, received, sizeof received) == sizeof received &&
+              getrandom(received, sizeof received, 0) == sizeof received &&
+              write(ends[1], sent, 64 * PAGE) == 64 * PAGE);
+    return unused;
+}
+
+static void long_transfers_are_never_cut_short(void)
+{
+    pthread_t thread;
+    CHECK(pthread_create(&thread, NULL, move_without_pause, NULL) == 0);
+    while (!started_tid)
+        sched_yield();
+    fork_point();
+    stop = 1;
+    CHECK(pthread_join(thread, NULL) == 0);
+}
+
+static void memory_barriers_stay_registered(void)
+{
+    CHECK(syscall(SYS_membarrier, MEMBARRIER_CMD_REGISTER_PRIVATE_EXPEDITED, 0, 0) == 0);
+    fork_point();
+    CHECK(syscall(SYS_membarrier, MEMBARRIER_CMD_PRIVATE_EXPEDITED, 0, 0) == 0);
+}
+
 static void *sleep_fully(void *with_remainder)
 {
     struct timespec before, after, left;
@@ -249,4 +334,6 @@ SCENARIOS(SCENARIO(threads_keep_their_identity_and_can_be_joined),
           SCENARIO(a_running_thread_keeps_its_vector_registers),
           SCENARIO(robust_locks_and_rseq_stay_registered), SCENARIO(waiting_calls_see_no_interruption),
           SCENARIO(sleeps_end_and_not_early), SCENARIO(handlers_stacks_and_pending_signals_stay),
-          SCENARIO(a_handler_in_progress_returns), SCENARIO(interval_timers_go_on))
+          SCENARIO(a_handler_in_progress_returns), SCENARIO(interval_timers_go_on),
+          SCENARIO(half_done_transfers_finish_in_the_same_call), SCENARIO(long_transfers_are_never_cut_short),
+          SCENARIO(memory_barriers_stay_registered))

@@ -32,38 +32,48 @@ static int run_until(struct capture *capture, struct task *task, int stop, struc
     }
 }
 
-static int run_with(struct loan *loan, struct task *task, const struct registers *registers, int stop,
+static int run_with(struct capture *capture, struct task *task, const struct registers *registers, int stop,
                     struct error *err)
 {
     uint64_t all = UINT64_MAX;
     if (ptrace(PTRACE_SETSIGMASK, task->tid, sizeof all, &all) < 0 || registers_set(task->tid, registers) < 0)
         return error_errno(err, "borrow a thread");
-    return run_until(loan->capture, task, stop, err);
+    return run_until(capture, task, stop, err);
 }
 
-int loan_begin(struct loan *loan, struct error *err)
+int borrow_to_map(struct capture *capture, struct task *task, uint64_t vdso_address, uint64_t size,
+                  int protection, uint64_t *ret_address, struct error *err)
 {
-    struct task *leader = loan->subject->tasks.rows[0];
     ssize_t offset = vdso_find(SYSCALL_INSTRUCTION, sizeof SYSCALL_INSTRUCTION);
-    if (offset < 0 || !loan->subject->vdso_address)
+    if (offset < 0 || !vdso_address)
         return refuse(err, "it has no vDSO");
 
-    struct registers registers = leader->registers;
-    registers_prepare_call(&registers, loan->subject->vdso_address + (uint64_t)offset,
-                           (uint64_t[7]){SYS_mmap, 0, loan->size, PROT_READ | PROT_WRITE | PROT_EXEC,
-                                         MAP_PRIVATE | MAP_ANONYMOUS, (uint64_t)-1});
+    struct registers registers = task->registers;
+    registers_prepare_call(
+        &registers, vdso_address + (uint64_t)offset,
+        (uint64_t[7]){SYS_mmap, 0, size, (uint64_t)protection, MAP_PRIVATE | MAP_ANONYMOUS, (uint64_t)-1});
     int r;
-    if ((r = run_with(loan, leader, &registers, SYSCALL_STOP, err)) < 0 ||
-        (r = run_until(loan->capture, leader, SYSCALL_STOP, err)) < 0)
+    if ((r = run_with(capture, task, &registers, SYSCALL_STOP, err)) < 0 ||
+        (r = run_until(capture, task, SYSCALL_STOP, err)) < 0)
         return r;
-    if (registers_get(leader->tid, &registers) < 0)
+    if (registers_get(task->tid, &registers) < 0)
         return error_errno(err, "read its registers");
     if (registers_result(&registers) < 0) {
         errno = (int)-registers_result(&registers);
         return error_errno(err, "map a scratch area in it");
     }
-    script_begin(&loan->script, (uint64_t)registers_result(&registers));
+    *ret_address = (uint64_t)registers_result(&registers);
     return 0;
+}
+
+int loan_begin(struct loan *loan, struct error *err)
+{
+    uint64_t address;
+    int r = borrow_to_map(loan->capture, loan->subject->tasks.rows[0], loan->subject->vdso_address,
+                          loan->size, PROT_READ | PROT_WRITE | PROT_EXEC, &address, err);
+    if (r == 0)
+        script_begin(&loan->script, address);
+    return r;
 }
 
 int loan_install(struct loan *loan, struct error *err)
@@ -82,14 +92,14 @@ static int finish_with_call(struct loan *loan, struct task *task, const uint64_t
 {
     struct registers registers = task->registers;
     registers_replace_call(&registers, call);
-    return run_with(loan, task, &registers, SYSCALL_STOP, err);
+    return run_with(loan->capture, task, &registers, SYSCALL_STOP, err);
 }
 
 int loan_run(struct loan *loan, struct task *task, uint64_t steps, struct error *err)
 {
     struct registers registers = task->registers;
     registers_prepare_script(&registers, loan->script.base, steps);
-    int r = run_with(loan, task, &registers, SECCOMP_STOP, err);
+    int r = run_with(loan->capture, task, &registers, SECCOMP_STOP, err);
     /* The leader's last call is the unmapping. */
     return r < 0 || task->tid == task->pid ? r : finish_with_call(loan, task, (uint64_t[7]){SYS_getpid}, err);
 }

@@ -5,6 +5,10 @@
 #include "engine/process/capture/capture.h"
 #include "engine/process/shared/script.h"
 
+/* Has a task map anonymous memory. */
+int borrow_to_map(struct capture *capture, struct task *task, uint64_t vdso_address, uint64_t size,
+                  int protection, uint64_t *ret_address, struct error *err);
+
 struct loan {
     struct capture *capture;
     struct subject *subject;

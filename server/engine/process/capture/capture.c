@@ -4,6 +4,7 @@
 #include "coppice/fs.h"
 #include "coppice/memory.h"
 #include "engine/process/capture/page_store.h"
+#include "engine/process/capture/transfers.h"
 #include "engine/process/shared/births.h"
 #include "engine/process/shared/processor.h"
 
@@ -87,6 +88,7 @@ static int run_attempt(struct capture *capture, struct error *err)
     int64_t start_us = monotonic_us();
     pthread_mutex_lock(&capture->freezer.tasks_lock);
     r = freezer_freeze(&capture->freezer, err);
+    transfers_continue(capture);
     if (r == 0)
         r = save_frozen(capture, err);
     capture->state.sandbox.rows->monotonic_ns = sandbox_clock_ns(capture, CLOCK_MONOTONIC);

@@ -105,6 +105,9 @@ static int save_file(struct capture *capture, const struct descriptor *descripto
         return r;
     if (capture->files.count >= MAX_FILES)
         return refuse(err, "the sandbox has more than %d files open", MAX_FILES);
+    if (capture->state.heap.length > STATE_MAX_BYTES / 2)
+        return refuse(err, "the sandbox has more than %zu MiB in pipes and sockets",
+                      STATE_MAX_BYTES / 2 / MIB);
     if (flags & O_ASYNC)
         return refuse(err, "signal-driven I/O cannot be captured");
 

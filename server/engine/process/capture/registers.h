@@ -1,4 +1,4 @@
-/* What a capture does with a stopped thread's registers. The only part of it that knows the processor. */
+/* What a capture does with a stopped thread's registers. */
 #pragma once
 
 #include "engine/process/shared/state.h"

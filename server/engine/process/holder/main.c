@@ -4,6 +4,7 @@
 
 #include <fcntl.h>
 #include <linux/filter.h>
+#include <linux/membarrier.h>
 #include <linux/seccomp.h>
 #include <sched.h>
 #include <signal.h>
@@ -43,6 +44,15 @@ static int load_filter(struct error *err)
     return 0;
 }
 
+/* A process cannot be asked what it registered for, and forks inherit this, so every restored one has it all.
+ */
+static void register_for_barriers(void)
+{
+    syscall(SYS_membarrier, MEMBARRIER_CMD_REGISTER_PRIVATE_EXPEDITED, 0, 0);
+    syscall(SYS_membarrier, MEMBARRIER_CMD_REGISTER_PRIVATE_EXPEDITED_SYNC_CORE, 0, 0);
+    syscall(SYS_membarrier, MEMBARRIER_CMD_REGISTER_PRIVATE_EXPEDITED_RSEQ, 0, 0);
+}
+
 static int prepare(struct holder *holder, const char *engine_dir, struct error *err)
 {
     int r;
@@ -52,6 +62,7 @@ static int prepare(struct holder *holder, const char *engine_dir, struct error *
         (r = files_plan(holder, err)) < 0 || (r = stage_memory(holder, err)) < 0 ||
         (r = compile_scripts(holder, err)) < 0)
         return r;
+    register_for_barriers();
     return load_filter(err);
 }
 
