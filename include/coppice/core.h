@@ -13,7 +13,8 @@
  *   EINVAL   a bad argument                     E2BIG    a size is over its limit
  *   ENOENT   no such file                       EEXIST   the name is taken
  *   EAGAIN   too many of something at once      ENOTSUP  the sandbox holds state that cannot be captured
- *   EPIPE    the command's stdin is closed      ESRCH    the command has ended */
+ *   EPIPE    the command's stdin is closed      ESRCH    the command has ended
+ *   EALREADY it is already paused, or running */
 #pragma once
 
 #include "coppice/error.h"
@@ -43,8 +44,9 @@ struct core_config {
 int core_open(uv_loop_t *loop, const struct core_config *config, struct core **ret, struct error *err);
 /* Until this holds there are no templates, and nothing can be created. */
 bool core_is_ready(const struct core *core);
-/* Ends every sandbox, lets operations end, writes out the lineage, closes the core's handles and frees it.
- * The loop must run on until `done`, which may be NULL. Only operation_cancel is allowed after this. */
+/* Ends every running sandbox, lets operations end, writes out the lineage, closes the core's handles and
+ * frees it. The loop must run on until `done`, which may be NULL. Only operation_cancel is allowed after
+ * this. */
 void core_close(struct core *core, done_callback *done, void *context);
 
 /* Something under way for a caller. The handle is valid until its last callback begins or it is cancelled. */

@@ -8,6 +8,9 @@
 
 /* The tree in memory keeps this many ended nodes, and the ancestors of all that it keeps. */
 #define TREE_MAX_ENDED_NODES 5000
+/* The metadata of all its nodes, as JSON, which bounds every reply that lists nodes or sandboxes. Ended nodes
+ * make way early; beyond that, new sandboxes are refused (EAGAIN). */
+#define TREE_MAX_METADATA_BYTES ((size_t)16 << 20)
 /* A sandbox this deep cannot be branched (EINVAL). A generation is two levels. */
 #define TREE_MAX_DEPTH 10000
 /* The first bytes of each sandbox's output are stored. A chunk counts as at least 64. */
@@ -23,6 +26,7 @@ enum node_state {
     NODE_READY,   /* a template or snapshot that children can start from */
     NODE_DELETED, /* a snapshot that is gone, as that of a fork soon is */
     NODE_RUNNING,
+    NODE_PAUSED,
     NODE_ENDED,
     NODE_FAILED, /* a sandbox that could not be restored, or that broke */
 };
@@ -40,6 +44,7 @@ struct node {
     int64_t ended_at_ms;    /* 0 until then */
     const char *end_reason; /* NULL until then */
     const char *metadata;   /* a JSON object */
+    const char *resumption; /* what a paused sandbox needs after a restart, as JSON; private to the core */
     int64_t fork_us;        /* sandboxes */
     int64_t pause_us;       /* snapshots and templates, as are the next two */
     uint64_t memory_bytes;
@@ -67,6 +72,7 @@ struct event {
         const char *argv; /* EVENT_COMMAND_STARTED: a JSON array */
         const char *user; /* EVENT_COMMAND_STARTED */
         bool inherited;   /* EVENT_COMMAND_STARTED */
+        bool cut_off;     /* EVENT_COMMAND_ENDED: by a pause or a rollback, so the next two say nothing */
         int exit_code;    /* EVENT_COMMAND_ENDED: -1 after a signal */
         int signal;       /* EVENT_COMMAND_ENDED */
     } command;            /* EVENT_COMMAND_* and EVENT_OUTPUT */

@@ -1,4 +1,4 @@
-/* Live sandboxes. The rules in core.h apply. */
+/* Running and paused sandboxes. The rules in core.h apply. */
 #pragma once
 
 #include "coppice/core.h"
@@ -10,6 +10,7 @@
 #define SANDBOX_MAX_BATCH 1000
 /* Live sandboxes in all. A low descriptor limit lowers it; the refusal (EAGAIN) gives the number. */
 #define SANDBOX_MAX_LIVE 4000
+#define SANDBOX_MAX_PAUSED 10000
 #define SANDBOX_MAX_TIMEOUT_MS ((int64_t)30 * 24 * 3600 * 1000)
 /* For each of: a sandbox's metadata, its environment, and the environment of a command or a run of code. */
 #define SANDBOX_MAX_PAIRS 1024
@@ -18,6 +19,12 @@
 
 struct sandbox;
 struct snapshot;
+
+struct lifecycle {
+    bool auto_pause;            /* at its deadline it is paused instead of killed */
+    bool auto_pause_files_only; /* and its processes are not kept */
+    bool auto_resume;           /* using it resumes it; that is the caller's to do */
+};
 
 struct sandbox_info {
     const char *id;            /* "i" and 20 lowercase letters or digits */
@@ -30,16 +37,20 @@ struct sandbox_info {
     struct pairs env;
     uint64_t serial; /* grows in the order of sandbox_next; suits a paging cursor */
     int64_t created_at_ms;
-    int64_t ends_at_ms; /* 0 if it has no deadline */
+    int64_t ends_at_ms; /* 0 if it has no deadline; if it is paused, when that happened */
+    int64_t timeout_ms; /* as it was created */
     int64_t fork_us;    /* how long its restore took */
-    pid_t host_pid;
+    pid_t host_pid;     /* 0 if it is paused */
+    struct lifecycle lifecycle;
+    bool paused;
 };
 
 struct sandbox_options {
-    size_t count;          /* 1 to SANDBOX_MAX_BATCH */
-    int64_t timeout_ms;    /* 0 for no deadline */
-    struct pairs metadata; /* laid over the source's in a fork */
-    struct pairs env;      /* laid over the snapshot's or the source's */
+    size_t count;               /* 1 to SANDBOX_MAX_BATCH */
+    int64_t timeout_ms;         /* 0 for no deadline */
+    struct pairs metadata;      /* laid over the source's in a fork */
+    struct pairs env;           /* laid over the snapshot's or the source's */
+    struct lifecycle lifecycle; /* a fork has its source's instead */
 };
 
 /* Exactly one of the two is set. */
@@ -66,13 +77,38 @@ struct operation *sandbox_fork(struct sandbox *source, const struct sandbox_opti
 
 /* NULL unless it is running. */
 struct sandbox *sandbox_find(struct core *core, const char *id);
-/* Running sandboxes, oldest first; NULL at the end. */
+/* The same, or one that is paused. That suits only sandbox_info and the calls below it. */
+struct sandbox *sandbox_find_any(struct core *core, const char *id);
+/* Running and paused sandboxes, oldest first; NULL at the end. */
 struct sandbox *sandbox_first(struct core *core);
 struct sandbox *sandbox_next(struct sandbox *sandbox);
 const struct sandbox_info *sandbox_info(const struct sandbox *sandbox);
 
-/* The deadline becomes timeout_ms from now, clamped to 0..SANDBOX_MAX_TIMEOUT_MS. Here 0 means at once. */
+/* The deadline becomes timeout_ms from now, clamped to 0..SANDBOX_MAX_TIMEOUT_MS. Here 0 means at once.
+ * It does nothing to a paused sandbox. */
 void sandbox_set_timeout(struct sandbox *sandbox, int64_t timeout_ms);
 /* It cannot be found once this returns. Its operations then fail with ERROR_SANDBOX_ENDED, and its processes
  * and files are cleared away in the background. */
 void sandbox_kill(struct sandbox *sandbox);
+
+/* The changes below take turns, and each acts on the sandbox as it is by then. One that fails leaves it as it
+ * was. One that succeeds keeps its ID and tokens, but fails its operations with ERROR_SANDBOX_ENDED.
+ * Cancelling does not stop a change. */
+
+/* Saves a sandbox and ends its processes. Answers once it is durable. */
+struct operation *sandbox_pause(struct sandbox *sandbox, bool files_only, done_callback *done, void *context,
+                                struct error *err);
+
+struct resume_options {
+    int64_t timeout_ms; /* 0 for the one that it was created with */
+    bool files_only;    /* leaves its saved processes behind */
+    bool sets_auto_pause, auto_pause;
+};
+
+struct operation *sandbox_resume(struct sandbox *sandbox, const struct resume_options *options,
+                                 done_callback *done, void *context, struct error *err);
+/* Makes it run from a snapshot that was taken of it. A running sandbox keeps its deadline. */
+struct operation *sandbox_roll_back(struct sandbox *sandbox, struct snapshot *to, done_callback *done,
+                                    void *context, struct error *err);
+/* Whether any of these is under way. */
+bool sandbox_is_changing(const struct sandbox *sandbox);

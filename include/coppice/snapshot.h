@@ -29,6 +29,7 @@ struct branch_options {
     /* Takes the name from a snapshot that has it, which is kept. Otherwise that is EEXIST, as a template's
      * name always is. */
     bool move_name;
+    bool files_only; /* its children start with no processes */
 };
 
 typedef void snapshot_callback(void *context, const struct snapshot_info *snapshot,

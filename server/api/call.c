@@ -10,6 +10,9 @@
 #include <string.h>
 #include <strings.h>
 
+/* So that a short timeout does not pause a sandbox again under the request that woke it. */
+#define MIN_AUTO_RESUME_TIMEOUT_MS 300000
+
 /* Frees the call and hands back its request, still to be finished. */
 static struct http_request *call_free(struct call *call)
 {
@@ -107,6 +110,31 @@ static int parse_body(struct call *call, struct error *err)
     return r;
 }
 
+static void on_woken(void *context, const struct error *failure)
+{
+    struct call *call = context;
+    struct error err;
+    call->operation = NULL;
+    if (failure && failure->code != EALREADY)
+        call_fail_engine(call, failure);
+    else if (call->route->handler(call, &err) < 0)
+        call_fail(call, &err);
+}
+
+static int run_handler(struct call *call, struct error *err)
+{
+    struct sandbox *sandbox =
+        call->route->access == WAKING ? sandbox_find_any(call->api->core, call->id) : NULL;
+    const struct sandbox_info *info = sandbox ? sandbox_info(sandbox) : NULL;
+    if (!info || !info->lifecycle.auto_resume || !(info->paused || sandbox_is_changing(sandbox)))
+        return call->route->handler(call, err);
+
+    struct resume_options options = {0};
+    if (info->timeout_ms && info->timeout_ms < MIN_AUTO_RESUME_TIMEOUT_MS)
+        options.timeout_ms = MIN_AUTO_RESUME_TIMEOUT_MS;
+    return call_await(call, sandbox_resume(sandbox, &options, on_woken, call, err), err);
+}
+
 static void on_body(void *context, const char *bytes, size_t length)
 {
     struct call *call = context;
@@ -121,7 +149,7 @@ static void on_body_end(void *context)
 {
     struct call *call = context;
     struct error err;
-    if (parse_body(call, &err) < 0 || call->route->handler(call, &err) < 0)
+    if (parse_body(call, &err) < 0 || run_handler(call, &err) < 0)
         call_fail(call, &err);
 }
 
@@ -150,10 +178,10 @@ static int dispatch(struct call *call, struct error *err)
     int r = route_find(call, err);
     if (r < 0)
         return r;
-    if (call->route->access == GUARDED && call->dialect->authenticate(call, err) < 0)
+    if (call->route->access != PUBLIC && call->dialect->authenticate(call, err) < 0)
         return error_result(err);
     if (call->route->body == BODY_NONE)
-        return call->route->handler(call, err);
+        return run_handler(call, err);
 
     if (refuse_content_encoding(call->http, err) < 0 ||
         check_body_size(call, call->http->head.content_length, err) < 0)
@@ -182,17 +210,26 @@ struct fields call_fields(struct call *call, struct error *err)
     return fields_open(call->json, "the request's body", err);
 }
 
-struct sandbox *call_sandbox(struct call *call, struct error *err)
+struct sandbox *call_any_sandbox(struct call *call, struct error *err)
 {
-    struct sandbox *sandbox = sandbox_find(call->api->core, call->id);
+    struct sandbox *sandbox = sandbox_find_any(call->api->core, call->id);
     if (!sandbox)
         error_describe(err, ERROR_SANDBOX_ENDED, "sandbox \"%.100s\" was not found", call->id);
     return sandbox;
 }
 
+struct sandbox *call_sandbox(struct call *call, struct error *err)
+{
+    struct sandbox *sandbox = call_any_sandbox(call, err);
+    if (!sandbox || !sandbox_info(sandbox)->paused)
+        return sandbox;
+    error_describe(err, ERROR_SANDBOX_PAUSED, "sandbox %s is paused", call->id);
+    return NULL;
+}
+
 int route_kill_sandbox(struct call *call, struct error *err)
 {
-    struct sandbox *sandbox = call_sandbox(call, err);
+    struct sandbox *sandbox = call_any_sandbox(call, err);
     if (!sandbox)
         return error_result(err);
     sandbox_kill(sandbox);

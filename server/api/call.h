@@ -12,6 +12,7 @@
 #define ERROR_NOT_IMPLEMENTED ENOSYS
 #define ERROR_WRONG_METHOD EBADRQC
 #define ERROR_WRONG_MEDIA_TYPE EMEDIUMTYPE
+#define ERROR_SANDBOX_PAUSED EHOSTUNREACH
 #define ERROR_INTERNAL EIO
 
 #define MAX_TIMEOUT_SECONDS (SANDBOX_MAX_TIMEOUT_MS / 1000)
@@ -32,6 +33,7 @@ enum body_kind {
 
 enum access {
     GUARDED, /* by the dialect's `authenticate` */
+    WAKING,  /* guarded, and resumes a sandbox that has auto-resume */
     PUBLIC,
 };
 
@@ -92,6 +94,8 @@ void call_write(struct call *call, const void *bytes, size_t length);
 struct fields call_fields(struct call *call, struct error *err);
 /* The running sandbox that the call names, or NULL. */
 struct sandbox *call_sandbox(struct call *call, struct error *err);
+/* The same, or a paused one. */
+struct sandbox *call_any_sandbox(struct call *call, struct error *err);
 int call_check_ready(const struct call *call, struct error *err);
 /* E2B's snapshot IDs end in this, and every dialect takes them. The caller frees the result. */
 #define DEFAULT_TAG ":default"

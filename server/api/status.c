@@ -26,6 +26,8 @@ int error_status(const struct error *failure)
     case EEXIST:
     case ENOTSUP:
     case ETXTBSY:
+    case EALREADY:
+    case ERROR_SANDBOX_PAUSED:
         return 409;
     case E2BIG:
         return 413;
@@ -51,7 +53,7 @@ struct error engine_failure(const struct error *failure)
 {
     struct error result = *failure;
     if (result.code != ENOTSUP && result.code != EEXIST && result.code != EAGAIN && result.code != ENOSPC &&
-        result.code != ERROR_SANDBOX_ENDED)
+        result.code != EALREADY && result.code != ERROR_SANDBOX_ENDED)
         result.code = ERROR_INTERNAL;
     return result;
 }

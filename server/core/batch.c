@@ -21,6 +21,7 @@ struct batch {
     batch_callback *done;
     struct snapshot *snapshot;
     int64_t timeout_ms;
+    struct lifecycle lifecycle;
     int64_t pause_us;
     char *template_id;
     char *template_name;
@@ -37,6 +38,8 @@ struct batch {
 static void free_contents(struct batch *batch)
 {
     batch->operation.core->sandbox_count -= batch->count - batch->submitted;
+    tree_release_metadata(batch->operation.core,
+                          (batch->count - batch->submitted) * strlen(batch->metadata_json));
     for (size_t i = 0; i < batch->submitted; i++)
         if (batch->children[i].sandbox)
             sandbox_release(batch->children[i].sandbox);
@@ -99,6 +102,7 @@ static struct tree_node *add_node(const struct child *child)
         .metadata = batch->metadata_json,
         .fork_us = child->started.took_us,
     };
+    tree_release_metadata(batch->operation.core, strlen(batch->metadata_json));
     return tree_add(batch->operation.core, batch->snapshot->entry, &node);
 }
 
@@ -117,8 +121,9 @@ static void start_child(struct child *child)
     info->template_name = batch->template_name ? xstrdup(batch->template_name) : NULL;
     info->serial = ++core->last_serial;
     info->created_at_ms = sandbox->entry->node.created_at_ms;
-    make_token(info->access_token);
-    make_token(info->traffic_token);
+    info->timeout_ms = batch->timeout_ms;
+    info->lifecycle = batch->lifecycle;
+    tokens_derive(core, info);
     pairs_merge(&info->metadata, &batch->metadata);
     pairs_merge(&info->env, &batch->env);
     if (batch->timeout_ms)
@@ -256,6 +261,12 @@ static struct batch *new_batch(struct core *core, const struct sandbox_info *ori
     pairs_merge(&metadata, &options->metadata);
     if (pairs_check(&metadata, "the metadata", err) < 0 || sandboxes_admit(core, options->count, err) < 0)
         return NULL;
+    char *metadata_json = print_metadata(&metadata);
+    if (tree_reserve_metadata(core, options->count * strlen(metadata_json), err) < 0) {
+        core->sandbox_count -= options->count;
+        cJSON_free(metadata_json);
+        return NULL;
+    }
 
     static const struct operation_type type = {.on_cancel = on_cancel};
     struct batch *batch =
@@ -263,9 +274,10 @@ static struct batch *new_batch(struct core *core, const struct sandbox_info *ori
     batch->done = done;
     batch->count = options->count;
     batch->timeout_ms = options->timeout_ms;
+    batch->lifecycle = origin->lifecycle;
     batch->template_id = xstrdup(origin->template_id);
     batch->template_name = origin->template_name ? xstrdup(origin->template_name) : NULL;
-    batch->metadata_json = print_metadata(&metadata);
+    batch->metadata_json = metadata_json;
     pairs_merge(&batch->metadata, &metadata);
     pairs_merge(&batch->env, &options->env);
     return batch;
@@ -274,7 +286,8 @@ static struct batch *new_batch(struct core *core, const struct sandbox_info *ori
 struct operation *sandbox_create(struct snapshot *from, const struct sandbox_options *options,
                                  batch_callback *done, void *context, struct error *err)
 {
-    struct sandbox_info origin = {.template_id = from->info.id, .template_name = from->info.name};
+    struct sandbox_info origin = {
+        .template_id = from->info.id, .template_name = from->info.name, .lifecycle = options->lifecycle};
     struct batch *batch = new_batch(from->core, &origin, options, done, context, err);
     if (!batch)
         return NULL;
@@ -290,7 +303,7 @@ struct operation *sandbox_fork(struct sandbox *source, const struct sandbox_opti
     struct batch *batch = new_batch(source->core, &source->info, options, done, context, err);
     if (!batch)
         return NULL;
-    if (capture_start(source, on_captured, batch, err) < 0) {
+    if (capture_start(source, 0, on_captured, batch, err) < 0) {
         operation_end(&batch->operation);
         free_contents(batch);
         return NULL;

@@ -3,7 +3,7 @@
  * PARKING -> IN THE ENGINE -> resumed
  * PARKING: the agent has been asked for its table. From here on, requests for the sandbox are held back.
  * IN THE ENGINE: a worker is using the engine's sandbox, so its teardown waits.
- * Every way out resumes the agent. */
+ * Every way out resumes the agent, though a pause keeps it parked until it has succeeded or failed. */
 #include "coppice/memory.h"
 #include "core/state.h"
 
@@ -16,7 +16,8 @@ struct capture {
     struct sandbox *source;
     struct exchange exchange;
     uv_timer_t deadline;
-    capture_callback *done;
+    unsigned flags;
+    capture_callback *done; /* NULL once it has been called */
     void *context;
 
     struct buffer manifest;
@@ -40,7 +41,8 @@ static void free_capture(uv_handle_t *timer)
 static void report(struct capture *capture, const struct error *failure)
 {
     capture->source->capture_count--;
-    capture->done(capture->context, capture->source, failure ? NULL : &capture->result, failure);
+    if (capture->done)
+        capture->done(capture->context, capture->source, failure ? NULL : &capture->result, failure);
     uv_close((uv_handle_t *)&capture->deadline, free_capture);
 }
 
@@ -60,6 +62,11 @@ static void finish(struct capture *capture, const struct error *failure)
         sandbox_describe_end(source, &ended);
         report(next, &ended);
     }
+}
+
+void capture_let_go(struct sandbox *source)
+{
+    finish(container_of(source->captures.next, struct capture, link), NULL);
 }
 
 static void delete_in_engine(void *job)
@@ -99,6 +106,10 @@ static void on_engine_done(void *job)
     } else if (!capture->result.engine) {
         error_prefix(&capture->failure, "capture sandbox %s", source->id);
         finish(capture, &capture->failure);
+    } else if (capture->flags & CAPTURE_STAY_PARKED) {
+        capture_callback *done = capture->done;
+        capture->done = NULL;
+        done(capture->context, source, &capture->result, NULL);
     } else {
         finish(capture, NULL);
     }
@@ -120,8 +131,13 @@ static bool read_parked_agent(struct capture *capture, struct wire_reader *in)
     }
 
     const struct sandbox *source = capture->source;
-    manifest_encode(&capture->manifest, &source->info.env, source->interpreter.prelude,
-                    source->interpreter.loss, table);
+    const char *loss = source->interpreter.loss;
+    if (capture->flags & CAPTURE_FILES_ONLY) {
+        *parked = (struct parked_agent){.files_only = true};
+        table = manifest_empty_table();
+        loss = NULL;
+    }
+    manifest_encode(&capture->manifest, &source->info.env, source->interpreter.prelude, loss, table);
     parked->table = capture->manifest.data;
     parked->table_size = capture->manifest.length;
     return wire_is_complete(in);
@@ -161,19 +177,21 @@ static void begin(struct capture *capture)
     uv_timer_start(&capture->deadline, on_park_deadline, PARK_DEADLINE_MS, 0);
 }
 
-int capture_start(struct sandbox *source, capture_callback *done, void *context, struct error *err)
+int capture_start(struct sandbox *source, unsigned flags, capture_callback *done, void *context,
+                  struct error *err)
 {
     if (sandbox_check_available(source, err) < 0)
         return error_result(err);
     if (source->capture_count >= MAX_QUEUED_CAPTURES)
         return error_set(err, EAGAIN, "%d branches of sandbox %s are already waiting", MAX_QUEUED_CAPTURES,
                          source->id);
-    if (source->entry && source->entry->node.depth >= TREE_MAX_DEPTH - 1)
+    bool adds_node = source->entry && !(flags & CAPTURE_STAY_PARKED);
+    if (adds_node && source->entry->node.depth >= TREE_MAX_DEPTH - 1)
         return error_set(err, EINVAL, "sandbox %s cannot be branched: a tree has at most %d levels",
                          source->id, TREE_MAX_DEPTH);
 
     struct capture *capture = xcalloc(1, sizeof *capture);
-    *capture = (struct capture){.source = source, .done = done, .context = context};
+    *capture = (struct capture){.source = source, .flags = flags, .done = done, .context = context};
     make_id('s', capture->result.id);
     uv_timer_init(source->core->loop, &capture->deadline);
     capture->deadline.data = capture;

@@ -244,6 +244,18 @@ void commands_inherit(struct sandbox *sandbox, const struct manifest *manifest)
     }
 }
 
+void commands_cut_off(struct sandbox *sandbox)
+{
+    list_for_each (struct command, command, &sandbox->commands, link) {
+        struct event event = {
+            .kind = EVENT_COMMAND_ENDED,
+            .node_id = sandbox->id,
+            .command = {.id = command->lineage_id, .pid = command->info.pid, .cut_off = true}};
+        if (command->lineage_id)
+            events_publish(sandbox->core, &event);
+    }
+}
+
 void commands_free(struct sandbox *sandbox)
 {
     for (struct command *command; (command = list_pop(&sandbox->ended_commands, struct command, link));)

@@ -15,26 +15,16 @@
 #define DESCRIPTORS_PER_SANDBOX 5
 #define SPARE_DESCRIPTORS 256
 
-/* The alphabet's length must divide 256, so that its letters are equally likely. */
-static void fill_randomly(char *out, size_t length, const char *alphabet)
-{
-    if (uv_random(NULL, NULL, out, length, 0, NULL) < 0)
-        abort();
-    size_t letters = strlen(alphabet);
-    for (size_t i = 0; i < length; i++)
-        out[i] = alphabet[(unsigned char)out[i] % letters];
-    out[length] = '\0';
-}
-
 void make_id(char prefix, char out[static ID_LENGTH + 1])
 {
+    /* Its length divides 256, so its letters are equally likely. */
+    static const char alphabet[] = "0123456789abcdefghjkmnpqrstvwxyz";
+    if (uv_random(NULL, NULL, out, ID_LENGTH, 0, NULL) < 0)
+        abort();
+    for (size_t i = 1; i < ID_LENGTH; i++)
+        out[i] = alphabet[(unsigned char)out[i] % (sizeof alphabet - 1)];
     out[0] = prefix;
-    fill_randomly(out + 1, ID_LENGTH - 1, "0123456789abcdefghjkmnpqrstvwxyz");
-}
-
-void make_token(char out[static SANDBOX_TOKEN_LENGTH + 1])
-{
-    fill_randomly(out, SANDBOX_TOKEN_LENGTH, "0123456789abcdef");
+    out[ID_LENGTH] = '\0';
 }
 
 static int lock_data_dir(const char *data_dir, int *ret_fd, struct error *err)
@@ -78,7 +68,7 @@ static void start_workers_and_handles(struct core *core)
 static int open_parts(struct core *core, const char *data_dir, struct error *err)
 {
     /* The lock comes first, since the engine clears away whatever it finds. */
-    if (lock_data_dir(data_dir, &core->lock_fd, err) < 0 ||
+    if (lock_data_dir(data_dir, &core->lock_fd, err) < 0 || tokens_load_secret(core, data_dir, err) < 0 ||
         store_open(core->loop, data_dir, &core->store, err) < 0 ||
         engine_open(data_dir, &core->engine, err) < 0)
         return error_result(err);
@@ -111,6 +101,7 @@ int core_open(uv_loop_t *loop, const struct core_config *config, struct core **r
         return error_result(err);
     }
     start_workers_and_handles(core);
+    paused_load(core);
     snapshots_load(core);
     templates_build(core, config->cache_dir, config->packages);
     *ret = core;
@@ -144,6 +135,8 @@ static void close_when_quiet(uv_prepare_t *check)
 
     workers_close(core->restores);
     workers_close(core->teardowns);
+    for (struct sandbox *paused; (paused = list_pop(&core->sandboxes, struct sandbox, link));)
+        sandbox_release(paused);
     snapshots_close(core);
     engine_close(core->engine);
     /* Last, in case the engine tied a process to the life of the thread that started it. */
@@ -166,6 +159,7 @@ void core_close(struct core *core, done_callback *done, void *context)
         image_cancel();
     uv_timer_stop(&core->cooling);
     list_for_each (struct sandbox, sandbox, &core->sandboxes, link)
-        sandbox_end(sandbox, NODE_ENDED, "the server stopped");
+        if (!sandbox->info.paused)
+            sandbox_end(sandbox, NODE_ENDED, "the server stopped");
     uv_prepare_start(&core->closing_check, close_when_quiet);
 }

@@ -120,6 +120,12 @@ void config_release(struct command_config *config)
     *config = (struct command_config){0};
 }
 
+struct wire_reader manifest_empty_table(void)
+{
+    static const uint64_t version = WIRE_TABLE_VERSION;
+    return (struct wire_reader){.next = (const char *)&version, .left = sizeof version};
+}
+
 void manifest_encode(struct buffer *out, const struct pairs *env, const char *prelude,
                      const char *interpreter_loss, struct wire_reader table)
 {

@@ -13,6 +13,8 @@ struct manifest {
     struct wire_reader table;     /* the agent's own */
 };
 
+/* A table of no commands, as a sandbox has after a cold start. */
+struct wire_reader manifest_empty_table(void);
 void manifest_encode(struct buffer *out, const struct pairs *env, const char *prelude,
                      const char *interpreter_loss, struct wire_reader table);
 /* Checks all of it, the table and its commands included. */

@@ -1,4 +1,4 @@
-/* The life of one sandbox.
+/* One stretch of a sandbox's life. Being succeeded, as in a pause, ends the stretch and not the sandbox.
  *
  * RUNNING -> ENDED -> TORN DOWN
  * ENDED: it cannot be found, and its processes have been told to die. Its channel closes on the loop's next
@@ -10,6 +10,8 @@
 #include "coppice/memory.h"
 #include "core/state.h"
 
+#define AUTO_PAUSE_RETRY_MS 60000
+
 void sandbox_hold(struct sandbox *sandbox)
 {
     sandbox->holds++;
@@ -19,7 +21,7 @@ void sandbox_release(struct sandbox *sandbox)
 {
     if (--sandbox->holds)
         return;
-    sandbox->core->sandbox_count--;
+    sandbox->core->sandbox_count -= !sandbox->info.paused;
     tree_release(sandbox->core, sandbox->entry);
     commands_free(sandbox);
     pairs_free(&sandbox->info.metadata);
@@ -53,7 +55,9 @@ void sandbox_tear_down(struct sandbox *sandbox)
 
 int sandbox_describe_end(const struct sandbox *sandbox, struct error *err)
 {
-    return error_set(err, ERROR_SANDBOX_ENDED, "sandbox %s has ended: %s", sandbox->id, sandbox->end_reason);
+    bool succeeded = sandbox->entry && sandbox->entry->owner && sandbox->entry->owner != sandbox;
+    return error_set(err, ERROR_SANDBOX_ENDED, "sandbox %s %s %s", sandbox->id,
+                     succeeded ? "was" : "has ended:", sandbox->end_reason);
 }
 
 static void on_deadline_closed(uv_handle_t *timer)
@@ -61,12 +65,15 @@ static void on_deadline_closed(uv_handle_t *timer)
     sandbox_release(timer->data);
 }
 
-void sandbox_end(struct sandbox *sandbox, enum node_state state, const char *reason)
+static void stop(struct sandbox *sandbox, const char *reason)
 {
-    if (sandbox->end_reason)
-        return;
     sandbox->end_reason = xstrdup(reason);
     list_remove(&sandbox->link);
+    if (sandbox->info.paused) {
+        sandbox->core->paused_count--;
+        core_defer(sandbox->core, release_job, sandbox);
+        return;
+    }
     engine_sandbox_kill(sandbox->engine);
     sandbox_tear_down(sandbox);
 
@@ -74,8 +81,40 @@ void sandbox_end(struct sandbox *sandbox, enum node_state state, const char *rea
     sandbox_describe_end(sandbox, &ended);
     channel_close(&sandbox->channel, &ended);
     uv_close((uv_handle_t *)&sandbox->deadline, on_deadline_closed);
+}
+
+void sandbox_end(struct sandbox *sandbox, enum node_state state, const char *reason)
+{
+    if (sandbox->end_reason)
+        return;
+    stop(sandbox, reason);
     if (sandbox->entry)
         tree_end(sandbox->core, sandbox->entry, state, reason);
+    if (sandbox->info.paused)
+        paused_discard(sandbox);
+}
+
+void sandbox_succeed(struct sandbox *old, struct sandbox *next, const char *reason)
+{
+    const struct sandbox_info *from = &old->info;
+    struct sandbox_info *to = &next->info;
+    memcpy(next->id, old->id, sizeof next->id);
+    to->parent_id = from->parent_id;
+    to->template_id = xstrdup(from->template_id);
+    to->template_name = from->template_name ? xstrdup(from->template_name) : NULL;
+    to->serial = from->serial;
+    to->created_at_ms = from->created_at_ms;
+    to->timeout_ms = from->timeout_ms;
+    to->lifecycle = from->lifecycle;
+    pairs_merge(&to->metadata, &from->metadata);
+    tokens_derive(old->core, to);
+
+    next->entry = old->entry;
+    next->entry->owner = next;
+    tree_hold(old->core, next->entry);
+    list_append(&old->link, &next->link); /* just before it */
+    commands_cut_off(old);
+    stop(old, reason);
 }
 
 static void on_channel_broken(struct channel *channel, const char *reason)
@@ -165,10 +204,16 @@ int sandbox_check_available(const struct sandbox *sandbox, struct error *err)
     return 0;
 }
 
-struct sandbox *sandbox_find(struct core *core, const char *id)
+struct sandbox *sandbox_find_any(struct core *core, const char *id)
 {
     struct tree_node *entry = tree_lookup(core, id);
     return entry && entry->node.kind == NODE_SANDBOX ? entry->owner : NULL;
+}
+
+struct sandbox *sandbox_find(struct core *core, const char *id)
+{
+    struct sandbox *sandbox = sandbox_find_any(core, id);
+    return sandbox && !sandbox->info.paused ? sandbox : NULL;
 }
 
 struct sandbox *sandbox_first(struct core *core)
@@ -186,21 +231,52 @@ const struct sandbox_info *sandbox_info(const struct sandbox *sandbox)
     return &sandbox->info;
 }
 
+/* Killing it would lose what its owner asked to keep, so after a failure it runs on. */
+static void on_auto_paused(void *context, const struct error *failure)
+{
+    struct sandbox *sandbox = context;
+    if (failure && !sandbox->end_reason) {
+        log_error("%s; it runs on for %d s", failure->message, AUTO_PAUSE_RETRY_MS / 1000);
+        if (sandbox->info.ends_at_ms < unix_time_ms() + AUTO_PAUSE_RETRY_MS)
+            sandbox_set_timeout(sandbox, AUTO_PAUSE_RETRY_MS);
+    }
+    sandbox_release(sandbox);
+}
+
 static void on_deadline(uv_timer_t *timer)
 {
-    sandbox_end(timer->data, NODE_ENDED, "timed out");
+    struct sandbox *sandbox = timer->data;
+    const struct lifecycle *lifecycle = &sandbox->info.lifecycle;
+    /* The last change arms the timer again. */
+    if (sandbox_is_changing(sandbox))
+        return;
+    if (!lifecycle->auto_pause) {
+        sandbox_end(sandbox, NODE_ENDED, "timed out");
+        return;
+    }
+    struct error err;
+    sandbox_hold(sandbox);
+    if (!sandbox_pause(sandbox, lifecycle->auto_pause_files_only, on_auto_paused, sandbox, &err))
+        on_auto_paused(sandbox, &err);
+}
+
+void sandbox_arm_deadline(struct sandbox *sandbox)
+{
+    int64_t left_ms = sandbox->info.ends_at_ms - unix_time_ms();
+    if (!sandbox->info.paused && sandbox->info.ends_at_ms)
+        uv_timer_start(&sandbox->deadline, on_deadline, left_ms > 0 ? (uint64_t)left_ms : 0, 0);
 }
 
 void sandbox_set_timeout(struct sandbox *sandbox, int64_t timeout_ms)
 {
-    if (sandbox->end_reason)
+    if (sandbox->end_reason || sandbox->info.paused)
         return;
     if (timeout_ms < 0)
         timeout_ms = 0;
     if (timeout_ms > SANDBOX_MAX_TIMEOUT_MS)
         timeout_ms = SANDBOX_MAX_TIMEOUT_MS;
     sandbox->info.ends_at_ms = unix_time_ms() + timeout_ms;
-    uv_timer_start(&sandbox->deadline, on_deadline, (uint64_t)timeout_ms, 0);
+    sandbox_arm_deadline(sandbox);
 }
 
 void sandbox_kill(struct sandbox *sandbox)

@@ -209,17 +209,34 @@ void snapshot_touch(struct snapshot *snapshot)
         uv_timer_start(&core->cooling, cool_unused, COOLING_PERIOD_MS, COOLING_PERIOD_MS);
 }
 
+/* A crash can come between storing a snapshot and writing its row, or between deleting the two. */
+static void discard_unclaimed(struct core *core)
+{
+    scoped_free const char **ids = xcalloc(core->kept_count + core->paused_count + 1, sizeof *ids);
+    size_t count = 0;
+    list_for_each (struct snapshot, snapshot, &core->snapshots, link)
+        ids[count++] = snapshot->info.id;
+    list_for_each (struct sandbox, paused, &core->sandboxes, link)
+        ids[count++] = paused->saved_id;
+    engine_snapshots_keep_only(core->engine, ids, count);
+}
+
 void snapshots_load(struct core *core)
 {
     list_for_each (struct tree_node, entry, &core->tree.nodes, link) {
         if (entry->node.kind != NODE_SNAPSHOT || entry->node.ended_at_ms)
             continue;
         tree_hold(core, entry);
-        struct snapshot *snapshot = snapshot_new(core, entry, NULL);
-        if (entry->node.kept)
+        if (entry->node.kept) {
+            struct snapshot *snapshot = snapshot_new(core, entry, NULL);
             snapshot_list(snapshot);
-        snapshot_release(snapshot, "the server stopped unexpectedly");
+            snapshot_release(snapshot, "deleted");
+        } else {
+            tree_end(core, entry, NODE_DELETED, "the server stopped unexpectedly");
+            tree_release(core, entry);
+        }
     }
+    discard_unclaimed(core);
 }
 
 void snapshots_close(struct core *core)

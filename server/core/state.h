@@ -14,12 +14,14 @@
 #include "core/operation.h"
 
 #define ID_LENGTH 21
+#define TOKEN_SECRET_BYTES 32
 
 struct core {
     uv_loop_t *loop;
     struct engine *engine;
     struct store *store;
     int lock_fd;
+    unsigned char token_secret[TOKEN_SECRET_BYTES];
 
     /* Separate, so that a restore never waits behind other work. */
     struct workers *restores;
@@ -37,6 +39,7 @@ struct core {
         struct list nodes;
         struct list evictable; /* ended and not held, oldest first */
         size_t evictable_count;
+        size_t metadata_bytes; /* of the nodes, and reserved for those to come */
     } tree;
     uint64_t last_sequence;
     struct list subscribers;
@@ -44,6 +47,7 @@ struct core {
     struct list sandboxes;
     size_t sandbox_count; /* from admission until nothing is left of them */
     size_t max_sandboxes;
+    size_t paused_count; /* and those being paused; sandbox_count leaves them out */
     struct list snapshots;
     size_t kept_count;
     uint64_t last_serial;
@@ -62,7 +66,13 @@ struct core {
 
 /* Fills `out` with `prefix` and random lowercase letters and digits. */
 void make_id(char prefix, char out[static ID_LENGTH + 1]);
-void make_token(char out[static SANDBOX_TOKEN_LENGTH + 1]);
+
+/* tokens.c */
+
+/* Reads the data folder's secret, or makes it. Blocks. */
+int tokens_load_secret(struct core *core, const char *data_dir, struct error *err);
+/* Fills in the tokens that go with info->id. */
+void tokens_derive(const struct core *core, struct sandbox_info *info);
 
 /* tree.c */
 
@@ -71,8 +81,10 @@ struct tree_node {
     struct tree_node *parent;
     struct list link;
     struct list evictable_link;
-    size_t holds; /* its children, and whoever called tree_add or tree_hold */
-    void *owner;  /* its sandbox or snapshot, while that can be found */
+    size_t holds;        /* its children, and whoever called tree_add or tree_hold */
+    void *owner;         /* its sandbox or snapshot, while that can be found */
+    struct list changes; /* a sandbox's pauses, resumes and rollbacks; the first is under way */
+    size_t change_count;
     size_t stored_output_bytes;
     bool output_truncated;
 };
@@ -83,11 +95,16 @@ void tree_free(struct core *core);
 struct tree_node *tree_lookup(struct core *core, const char *id);
 /* Copies and announces a node, which is then held. Its place in the tree follows from `parent`. */
 struct tree_node *tree_add(struct core *core, struct tree_node *parent, const struct node *fields);
+/* Makes room for the metadata of nodes to come. Release it just before each is added, or if it never is. */
+int tree_reserve_metadata(struct core *core, size_t bytes, struct error *err);
+void tree_release_metadata(struct core *core, size_t bytes);
 void tree_hold(struct core *core, struct tree_node *entry);
 void tree_release(struct core *core, struct tree_node *entry);
 /* Announces a change that the caller has made. */
 void tree_changed(struct core *core, struct tree_node *entry);
 void tree_rename(struct core *core, struct tree_node *entry, const char *name);
+/* Marks a sandbox as paused or, given NULL, as running. */
+void tree_set_resumption(struct core *core, struct tree_node *entry, const char *resumption);
 void tree_end(struct core *core, struct tree_node *entry, enum node_state state, const char *reason);
 
 /* events.c */
@@ -121,6 +138,7 @@ struct operation *interpreter_settle(struct sandbox *sandbox, const struct code_
 
 /* sandbox.c */
 
+/* One stretch of a sandbox's life, running or paused. A change puts a successor in its place. */
 struct sandbox {
     struct sandbox_info info;
     char id[ID_LENGTH + 1];
@@ -130,8 +148,9 @@ struct sandbox {
     struct engine_sandbox *engine;
     struct channel channel;
     uv_timer_t deadline;
-    size_t holds;     /* on this memory */
-    char *end_reason; /* NULL while it runs */
+    size_t holds;                 /* on this memory */
+    char *end_reason;             /* NULL until it ends or is succeeded */
+    char saved_id[ID_LENGTH + 1]; /* if it is paused: its stored snapshot, which is outside the lineage */
 
     struct list commands; /* starting or running */
     struct list ended_commands;
@@ -165,14 +184,31 @@ int sandbox_check_available(const struct sandbox *sandbox, struct error *err);
 int sandbox_describe_end(const struct sandbox *sandbox, struct error *err);
 /* May be repeated. */
 void sandbox_end(struct sandbox *sandbox, enum node_state state, const char *reason);
+/* Gives `next` the identity and the place of `old`, and stops that. A stored snapshot is left alone. */
+void sandbox_succeed(struct sandbox *old, struct sandbox *next, const char *reason);
+/* Starts the timer for info.ends_at_ms, if it runs and has a deadline. */
+void sandbox_arm_deadline(struct sandbox *sandbox);
 /* Destroys the engine's sandbox if it has ended and no capture is using it. */
 void sandbox_tear_down(struct sandbox *sandbox);
 void sandbox_hold(struct sandbox *sandbox);
 void sandbox_release(struct sandbox *sandbox);
 
+/* paused.c */
+
+/* Has no identity yet. Its one hold is for being listed. */
+struct sandbox *paused_new(struct core *core, const char *saved_id, int64_t paused_at_ms);
+/* The node's `resumption` for a sandbox that is being paused. Release it with cJSON_free. */
+char *paused_describe(const struct sandbox_info *info, const char *saved_id, int64_t paused_at_ms);
+/* Lists the sandboxes that earlier runs paused. */
+void paused_load(struct core *core);
+/* Removes its stored snapshot, once the lineage has recorded that it ended. */
+void paused_discard(struct sandbox *sandbox);
+
 /* command.c */
 
 void commands_inherit(struct sandbox *sandbox, const struct manifest *manifest);
+/* Ends the lineage's rows of those that are running. */
+void commands_cut_off(struct sandbox *sandbox);
 void commands_free(struct sandbox *sandbox);
 /* Starts the hidden command. Its watchers get the control socket's bytes as stream WIRE_CONTROL. */
 struct command *command_start_interpreter(struct sandbox *sandbox, const struct command_config *config);
@@ -193,7 +229,16 @@ struct captured {
 typedef void capture_callback(void *context, struct sandbox *source, const struct captured *captured,
                               const struct error *failure);
 
-int capture_start(struct sandbox *source, capture_callback *done, void *context, struct error *err);
+enum capture_flag {
+    CAPTURE_FILES_ONLY = 1 << 0,
+    /* After a success the agent stays parked, and later captures wait, until capture_let_go. */
+    CAPTURE_STAY_PARKED = 1 << 1,
+};
+
+int capture_start(struct sandbox *source, unsigned flags, capture_callback *done, void *context,
+                  struct error *err);
+/* Due even if the source has ended. */
+void capture_let_go(struct sandbox *source);
 
 /* snapshot.c */
 
@@ -210,7 +255,7 @@ struct snapshot {
     struct list opening; /* who is waiting for it to open */
 };
 
-/* Lists the snapshots that earlier runs kept. */
+/* Lists the snapshots that earlier runs kept, and removes those that nothing claims. Follows paused_load. */
 void snapshots_load(struct core *core);
 /* Closes those that are kept and deletes the templates, blocking. Nothing may be using them. */
 void snapshots_close(struct core *core);

@@ -19,7 +19,8 @@ static char *copy_text(const char *text)
 static void free_entry(void *pointer)
 {
     struct tree_node *entry = pointer;
-    const char *texts[] = {entry->node.id, entry->node.name, entry->node.end_reason, entry->node.metadata};
+    const char *texts[] = {entry->node.id, entry->node.name, entry->node.end_reason, entry->node.metadata,
+                           entry->node.resumption};
     for (size_t i = 0; i < ARRAY_LENGTH(texts); i++)
         free((void *)texts[i]);
     free(entry);
@@ -55,6 +56,9 @@ static struct tree_node *insert(struct core *core, struct tree_node *parent, con
     node->name = copy_text(fields->name);
     node->end_reason = copy_text(fields->end_reason);
     node->metadata = xstrdup(fields->metadata ? fields->metadata : "{}");
+    node->resumption = copy_text(fields->resumption);
+    core->tree.metadata_bytes += strlen(node->metadata);
+    list_init(&entry->changes);
     node->parent_id = parent ? parent->node.id : NULL;
     node->root_id = parent ? parent->node.root_id : node->id;
     node->depth = parent ? parent->node.depth + 1 : 0;
@@ -68,20 +72,40 @@ static struct tree_node *insert(struct core *core, struct tree_node *parent, con
     return entry;
 }
 
-/* Only when a node is added, so that ending nodes is safe during a walk of the tree. */
+/* Only when nodes are added, so that ending nodes is safe during a walk of the tree. */
 static void evict_oldest(struct core *core)
 {
-    while (core->tree.evictable_count > TREE_MAX_ENDED_NODES) {
+    while (core->tree.evictable_count > TREE_MAX_ENDED_NODES ||
+           core->tree.metadata_bytes > TREE_MAX_METADATA_BYTES) {
         struct tree_node *entry = list_pop(&core->tree.evictable, struct tree_node, evictable_link);
         if (!entry)
             return;
         core->tree.evictable_count--;
+        core->tree.metadata_bytes -= strlen(entry->node.metadata);
         list_remove(&entry->link);
         tdelete(entry, &core->tree.index, compare_ids);
         if (entry->parent)
             let_go(core, entry->parent);
         free_entry(entry);
     }
+}
+
+int tree_reserve_metadata(struct core *core, size_t bytes, struct error *err)
+{
+    core->tree.metadata_bytes += bytes;
+    if (bytes <= TREE_MAX_METADATA_BYTES)
+        evict_oldest(core);
+    if (core->tree.metadata_bytes <= TREE_MAX_METADATA_BYTES)
+        return 0;
+    tree_release_metadata(core, bytes);
+    return error_set(err, EAGAIN,
+                     "%zu more bytes of metadata would exceed the limit of %zu MiB for all sandboxes", bytes,
+                     TREE_MAX_METADATA_BYTES / MIB);
+}
+
+void tree_release_metadata(struct core *core, size_t bytes)
+{
+    core->tree.metadata_bytes -= bytes;
 }
 
 static void announce(struct core *core, struct tree_node *entry, enum event_kind kind)
@@ -118,11 +142,20 @@ void tree_rename(struct core *core, struct tree_node *entry, const char *name)
     tree_changed(core, entry);
 }
 
+void tree_set_resumption(struct core *core, struct tree_node *entry, const char *resumption)
+{
+    free((void *)entry->node.resumption);
+    entry->node.resumption = copy_text(resumption);
+    entry->node.state = resumption ? NODE_PAUSED : NODE_RUNNING;
+    tree_changed(core, entry);
+}
+
 void tree_end(struct core *core, struct tree_node *entry, enum node_state state, const char *reason)
 {
     if (entry->node.ended_at_ms)
         return;
     entry->owner = NULL;
+    free(take_pointer(&entry->node.resumption));
     entry->node.state = state;
     entry->node.ended_at_ms = unix_time_ms();
     entry->node.end_reason = xstrdup(reason);
@@ -142,12 +175,13 @@ int tree_load(struct core *core, struct error *err)
     if (store_load(core->store, TREE_MAX_ENDED_NODES, load_node, core, &core->last_sequence, err) < 0)
         return error_result(err);
     list_for_each (struct tree_node, entry, &core->tree.nodes, link) {
-        if (entry->node.kind != NODE_SANDBOX)
+        if (entry->node.state != NODE_RUNNING)
             continue;
         tree_hold(core, entry);
         tree_end(core, entry, NODE_ENDED, "the server stopped unexpectedly");
         let_go(core, entry);
     }
+    evict_oldest(core);
     return 0;
 }
 

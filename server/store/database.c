@@ -9,7 +9,7 @@
 
 #define NODE_COLUMNS \
     "id, kind, parent_id, root_id, depth, name, state, kept, created_at_ms, ended_at_ms, end_reason, " \
-    "metadata, fork_us, pause_us, memory_bytes, stored_bytes"
+    "metadata, fork_us, pause_us, memory_bytes, stored_bytes, resumption"
 
 enum statement {
     PUT_NODE,
@@ -26,9 +26,10 @@ enum statement {
 static const char *const sources[STATEMENT_COUNT] = {
     [PUT_NODE] =
         "INSERT INTO node (" NODE_COLUMNS ") VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, nullif(?, 0), ?, ?,"
-        " nullif(?, 0), nullif(?, 0), ?, ?) "
+        " nullif(?, 0), nullif(?, 0), ?, ?, ?) "
         "ON CONFLICT (id) DO UPDATE SET name = ?6, state = ?7, kept = ?8, ended_at_ms = nullif(?10, 0),"
-        " end_reason = ?11, pause_us = nullif(?14, 0), memory_bytes = ?15, stored_bytes = ?16",
+        " end_reason = ?11, pause_us = nullif(?14, 0), memory_bytes = ?15, stored_bytes = ?16,"
+        " resumption = ?17",
     [ADD_EVENT] = "INSERT INTO event VALUES (?, ?, ?, ?, ?, nullif(?, 0))",
     [ADD_COMMAND] = "INSERT INTO command VALUES (?, ?, ?, ?, ?, ?, ?, NULL, NULL, NULL)",
     [END_COMMAND] = "UPDATE command SET ended_at_ms = ?, exit_code = ?, signal = nullif(?, 0) WHERE id = ?",
@@ -138,15 +139,15 @@ void database_close(struct database *database)
 static int write_node(struct database *database, const struct node *node, struct error *err)
 {
     bool captured = node->kind != NODE_SANDBOX;
-    return execute(database, PUT_NODE,
-                   VALUES(text(node->id), text(node_kind_name(node->kind)), text(node->parent_id),
-                          text(node->root_id), number(node->depth), text(node->name),
-                          text(node_state_name(node->state)), number(node->kept), number(node->created_at_ms),
-                          number(node->ended_at_ms), text(node->end_reason), text(node->metadata),
-                          number(node->fork_us), number(node->pause_us),
-                          captured ? number((int64_t)node->memory_bytes) : text(NULL),
-                          captured ? number((int64_t)node->stored_bytes) : text(NULL)),
-                   err);
+    return execute(
+        database, PUT_NODE,
+        VALUES(text(node->id), text(node_kind_name(node->kind)), text(node->parent_id), text(node->root_id),
+               number(node->depth), text(node->name), text(node_state_name(node->state)), number(node->kept),
+               number(node->created_at_ms), number(node->ended_at_ms), text(node->end_reason),
+               text(node->metadata), number(node->fork_us), number(node->pause_us),
+               captured ? number((int64_t)node->memory_bytes) : text(NULL),
+               captured ? number((int64_t)node->stored_bytes) : text(NULL), text(node->resumption)),
+        err);
 }
 
 static int write_chunk(struct database *database, const struct event *event, struct error *err)
@@ -181,7 +182,8 @@ static int write_event(struct database *database, const struct event *event, str
         break;
     case EVENT_COMMAND_ENDED:
         result = execute(database, END_COMMAND,
-                         VALUES(number(event->time_ms), number(event->command.exit_code),
+                         VALUES(number(event->time_ms),
+                                event->command.cut_off ? text(NULL) : number(event->command.exit_code),
                                 number(event->command.signal), command_id),
                          err);
         break;
@@ -246,6 +248,7 @@ static struct node read_node(sqlite3_stmt *row)
         .pause_us = sqlite3_column_int64(row, 13),
         .memory_bytes = (uint64_t)sqlite3_column_int64(row, 14),
         .stored_bytes = (uint64_t)sqlite3_column_int64(row, 15),
+        .resumption = column_text(row, 16),
     };
     while (node.kind < NODE_SNAPSHOT && !column_is(row, 1, node_kind_name(node.kind)))
         node.kind++;

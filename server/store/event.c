@@ -18,8 +18,8 @@ const char *node_kind_name(enum node_kind kind)
 const char *node_state_name(enum node_state state)
 {
     static const char *const names[] = {
-        [NODE_READY] = "ready", [NODE_DELETED] = "deleted", [NODE_RUNNING] = "running",
-        [NODE_ENDED] = "ended", [NODE_FAILED] = "failed",
+        [NODE_READY] = "ready",   [NODE_DELETED] = "deleted", [NODE_RUNNING] = "running",
+        [NODE_PAUSED] = "paused", [NODE_ENDED] = "ended",     [NODE_FAILED] = "failed",
     };
     return names[state];
 }
@@ -46,9 +46,9 @@ struct event_copy *event_copy(const struct event *event)
 {
     struct event fields = *event;
     struct node node = event->node ? *event->node : (struct node){0};
-    const char **texts[] = {&fields.node_id, &fields.command.argv, &fields.command.user,
-                            &node.id,        &node.parent_id,      &node.root_id,
-                            &node.name,      &node.end_reason,     &node.metadata};
+    const char **texts[] = {&fields.node_id, &fields.command.argv, &fields.command.user, &node.id,
+                            &node.parent_id, &node.root_id,        &node.name,           &node.end_reason,
+                            &node.metadata,  &node.resumption};
     size_t size_bytes = sizeof(struct event_copy) + event->output.length;
     for (size_t i = 0; i < ARRAY_LENGTH(texts); i++)
         size_bytes += *texts[i] ? strlen(*texts[i]) + 1 : 0;

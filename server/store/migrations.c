@@ -6,8 +6,9 @@
 #include "coppice/scope.h"
 
 EMBED_FILE(migration_001, "db/001_lineage.sql");
+EMBED_FILE(migration_002, "db/002_pause.sql");
 
-static const char *const migrations[] = {migration_001};
+static const char *const migrations[] = {migration_001, migration_002};
 
 int sql_failure(sqlite3 *connection, struct error *err)
 {

@@ -83,3 +83,14 @@ test("forks and snapshots carry the interpreter's variables", async () => {
   assert.equal((await (await Interpreter.create(snapshotId)).runCode("x")).text, "14");
   assert.equal(await Sandbox.deleteSnapshot(snapshotId), true);
 });
+
+test("a paused sandbox resumes on connect, or on use if it asked to", async () => {
+  const sandbox = await Interpreter.create("python", { lifecycle: { onTimeout: "pause", autoResume: true } });
+  await sandbox.runCode("x = 10");
+  assert.deepEqual([await sandbox.pause(), await sandbox.pause()], [true, false]);
+  assert.equal((await sandbox.getInfo()).state, "paused");
+  await sandbox.connect();
+  assert.equal((await sandbox.getInfo()).state, "running");
+  await sandbox.pause();
+  assert.equal((await sandbox.runCode("x")).text, "10");
+});

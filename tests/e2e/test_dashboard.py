@@ -65,6 +65,12 @@ def test_the_tree_grows_and_changes_live(page, private_server):
     shapes = [node(page, each.sandbox_id).locator("path").get_attribute("d") for each in (doomed, spared)]
     assert shapes[0] != shapes[1]
 
+    spared.pause()
+    expect(node(page, spared.sandbox_id)).to_have_attribute("data-look", "paused")
+    expect(page.locator("#totals")).to_contain_text("1 running · 1 paused")
+    spared.connect()
+    expect(node(page, spared.sandbox_id)).to_have_attribute("data-look", "running")
+
 
 def test_selecting_a_sandbox_shows_its_earlier_and_live_output_alone(page, server):
     first, second = Sandbox.create(), Sandbox.create()

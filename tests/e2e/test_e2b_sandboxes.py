@@ -70,7 +70,7 @@ def test_refusals_become_the_sdks_exceptions():
     with pytest.raises(SandboxException, match="nope"):
         Sandbox.create("nope")
     sandbox = Sandbox.create()
-    for unsupported in (sandbox.pause, sandbox.get_metrics, lambda: sandbox.files.list("/")):
+    for unsupported in (sandbox.get_metrics, lambda: sandbox.files.list("/")):
         with pytest.raises(SandboxException, match="not supported"):
             unsupported()
 

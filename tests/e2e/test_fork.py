@@ -197,7 +197,7 @@ def test_a_child_that_cannot_start_is_reported_and_leaves_nothing(private_server
     assert server.sandbox_ids() == {parent.sandbox_id}
     sandboxes = server.data_dir / "engine/sandboxes"
     wait_until(
-        lambda: [path.name for path in sandboxes.iterdir()] == [parent.sandbox_id], "their folders to go"
+        lambda: [path.stem for path in sandboxes.iterdir()] == [parent.sandbox_id], "their folders to go"
     )
     agents = [pid for pid in descendants(server.pid) if "agent" in Path(f"/proc/{pid}/cmdline").read_text()]
     assert len(agents) == 1

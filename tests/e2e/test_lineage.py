@@ -162,3 +162,20 @@ def test_a_second_server_leaves_a_folder_in_use_alone(server):
     assert second.returncode != 0
     assert "another server is using" in second.stderr
     assert post(server, sandbox, "exec", args=["cat", "/etc/os-release"])["exit_code"] == 0
+
+
+def test_metadata_has_a_limit_in_all_and_ended_nodes_make_way(private_server):
+    server = private_server
+    body = {"snapshot_tag": "base", "n": 30, "metadata": {"large": "x" * 250_000}}
+    for _ in range(2):
+        server.call("POST", "/v1/sandboxes", body)
+    refused = server.request("POST", "/v1/sandboxes", body)
+    assert (refused.status, "limit of 16 MiB" in refused.json()["error"]) == (429, True)
+
+    for _ in range(2):
+        server.kill_sandboxes()
+        wait_until(lambda: server.request("POST", "/v1/sandboxes", body).status == 201)
+    assert len(server.request("GET", "/v1/tree").body) < 17 << 20
+    server.restart()
+    assert len(server.request("GET", "/v1/tree").body) < 17 << 20
+    assert server.sql("SELECT count(*) FROM nodes WHERE kind = 'sandbox'") == [(120,)]

@@ -5,6 +5,7 @@ export const SHAPES = {
   template: "M0-9 7.8-4.5V4.5L0 9-7.8 4.5V-4.5Z",
   snapshot: "M0-7.5 7.5 0 0 7.5-7.5 0Z",
   running: "M-6.5 0a6.5 6.5 0 1 0 13 0a6.5 6.5 0 1 0-13 0Z",
+  paused: "M-5.5-6h4v12h-4ZM1.5-6h4v12h-4Z",
   ended: "M-4.5-4.5h9v9h-9Z",
   failed: "M0-7 7 6H-7Z",
 } as const;
@@ -12,7 +13,7 @@ export const SHAPES = {
 export type Look = keyof typeof SHAPES;
 
 export function lookOf(node: TreeNode): Look {
-  if (node.state === "failed") return "failed";
+  if (node.state === "failed" || node.state === "paused") return node.state;
   if (node.kind !== "sandbox") return node.kind;
   return node.ended_at === null ? "running" : "ended";
 }

@@ -42,6 +42,8 @@ static const struct route routes[] = {
     {"POST", "/sandboxes/*/timeout", e2b_set_timeout, BODY_JSON, GUARDED},
     {"POST", "/sandboxes/*/connect", e2b_connect, BODY_JSON, GUARDED},
     {"POST", "/v2/sandboxes/*/connect", e2b_connect, BODY_JSON, GUARDED},
+    {"POST", "/sandboxes/*/pause", e2b_pause, BODY_JSON, GUARDED},
+    {"POST", "/sandboxes/*/resume", e2b_resume, BODY_JSON, GUARDED},
     {"POST", "/sandboxes/*/snapshots", e2b_snapshot, BODY_JSON, GUARDED},
     {"GET", "/snapshots", e2b_list_snapshots, BODY_NONE, GUARDED},
     {"DELETE", "/templates/tags", route_not_implemented, BODY_NONE, GUARDED},
@@ -49,8 +51,7 @@ static const struct route routes[] = {
 
     /* The SDKs would read a 404 here as "no such sandbox". */
     {"GET", "/templates/*", route_not_implemented, BODY_NONE, GUARDED},
-    {NULL, "/sandboxes/*/pause+", route_not_implemented, BODY_NONE, GUARDED},
-    {NULL, "/sandboxes/*/resume", route_not_implemented, BODY_NONE, GUARDED},
+    {NULL, "/sandboxes/*/pause/+", route_not_implemented, BODY_NONE, GUARDED},
     {NULL, "/sandboxes/*/refreshes", route_not_implemented, BODY_NONE, GUARDED},
     {NULL, "/sandboxes/*/metrics", route_not_implemented, BODY_NONE, GUARDED},
     {NULL, "/sandboxes/*/network", route_not_implemented, BODY_NONE, GUARDED},

@@ -3,6 +3,9 @@
 
 #include "api/call.h"
 
+#define E2B_DEFAULT_SECONDS 300
+#define E2B_DEFAULT_V1_SECONDS 15
+
 struct snapshot_info;
 
 /* control.c */
@@ -11,8 +14,17 @@ cJSON *e2b_error_json(int status, const struct error *failure);
 void e2b_send_error(struct call *call, int status, const struct error *failure);
 
 /* sandboxes.c */
-call_handler e2b_create_v1, e2b_create_v2, e2b_fork, e2b_get, e2b_set_timeout, e2b_connect;
+call_handler e2b_create_v1, e2b_create_v2, e2b_fork, e2b_get, e2b_set_timeout;
+/* With its tokens. */
+cJSON *e2b_access_json(const struct sandbox_info *sandbox);
 cJSON *e2b_detail_json(const struct api *api, const struct sandbox_info *sandbox);
+
+/* As call_sandbox, for the routes where E2B answers 404 for a paused sandbox. */
+struct sandbox *e2b_running_sandbox(struct call *call, struct error *err);
+
+/* lifecycle.c */
+call_handler e2b_pause, e2b_connect, e2b_resume;
+void e2b_read_lifecycle(struct fields *fields, struct lifecycle *lifecycle);
 
 /* snapshots.c */
 call_handler e2b_snapshot, e2b_delete_snapshot;

@@ -26,7 +26,7 @@ struct sandbox_filter {
     struct query metadata;
     char *template;
     int64_t started_after_ms;
-    bool wants_running;
+    bool wants_running, wants_paused;
 };
 
 static void page_free(struct page *page)
@@ -80,7 +80,8 @@ static void filter_free(struct sandbox_filter *filter)
 
 static int read_states(const struct query *query, struct sandbox_filter *filter, struct error *err)
 {
-    filter->wants_running = !query_get(query, "state");
+    if (query_get(query, "state"))
+        filter->wants_running = filter->wants_paused = false;
     for (size_t i = 0; i < query->count; i++) {
         if (!text_equal(query->arguments[i].name, "state"))
             continue;
@@ -88,7 +89,9 @@ static int read_states(const struct query *query, struct sandbox_filter *filter,
         for (char *rest = states, *state; (state = strsep(&rest, ","));) {
             if (text_equal(state, "running"))
                 filter->wants_running = true;
-            else if (!text_equal(state, "paused"))
+            else if (text_equal(state, "paused"))
+                filter->wants_paused = true;
+            else
                 return error_set(err, EINVAL, "\"state\" must be running or paused, not \"%.40s\"", state);
         }
     }
@@ -121,7 +124,8 @@ static int read_filter(const struct query *query, struct sandbox_filter *filter,
 
 static bool passes(const struct sandbox_filter *filter, const struct sandbox_info *sandbox)
 {
-    if (!filter->wants_running || sandbox->created_at_ms < filter->started_after_ms)
+    if (!(sandbox->paused ? filter->wants_paused : filter->wants_running) ||
+        sandbox->created_at_ms < filter->started_after_ms)
         return false;
     if (filter->template && !text_equal(sandbox->template_id, filter->template) &&
         !text_equal(sandbox->template_name, filter->template))
@@ -139,11 +143,11 @@ static cJSON *describe_sandbox(struct call *call, const void *info)
     return e2b_detail_json(call->api, info);
 }
 
-static int list_sandboxes(struct call *call, int64_t default_limit, struct error *err)
+static int list_sandboxes(struct call *call, int64_t default_limit, bool with_paused, struct error *err)
 {
     const struct query *query = &call->http->query;
     scoped(page_free) struct page page = {0};
-    scoped(filter_free) struct sandbox_filter filter = {0};
+    scoped(filter_free) struct sandbox_filter filter = {.wants_running = true, .wants_paused = with_paused};
     if (page_open(&page, query, default_limit, err) < 0 || read_filter(query, &filter, err) < 0)
         return error_result(err);
 
@@ -158,12 +162,12 @@ static int list_sandboxes(struct call *call, int64_t default_limit, struct error
 
 int e2b_list_v1(struct call *call, struct error *err)
 {
-    return list_sandboxes(call, SANDBOX_MAX_LIVE, err);
+    return list_sandboxes(call, SANDBOX_MAX_LIVE, false, err);
 }
 
 int e2b_list_v2(struct call *call, struct error *err)
 {
-    return list_sandboxes(call, MAX_PAGE_ITEMS, err);
+    return list_sandboxes(call, MAX_PAGE_ITEMS, true, err);
 }
 
 static cJSON *describe_snapshot(struct call *call, const void *info)

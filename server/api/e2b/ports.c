@@ -14,15 +14,18 @@
 /* The SDKs look for the status and for these words. */
 static bool report_missing_sandbox(struct call *call, const struct error *failure)
 {
-    if (failure->code != ERROR_SANDBOX_ENDED || call->http->streaming)
+    bool paused = failure->code == ERROR_SANDBOX_PAUSED;
+    if ((!paused && failure->code != ERROR_SANDBOX_ENDED) || call->http->streaming)
         return false;
-    e2b_send_error(call, 502, &(struct error){.message = "The sandbox was not found"});
+    struct error missing;
+    error_describe(&missing, failure->code, "The sandbox was not found%s", paused ? ": it is paused" : "");
+    e2b_send_error(call, 502, &missing);
     return true;
 }
 
 static int check_access_token(struct call *call, struct error *err)
 {
-    struct sandbox *sandbox = call_sandbox(call, err);
+    struct sandbox *sandbox = call_any_sandbox(call, err);
     if (!sandbox)
         return error_result(err);
     if (!secret_equal(http_header(call->http, "X-Access-Token"), sandbox_info(sandbox)->access_token))
@@ -33,7 +36,7 @@ static int check_access_token(struct call *call, struct error *err)
 /* The SDKs send only the traffic token with some of the interpreter's calls. */
 static int check_either_token(struct call *call, struct error *err)
 {
-    struct sandbox *sandbox = call_sandbox(call, err);
+    struct sandbox *sandbox = call_any_sandbox(call, err);
     const char *token = http_header(call->http, "E2B-Traffic-Access-Token");
     return sandbox && secret_equal(token, sandbox_info(sandbox)->traffic_token)
                ? 0
@@ -61,15 +64,15 @@ static void send_envd_error(struct call *call, int status, const struct error *f
 }
 
 static const struct route envd_routes[] = {
-    {"POST", "/process.Process/Start", process_start, BODY_ENVELOPE, GUARDED},
-    {"POST", "/process.Process/Connect", process_connect, BODY_ENVELOPE, GUARDED},
-    {"POST", "/process.Process/List", process_list, BODY_JSON, GUARDED},
-    {"POST", "/process.Process/SendSignal", process_send_signal, BODY_JSON, GUARDED},
-    {"POST", "/process.Process/SendInput", process_send_input, BODY_LARGE_JSON, GUARDED},
-    {"POST", "/process.Process/StreamInput", process_stream_input, BODY_NONE, GUARDED},
-    {"POST", "/process.Process/CloseStdin", process_close_stdin, BODY_JSON, GUARDED},
-    {"GET", "/files", files_download, BODY_NONE, GUARDED},
-    {"POST", "/files", files_upload, BODY_NONE, GUARDED},
+    {"POST", "/process.Process/Start", process_start, BODY_ENVELOPE, WAKING},
+    {"POST", "/process.Process/Connect", process_connect, BODY_ENVELOPE, WAKING},
+    {"POST", "/process.Process/List", process_list, BODY_JSON, WAKING},
+    {"POST", "/process.Process/SendSignal", process_send_signal, BODY_JSON, WAKING},
+    {"POST", "/process.Process/SendInput", process_send_input, BODY_LARGE_JSON, WAKING},
+    {"POST", "/process.Process/StreamInput", process_stream_input, BODY_NONE, WAKING},
+    {"POST", "/process.Process/CloseStdin", process_close_stdin, BODY_JSON, WAKING},
+    {"GET", "/files", files_download, BODY_NONE, WAKING},
+    {"POST", "/files", files_upload, BODY_NONE, WAKING},
     {"GET", "/health", get_health, BODY_NONE, PUBLIC},
     {NULL, "/process.Process/+", route_not_implemented, BODY_NONE, GUARDED},
     {NULL, "/filesystem.Filesystem/+", route_not_implemented, BODY_NONE, GUARDED},
@@ -84,7 +87,7 @@ static void send_interpreter_error(struct call *call, int status, const struct e
 }
 
 static const struct route interpreter_routes[] = {
-    {"POST", "/execute", interpreter_execute, BODY_LARGE_JSON, GUARDED},
+    {"POST", "/execute", interpreter_execute, BODY_LARGE_JSON, WAKING},
     {"GET", "/health", get_health, BODY_NONE, PUBLIC},
     {NULL, "/contexts+", route_not_implemented, BODY_NONE, GUARDED},
     {0},

@@ -1,13 +1,10 @@
 #include "api/e2b/e2b.h"
-#include "coppice/clock.h"
 #include "coppice/text.h"
 
 /* The lowest version with which the SDKs attempt everything, so that a refusal is ours and names its cause.
  */
 #define ENVD_VERSION "0.6.4"
 #define CLIENT_ID "coppice"
-#define DEFAULT_SECONDS 300
-#define DEFAULT_V1_SECONDS 15
 /* "endAt" is required, even of a sandbox that has no deadline. */
 #define NEVER "9999-01-01T00:00:00.000Z"
 
@@ -23,7 +20,7 @@ static cJSON *identity_json(const struct sandbox_info *sandbox)
     return json;
 }
 
-static cJSON *access_json(const struct sandbox_info *sandbox)
+cJSON *e2b_access_json(const struct sandbox_info *sandbox)
 {
     cJSON *json = identity_json(sandbox);
     json_add_text(json, "envdAccessToken", sandbox->access_token);
@@ -34,7 +31,7 @@ static cJSON *access_json(const struct sandbox_info *sandbox)
 cJSON *e2b_detail_json(const struct api *api, const struct sandbox_info *sandbox)
 {
     cJSON *json = identity_json(sandbox);
-    json_add_text(json, "state", "running");
+    json_add_text(json, "state", sandbox->paused ? "paused" : "running");
     json_add_text(json, "startedAt", timestamp_format(sandbox->created_at_ms).text);
     json_add_text(json, "endAt", sandbox->ends_at_ms ? timestamp_format(sandbox->ends_at_ms).text : NEVER);
     json_add_integer(json, "cpuCount", api->cpu_count);
@@ -44,7 +41,18 @@ cJSON *e2b_detail_json(const struct api *api, const struct sandbox_info *sandbox
     cJSON_AddFalseToObject(json, "allowInternetAccess");
     cJSON_AddNullToObject(json, "pausedRetentionSeconds");
     cJSON_AddNullToObject(json, "expiresAt");
+    cJSON *lifecycle = cJSON_AddObjectToObject(json, "lifecycle");
+    json_add_text(lifecycle, "onTimeout", sandbox->lifecycle.auto_pause ? "pause" : "kill");
+    cJSON_AddBoolToObject(lifecycle, "autoResume", sandbox->lifecycle.auto_resume);
     return json;
+}
+
+struct sandbox *e2b_running_sandbox(struct call *call, struct error *err)
+{
+    struct sandbox *sandbox = call_sandbox(call, err);
+    if (!sandbox)
+        err->code = ERROR_SANDBOX_ENDED;
+    return sandbox;
 }
 
 static void on_created(void *context, const struct batch_result *result, const struct error *failure)
@@ -54,22 +62,15 @@ static void on_created(void *context, const struct batch_result *result, const s
     if (failure || result->children[0].failure)
         call_fail_engine(call, failure ? failure : result->children[0].failure);
     else
-        call_reply(call, 201, access_json(result->children[0].sandbox));
+        call_reply(call, 201, e2b_access_json(result->children[0].sandbox));
 }
 
 static void refuse_unsupported_options(struct fields *fields)
 {
-    static const char *const names[] = {"autoPause", "pausedRetentionSeconds", "cpuCount", "memoryMB",
-                                        "network",   "volumeMounts",           "mcp",      "iam"};
+    static const char *const names[] = {"pausedRetentionSeconds", "cpuCount", "memoryMB", "network",
+                                        "volumeMounts",           "mcp",      "iam"};
     for (size_t i = 0; i < ARRAY_LENGTH(names); i++)
         fields_unsupported(fields, names[i]);
-    if (!fields_boolean(fields, "autoPauseMemory", true))
-        fields_reject(fields, "autoPauseMemory", "is not supported");
-
-    struct fields resume = fields_object(fields, "autoResume", OPTIONAL);
-    if (fields_boolean(&resume, "enabled", false))
-        fields_reject(fields, "autoResume", "is not supported");
-    fields_close(&resume);
 }
 
 static int create(struct call *call, int64_t default_seconds, struct error *err)
@@ -83,6 +84,7 @@ static int create(struct call *call, int64_t default_seconds, struct error *err)
     /* Older SDKs always send these two. Every sandbox is secured, and none has a network to allow. */
     fields_boolean(&fields, "secure", true);
     fields_boolean(&fields, "allow_internet_access", false);
+    e2b_read_lifecycle(&fields, &options.lifecycle);
     refuse_unsupported_options(&fields);
     if (fields_close(&fields) < 0)
         return error_result(err);
@@ -93,12 +95,12 @@ static int create(struct call *call, int64_t default_seconds, struct error *err)
 
 int e2b_create_v1(struct call *call, struct error *err)
 {
-    return create(call, DEFAULT_V1_SECONDS, err);
+    return create(call, E2B_DEFAULT_V1_SECONDS, err);
 }
 
 int e2b_create_v2(struct call *call, struct error *err)
 {
-    return create(call, DEFAULT_SECONDS, err);
+    return create(call, E2B_DEFAULT_SECONDS, err);
 }
 
 static void on_forked(void *context, const struct batch_result *result, const struct error *failure)
@@ -115,7 +117,7 @@ static void on_forked(void *context, const struct batch_result *result, const st
         const struct child_result *child = &result->children[i];
         cJSON *json = cJSON_CreateObject();
         if (child->sandbox) {
-            cJSON_AddItemToObject(json, "sandbox", access_json(child->sandbox));
+            cJSON_AddItemToObject(json, "sandbox", e2b_access_json(child->sandbox));
         } else {
             struct error reported = engine_failure(child->failure);
             cJSON_AddItemToObject(json, "error", e2b_error_json(error_status(&reported), &reported));
@@ -130,7 +132,8 @@ int e2b_fork(struct call *call, struct error *err)
     struct fields fields = call_fields(call, err);
     struct sandbox_options options = {.count =
                                           (size_t)fields_integer(&fields, "count", 1, SANDBOX_MAX_BATCH, 1)};
-    options.timeout_ms = 1000 * fields_integer(&fields, "timeout", 1, MAX_TIMEOUT_SECONDS, DEFAULT_SECONDS);
+    options.timeout_ms =
+        1000 * fields_integer(&fields, "timeout", 1, MAX_TIMEOUT_SECONDS, E2B_DEFAULT_SECONDS);
     if (fields_close(&fields) < 0)
         return error_result(err);
 
@@ -140,7 +143,7 @@ int e2b_fork(struct call *call, struct error *err)
 
 int e2b_get(struct call *call, struct error *err)
 {
-    struct sandbox *sandbox = call_sandbox(call, err);
+    struct sandbox *sandbox = call_any_sandbox(call, err);
     if (!sandbox)
         return error_result(err);
     call_reply(call, 200, e2b_detail_json(call->api, sandbox_info(sandbox)));
@@ -152,30 +155,10 @@ int e2b_set_timeout(struct call *call, struct error *err)
     struct fields fields = call_fields(call, err);
     fields_require(&fields, "timeout");
     int64_t seconds = fields_integer(&fields, "timeout", -MAX_TIMEOUT_SECONDS, MAX_TIMEOUT_SECONDS, 0);
-    struct sandbox *sandbox = fields_close(&fields) < 0 ? NULL : call_sandbox(call, err);
+    struct sandbox *sandbox = fields_close(&fields) < 0 ? NULL : e2b_running_sandbox(call, err);
     if (!sandbox)
         return error_result(err);
     sandbox_set_timeout(sandbox, seconds * 1000);
     call_reply(call, 204, NULL);
-    return 0;
-}
-
-int e2b_connect(struct call *call, struct error *err)
-{
-    struct fields fields = call_fields(call, err);
-    int64_t timeout_ms = 1000 * fields_integer(&fields, "timeout", 0, MAX_TIMEOUT_SECONDS, DEFAULT_SECONDS);
-    if (!fields_boolean(&fields, "memory", true))
-        fields_reject(&fields, "memory", "set to false is not supported");
-    fields_unsupported(&fields, "cpuCount");
-    fields_unsupported(&fields, "memoryMB");
-    struct sandbox *sandbox = fields_close(&fields) < 0 ? NULL : call_sandbox(call, err);
-    if (!sandbox)
-        return error_result(err);
-
-    /* Connecting never brings the deadline nearer. */
-    const struct sandbox_info *info = sandbox_info(sandbox);
-    if (info->ends_at_ms && info->ends_at_ms < unix_time_ms() + timeout_ms)
-        sandbox_set_timeout(sandbox, timeout_ms);
-    call_reply(call, 200, access_json(info));
     return 0;
 }

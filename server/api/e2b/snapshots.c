@@ -32,14 +32,13 @@ int e2b_snapshot(struct call *call, struct error *err)
 {
     struct fields fields = call_fields(call, err);
     const char *given = fields_text(&fields, "name", OPTIONAL);
-    if (!fields_boolean(&fields, "memory", true))
-        fields_reject(&fields, "memory", "set to false is not supported");
+    bool files_only = !fields_boolean(&fields, "memory", true);
     if (fields_close(&fields) < 0)
         return error_result(err);
 
     scoped_free char *name = given ? without_default_tag(given) : NULL;
-    struct branch_options options = {.name = name, .move_name = true};
-    struct sandbox *source = call_sandbox(call, err);
+    struct branch_options options = {.name = name, .move_name = true, .files_only = files_only};
+    struct sandbox *source = e2b_running_sandbox(call, err);
     return call_await(call, source ? sandbox_branch(source, &options, on_snapshot, call, err) : NULL, err);
 }
 

@@ -5,6 +5,7 @@
 
 /* sandboxes.c */
 call_handler native_create, native_fork, native_list, native_get;
+call_handler native_pause, native_resume, native_roll_back;
 /* snapshots.c */
 call_handler native_branch, native_list_snapshots, native_delete_snapshot;
 /* run.c */

@@ -50,10 +50,13 @@ void native_send_error(struct call *call, int status, const struct error *failur
 }
 
 static const struct route routes[] = {
-    {"POST", "/v1/sandboxes/*/eval", native_eval, BODY_LARGE_JSON, GUARDED},
-    {"POST", "/v1/sandboxes/*/exec", native_exec, BODY_JSON, GUARDED},
+    {"POST", "/v1/sandboxes/*/eval", native_eval, BODY_LARGE_JSON, WAKING},
+    {"POST", "/v1/sandboxes/*/exec", native_exec, BODY_JSON, WAKING},
     {"POST", "/v1/sandboxes/*/fork", native_fork, BODY_JSON, GUARDED},
     {"POST", "/v1/sandboxes/*/branch", native_branch, BODY_JSON, GUARDED},
+    {"POST", "/v1/sandboxes/*/pause", native_pause, BODY_JSON, GUARDED},
+    {"POST", "/v1/sandboxes/*/resume", native_resume, BODY_JSON, GUARDED},
+    {"POST", "/v1/sandboxes/*/rollback", native_roll_back, BODY_JSON, GUARDED},
     {"POST", "/v1/sandboxes/*/ping", native_ping, BODY_JSON, GUARDED},
     {"GET", "/v1/sandboxes/*", native_get, BODY_NONE, GUARDED},
     {"DELETE", "/v1/sandboxes/*", route_kill_sandbox, BODY_NONE, GUARDED},

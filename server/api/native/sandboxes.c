@@ -7,16 +7,20 @@ static cJSON *sandbox_json(const struct sandbox_info *sandbox)
     json_add_text(json, "snapshot_tag",
                   sandbox->template_name ? sandbox->template_name : sandbox->template_id);
     json_add_integer(json, "created_at_unix", sandbox->created_at_ms / 1000);
-    json_add_integer(json, "pid", sandbox->host_pid);
+    if (sandbox->paused)
+        cJSON_AddNullToObject(json, "pid");
+    else
+        json_add_integer(json, "pid", sandbox->host_pid);
     /* forkd's clients expect these. A sandbox has no address, and its namespace no name. */
     cJSON_AddNullToObject(json, "netns");
     cJSON_AddNullToObject(json, "guest_addr");
     cJSON_AddNullToObject(json, "memory_limit_mib");
 
+    json_add_text(json, "state", sandbox->paused ? "paused" : "running");
     json_add_text(json, "parent_id", sandbox->parent_id);
     json_add_pairs(json, "metadata", &sandbox->metadata);
     json_add_milliseconds(json, "fork_ms", sandbox->fork_us);
-    if (sandbox->ends_at_ms)
+    if (sandbox->ends_at_ms && !sandbox->paused)
         json_add_integer(json, "ends_at_unix", sandbox->ends_at_ms / 1000);
     else
         cJSON_AddNullToObject(json, "ends_at_unix");
@@ -95,9 +99,46 @@ int native_list(struct call *call, struct error *err)
 
 int native_get(struct call *call, struct error *err)
 {
-    struct sandbox *sandbox = call_sandbox(call, err);
+    struct sandbox *sandbox = call_any_sandbox(call, err);
     if (!sandbox)
         return error_result(err);
     call_reply(call, 200, sandbox_json(sandbox_info(sandbox)));
     return 0;
+}
+
+static void on_changed(void *context, const struct error *failure)
+{
+    struct call *call = context;
+    struct error err;
+    call->operation = NULL;
+    if (failure)
+        call_fail_engine(call, failure);
+    else if (native_get(call, &err) < 0)
+        call_fail(call, &err);
+}
+
+int native_pause(struct call *call, struct error *err)
+{
+    struct fields fields = call_fields(call, err);
+    bool files_only = !fields_boolean(&fields, "memory", true);
+    struct sandbox *sandbox = fields_close(&fields) < 0 ? NULL : call_any_sandbox(call, err);
+    return call_await(call, sandbox ? sandbox_pause(sandbox, files_only, on_changed, call, err) : NULL, err);
+}
+
+int native_resume(struct call *call, struct error *err)
+{
+    struct fields fields = call_fields(call, err);
+    struct resume_options options = {.files_only = !fields_boolean(&fields, "memory", true)};
+    options.timeout_ms = 1000 * fields_integer(&fields, "timeout_secs", 1, MAX_TIMEOUT_SECONDS, 0);
+    struct sandbox *sandbox = fields_close(&fields) < 0 ? NULL : call_any_sandbox(call, err);
+    return call_await(call, sandbox ? sandbox_resume(sandbox, &options, on_changed, call, err) : NULL, err);
+}
+
+int native_roll_back(struct call *call, struct error *err)
+{
+    struct fields fields = call_fields(call, err);
+    const char *tag = fields_text(&fields, "snapshot_tag", REQUIRED);
+    struct sandbox *sandbox = fields_close(&fields) < 0 ? NULL : call_any_sandbox(call, err);
+    struct snapshot *to = sandbox ? call_snapshot(call, tag, err) : NULL;
+    return call_await(call, to ? sandbox_roll_back(sandbox, to, on_changed, call, err) : NULL, err);
 }

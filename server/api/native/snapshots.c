@@ -45,6 +45,7 @@ int native_branch(struct call *call, struct error *err)
 {
     struct fields fields = call_fields(call, err);
     struct branch_options options = {.name = fields_text(&fields, "tag", OPTIONAL)};
+    options.files_only = !fields_boolean(&fields, "memory", true);
     if (options.name && !is_valid_tag(options.name))
         fields_reject(&fields, "tag",
                       "must be 1 to 64 letters, digits or \"._-\", and not start with . or -");

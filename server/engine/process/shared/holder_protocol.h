@@ -24,10 +24,10 @@ enum {
     HOLDER_FD_END,
 };
 
-/* Comes with two descriptors: where to reply, and the agent's end of its channel. */
 /* An ID, a dot and a number. */
 #define SANDBOX_FOLDER_SIZE (ENGINE_MAX_ID_LENGTH + 17)
 
+/* Comes with two descriptors: where to reply, and the agent's end of its channel. */
 struct holder_request {
     char sandbox_id[SANDBOX_FOLDER_SIZE];
     unsigned serial; /* counts the sandboxes of this server */

@@ -1,0 +1,117 @@
+/* Pauses a sandbox: capture, sync the contents, commit the row, and only then kill.
+ *
+ * Its processes run on until the kill, so that a failure at any step costs nothing. Its agent stays parked,
+ * so nobody sees what they do after the capture, which they will do again when it is resumed. */
+#include "coppice/clock.h"
+#include "core/change.h"
+
+#include <cjson/cJSON.h>
+
+struct pause {
+    struct change change;
+    bool files_only;
+    char saved_id[ID_LENGTH + 1];
+    struct engine_snapshot *saved; /* NULL until it is captured */
+    int64_t paused_at_ms;
+};
+
+static void close_in_engine(void *job)
+{
+    engine_snapshot_close(job);
+}
+
+static void delete_in_engine(void *job)
+{
+    engine_snapshot_delete(job);
+}
+
+static void finish(struct pause *pause)
+{
+    struct change *change = &pause->change;
+    struct core *core = change->operation.core;
+    core->paused_count--;
+    if (pause->saved) {
+        workers_submit(core->teardowns, change->failure.code ? delete_in_engine : close_in_engine, NULL,
+                       pause->saved);
+        capture_let_go(change->sandbox);
+    }
+    change_finish(change);
+}
+
+static void on_committed(void *context, const struct error *failure)
+{
+    struct pause *pause = context;
+    struct change *change = &pause->change;
+    struct core *core = change->operation.core;
+    if (failure && !change->sandbox->end_reason) {
+        error_describe(&change->failure, EIO, "pause sandbox %s: %s", change->sandbox->id, failure->message);
+        tree_set_resumption(core, change->entry, NULL);
+    }
+    if (!change_has_failed(change))
+        sandbox_succeed(change->sandbox, paused_new(core, pause->saved_id, pause->paused_at_ms), "paused");
+    finish(pause);
+}
+
+static void sync_in_engine(void *job)
+{
+    struct pause *pause = job;
+    struct error err;
+    if (engine_snapshot_sync(pause->saved, &err) < 0)
+        error_describe(&pause->change.failure, err.code, "save sandbox %s: %s", pause->change.sandbox->id,
+                       err.message);
+}
+
+static void on_synced(void *job)
+{
+    struct pause *pause = job;
+    struct change *change = &pause->change;
+    if (change_has_failed(change)) {
+        finish(pause);
+        return;
+    }
+    pause->paused_at_ms = unix_time_ms();
+    char *resumption = paused_describe(&change->sandbox->info, pause->saved_id, pause->paused_at_ms);
+    tree_set_resumption(change->operation.core, change->entry, resumption);
+    cJSON_free(resumption);
+    store_sync(change->operation.core->store, on_committed, pause);
+}
+
+static void on_captured(void *context, struct sandbox *source, const struct captured *captured,
+                        const struct error *failure)
+{
+    struct pause *pause = context;
+    if (failure) {
+        pause->change.failure = *failure;
+        finish(pause);
+        return;
+    }
+    memcpy(pause->saved_id, captured->id, sizeof pause->saved_id);
+    pause->saved = captured->engine;
+    workers_submit(source->core->captures, sync_in_engine, on_synced, pause);
+}
+
+static void begin(struct change *change)
+{
+    struct pause *pause = (struct pause *)change;
+    struct sandbox *sandbox = change->sandbox;
+    unsigned flags = CAPTURE_STAY_PARKED | (pause->files_only ? CAPTURE_FILES_ONLY : 0);
+    sandbox->core->paused_count++;
+    if (sandbox->info.paused)
+        error_describe(&change->failure, EALREADY, "sandbox %s is already paused", sandbox->id);
+    else if (sandbox->core->paused_count > SANDBOX_MAX_PAUSED)
+        error_describe(&change->failure, EAGAIN, "sandbox %s cannot be paused: %d already are; kill some",
+                       sandbox->id, SANDBOX_MAX_PAUSED);
+    else if (capture_start(sandbox, flags, on_captured, pause, &change->failure) == 0)
+        return;
+    finish(pause);
+}
+
+struct operation *sandbox_pause(struct sandbox *sandbox, bool files_only, done_callback *done, void *context,
+                                struct error *err)
+{
+    struct pause *pause = change_queue(sizeof *pause, sandbox, begin, done, context, err);
+    if (!pause)
+        return NULL;
+    pause->files_only = files_only;
+    return &pause->change.operation;
+}

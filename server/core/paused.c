@@ -1,0 +1,129 @@
+/* A paused sandbox is a stored snapshot, which has its environment, and a row of the lineage, which has the
+ * rest. It has no process, no channel and nothing open in the engine. */
+#include "coppice/memory.h"
+#include "core/state.h"
+
+#include <cjson/cJSON.h>
+
+struct sandbox *paused_new(struct core *core, const char *saved_id, int64_t paused_at_ms)
+{
+    struct sandbox *sandbox = xcalloc(1, sizeof *sandbox);
+    sandbox->core = core;
+    sandbox->holds = 1;
+    sandbox->info = (struct sandbox_info){.id = sandbox->id, .ends_at_ms = paused_at_ms, .paused = true};
+    memcpy(sandbox->saved_id, saved_id, sizeof sandbox->saved_id);
+    list_init(&sandbox->commands);
+    list_init(&sandbox->ended_commands);
+    core->paused_count++;
+    return sandbox;
+}
+
+char *paused_describe(const struct sandbox_info *info, const char *saved_id, int64_t paused_at_ms)
+{
+    cJSON *json = cJSON_CreateObject();
+    cJSON_AddStringToObject(json, "saved_id", saved_id);
+    cJSON_AddNumberToObject(json, "paused_at_ms", (double)paused_at_ms);
+    cJSON_AddNumberToObject(json, "timeout_ms", (double)info->timeout_ms);
+    cJSON_AddStringToObject(json, "template_id", info->template_id);
+    if (info->template_name)
+        cJSON_AddStringToObject(json, "template_name", info->template_name);
+    cJSON_AddBoolToObject(json, "auto_pause", info->lifecycle.auto_pause);
+    cJSON_AddBoolToObject(json, "auto_pause_files_only", info->lifecycle.auto_pause_files_only);
+    cJSON_AddBoolToObject(json, "auto_resume", info->lifecycle.auto_resume);
+    char *text = cJSON_PrintUnformatted(json);
+    if (!text)
+        abort();
+    cJSON_Delete(json);
+    return text;
+}
+
+static const char *get_text(const cJSON *json, const char *name)
+{
+    return cJSON_GetStringValue(cJSON_GetObjectItem(json, name));
+}
+
+static int64_t get_milliseconds(const cJSON *json, const char *name)
+{
+    double value = cJSON_GetNumberValue(cJSON_GetObjectItem(json, name));
+    return value > 0 && value < 0x1p53 ? (int64_t)value : 0;
+}
+
+static void read_metadata(const char *text, struct pairs *metadata)
+{
+    cJSON *json = cJSON_Parse(text);
+    for (const cJSON *item = json ? json->child : NULL; item; item = item->next)
+        if (item->string && cJSON_IsString(item))
+            pairs_set(metadata, item->string, item->valuestring);
+    cJSON_Delete(json);
+}
+
+/* Takes over a hold on the node, unless its record is damaged. */
+static bool list_paused(struct core *core, struct tree_node *entry, const cJSON *record)
+{
+    const char *saved_id = get_text(record, "saved_id"), *template_id = get_text(record, "template_id");
+    const char *template_name = get_text(record, "template_name");
+    if (!saved_id || !template_id || strlen(saved_id) != ID_LENGTH || strlen(entry->node.id) != ID_LENGTH)
+        return false;
+
+    struct sandbox *sandbox = paused_new(core, saved_id, get_milliseconds(record, "paused_at_ms"));
+    memcpy(sandbox->id, entry->node.id, sizeof sandbox->id);
+    sandbox->entry = entry;
+    entry->owner = sandbox;
+    list_append(&core->sandboxes, &sandbox->link);
+
+    struct sandbox_info *info = &sandbox->info;
+    info->parent_id = entry->node.parent_id;
+    info->template_id = xstrdup(template_id);
+    info->template_name = template_name ? xstrdup(template_name) : NULL;
+    info->serial = ++core->last_serial;
+    info->created_at_ms = entry->node.created_at_ms;
+    info->timeout_ms = get_milliseconds(record, "timeout_ms");
+    info->lifecycle = (struct lifecycle){
+        .auto_pause = cJSON_IsTrue(cJSON_GetObjectItem(record, "auto_pause")),
+        .auto_pause_files_only = cJSON_IsTrue(cJSON_GetObjectItem(record, "auto_pause_files_only")),
+        .auto_resume = cJSON_IsTrue(cJSON_GetObjectItem(record, "auto_resume")),
+    };
+    read_metadata(entry->node.metadata, &info->metadata);
+    tokens_derive(core, info);
+    return true;
+}
+
+void paused_load(struct core *core)
+{
+    list_for_each (struct tree_node, entry, &core->tree.nodes, link) {
+        if (entry->node.state != NODE_PAUSED)
+            continue;
+        tree_hold(core, entry);
+        cJSON *record = cJSON_Parse(entry->node.resumption);
+        if (!list_paused(core, entry, record)) {
+            tree_end(core, entry, NODE_FAILED, "the record of its pause is damaged");
+            tree_release(core, entry);
+        }
+        cJSON_Delete(record);
+    }
+}
+
+static void discard_in_engine(void *job)
+{
+    struct sandbox *sandbox = job;
+    engine_snapshot_discard(sandbox->core->engine, sandbox->saved_id);
+}
+
+static void on_discarded(void *job)
+{
+    sandbox_release(job);
+}
+
+/* Even after a failure, since a full disk needs the space before it can take the row. */
+static void on_end_recorded(void *context, const struct error *failure)
+{
+    (void)failure;
+    struct sandbox *sandbox = context;
+    workers_submit(sandbox->core->teardowns, discard_in_engine, on_discarded, sandbox);
+}
+
+void paused_discard(struct sandbox *sandbox)
+{
+    sandbox_hold(sandbox);
+    store_sync(sandbox->core->store, on_end_recorded, sandbox);
+}

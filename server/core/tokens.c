@@ -1,0 +1,57 @@
+/* A sandbox's tokens follow from its ID and the data folder's secret, so they outlast a pause and a restart
+ * without being stored. */
+#include "coppice/fs.h"
+#include "coppice/memory.h"
+#include "core/state.h"
+
+#include <fcntl.h>
+#include <openssl/hmac.h>
+#include <stdio.h>
+
+#define SECRET_FILE "token-secret"
+#define DRAFT_FILE "token-secret.new"
+
+static int make_secret(struct core *core, int dir_fd, struct error *err)
+{
+    arc4random_buf(core->token_secret, TOKEN_SECRET_BYTES);
+    scoped_fd int fd =
+        openat(dir_fd, DRAFT_FILE, O_WRONLY | O_CREAT | O_TRUNC | O_NOFOLLOW | O_CLOEXEC, 0600);
+    if (fd < 0 || write_all(fd, core->token_secret, TOKEN_SECRET_BYTES) < 0 || fsync(fd) < 0 ||
+        renameat(dir_fd, DRAFT_FILE, dir_fd, SECRET_FILE) < 0 || fsync(dir_fd) < 0)
+        return error_errno(err, "write " SECRET_FILE);
+    return 0;
+}
+
+int tokens_load_secret(struct core *core, const char *data_dir, struct error *err)
+{
+    scoped_fd int dir_fd = open(data_dir, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
+    if (dir_fd < 0)
+        return error_errno(err, "open %s", data_dir);
+    scoped_buffer struct buffer secret = {0};
+    int r = read_file_at(dir_fd, SECRET_FILE, KIB, &secret, err);
+    if (r < 0)
+        return r == -ENOENT ? make_secret(core, dir_fd, err) : r;
+    if (secret.length != TOKEN_SECRET_BYTES)
+        return error_set(err, EBADMSG,
+                         "%s/" SECRET_FILE " is damaged; remove it, and paused sandboxes get new tokens",
+                         data_dir);
+    memcpy(core->token_secret, secret.data, TOKEN_SECRET_BYTES);
+    return 0;
+}
+
+static void write_token(char out[static SANDBOX_TOKEN_LENGTH + 1], const unsigned char *bytes)
+{
+    for (size_t i = 0; i < SANDBOX_TOKEN_LENGTH; i++)
+        out[i] = "0123456789abcdef"[(i % 2 ? bytes[i / 2] : bytes[i / 2] >> 4) & 15];
+    out[SANDBOX_TOKEN_LENGTH] = '\0';
+}
+
+void tokens_derive(const struct core *core, struct sandbox_info *info)
+{
+    unsigned char digest[EVP_MAX_MD_SIZE];
+    if (!HMAC(EVP_sha512(), core->token_secret, TOKEN_SECRET_BYTES, (const unsigned char *)info->id,
+              strlen(info->id), digest, NULL))
+        abort();
+    write_token(info->access_token, digest);
+    write_token(info->traffic_token, digest + SANDBOX_TOKEN_LENGTH / 2);
+}

@@ -1,0 +1,35 @@
+"""What a server holds on the host: processes, and files in its engine's folder."""
+
+import os
+import subprocess
+from contextlib import suppress
+from pathlib import Path
+
+from harness import AS_ROOT
+
+
+def processes_of(server):
+    """The PIDs of the server's children: an agent for each sandbox, and the holders."""
+    pids = set()
+    for children in Path(f"/proc/{server.pid}/task").glob("*/children"):
+        with suppress(FileNotFoundError, ProcessLookupError):
+            pids.update(children.read_text().split())
+    return pids
+
+
+def stored(server, folder):
+    return set(os.listdir(server.data_dir / "engine" / folder))
+
+
+def stored_mib(server):
+    command = [*AS_ROOT, "du", "-sm", server.data_dir / "engine"]
+    return int(subprocess.run(command, capture_output=True, check=False).stdout.split()[0])
+
+
+def state_in_lineage(server, sandbox):
+    return server.sql("SELECT state FROM nodes WHERE id = ?", sandbox.sandbox_id)[0][0]
+
+
+def roll_back(server, sandbox, snapshot):
+    path = f"/v1/sandboxes/{sandbox.sandbox_id}/rollback"
+    return server.request("POST", path, {"snapshot_tag": snapshot.snapshot_id})
