@@ -1,4 +1,4 @@
-"""The interpreter behind run_code: an ordinary process, which knows nothing of forks.
+"""The interpreter behind run_code: an ordinary process, which learns of a fork by its sandbox's new ID.
 
 It speaks lines of JSON with the server on descriptor 3. A branch or an interrupt may cut a line
 short, so each begins with a newline, and both sides skip what they cannot parse.
@@ -21,6 +21,8 @@ import signal
 import sys
 import traceback
 from binascii import b2a_base64
+from collections.abc import Callable
+from importlib.machinery import ModuleSpec, PathFinder
 from threading import RLock
 from types import CodeType, FrameType, ModuleType
 from typing import Any
@@ -29,6 +31,11 @@ CONTROL_FD = 3
 MAX_TEXT_CHARACTERS = 1_000_000
 OUTPUT_CHUNK_BYTES = 48 * 1024
 CO_COROUTINE = 0x80
+TWISTER_KEY_BYTES = 624 * 4
+SEEDING_FUNCTIONS = {
+    "random": ("seed", "setstate"),
+    "numpy.random": ("seed", "set_state", "set_bit_generator"),
+}
 
 
 def printable(text: str) -> str:
@@ -102,6 +109,102 @@ def write_all(fd: int, data: bytes | memoryview) -> None:
         data = data[os.write(fd, data) :]
 
 
+def python_seeder(module: ModuleType) -> Callable[[], None]:
+    generator = module._inst
+    seed_in_c = super(module.Random, generator).seed
+
+    def reseed() -> None:
+        seed_in_c(int.from_bytes(os.urandom(16), "little"))
+        generator.gauss_next = None
+
+    return reseed
+
+
+def numpy_seeder(module: ModuleType) -> Callable[[], None]:
+    """Overwrites the twister's key in place: `seed` would touch a hundred more pages in each child."""
+    seed: Callable[[], None] = module.seed
+    if not hasattr(module, "get_bit_generator") or type(module.get_bit_generator()) is not module.MT19937:
+        return seed
+    import ctypes  # numpy has loaded it.
+
+    get_bits, set_bits = module.get_bit_generator, module.set_bit_generator
+    twister = get_bits()
+    key = memoryview((ctypes.c_char * TWISTER_KEY_BYTES).from_address(twister.ctypes.state_address)).cast("B")
+
+    def reseed() -> None:
+        if get_bits() is twister:
+            key[:] = os.urandom(TWISTER_KEY_BYTES)
+            set_bits(twister)  # Forgets a normal deviate that was drawn ahead.
+        else:
+            seed()
+
+    return reseed
+
+
+class Generators:
+    """Reseeds the global random generators in a child, except those that the code has seeded.
+
+    It is an import hook, so that it sees the first call of `seed` without importing anything itself.
+    """
+
+    def __init__(self) -> None:
+        self.seeders: dict[str, Callable[[], None]] = {}
+        self.seeded: set[str] = set()
+
+    def install(self) -> None:
+        sys.meta_path.insert(0, self)
+        for name in SEEDING_FUNCTIONS.keys() & sys.modules.keys():
+            self.watch(sys.modules[name])
+
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
+        spec = PathFinder.find_spec(name, path, target) if name in SEEDING_FUNCTIONS else None
+        if spec is None or spec.loader is None:
+            return None
+        loader: Any = spec.loader
+        execute = loader.exec_module
+
+        def execute_and_watch(module: ModuleType) -> None:
+            execute(module)
+            if module.__name__ == name:
+                self.watch(module)
+
+        loader.exec_module = execute_and_watch
+        return spec
+
+    def watch(self, module: ModuleType) -> None:
+        if module.__name__ == "random" and hasattr(module, "_inst"):
+            self.seeders["random"] = python_seeder(module)
+        elif hasattr(module, "RandomState"):
+            self.seeders["numpy.random"] = numpy_seeder(module)
+        else:
+            return  # The code's own module of that name.
+        for name in SEEDING_FUNCTIONS[module.__name__]:
+            if hasattr(module, name):
+                setattr(module, name, self.noting_calls(module, name))
+
+    def noting_calls(self, module: ModuleType, name: str) -> Callable[..., Any]:
+        original = getattr(module, name)
+
+        def noted(*arguments: Any, **keywords: Any) -> Any:
+            result = original(*arguments, **keywords)
+            given = arguments[0] if arguments else keywords.get("a", keywords.get("seed"))
+            if name == "seed" and given is None:
+                self.seeded.discard(module.__name__)
+            else:
+                self.seeded.add(module.__name__)
+            return result
+
+        # Under its public name, by which pickle finds it.
+        noted.__module__, noted.__name__, noted.__qualname__ = module.__name__, name, name
+        noted.__doc__ = original.__doc__
+        return noted
+
+    def reseed(self) -> None:
+        for name, seed in list(self.seeders.items()):
+            if name not in self.seeded:
+                seed()
+
+
 class Interpreter:
     def __init__(self) -> None:
         self.module = ModuleType("__main__")
@@ -112,6 +215,7 @@ class Interpreter:
         self.interruptible = False
         self.forked = False
         self.sandbox_env: dict[str, str] = {}
+        self.generators = Generators()
         self.streams = [
             io.TextIOWrapper(Stream(self, kind, fd), "utf-8", "backslashreplace", line_buffering=True)
             for kind, fd in (("stdout", 1), ("stderr", 2))
@@ -144,6 +248,8 @@ class Interpreter:
         for key, value in sandbox_env.items():
             if self.sandbox_env.get(key) != value:
                 os.environ[key] = value
+        if sandbox_env["E2B_SANDBOX_ID"] != self.sandbox_env.get("E2B_SANDBOX_ID"):
+            self.generators.reseed()
         self.sandbox_env = sandbox_env
 
     def evaluate(self, source: str) -> dict[str, str]:
@@ -207,6 +313,7 @@ class Interpreter:
         sys.modules["__main__"] = self.module
         sys.path.insert(0, "")
         sys.argv = [""]
+        self.generators.install()
         exec(prelude, self.module.__dict__)
         sys.stdout, sys.stderr = self.streams
 
