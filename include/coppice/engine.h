@@ -25,7 +25,7 @@ struct engine;
 struct engine_sandbox;
 struct engine_snapshot;
 
-/* What the agent reported when it parked. It stays parked until the capture returns. */
+/* What the agent reported when it parked. It stays parked until `thawed`, or the capture returns. */
 struct parked_agent {
     const void *table; /* opaque here; kept with the snapshot */
     size_t table_size;

@@ -2,7 +2,8 @@
  *
  * PARKING -> IN THE ENGINE -> resumed
  * PARKING: the agent has been asked for its table. From here on, requests for the sandbox are held back.
- * IN THE ENGINE: a worker is using the engine's sandbox, so its teardown waits.
+ * IN THE ENGINE: a worker is using the engine's sandbox, so its teardown waits. A large capture resumes the
+ *     agent early, while its memory is still being written.
  * Every way out resumes the agent, though a pause keeps it parked until it has succeeded or failed. */
 #include "coppice/memory.h"
 #include "core/state.h"
@@ -16,6 +17,8 @@ struct capture {
     struct sandbox *source;
     struct exchange exchange;
     uv_timer_t deadline;
+    uv_async_t thawed;
+    bool resumed;
     unsigned flags;
     capture_callback *done; /* NULL once it has been called */
     void *context;
@@ -38,18 +41,41 @@ static void free_capture(uv_handle_t *timer)
     free(capture);
 }
 
+static void close_deadline(uv_handle_t *thawed)
+{
+    struct capture *capture = thawed->data;
+    uv_close((uv_handle_t *)&capture->deadline, free_capture);
+}
+
 static void report(struct capture *capture, const struct error *failure)
 {
     capture->source->capture_count--;
     if (capture->done)
         capture->done(capture->context, capture->source, failure ? NULL : &capture->result, failure);
-    uv_close((uv_handle_t *)&capture->deadline, free_capture);
+    uv_close((uv_handle_t *)&capture->thawed, close_deadline);
+}
+
+static void resume_agent(struct capture *capture)
+{
+    if (!capture->resumed)
+        channel_resume(&capture->source->channel);
+    capture->resumed = true;
+}
+
+static void on_thawed(uv_async_t *thawed)
+{
+    resume_agent(thawed->data);
+}
+
+static void announce_thaw(void *context)
+{
+    uv_async_send(context);
 }
 
 static void finish(struct capture *capture, const struct error *failure)
 {
     struct sandbox *source = capture->source;
-    channel_resume(&source->channel);
+    resume_agent(capture);
     list_remove(&capture->link);
     struct capture *next = list_first(&source->captures, struct capture, link);
     if (next && !source->end_reason)
@@ -150,6 +176,10 @@ static bool on_parked(struct exchange *exchange, struct wire_frame *frame)
         return false;
     exchange_close(exchange);
     uv_timer_stop(&capture->deadline);
+    if (!(capture->flags & CAPTURE_STAY_PARKED)) {
+        capture->parked.thawed = announce_thaw;
+        capture->parked.context = &capture->thawed;
+    }
     capture->source->in_engine_capture = true;
     workers_submit(capture->source->core->captures, run_in_engine, on_engine_done, capture);
     return true;
@@ -194,7 +224,8 @@ int capture_start(struct sandbox *source, unsigned flags, capture_callback *done
     *capture = (struct capture){.source = source, .flags = flags, .done = done, .context = context};
     make_id('s', capture->result.id);
     uv_timer_init(source->core->loop, &capture->deadline);
-    capture->deadline.data = capture;
+    uv_async_init(source->core->loop, &capture->thawed, on_thawed);
+    capture->deadline.data = capture->thawed.data = capture;
     sandbox_hold(source);
     source->capture_count++;
     bool first = list_is_empty(&source->captures);

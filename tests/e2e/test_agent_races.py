@@ -6,6 +6,8 @@ import socket
 import time
 from concurrent.futures import ThreadPoolExecutor
 
+from e2b import Sandbox
+
 from support import wait_until
 
 
@@ -71,3 +73,26 @@ def test_a_stop_in_the_middle_of_work_leaves_nothing_running(private_server):
         wait_until(lambda: len(server.sandbox_ids()) > 1)
         server.stop()
     assert server.sql("SELECT DISTINCT state FROM nodes WHERE kind = 'sandbox'") == [("ended",)]
+
+
+def test_output_flows_while_a_large_capture_is_being_written(server):
+    source = Sandbox.create("base")
+    code = (
+        "import itertools, os, time; held = os.urandom(1 << 20) * 400\n"
+        "for n in itertools.count(): print(n, flush=True); time.sleep(0.002)"
+    )
+    source.commands.run(f"exec python3 -c '{code}'", background=True, timeout=0)
+
+    def numbers(sandbox, before=2**62):
+        query = "SELECT text FROM output WHERE sandbox_id = ? AND sequence < ? ORDER BY sequence"
+        text = "".join(row[0] for row in server.sql(query, sandbox.sandbox_id, before))
+        return [int(line) for line in text.split("\n")[:-1] if line]
+
+    wait_until(lambda: numbers(source))
+    (child,) = source.fork()
+    first_in_child = wait_until(lambda: numbers(child))[0]
+    query = "SELECT min(sequence) FROM events JOIN nodes ON id = node_id WHERE parent_id = ?"
+    before_it_was_written = numbers(source, server.sql(query, source.sandbox_id)[0][0])
+
+    assert first_in_child in before_it_was_written
+    assert before_it_was_written == list(range(len(before_it_was_written)))
