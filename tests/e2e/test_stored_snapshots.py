@@ -80,6 +80,12 @@ def flip_a_bit(path, offset=None):
     path.write_bytes(data)
 
 
+def redirect_link(folder):
+    link = own_object(folder, ".layer").with_name("link")
+    link.unlink()
+    link.symlink_to("nope")
+
+
 def edit_sandbox_record(folder, offset, replacement):
     """Rewrites a field of `struct saved_sandbox`, and keeps the state's checksum true."""
     data = bytearray((folder / "state").read_bytes())
@@ -100,6 +106,8 @@ FAULTS = {
     "no memory": (lambda folder: own_object(folder, ".memory").unlink(), "memory: No such file", True),
     "short file": (lambda folder: cut_in_half(own_object(folder, ".layer")), "layer is truncated", False),
     "wrong file": (lambda folder: flip_a_bit(own_object(folder, ".layer")), "layer is truncated", False),
+    "wrong mode": (lambda folder: own_object(folder, ".layer").chmod(0o777), "layer is truncated", False),
+    "wrong link": (redirect_link, "layer is truncated", False),
     "no file": (lambda folder: own_object(folder, ".layer").unlink(), "layer is truncated", False),
     "empty uses": (lambda folder: (folder / "uses").write_text(""), "list of objects is damaged", False),
     "wrong uses": (lambda folder: flip_a_bit(folder / "uses", 3), "list of objects is damaged", False),
@@ -118,7 +126,7 @@ def test_damaged_and_foreign_snapshots_are_refused_with_the_reason(private_serve
 
     def new_sandbox():
         sandbox = Sandbox.create()
-        sandbox.run_code("open('note', 'w').write('written')")
+        sandbox.run_code("import os; os.symlink('note', 'link'); open('note', 'w').write('written')")
         return sandbox
 
     def pause(sandbox):

@@ -116,13 +116,13 @@ static int add_contents(struct walk *walk, int fd, uint32_t *checksum)
     }
 }
 
-/* Covers names, kinds, sizes and contents. Entries are summed, since their order is the file system's. */
+/* Covers names, modes, sizes and contents. Entries are summed, since their order is the file system's. */
 static int checksum_entry(struct walk *walk, int dir_fd, const char *name, uint32_t *ret_checksum)
 {
     struct stat status;
     if (fstatat(dir_fd, name, &status, AT_SYMLINK_NOFOLLOW) < 0)
         return -1;
-    uint32_t sum = status.st_mode & S_IFMT;
+    uint32_t sum = status.st_mode;
     bool sync = walk->sync && ++walk->files <= MAX_SEPARATE_SYNCS;
 
     if (S_ISREG(status.st_mode)) {
@@ -131,6 +131,11 @@ static int checksum_entry(struct walk *walk, int dir_fd, const char *name, uint3
         if (fd < 0 || (sync && sync_file_range(fd, 0, 0, SYNC_FILE_RANGE_WRITE) < 0) ||
             add_contents(walk, fd, &sum) < 0 || (sync && fsync(fd) < 0))
             return -1;
+    } else if (S_ISLNK(status.st_mode)) {
+        ssize_t length = readlinkat(dir_fd, name, walk->chunk, CHUNK_BYTES);
+        if (length < 0)
+            return -1;
+        sum = (uint32_t)crc32_z(sum, (const Bytef *)walk->chunk, (size_t)length);
     } else if (S_ISDIR(status.st_mode)) {
         scoped_dir DIR *dir = open_dir_at(dir_fd, name);
         if (!dir)
