@@ -1,5 +1,8 @@
 """What a child must not share with its source: its ID, its random numbers and the past's clocks."""
 
+import os
+import time
+
 import pytest
 from e2b_code_interpreter import Sandbox
 
@@ -85,3 +88,30 @@ def test_the_seeding_functions_still_pickle_and_a_module_of_the_codes_own_is_lef
     sandbox.files.write("random.py", "seed = 7")
     sandbox.run_code("import random")
     assert fork_one(sandbox).run_code("random.seed").text == "7"
+
+
+def test_clocks_are_right_and_sleeps_end_after_the_host_has_rebooted(scratch, start_server):
+    if os.geteuid() != 0:
+        pytest.skip("only root can give the server clocks of its own")
+    # To a server, a reboot is monotonic time that has gone back.
+    year_s = str(365 * 24 * 3600)
+    long_uptime = ["unshare", "--time", "--monotonic", year_s, "--boottime", year_s]
+    server = start_server(scratch / "data", prefix=long_uptime)
+    sandbox = Sandbox.create("python")
+    sandbox.run_code(
+        "import threading, time\n"
+        "def clocks(): return time.monotonic(), time.clock_gettime(time.CLOCK_BOOTTIME)\n"
+        "before = clocks()\n"
+        "sleepers = [threading.Thread(target=f, args=[3]) for f in (time.sleep, threading.Event().wait)]\n"
+        "for sleeper in sleepers: sleeper.start()"
+    )
+    snapshot = sandbox.create_snapshot()
+    sandbox.pause()
+    server.stop()
+    start_server(scratch / "data", listen=server.address)
+
+    for each in (sandbox.connect(), Sandbox.create(snapshot.snapshot_id), fork_one(sandbox)):
+        earliest = time.time()
+        assert earliest <= float(each.run_code("time.time()").text) <= time.time()
+        assert each.run_code("[now >= then for now, then in zip(clocks(), before)]").text == "[True, True]"
+        assert each.run_code("[s.join(30) or s.is_alive() for s in sleepers]").text == "[False, False]"
