@@ -6,7 +6,7 @@ from e2b import Sandbox
 from forking import fork_one, output_of, scenarios_of, start_scenario
 
 REFUSALS = {
-    "netlink_socket": ["process {pid} (refused)", "descriptor 3", "netlink socket"],
+    "unread_netlink_reply": ["process {pid} (refused)", "descriptor 3", "netlink socket"],
     "descriptor_in_flight": ["process {pid} (refused)", "descriptor 4", "descriptors on their way"],
     "message_queue": ["System V message queue"],
     "semaphore_with_undo": ["process {pid} (refused)", "SEM_UNDO"],

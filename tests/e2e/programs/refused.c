@@ -9,12 +9,13 @@
 #include <sys/sem.h>
 #include <sys/socket.h>
 
-static void netlink_socket(void)
+static void unread_netlink_reply(void)
 {
     int fd = socket(AF_NETLINK, SOCK_RAW, NETLINK_ROUTE);
-    CHECK(fd == 3);
+    struct nlmsghdr message = {sizeof message, NLMSG_NOOP, NLM_F_REQUEST | NLM_F_ACK, 0, 0};
+    CHECK(fd == 3 && write(fd, &message, sizeof message) > 0);
     fork_point();
-    CHECK(close(fd) == 0);
+    CHECK(read(fd, &message, sizeof message) > 0 && message.nlmsg_type == NLMSG_ERROR);
 }
 
 static void descriptor_in_flight(void)
@@ -99,6 +100,6 @@ static void exited_main_thread(void)
     pthread_exit(NULL);
 }
 
-SCENARIOS(SCENARIO(netlink_socket), SCENARIO(descriptor_in_flight), SCENARIO(message_queue),
+SCENARIOS(SCENARIO(unread_netlink_reply), SCENARIO(descriptor_in_flight), SCENARIO(message_queue),
           SCENARIO(semaphore_with_undo), SCENARIO(unread_inotify_event), SCENARIO(traced_process),
           SCENARIO(shared_address_space), SCENARIO(exited_main_thread))

@@ -73,7 +73,8 @@ static int save_frozen(struct capture *capture, struct error *err)
             r = error_wrap(err, "%s", process_label(process->pid).text);
     if (r < 0 || (r = epolls_finish(capture, err)) < 0 || (r = terminals_finish(capture, err)) < 0)
         return r;
-    sockets_pair_up(capture);
+    if ((r = sockets_join(capture, err)) < 0)
+        return r;
     return layer_save(capture, err);
 }
 
@@ -143,7 +144,7 @@ static void capture_done(struct capture *capture)
     void *tables[] = {capture->freezer.tasks.rows, capture->freezer.processes.rows,
                       capture->files.rows,         capture->pipes.rows,
                       capture->sockets.rows,       capture->nodes.rows,
-                      capture->socket_peers.rows,  capture->twins.rows};
+                      capture->socket_notes.rows,  capture->twins.rows};
     for (size_t i = 0; i < ARRAY_LENGTH(tables); i++)
         free(tables[i]);
 }

@@ -60,7 +60,7 @@ struct capture {
     TABLE(struct identity) pipes;
     TABLE(struct identity) sockets;
     TABLE(struct known_node) nodes;
-    TABLE(ino_t) socket_peers;
+    TABLE(struct socket_note) socket_notes;
 
     TABLE(struct twin) twins;
     struct capture_report report;
@@ -154,6 +154,9 @@ uint32_t file_for_node(struct capture *capture, uint32_t node, uint32_t flags);
 int node_save(struct capture *capture, int fd, const char *link, uint32_t *ret_node, struct error *err);
 int node_save_link(struct capture *capture, pid_t pid, const char *name, uint32_t *ret_node,
                    struct error *err);
+bool path_leads_to(const struct capture *capture, const char *path, ino_t inode);
+/* Another name of a file in the same folder, or NULL. */
+char *find_other_name(const struct capture *capture, const char *path, ino_t inode);
 struct maps_line;
 int node_save_mapped(struct capture *capture, const struct subject *subject, const struct maps_line *line,
                      uint32_t *ret_node, struct error *err);
@@ -163,7 +166,8 @@ int pipe_save(struct capture *capture, const struct descriptor *descriptor, stru
               struct error *err);
 int socket_save(struct capture *capture, const struct descriptor *descriptor, struct saved_file *file,
                 struct error *err);
-void sockets_pair_up(struct capture *capture);
+/* Once every descriptor is saved. */
+int sockets_join(struct capture *capture, struct error *err);
 
 /* events.c */
 int event_file_save(struct capture *capture, const struct descriptor *descriptor, struct saved_file *file,

@@ -37,7 +37,7 @@ static uint32_t add_node(struct capture *capture, struct saved_node node, dev_t 
 }
 
 /* Devices are not compared: a child's libraries were mapped through the holder's overlay, not its own. */
-static bool path_leads_to(const struct capture *capture, const char *path, ino_t inode)
+bool path_leads_to(const struct capture *capture, const char *path, ino_t inode)
 {
     scoped_fd int fd = open_in_root(capture->root_fd, path, O_PATH | O_NOFOLLOW);
     struct stat status;
@@ -59,7 +59,7 @@ static char *without_deleted_mark(const char *link)
 
 /* A file can lose the name that it was opened by and keep another, as sem_open's do. That one lies beside it.
  */
-static char *find_other_name(const struct capture *capture, const char *path, ino_t inode)
+char *find_other_name(const struct capture *capture, const char *path, ino_t inode)
 {
     scoped_free char *folder = xstrndup(path, (size_t)(strrchr(path, '/') - path) + 1);
     scoped_fd int folder_fd = open_in_root(capture->root_fd, folder, O_PATH | O_DIRECTORY);

@@ -1,174 +1,185 @@
-/* Saves connected pairs of Unix sockets. */
-#include "engine/process/capture/capture.h"
+/* What all sockets have in common, and the two kinds that need little more: UDP and netlink. */
+#include "engine/process/capture/sockets.h"
 
 #include <linux/netlink.h>
-#include <linux/rtnetlink.h>
 #include <linux/sock_diag.h>
-#include <linux/unix_diag.h>
-#include <netinet/tcp.h>
+#include <linux/sockios.h>
 #include <poll.h>
 #include <string.h>
 #include <sys/ioctl.h>
-#include <sys/socket.h>
+#include <sys/pidfd.h>
 
-struct diagnosis {
-    uint8_t state, shutdown;
-    uint32_t peer;
-    bool named, connected;
-};
-
-static int int_option(int fd, int name)
+int socket_borrow(const struct capture *capture, uint32_t row)
 {
-    int value = 0;
-    getsockopt(fd, SOL_SOCKET, name, &value, &(socklen_t){sizeof value});
-    return value;
+    const struct identity *identity = &capture->sockets.rows[row];
+    scoped_fd int pidfd = pidfd_open(identity->pid, 0);
+    return pidfd < 0 ? -1 : pidfd_getfd(pidfd, identity->fd, 0);
 }
 
-static int diagnose(struct capture *capture, ino_t inode, struct diagnosis *ret, struct error *err)
+int socket_blame(const struct capture *capture, uint32_t row, struct error *err)
 {
-    struct {
-        struct nlmsghdr header;
-        struct unix_diag_req body;
-    } request = {
-        {.nlmsg_len = sizeof request, .nlmsg_type = SOCK_DIAG_BY_FAMILY, .nlmsg_flags = NLM_F_REQUEST},
-        {.sdiag_family = AF_UNIX,
-         .udiag_ino = (uint32_t)inode,
-         .udiag_show = UDIAG_SHOW_NAME | UDIAG_SHOW_PEER,
-         .udiag_cookie = {UINT32_MAX, UINT32_MAX}},
-    };
-    union {
-        struct nlmsghdr header;
-        char room[1024];
-    } reply;
-    if (capture->socket_diagnostics_fd < 0)
-        capture->socket_diagnostics_fd = socket(AF_NETLINK, SOCK_DGRAM | SOCK_CLOEXEC, NETLINK_SOCK_DIAG);
-    if (capture->socket_diagnostics_fd < 0 ||
-        send(capture->socket_diagnostics_fd, &request, sizeof request, 0) < 0 ||
-        recv(capture->socket_diagnostics_fd, &reply, sizeof reply, 0) < 0)
-        return error_errno(err, "ask the kernel about it");
-    if (reply.header.nlmsg_type != SOCK_DIAG_BY_FAMILY)
-        return refuse(err, "the kernel does not describe it (is the unix_diag module missing?)");
+    const struct identity *identity = &capture->sockets.rows[row];
+    return error_wrap(err, "%s: descriptor %d", process_label(identity->pid).text, identity->fd);
+}
 
-    const struct unix_diag_msg *body = NLMSG_DATA(&reply.header);
-    *ret = (struct diagnosis){.state = body->udiag_state};
-    unsigned left = reply.header.nlmsg_len - NLMSG_LENGTH(sizeof *body);
-    for (const struct rtattr *field = (const void *)(body + 1); RTA_OK(field, left);
-         field = RTA_NEXT(field, left)) {
-        ret->named |= field->rta_type == UNIX_DIAG_NAME;
-        ret->connected |= field->rta_type == UNIX_DIAG_PEER;
-        if (field->rta_type == UNIX_DIAG_PEER)
-            memcpy(&ret->peer, RTA_DATA(field), sizeof ret->peer);
-        if (field->rta_type == UNIX_DIAG_SHUTDOWN)
-            memcpy(&ret->shutdown, RTA_DATA(field), sizeof ret->shutdown);
-    }
-    return 0;
+static uint32_t add_socket(struct capture *capture, struct saved_socket socket, struct identity identity,
+                           struct socket_note note)
+{
+    *table_add(capture->state.sockets) = socket;
+    *table_add(capture->sockets) = identity;
+    *table_add(capture->socket_notes) = note;
+    return capture->sockets.count - 1;
+}
+
+uint32_t socket_add_unaccepted(struct capture *capture, struct saved_socket socket, uint32_t client)
+{
+    socket.state = SOCKET_UNACCEPTED;
+    socket.peer = client;
+    uint32_t row = add_socket(capture, socket, (struct identity){0}, (struct socket_note){0});
+    if (client != NO_ROW)
+        capture->state.sockets.rows[client].peer = row;
+    return row;
+}
+
+struct span address_keep(struct state *state, const struct address *address)
+{
+    bool named = address->size > sizeof(sa_family_t);
+    return named ? state_keep(state, &address->any, address->size) : (struct span){0};
+}
+
+static void save_addresses(struct state *state, int fd, struct saved_socket *socket)
+{
+    struct address own = {.size = sizeof own.room}, peer = {.size = sizeof peer.room};
+    if (getsockname(fd, &own.any, &own.size) == 0)
+        socket->address = address_keep(state, &own);
+    /* Unlike getpeername, this answers before a TCP connection is up and after it is down. */
+    if (socket_kind(socket) == FOR_TCP)
+        peer.size = own.size;
+    if ((socket_kind(socket) == FOR_TCP ? getsockopt(fd, SOL_SOCKET, SO_PEERNAME, &peer.any, &peer.size)
+                                        : getpeername(fd, &peer.any, &peer.size)) == 0)
+        socket->peer_address = address_keep(state, &peer);
 }
 
 static void save_options(struct state *state, int fd, struct saved_socket *socket)
 {
-    static const int names[] = {SO_SNDBUF,   SO_RCVBUF,   SO_RCVLOWAT, SO_RCVTIMEO,
-                                SO_SNDTIMEO, SO_PASSCRED, SO_PEEK_OFF};
     uint32_t first = state->socket_options.count;
-    for (size_t i = 0; i < ARRAY_LENGTH(names); i++) {
-        int value[4] = {0};
+    int chosen = int_option(fd, SOL_SOCKET, SO_BUF_LOCK);
+    for (size_t i = 0; i < CARRIED_OPTION_COUNT; i++) {
+        const struct carried_option *option = &CARRIED_OPTIONS[i];
+        int value[4] = {0}, initial[4] = {option->initial};
         socklen_t size = sizeof value;
-        if (getsockopt(fd, SOL_SOCKET, names[i], value, &size) < 0 ||
-            !memcmp(value, (int[4]){0}, sizeof value))
+        if (!(option->scope & socket_kind(socket)) ||
+            getsockopt(fd, option->level, option->name, value, &size) < 0 ||
+            memcmp(value, initial, sizeof value) == 0)
             continue;
-        /* The kernel doubles what it is given. */
-        if (names[i] == SO_SNDBUF || names[i] == SO_RCVBUF)
-            value[0] /= 2;
+        if (option->level == SOL_SOCKET && (option->name == SO_SNDBUF || option->name == SO_RCVBUF)) {
+            if (!(chosen & (option->name == SO_SNDBUF ? SEND_BUFFER_CHOSEN : RECEIVE_BUFFER_CHOSEN)))
+                continue;
+            value[0] /= 2; /* the kernel doubles what it is given */
+        }
         struct span kept = state_keep(state, value, size);
-        *table_add(state->socket_options) = (struct saved_socket_option){SOL_SOCKET, names[i], kept};
+        *table_add(state->socket_options) = (struct saved_socket_option){option->level, option->name, kept};
     }
     socket->options = table_since(state->socket_options, first);
 }
 
-static int peek_messages(struct state *state, int fd, const struct saved_socket *socket, struct error *err)
+static bool has_filter(int fd)
 {
-    int stream_left = 0;
-    if (socket->type == SOCK_STREAM && ioctl(fd, FIONREAD, &stream_left) < 0)
-        return error_errno(err, "measure it");
-    scoped_buffer struct buffer bytes = {0};
-    /* A stream is not read to its end, which would take a pending error away from the source. */
-    while (socket->type != SOCK_STREAM || stream_left > 0) {
-        size_t room = socket->type == SOCK_STREAM ? (size_t)stream_left : 4 * MIB;
-        ssize_t size = recv(fd, buffer_reserve(&bytes, room), room, MSG_PEEK | MSG_DONTWAIT);
-        if (size < 0)
-            return errno == EAGAIN ? 0 : error_errno(err, "read it");
-        if (size == 0 && socket->shutdown & 1)
-            return 0;
-        struct span kept = state_keep(state, bytes.data, (size_t)size);
-        table_add(state->messages)->bytes = kept;
-        stream_left -= (int)size;
-    }
+    socklen_t instructions = 0;
+    return getsockopt(fd, SOL_SOCKET, SO_GET_FILTER, NULL, &instructions) < 0 || instructions;
+}
+
+/* No call lists a socket's groups, but each takes some of the memory that it has for options. */
+static bool has_joined_group(int fd)
+{
+    uint32_t memory[SK_MEMINFO_VARS] = {0};
+    getsockopt(fd, SOL_SOCKET, SO_MEMINFO, memory, &(socklen_t){sizeof memory});
+    return memory[SK_MEMINFO_OPTMEM] != 0;
+}
+
+static int udp_save(struct state *state, int fd, struct saved_socket *socket, struct error *err)
+{
+    int events = socket_events(fd), unsent = 0;
+    if (has_joined_group(fd))
+        return refuse(err, "a UDP socket in a multicast group cannot be captured");
+    if (ioctl(fd, SIOCOUTQ, &unsent) < 0 || unsent)
+        return refuse_for_now(err, "a datagram that is partly written cannot be captured");
+    socket->state = socket->peer_address.size ? SOCKET_CONNECTED : SOCKET_IDLE;
+    if (events & POLLRDHUP)
+        socket->shutdown = events & POLLHUP ? SHUT_FOR_READING | SHUT_FOR_WRITING : SHUT_FOR_READING;
+    if (!(events & POLLERR))
+        return socket_save_datagrams(state, fd, socket, err);
+
+    /* Any read would take the error away from the source. */
+    if (events & POLLIN || socket->state != SOCKET_CONNECTED)
+        return refuse_for_now(err, "an error waiting on this UDP socket cannot be captured");
+    socket->state = SOCKET_REFUSED;
     return 0;
 }
 
-static int save_unread(struct state *state, int fd, struct saved_socket *socket, struct error *err)
+static int netlink_save(const struct state *state, int fd, const struct saved_socket *socket,
+                        struct error *err)
 {
-    int peek_offset = int_option(fd, SO_PEEK_OFF);
-    if (setsockopt(fd, SOL_SOCKET, SO_PEEK_OFF, &(int){0}, sizeof(int)) < 0)
-        return error_errno(err, "read it");
-    uint32_t first = state->messages.count;
-    int r = peek_messages(state, fd, socket, err);
-    setsockopt(fd, SOL_SOCKET, SO_PEEK_OFF, &peek_offset, sizeof peek_offset);
-    socket->unread = table_since(state->messages, first);
-    if (r == 0 && socket->unread.count && int_option(fd, SO_PASSCRED))
-        return refuse(err, "unread messages with credentials cannot be captured");
-    return r;
+    if (socket_events(fd))
+        return refuse_for_now(err, "a netlink socket with unread messages cannot be captured");
+    /* An address has room for the first 32 groups. */
+    uint32_t groups[8] = {0};
+    getsockopt(fd, SOL_NETLINK, NETLINK_LIST_MEMBERSHIPS, groups, &(socklen_t){sizeof groups});
+    for (size_t i = 1; i < ARRAY_LENGTH(groups); i++)
+        if (groups[i])
+            return refuse(err, "a netlink socket in a group above 32 cannot be captured");
+    const struct sockaddr_nl *peer = state_record(state, socket->peer_address, sizeof *peer);
+    if (peer && (peer->nl_pid || peer->nl_groups))
+        return refuse(err, "a netlink socket that is connected to another cannot be captured");
+    return 0;
 }
 
-static const char *family_name(int family, int type)
+static int save_by_kind(struct capture *capture, const struct descriptor *descriptor,
+                        struct saved_socket *socket, struct socket_note *note, struct error *err)
 {
-    if (family == AF_INET || family == AF_INET6)
-        return type == SOCK_STREAM ? "TCP" : "UDP";
-    return "netlink";
+    switch (socket_kind(socket)) {
+    case FOR_UNIX:
+        return unix_save(capture, descriptor, socket, note, err);
+    case FOR_TCP:
+        return tcp_save(&capture->state, descriptor->fd, socket, note, err);
+    case FOR_UDP:
+        return udp_save(&capture->state, descriptor->fd, socket, err);
+    case FOR_NETLINK:
+        return netlink_save(&capture->state, descriptor->fd, socket, err);
+    default:
+        return refuse(err, "a socket of family %d and protocol %d cannot be captured", socket->family,
+                      socket->protocol);
+    }
 }
 
 int socket_save(struct capture *capture, const struct descriptor *descriptor, struct saved_file *file,
                 struct error *err)
 {
     int fd = descriptor->fd;
-    struct saved_socket socket = {.family = int_option(fd, SO_DOMAIN),
-                                  .type = int_option(fd, SO_TYPE),
-                                  .state = SOCKET_CONNECTED,
+    struct saved_socket socket = {.family = int_option(fd, SOL_SOCKET, SO_DOMAIN),
+                                  .type = int_option(fd, SOL_SOCKET, SO_TYPE),
+                                  .protocol = int_option(fd, SOL_SOCKET, SO_PROTOCOL),
                                   .peer = NO_ROW,
+                                  .listener = NO_ROW,
                                   .owner = owner_of(&descriptor->status)};
-    if (socket.family != AF_UNIX)
-        return refuse(err, "a %s socket cannot be captured", family_name(socket.family, socket.type));
+    if (has_filter(fd))
+        return refuse(err, "a socket with a packet filter cannot be captured");
+    if (socket_events(fd) & POLLPRI)
+        return refuse_for_now(err, "urgent data waiting on a socket cannot be captured");
+    save_addresses(&capture->state, fd, &socket);
+    save_options(&capture->state, fd, &socket);
 
-    struct diagnosis diagnosis;
-    int r = diagnose(capture, descriptor->status.st_ino, &diagnosis, err);
+    struct socket_note note = {0};
+    int r = save_by_kind(capture, descriptor, &socket, &note, err);
     if (r < 0)
         return r;
-    if (diagnosis.named || !diagnosis.connected)
-        return refuse(err, "a Unix socket that is not one of a pair cannot be captured");
-    if (procfs_number(descriptor->info, "scm_fds", 10))
-        return refuse(err, "descriptors on their way through a socket cannot be captured");
-    struct pollfd poller = {.fd = fd, .events = POLLPRI};
-    poll(&poller, 1, 0);
-    if (poller.revents & POLLPRI || (poller.revents & POLLERR && socket.type != SOCK_STREAM))
-        return refuse(err, "urgent data or an error waiting on a socket cannot be captured");
-    if (poller.revents & POLLERR)
-        socket.state = SOCKET_RESET;
-
-    socket.shutdown = diagnosis.shutdown;
-    save_options(&capture->state, fd, &socket);
-    if ((r = save_unread(&capture->state, fd, &socket, err)) < 0)
-        return r;
-    *file = (struct saved_file){.kind = FILE_SOCKET, .flags = file->flags, .object = capture->sockets.count};
-    *table_add(capture->state.sockets) = socket;
-    *table_add(capture->sockets) = identity_of(descriptor);
-    *table_add(capture->socket_peers) = diagnosis.peer;
+    file->kind = FILE_SOCKET;
+    file->object = add_socket(capture, socket, identity_of(descriptor), note);
     return 0;
 }
 
-/* An end that nobody in the sandbox keeps is closed in a child. */
-void sockets_pair_up(struct capture *capture)
+int sockets_join(struct capture *capture, struct error *err)
 {
-    for (uint32_t i = 0; i < capture->sockets.count; i++)
-        table_for_each (other, capture->sockets)
-            if (other->inode == capture->socket_peers.rows[i])
-                capture->state.sockets.rows[i].peer = table_index(capture->sockets, other);
+    int r = unix_join(capture, err);
+    return r < 0 ? r : tcp_join(capture, err);
 }

@@ -1,63 +1,138 @@
-/* Connected pairs of Unix sockets, with their unread messages. */
-#include "engine/process/holder/holder.h"
+/* The order in which sockets are restored, and what all kinds share. */
+#include "engine/process/holder/sockets.h"
 
-#include <limits.h>
-#include <sys/socket.h>
+#include <linux/netlink.h>
 
-static int socket_fd(const struct holder *holder, const struct saved_socket *socket)
+int socket_fd(const struct holder *holder, const struct saved_socket *socket)
 {
     return holder->socket_fds[table_index(holder->state.sockets, socket)];
 }
 
-static int refill(const struct state *state, const struct saved_socket *receiver, int sender_fd)
+const struct saved_socket *socket_peer(const struct holder *holder, const struct saved_socket *socket)
 {
-    /* The sender's real size is set afterwards. */
-    if (receiver->unread.count &&
-        setsockopt(sender_fd, SOL_SOCKET, SO_SNDBUF, &(int){INT_MAX}, sizeof(int)) < 0)
-        return -1;
-    range_for_each (message, state->messages, receiver->unread) {
-        errno = ENOBUFS;
-        if (send(sender_fd, state_bytes(state, message->bytes), message->bytes.size,
-                 MSG_DONTWAIT | MSG_NOSIGNAL) != message->bytes.size)
+    return table_at(holder->state.sockets, socket->peer);
+}
+
+/* A snapshot may not name any other option: they are set with more privilege than its programs have. */
+static const struct carried_option *find_option(const struct saved_socket_option *saved)
+{
+    for (size_t i = 0; i < CARRIED_OPTION_COUNT; i++)
+        if (CARRIED_OPTIONS[i].level == saved->level && CARRIED_OPTIONS[i].name == saved->name)
+            return &CARRIED_OPTIONS[i];
+    errno = EBADMSG;
+    return NULL;
+}
+
+static int set_options(const struct state *state, int fd, const struct saved_socket *socket, unsigned when)
+{
+    range_for_each (saved, state->socket_options, socket->options) {
+        const struct carried_option *option = find_option(saved);
+        if (!option ||
+            ((option->scope & BEFORE_BIND) == when &&
+             setsockopt(fd, saved->level, saved->name, state_bytes(state, saved->value), saved->value.size)))
             return -1;
     }
     return 0;
 }
 
-static int create_pair(const struct holder *holder, const struct saved_socket *socket)
+static bool is_ip(const struct saved_socket *socket)
 {
-    const struct saved_socket *peer = table_at(holder->state.sockets, socket->peer);
-    int ends[2];
-    if (socketpair(AF_UNIX, socket->type | SOCK_CLOEXEC, 0, ends) < 0)
-        return -1;
-    scoped_fd int other_end = ends[1];
-    if (refill(&holder->state, socket, ends[1]) < 0 || (peer && refill(&holder->state, peer, ends[0]) < 0) ||
-        move_fd(ends[0], socket_fd(holder, socket)) < 0)
-        return -1;
-    if (socket->state == SOCKET_RESET && send(socket_fd(holder, socket), "", 1, MSG_NOSIGNAL) < 0)
-        return -1;
-    return peer ? move_fd(take_fd(&other_end), socket_fd(holder, peer)) : 0;
+    return socket_kind(socket) & (FOR_TCP | FOR_UDP);
 }
 
-static int configure(const struct holder *holder, const struct saved_socket *socket)
+int socket_open(const struct holder *holder, const struct saved_socket *saved)
+{
+    scoped_fd int fd = socket(saved->family, saved->type | SOCK_CLOEXEC | SOCK_NONBLOCK, saved->protocol);
+    if (fd < 0 || set_owner(fd, saved->owner) < 0 ||
+        set_options(&holder->state, fd, saved, BEFORE_BIND) < 0 ||
+        (is_ip(saved) && set_int_option(fd, SOL_SOCKET, SO_REUSEADDR, 1) < 0))
+        return -1;
+    return take_fd(&fd);
+}
+
+int socket_configure(const struct holder *holder, const struct saved_socket *socket)
 {
     int fd = socket_fd(holder, socket);
-    range_for_each (option, holder->state.socket_options, socket->options)
-        if (setsockopt(fd, option->level, option->name, state_bytes(&holder->state, option->value),
-                       option->value.size) < 0)
-            return -1;
-    if (socket->shutdown && shutdown(fd, (int)socket->shutdown - 1) < 0)
+    if ((is_ip(socket) && set_int_option(fd, SOL_SOCKET, SO_REUSEADDR, 0) < 0) ||
+        set_options(&holder->state, fd, socket, 0) < 0)
         return -1;
-    return set_owner(fd, socket->owner);
+    /* An IP socket that is not connected takes the shutdown, and complains. */
+    return socket->shutdown && shutdown(fd, (int)socket->shutdown - 1) < 0 && errno != ENOTCONN ? -1 : 0;
 }
+
+int socket_bind(const struct holder *holder, int fd, struct span span)
+{
+    struct address address = address_load(&holder->state, span);
+    struct endpoint endpoint = endpoint_of(&address);
+    bool any_ip = address.any.sa_family == AF_INET ? !address.v4.sin_addr.s_addr
+                                                   : IN6_IS_ADDR_UNSPECIFIED(&endpoint.ip);
+    return any_ip && !endpoint.port ? 0 : bind(fd, &address.any, address.size);
+}
+
+int socket_connect(const struct holder *holder, int fd, struct span span)
+{
+    struct address address = address_load(&holder->state, span);
+    return connect(fd, &address.any, address.size) < 0 && errno != EINPROGRESS ? -1 : 0;
+}
+
+int socket_send_messages(const struct holder *holder, int fd, struct range messages)
+{
+    range_for_each (message, holder->state.messages, messages)
+        if (socket_send_whole(fd, state_bytes(&holder->state, message->bytes), message->bytes.size) < 0)
+            return -1;
+    return 0;
+}
+
+static int netlink_create(const struct holder *holder, const struct saved_socket *socket)
+{
+    const struct sockaddr_nl *address = state_record(&holder->state, socket->address, sizeof *address);
+    int fd = move_fd(socket_open(holder, socket), socket_fd(holder, socket));
+    return fd >= 0 && address && address->nl_pid ? bind(fd, (const void *)address, sizeof *address) : fd;
+}
+
+#define IN(state) (1U << SOCKET_##state)
+#define HAS_DESCRIPTOR (~IN(UNACCEPTED))
+
+/* Each step is taken for all its sockets before the next. */
+static const struct {
+    unsigned kinds, states;
+    socket_step *take;
+    const char *action;
+} STEPS[] = {
+    {FOR_NETLINK, HAS_DESCRIPTOR, netlink_create, "recreate a netlink socket"},
+
+    {FOR_UNIX, IN(LISTENING), unix_create_listener, "recreate a Unix listener"},
+    {FOR_UNIX, IN(CONNECTED) | IN(RESET), unix_create_connection, "recreate a Unix connection"},
+    {FOR_UNIX, IN(IDLE) | IN(CONNECTED), unix_create_other, "recreate a Unix socket"},
+    {FOR_UNIX, IN(UNACCEPTED), unix_queue_client, "queue a Unix connection"},
+    {FOR_UNIX, IN(IDLE) | IN(CONNECTED), unix_fill_datagrams, "refill a Unix datagram socket"},
+    {FOR_UNIX, IN(LISTENING), unix_listen, "listen on a Unix socket"},
+
+    /* Refusals and connections come while no real listener is in the way. */
+    {FOR_UDP, IN(REFUSED), udp_create_refused, "recreate a UDP socket's error"},
+    {FOR_UDP, IN(IDLE) | IN(CONNECTED), udp_create, "recreate a UDP socket"},
+    {FOR_TCP, IN(CONNECTED) | IN(RESET) | IN(REFUSED), tcp_create_connection, "recreate a TCP connection"},
+    {FOR_TCP, IN(IDLE) | IN(CONNECTING), tcp_create_idle, "recreate a TCP socket"},
+    {FOR_TCP, IN(LISTENING), tcp_create_listener, "recreate a TCP listener"},
+    /* A waiting connection inherits its listener's options. */
+    {FOR_TCP, IN(LISTENING), socket_configure, "set a TCP listener's options"},
+    {FOR_TCP, IN(UNACCEPTED), tcp_queue_client, "queue a TCP connection"},
+    {FOR_TCP, IN(LISTENING), tcp_limit_backlog, "set a TCP listener's backlog"},
+    {FOR_TCP, IN(CONNECTING), tcp_start_connecting, "start a TCP connection"},
+
+    {FOR_TCP, HAS_DESCRIPTOR & ~IN(LISTENING), socket_configure, "set a TCP socket's options"},
+    {FOR_UNIX | FOR_UDP | FOR_NETLINK, HAS_DESCRIPTOR, socket_configure, "set a socket's options"},
+};
 
 int sockets_create(const struct holder *holder, struct error *err)
 {
     table_for_each (socket, holder->state.sockets)
-        if (socket->peer > table_index(holder->state.sockets, socket) && create_pair(holder, socket) < 0)
-            return error_errno(err, "recreate a Unix socket pair");
-    table_for_each (socket, holder->state.sockets)
-        if (configure(holder, socket) < 0)
-            return error_errno(err, "set a socket's options");
+        if (!socket_kind(socket) || socket->state > SOCKET_UNACCEPTED)
+            return error_set(err, EBADMSG, "a socket of family %d cannot be restored", socket->family);
+    for (size_t i = 0; i < ARRAY_LENGTH(STEPS); i++)
+        table_for_each (socket, holder->state.sockets)
+            if (socket_kind(socket) & STEPS[i].kinds && 1U << socket->state & STEPS[i].states &&
+                STEPS[i].take(holder, socket) < 0)
+                return error_errno(err, "%s", STEPS[i].action);
     return 0;
 }

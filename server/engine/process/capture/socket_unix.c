@@ -1,0 +1,221 @@
+/* Unix sockets: where their files are now, who is connected to whom, and who waits at a listener. */
+#include "engine/process/capture/sockets.h"
+#include "engine/process/shared/paths.h"
+
+#include <linux/sockios.h>
+#include <poll.h>
+#include <sys/ioctl.h>
+
+#define NOBODY 65534
+
+/* The name given to bind may be relative, and the file may have been moved or removed since. */
+static int save_path(struct capture *capture, int fd, struct saved_socket *socket, struct error *err)
+{
+    struct address address = address_load(&capture->state, socket->address);
+    if (!address_is_path(&address))
+        return 0;
+    char link[PATH_MAX];
+    struct stat status;
+    scoped_fd int file = ioctl(fd, SIOCUNIXFILE);
+    if (file < 0 || fstat(file, &status) < 0 || fd_link(file, link) < 0)
+        return error_errno(err, "find its file");
+    if (status.st_nlink == 0)
+        return 0;
+    if (status.st_nlink > 1)
+        return refuse_for_now(err, "a socket whose file has several names cannot be captured");
+    if (path_leads_to(capture, link, status.st_ino)) {
+        socket->path = state_keep_text(&capture->state, link);
+        return 0;
+    }
+    scoped_free char *other = find_other_name(capture, link, status.st_ino);
+    if (!other)
+        return refuse(err, "its file was deleted under this name and lives on under one in another folder");
+    socket->path = state_keep_text(&capture->state, other);
+    return 0;
+}
+
+static uint32_t id_or_nobody(uint32_t host_id)
+{
+    return inner_id(host_id) < SANDBOX_ID_COUNT ? inner_id(host_id) : NOBODY;
+}
+
+static void save_peer_credentials(struct state *state, int fd, struct saved_peer_credentials *saved)
+{
+    struct ucred peer;
+    if (getsockopt(fd, SOL_SOCKET, SO_PEERCRED, &peer, &(socklen_t){sizeof peer}) < 0 ||
+        peer.uid == (uid_t)-1)
+        return;
+    *saved = (struct saved_peer_credentials){.uid = id_or_nobody(peer.uid), .gid = id_or_nobody(peer.gid)};
+
+    socklen_t size = 0;
+    getsockopt(fd, SOL_SOCKET, SO_PEERGROUPS, NULL, &size);
+    scoped_buffer struct buffer room = {0};
+    gid_t *groups = (void *)buffer_reserve(&room, size);
+    if (!size || getsockopt(fd, SOL_SOCKET, SO_PEERGROUPS, groups, &size) < 0)
+        return;
+    for (size_t i = 0; i < size / sizeof *groups; i++)
+        groups[i] = id_or_nobody(groups[i]);
+    saved->groups = state_keep(state, groups, size);
+}
+
+static int save_unread(struct state *state, int fd, struct saved_socket *socket, struct error *err)
+{
+    int size = 0;
+    if (ioctl(fd, SIOCINQ, &size) < 0)
+        return error_errno(err, "measure it");
+    if (socket_events(fd) & POLLERR) {
+        /* Where packets wait, even a peek reports the error first, and takes it away from the source. */
+        if (socket->type == SOCK_DGRAM || (socket->type == SOCK_SEQPACKET && size))
+            return refuse_for_now(err, "an error waiting on this Unix socket cannot be captured");
+        socket->state = SOCKET_RESET;
+    }
+    if (socket->type != SOCK_STREAM)
+        return socket->state == SOCKET_RESET ? 0 : socket_save_datagrams(state, fd, socket, err);
+
+    if (state->heap.length + (size_t)size > MAX_QUEUED_BYTES)
+        return refuse_queued_bytes(err);
+    scoped_buffer struct buffer bytes = {0};
+    if (socket_peek_bytes(fd, (size_t)size, &bytes) < 0)
+        return error_errno(err, "read it");
+    if (size) {
+        socket->unread = (struct range){state->messages.count, 1};
+        socket_keep_bytes(state, bytes.data, bytes.length);
+    }
+    return 0;
+}
+
+int unix_save(struct capture *capture, const struct descriptor *descriptor, struct saved_socket *socket,
+              struct socket_note *note, struct error *err)
+{
+    int fd = descriptor->fd;
+    if (procfs_number(descriptor->info, "scm_fds", 10))
+        return refuse_for_now(err, "descriptors on their way through a socket cannot be captured");
+    struct unix_diagnosis diagnosis;
+    int r = diagnose_unix(capture, descriptor->status.st_ino, &diagnosis, err);
+    free(diagnosis.waiting.rows);
+    if (r < 0 || (r = save_path(capture, fd, socket, err)) < 0)
+        return r;
+
+    socket->state = diagnosis.listening   ? SOCKET_LISTENING
+                    : diagnosis.connected ? SOCKET_CONNECTED
+                                          : SOCKET_IDLE;
+    socket->shutdown = diagnosis.shutdown;
+    socket->backlog = diagnosis.backlog;
+    *note = (struct socket_note){.peer_inode = diagnosis.peer_inode, .waiting = diagnosis.waiting.count};
+    save_peer_credentials(&capture->state, fd, &socket->peer_credentials);
+    if (!diagnosis.connected && socket->type != SOCK_DGRAM)
+        return 0;
+    r = save_unread(&capture->state, fd, socket, err);
+    if (r == 0 && socket->unread.count && int_option(fd, SOL_SOCKET, SO_PASSCRED))
+        return refuse_for_now(err, "unread messages with credentials cannot be captured");
+    return r;
+}
+
+static uint32_t find_by_inode(const struct capture *capture, uint32_t inode)
+{
+    table_for_each (identity, capture->sockets)
+        if (inode && identity->inode == inode)
+            return table_index(capture->sockets, identity);
+    return NO_ROW;
+}
+
+/* What a client sent can be read only by accepting it, and a Unix socket cannot connect a second time. */
+static int save_waiting_client(struct capture *capture, uint32_t listener, uint32_t inode, struct error *err)
+{
+    uint32_t client = find_by_inode(capture, inode);
+    if (inode && client == NO_ROW)
+        return 0; /* it is outside, and does not wait for a child */
+    int unsent = 0;
+    scoped_fd int fd = inode ? socket_borrow(capture, client) : -1;
+    if (inode && (fd < 0 || ioctl(fd, SIOCOUTQ, &unsent) < 0))
+        return error_errno(err, "examine a client");
+    if (!inode || unsent)
+        return refuse_for_now(err, "a Unix connection that was written to or closed before being accepted "
+                                   "cannot be captured");
+
+    const struct saved_socket *server = &capture->state.sockets.rows[listener];
+    struct saved_owner owner = capture->state.sockets.rows[client].owner;
+    struct saved_socket end = {.family = AF_UNIX,
+                               .type = server->type,
+                               .listener = listener,
+                               .peer_credentials = {.uid = owner.uid, .gid = owner.gid}};
+    socket_add_unaccepted(capture, end, client);
+    return 0;
+}
+
+static int save_waiting(struct capture *capture, uint32_t listener, struct error *err)
+{
+    struct unix_diagnosis diagnosis;
+    int r = diagnose_unix(capture, capture->sockets.rows[listener].inode, &diagnosis, err);
+    table_for_each (inode, diagnosis.waiting)
+        if (r == 0)
+            r = save_waiting_client(capture, listener, *inode, err);
+    free(diagnosis.waiting.rows);
+    return r;
+}
+
+static uint32_t find_named(const struct state *state, const struct saved_socket *socket, struct span name,
+                           enum socket_state wanted)
+{
+    if (!name.size)
+        return NO_ROW;
+    table_for_each (other, state->sockets)
+        if (other != socket && other->state == wanted && other->type == socket->type &&
+            addresses_equal(state, other->address, name))
+            return table_index(state->sockets, other);
+    return NO_ROW;
+}
+
+/* The kernel does not say which end was accepted, but that one has a listener's name, as its siblings do. */
+static void find_listener(struct state *state, struct saved_socket *socket)
+{
+    struct saved_socket *peer = table_at(state->sockets, socket->peer);
+    uint32_t own = find_named(state, socket, socket->address, SOCKET_LISTENING);
+    socket->listener =
+        own != NO_ROW ? own : find_named(state, socket, socket->peer_address, SOCKET_LISTENING);
+    bool accepted = socket->listener != NO_ROW
+                        ? own != NO_ROW
+                        : socket->address.size &&
+                              (!socket->peer_address.size ||
+                               find_named(state, socket, socket->address, SOCKET_CONNECTED) != NO_ROW);
+    if (accepted && !(peer && peer->flags & SOCKET_WAS_ACCEPTED))
+        socket->flags |= SOCKET_WAS_ACCEPTED;
+}
+
+/* Without a name to connect to, only socketpair can join two datagram sockets. */
+static int check_datagram_peer(const struct capture *capture, const struct saved_socket *socket,
+                               struct error *err)
+{
+    const struct state *state = &capture->state;
+    if (socket->peer != NO_ROW && !socket->peer_address.size &&
+        capture->socket_notes.rows[socket->peer].peer_inode !=
+            capture->sockets.rows[table_index(state->sockets, socket)].inode)
+        return refuse(err, "a datagram pair of which one end was connected elsewhere cannot be captured");
+    return 0;
+}
+
+static int join_one(struct capture *capture, uint32_t row, struct error *err)
+{
+    struct saved_socket *socket = &capture->state.sockets.rows[row];
+    const struct socket_note *note = &capture->socket_notes.rows[row];
+    if (socket->state == SOCKET_LISTENING)
+        return note->waiting ? save_waiting(capture, row, err) : 0;
+    if (socket->state == SOCKET_IDLE)
+        return 0;
+    if (note->peer_inode)
+        socket->peer = find_by_inode(capture, note->peer_inode);
+    if (socket->type == SOCK_DGRAM)
+        return check_datagram_peer(capture, socket, err);
+    if (note->peer_inode && socket->peer == NO_ROW)
+        socket->state = SOCKET_RESET;
+    find_listener(&capture->state, socket);
+    return 0;
+}
+
+int unix_join(struct capture *capture, struct error *err)
+{
+    for (uint32_t row = 0, count = capture->sockets.count; row < count; row++)
+        if (capture->state.sockets.rows[row].family == AF_UNIX && join_one(capture, row, err) < 0)
+            return socket_blame(capture, row, err);
+    return 0;
+}

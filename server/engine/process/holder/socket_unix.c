@@ -1,0 +1,259 @@
+/* Unix sockets. SO_PEERCRED reports whoever called listen, connect or socketpair, so those calls are made
+ * with the saved IDs. The process that it reports is PID 1. */
+#include "engine/process/holder/sockets.h"
+
+#include <fcntl.h>
+#include <limits.h>
+#include <linux/securebits.h>
+#include <sys/prctl.h>
+#include <sys/syscall.h>
+
+static const struct span NO_PATH;
+
+static bool is_root(const struct saved_peer_credentials *who)
+{
+    return !who->uid && !who->gid && !who->groups.size;
+}
+
+/* Capabilities stay. The raw calls leave out glibc's signals to threads, which belong to the lane. */
+static int set_ids(const struct holder *holder, const struct saved_peer_credentials *who)
+{
+    if (syscall(SYS_setgroups, who->groups.size / sizeof(gid_t), state_bytes(&holder->state, who->groups)) <
+            0 ||
+        syscall(SYS_setresgid, -1, who->gid, -1) < 0)
+        return -1;
+    return (int)syscall(SYS_setresuid, -1, who->uid, -1);
+}
+
+static int act_as(const struct holder *holder, const struct saved_peer_credentials *who)
+{
+    if (is_root(who))
+        return 0;
+    return prctl(PR_SET_SECUREBITS, SECBIT_NO_SETUID_FIXUP) < 0 ? -1 : set_ids(holder, who);
+}
+
+/* Passes on the result of the call that was made in between. */
+static int stop_acting(const struct holder *holder, const struct saved_peer_credentials *who, int result)
+{
+    if (is_root(who) || result < 0)
+        return result;
+    return set_ids(holder, &(struct saved_peer_credentials){0}) < 0 ? -1 : prctl(PR_SET_SECUREBITS, 0);
+}
+
+static int listen_as(const struct holder *holder, const struct saved_peer_credentials *who, int fd,
+                     int backlog)
+{
+    return act_as(holder, who) < 0 ? -1 : stop_acting(holder, who, listen(fd, backlog));
+}
+
+static int connect_to(int fd, int target_fd)
+{
+    struct address address;
+    scoped_fd int file = -1;
+    return unix_locate(target_fd, &address, &file) < 0 ? -1 : connect(fd, &address.any, address.size);
+}
+
+static int connect_as(const struct holder *holder, const struct saved_peer_credentials *who, int fd,
+                      int target_fd)
+{
+    return act_as(holder, who) < 0 ? -1 : stop_acting(holder, who, connect_to(fd, target_fd));
+}
+
+static int open_named(const struct holder *holder, const struct saved_socket *socket)
+{
+    scoped_fd int fd = socket_open(holder, socket);
+    return fd < 0 || unix_bind(holder, fd, socket->address, socket->path) < 0 ? -1 : take_fd(&fd);
+}
+
+static int create_named(const struct holder *holder, const struct saved_socket *socket)
+{
+    return move_fd(open_named(holder, socket), socket_fd(holder, socket));
+}
+
+static struct saved_socket stand_in(const struct saved_socket *socket, struct span name)
+{
+    return (struct saved_socket){.family = AF_UNIX, .type = socket->type, .address = name};
+}
+
+/* An abstract name may have gone to another socket since its owner closed. The stand-in then does without. */
+static int name_end(const struct holder *holder, int fd, const struct saved_socket *end, bool is_stand_in)
+{
+    return unix_bind(holder, fd, end->address, end->path) < 0 && !(is_stand_in && errno == EADDRINUSE) ? -1
+                                                                                                       : 0;
+}
+
+static int refill(const struct holder *holder, int sender_fd, struct range messages)
+{
+    if (!messages.count)
+        return 0;
+    struct buffer_size size = buffer_size_widen(sender_fd, SO_SNDBUF);
+    return socket_send_messages(holder, sender_fd, messages) < 0 ? -1 : buffer_size_set(sender_fd, size);
+}
+
+/* The two ends of a connection in the making. The second may be a stand-in. */
+struct pair {
+    const struct saved_socket *ends[2];
+    int fds[2];
+    bool has_stand_in;
+};
+
+static void pair_done(struct pair *pair)
+{
+    close_fd(&pair->fds[0]);
+    close_fd(&pair->fds[1]);
+}
+
+static int join_directly(const struct holder *holder, struct pair *pair)
+{
+    const struct saved_peer_credentials *maker = &pair->ends[0]->peer_credentials;
+    if (act_as(holder, maker) < 0 ||
+        stop_acting(holder, maker, socketpair(AF_UNIX, pair->ends[0]->type | SOCK_CLOEXEC, 0, pair->fds)) <
+            0 ||
+        name_end(holder, pair->fds[0], pair->ends[0], false) < 0)
+        return -1;
+    return name_end(holder, pair->fds[1], pair->ends[1], pair->has_stand_in);
+}
+
+static int join_through_listener(const struct holder *holder, struct pair *pair)
+{
+    int accepted = pair->ends[0]->flags & SOCKET_WAS_ACCEPTED ? 0 : 1, client = !accepted;
+    const struct saved_socket *server = pair->ends[accepted];
+    const struct saved_socket *listener = table_at(holder->state.sockets, pair->ends[0]->listener);
+    scoped_fd int own_listener = listener ? -1 : socket_open(holder, server);
+    if (!listener && (own_listener < 0 || unix_bind(holder, own_listener, server->address, NO_PATH) < 0))
+        return -1;
+    int listener_fd = listener ? socket_fd(holder, listener) : own_listener;
+
+    if (listen_as(holder, &pair->ends[client]->peer_credentials, listener_fd, 1) < 0 ||
+        (pair->fds[client] = socket_open(holder, pair->ends[client])) < 0 ||
+        name_end(holder, pair->fds[client], pair->ends[client], pair->has_stand_in && client == 1) < 0 ||
+        connect_as(holder, &server->peer_credentials, pair->fds[client], listener_fd) < 0)
+        return -1;
+    return pair->fds[accepted] = accept4(listener_fd, NULL, NULL, SOCK_CLOEXEC);
+}
+
+/* Datagram sockets are connected one by one, to a name. Those that lack one were made as a pair. */
+static bool is_paired(const struct holder *holder, const struct saved_socket *socket)
+{
+    const struct saved_socket *peer = socket_peer(holder, socket);
+    if (socket->state == SOCKET_IDLE || socket->type != SOCK_DGRAM)
+        return socket->state != SOCKET_IDLE;
+    return !socket->peer_address.size ||
+           (!socket->address.size && peer && socket_peer(holder, peer) == socket);
+}
+
+int unix_create_connection(const struct holder *holder, const struct saved_socket *socket)
+{
+    const struct saved_socket *peer = socket_peer(holder, socket);
+    if (!is_paired(holder, socket) || (peer && (peer < socket || peer->state == SOCKET_UNACCEPTED)))
+        return 0;
+    struct saved_socket closed = stand_in(socket, socket->peer_address);
+    scoped(pair_done) struct pair pair = {{socket, peer ? peer : &closed}, {-1, -1}, !peer};
+    bool had_listener =
+        socket->type != SOCK_DGRAM && (socket->flags & SOCKET_WAS_ACCEPTED || socket->peer_address.size);
+    if ((had_listener ? join_through_listener : join_directly)(holder, &pair) < 0)
+        return -1;
+    /* Closing with unread data is what resets the other end. */
+    if (socket->state == SOCKET_RESET && socket_send_whole(pair.fds[0], "", 1) < 0)
+        return -1;
+    for (int i = 0; i < 2; i++)
+        if (refill(holder, pair.fds[!i], pair.ends[i]->unread) < 0)
+            return -1;
+    for (int i = 0; i < (peer ? 2 : 1); i++)
+        if (set_owner(pair.fds[i], pair.ends[i]->owner) < 0 ||
+            move_fd(take_fd(&pair.fds[i]), socket_fd(holder, pair.ends[i])) < 0)
+            return -1;
+    return 0;
+}
+
+int unix_create_listener(const struct holder *holder, const struct saved_socket *socket)
+{
+    return create_named(holder, socket);
+}
+
+int unix_create_other(const struct holder *holder, const struct saved_socket *socket)
+{
+    return is_paired(holder, socket) ? 0 : create_named(holder, socket);
+}
+
+int unix_queue_client(const struct holder *holder, const struct saved_socket *end)
+{
+    const struct saved_socket *client = socket_peer(holder, end);
+    const struct saved_socket *listener = table_at(holder->state.sockets, end->listener);
+    errno = EBADMSG;
+    if (!client || !listener || create_named(holder, client) < 0 ||
+        listen_as(holder, &client->peer_credentials, socket_fd(holder, listener), INT_MAX) < 0)
+        return -1;
+    return connect_as(holder, &end->peer_credentials, socket_fd(holder, client), socket_fd(holder, listener));
+}
+
+int unix_listen(const struct holder *holder, const struct saved_socket *socket)
+{
+    return listen_as(holder, &socket->peer_credentials, socket_fd(holder, socket), (int)socket->backlog);
+}
+
+/* A descriptor of the datagram socket with this name, or of a stand-in for it. */
+static int open_sender(const struct holder *holder, const struct saved_socket *receiver, struct span name)
+{
+    table_for_each (other, holder->state.sockets)
+        if (name.size && other->type == SOCK_DGRAM && addresses_equal(&holder->state, other->address, name))
+            return fcntl(socket_fd(holder, other), F_DUPFD_CLOEXEC, 0);
+    struct saved_socket closed = stand_in(receiver, name);
+    return open_named(holder, &closed);
+}
+
+static int deliver(const struct holder *holder, const struct saved_socket *receiver, int sender_fd,
+                   const struct saved_message *message)
+{
+    struct address target;
+    scoped_fd int file = -1;
+    struct buffer_size size = buffer_size_widen(sender_fd, SO_SNDBUF);
+    if (unix_locate(socket_fd(holder, receiver), &target, &file) < 0 ||
+        sendto(sender_fd, state_bytes(&holder->state, message->bytes), message->bytes.size, MSG_DONTWAIT,
+               &target.any, target.size) < 0)
+        return -1;
+    return buffer_size_set(sender_fd, size);
+}
+
+/* Once connected, a socket takes datagrams from its peer alone, and takes more of them. */
+static int fill_and_connect(const struct holder *holder, const struct saved_socket *socket, int peer_fd)
+{
+    const struct state *state = &holder->state;
+    struct range unread = range_clamp(socket->unread, state->messages.count);
+    uint32_t from_others = unread.count;
+    while (peer_fd >= 0 && from_others &&
+           addresses_equal(state, state->messages.rows[unread.first + from_others - 1].sender,
+                           socket->peer_address))
+        from_others--;
+
+    range_for_each (message, state->messages, ((struct range){unread.first, from_others})) {
+        scoped_fd int sender = open_sender(holder, socket, message->sender);
+        if (sender < 0 || deliver(holder, socket, sender, message) < 0)
+            return -1;
+    }
+    if (peer_fd >= 0 && connect_to(socket_fd(holder, socket), peer_fd) < 0)
+        return -1;
+    range_for_each (message, state->messages,
+                    ((struct range){unread.first + from_others, unread.count - from_others}))
+        if (deliver(holder, socket, peer_fd, message) < 0)
+            return -1;
+    return 0;
+}
+
+int unix_fill_datagrams(const struct holder *holder, const struct saved_socket *socket)
+{
+    const struct saved_socket *peer = socket_peer(holder, socket);
+    if (socket->type != SOCK_DGRAM || is_paired(holder, socket))
+        return 0;
+    if (socket->state == SOCKET_IDLE || peer)
+        return fill_and_connect(holder, socket, peer ? socket_fd(holder, peer) : -1);
+
+    /* Any name will do for a closed peer whose own has been taken since. */
+    struct saved_socket closed = stand_in(socket, socket->peer_address);
+    scoped_fd int fd = socket_open(holder, &closed);
+    if (fd < 0 || (unix_bind(holder, fd, closed.address, NO_PATH) < 0 &&
+                   (errno != EADDRINUSE ||
+                    bind(fd, &(struct sockaddr){.sa_family = AF_UNIX}, sizeof(sa_family_t)) < 0)))
+        return -1;
+    return fill_and_connect(holder, socket, fd);
+}
