@@ -6,7 +6,7 @@ import shutil
 import pytest
 from e2b_code_interpreter import Sandbox
 
-from forking import Conversation, fork_one, install, output_of
+from forking import Conversation, fork_one, install, output_of, start_scenario
 from harness import CACHE
 from support import BINARY
 
@@ -53,6 +53,22 @@ def test_an_ordinary_user_forks_a_live_sandbox(start_as_ordinary_user):
     assert counter.within(grandchild).ask("0") == before
     assert grandchild.run_code("kept.tolist()").text == "[0, 1, 2, 3, 4]"
     assert output_of(grandchild, "sudo id -u") == "0\n"
+
+
+def test_an_ordinary_user_carries_sockets(start_as_ordinary_user):
+    start_as_ordinary_user()
+    for program, scenario in [
+        ("carried_tcp_sockets", "full_queues_lose_nothing_in_either_direction"),
+        ("carried_tcp_sockets", "what_a_closed_peer_wrote_still_arrives"),
+        ("carried_tcp_sockets", "requests_wait_to_be_accepted"),
+        ("carried_unix_sockets", "listeners_follow_their_files"),
+        ("carried_unix_sockets", "as_root_peers_keep_their_credentials"),
+        ("carried_datagram_sockets", "udp_datagrams_keep_their_senders"),
+    ]:
+        source = Sandbox.create()
+        running = start_scenario(source, program, scenario)
+        grandchild = fork_one(fork_one(source))
+        assert running.ask("") == running.within(grandchild).ask("") == "passed"
 
 
 def test_a_missing_id_range_is_named_with_its_remedy(start_as_ordinary_user):

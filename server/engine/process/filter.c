@@ -5,6 +5,7 @@
 #include "engine/process/process_engine.h"
 #include "engine/process/shared/script.h"
 
+#include <netinet/in.h>
 #include <seccomp.h>
 #include <sys/mman.h>
 #include <sys/socket.h>
@@ -78,6 +79,17 @@ static int add_rule_for(scmp_filter_ctx filter, uint32_t action, int call, int f
                             SCMP_A0(SCMP_CMP_MASKED_EQ, UINT32_MAX, (scmp_datum_t)first_argument));
 }
 
+/* SCTP, UDP-Lite and MPTCP, which Go tries first for a listener, have higher numbers than ICMP, TCP and UDP.
+ */
+static int add_ip_rules(scmp_filter_ctx filter, int family)
+{
+    struct scmp_arg_cmp is_family = SCMP_A0(SCMP_CMP_MASKED_EQ, UINT32_MAX, (scmp_datum_t)family);
+    return seccomp_rule_add(filter, SCMP_ACT_ALLOW, SYS_socket, 2, is_family,
+                            SCMP_A2(SCMP_CMP_LE, IPPROTO_ICMPV6)) |
+           seccomp_rule_add(filter, SCMP_ACT_ERRNO(EPROTONOSUPPORT), SYS_socket, 2, is_family,
+                            SCMP_A2(SCMP_CMP_GT, IPPROTO_ICMPV6));
+}
+
 static int add_rules(scmp_filter_ctx filter)
 {
     int r = seccomp_attr_set(filter, SCMP_FLTATR_ACT_BADARCH, SCMP_ACT_ERRNO(ENOSYS)) |
@@ -95,7 +107,8 @@ static int add_rules(scmp_filter_ctx filter)
     }
     for (int family = 0; family < AF_MAX; family++) {
         uint32_t action = listed(SOCKET_FAMILIES, family) ? SCMP_ACT_ALLOW : SCMP_ACT_ERRNO(EAFNOSUPPORT);
-        r |= add_rule_for(filter, action, SYS_socket, family) |
+        bool is_ip = family == AF_INET || family == AF_INET6;
+        r |= (is_ip ? add_ip_rules(filter, family) : add_rule_for(filter, action, SYS_socket, family)) |
              add_rule_for(filter, action, SYS_socketpair, family);
     }
     for (int option = 0; option <= LAST_KNOWN_PRCTL_OPTION; option++)

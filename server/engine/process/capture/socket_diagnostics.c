@@ -8,6 +8,9 @@
 #include <linux/unix_diag.h>
 #include <string.h>
 
+/* Finds sockets that are bound to loopback as well as those bound to no interface. */
+#define LOOPBACK_INDEX 1
+
 typedef void answer_handler(const struct nlmsghdr *answer, void *context);
 
 /* Fails with ENOENT if the kernel knows no such socket. */
@@ -97,6 +100,7 @@ int diagnose_tcp(struct capture *capture, const struct endpoint *local, const st
                                         .sdiag_protocol = IPPROTO_TCP,
                                         .id = {.idiag_sport = local->port,
                                                .idiag_dport = remote->port,
+                                               .idiag_if = LOOPBACK_INDEX,
                                                .idiag_cookie = {INET_DIAG_NOCOOKIE, INET_DIAG_NOCOOKIE}}};
     size_t skipped = v4 ? sizeof local->ip - sizeof(struct in_addr) : 0;
     memcpy(question.id.idiag_src, local->ip.s6_addr + skipped, sizeof local->ip - skipped);

@@ -245,8 +245,12 @@ int tcp_save_half_open(struct capture *capture, uint32_t client, struct error *e
         return 0;
 
     scoped_fd int fd = socket_borrow(capture, client);
+    if (fd < 0)
+        return error_errno(err, "reach it");
+    if (tcp_info_of(fd).tcpi_bytes_received)
+        return 0; /* it had a server, which closed and in the end gave up sending */
     struct range unread;
-    int r = fd < 0 ? error_errno(err, "reach it") : tcp_save_stream(&capture->state, fd, -1, &unread, err);
+    int r = tcp_save_stream(&capture->state, fd, -1, &unread, err);
     if (r < 0)
         return r;
     if (tcp_info_of(fd).tcpi_bytes_acked != 1)

@@ -182,16 +182,16 @@ static void find_listener(struct state *state, struct saved_socket *socket)
         socket->flags |= SOCKET_WAS_ACCEPTED;
 }
 
-/* Without a name to connect to, only socketpair can join two datagram sockets. */
-static int check_datagram_peer(const struct capture *capture, const struct saved_socket *socket,
-                               struct error *err)
+/* connect refuses a target that has a peer of its own, and only socketpair reaches one without a name. */
+static int check_datagram_peer(const struct capture *capture, uint32_t row, struct error *err)
 {
-    const struct state *state = &capture->state;
-    if (socket->peer != NO_ROW && !socket->peer_address.size &&
-        capture->socket_notes.rows[socket->peer].peer_inode !=
-            capture->sockets.rows[table_index(state->sockets, socket)].inode)
-        return refuse(err, "a datagram pair of which one end was connected elsewhere cannot be captured");
-    return 0;
+    const struct saved_socket *socket = &capture->state.sockets.rows[row];
+    const struct saved_socket *peer = table_at(capture->state.sockets, socket->peer);
+    if (!peer || capture->socket_notes.rows[socket->peer].peer_inode == capture->sockets.rows[row].inode)
+        return 0;
+    if (peer->state != SOCKET_IDLE)
+        return refuse(err, "a datagram socket whose peer is connected to a third cannot be captured");
+    return peer->address.size ? 0 : refuse(err, "a datagram pair that is half undone cannot be captured");
 }
 
 static int join_one(struct capture *capture, uint32_t row, struct error *err)
@@ -205,7 +205,7 @@ static int join_one(struct capture *capture, uint32_t row, struct error *err)
     if (note->peer_inode)
         socket->peer = find_by_inode(capture, note->peer_inode);
     if (socket->type == SOCK_DGRAM)
-        return check_datagram_peer(capture, socket, err);
+        return check_datagram_peer(capture, row, err);
     if (note->peer_inode && socket->peer == NO_ROW)
         socket->state = SOCKET_RESET;
     find_listener(&capture->state, socket);

@@ -17,6 +17,7 @@ static int deliver(const struct holder *holder, const struct saved_socket *recei
     struct address target = {.size = sizeof target.room};
     scoped_fd int sender = socket(receiver->family, SOCK_DGRAM | SOCK_CLOEXEC, 0);
     if (sender < 0 || set_int_option(sender, SOL_SOCKET, SO_REUSEADDR, 1) < 0 ||
+        set_int_option(sender, SOL_SOCKET, SO_BROADCAST, 1) < 0 ||
         set_int_option(sender, SOL_IP, IP_TRANSPARENT, 1) < 0 ||
         socket_bind(holder, sender, message->sender) < 0 || socket_connect(holder, fd, message->sender) < 0 ||
         getsockname(fd, &target.any, &target.size) < 0 ||

@@ -139,7 +139,7 @@ static bool is_paired(const struct holder *holder, const struct saved_socket *so
     if (socket->state == SOCKET_IDLE || socket->type != SOCK_DGRAM)
         return socket->state != SOCKET_IDLE;
     return !socket->peer_address.size ||
-           (!socket->address.size && peer && socket_peer(holder, peer) == socket);
+           (!socket->address.size && (!peer || socket_peer(holder, peer) == socket));
 }
 
 int unix_create_connection(const struct holder *holder, const struct saved_socket *socket)
