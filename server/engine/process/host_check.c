@@ -14,7 +14,7 @@
 #include <sys/wait.h>
 
 #define OLDEST_MAJOR 5
-#define OLDEST_MINOR 15
+#define OLDEST_MINOR 19
 
 static int check_version(struct error *err)
 {
