@@ -19,7 +19,8 @@ static void eventfds_keep_count_and_mode(void)
     int counter = eventfd(0, EFD_NONBLOCK), semaphore = eventfd(2, EFD_SEMAPHORE | EFD_NONBLOCK);
     CHECK(eventfd_write(counter, (uint64_t)1 << 40) == 0);
     fork_point();
-    CHECK(read_count(counter) == (uint64_t)1 << 40 && read_count(counter) == 0);
+    CHECK(read_count(counter) == (uint64_t)1 << 40);
+    CHECK(read_count(counter) == 0);
     for (int i = 0; i < 3; i++)
         CHECK(read_count(semaphore) == (i < 2));
 }
@@ -35,8 +36,10 @@ static void timerfds_keep_ticks_and_deadlines(void)
           0);
     usleep(50000);
     fork_point();
-    CHECK(read_count(expired) == 1 && read_count(expired) == 0);
-    CHECK(read_count(periodic) >= 50 && read_count(periodic) > 0);
+    CHECK(read_count(expired) == 1);
+    CHECK(read_count(expired) == 0);
+    CHECK(read_count(periodic) >= 50);
+    CHECK(read_count(periodic) > 0);
     struct itimerspec left;
     CHECK(timerfd_gettime(absolute, &left) == 0 &&
           labs(time(NULL) + left.it_value.tv_sec - deadline.tv_sec) <= 2);

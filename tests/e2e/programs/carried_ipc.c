@@ -9,8 +9,8 @@ static void segments_keep_ids_contents_and_attachments(void)
     CHECK(shmctl(shmget(IPC_PRIVATE, PAGE, 0600), IPC_RMID, NULL) == 0);
     int keyed = shmget(1234, 100, IPC_CREAT | 0640), removed = shmget(IPC_PRIVATE, 3 * PAGE, 0600), go[2];
     char *detached = shmat(keyed, NULL, 0), *bytes = shmat(removed, NULL, 0);
-    strcpy(detached, "kept");
-    strcpy(bytes + 2 * PAGE, "before");
+    stpcpy(detached, "kept");
+    stpcpy(bytes + 2 * PAGE, "before");
     CHECK(shmdt(detached) == 0 && shmctl(removed, IPC_RMID, NULL) == 0 && pipe(go) == 0);
     pid_t child = fork();
     if (child == 0)
@@ -21,7 +21,7 @@ static void segments_keep_ids_contents_and_attachments(void)
     CHECK(shmctl(keyed, IPC_STAT, &status) == 0 && status.shm_segsz == 100 && status.shm_perm.mode == 0640);
     CHECK(shmctl(removed, IPC_STAT, &status) == 0 && status.shm_nattch == 2);
     CHECK(strcmp(bytes + 2 * PAGE, "before") == 0);
-    strcpy(bytes + 2 * PAGE, "after");
+    stpcpy(bytes + 2 * PAGE, "after");
     put(go[1], "go");
     CHECK(exits_well(child) && shmdt(bytes) == 0 && shmctl(removed, IPC_STAT, &status) < 0);
 }

@@ -20,7 +20,7 @@ static void discarded_file_pages_are_the_files(void)
     put(fd, "file");
     char *bytes = mmap(NULL, PAGE, PROT_READ | PROT_WRITE, MAP_PRIVATE, fd, 0);
     close(fd);
-    strcpy(bytes, "mine");
+    stpcpy(bytes, "mine");
     fork_point();
     CHECK(strcmp(bytes, "mine") == 0);
     CHECK(madvise(bytes, PAGE, MADV_DONTNEED) == 0 && strcmp(bytes, "file") == 0);
@@ -171,10 +171,10 @@ static void shared_file_mappings_reach_the_file(void)
     char *writable = mmap(NULL, PAGE, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
     const char *view = mmap(NULL, PAGE, PROT_READ, MAP_SHARED, reader, 0);
     close(fd);
-    strcpy(writable, "before");
+    stpcpy(writable, "before");
     fork_point();
     CHECK(strcmp(view, "before") == 0);
-    strcpy(writable, "after");
+    stpcpy(writable, "after");
     char text[8];
     CHECK(strcmp(view, "after") == 0 && pread(reader, text, 6, 0) == 6 && strcmp(text, "after") == 0);
 }
