@@ -195,6 +195,36 @@ static void a_stop_that_was_not_collected_is_reported_once(void)
     CHECK(kill(child, SIGCONT) == 0 && gives(ends[0], "continued") && exits_well(child));
 }
 
-SCENARIOS(SCENARIO(modes_size_and_name_stay), SCENARIO(unread_lines_and_their_echo_come_once),
+static void a_continuation_that_was_not_collected_is_reported_once(void)
+{
+    pid_t child = fork();
+    if (child == 0) {
+        raise(SIGSTOP);
+        idle(NULL);
+    }
+    int status;
+    CHECK(waitpid(child, &status, WUNTRACED) == child && kill(child, SIGCONT) == 0);
+    await_state(child, 'S');
+    set_blocked(SIG_BLOCK, SIGCHLD);
+    sigset_t pending;
+    CHECK(signal(SIGCHLD, SIG_DFL) != SIG_ERR); /* discards one that is pending */
+    fork_point();
+    CHECK(sigpending(&pending) == 0 && !sigismember(&pending, SIGCHLD));
+    CHECK(waitpid(child, &status, WUNTRACED | WCONTINUED | WNOHANG) == child && WIFCONTINUED(status));
+    CHECK(waitpid(child, &status, WUNTRACED | WCONTINUED | WNOHANG) == 0 && kill(child, SIGKILL) == 0);
+}
+
+static void each_descriptor_keeps_its_own_close_on_exec(void)
+{
+    int master = posix_openpt(O_RDWR | O_NOCTTY);
+    CHECK(unlockpt(master) == 0);
+    int closing = ioctl(master, TIOCGPTPEER, O_RDWR | O_NOCTTY | O_CLOEXEC), staying = dup(closing);
+    fork_point();
+    CHECK(fcntl(closing, F_GETFD) == FD_CLOEXEC && fcntl(staying, F_GETFD) == 0);
+}
+
+SCENARIOS(SCENARIO(each_descriptor_keeps_its_own_close_on_exec),
+          SCENARIO(a_continuation_that_was_not_collected_is_reported_once),
+          SCENARIO(modes_size_and_name_stay), SCENARIO(unread_lines_and_their_echo_come_once),
           SCENARIO(full_raw_queues_keep_every_byte), SCENARIO(closed_ends_stay_closed),
           SCENARIO(job_control_goes_on), SCENARIO(a_stop_that_was_not_collected_is_reported_once))

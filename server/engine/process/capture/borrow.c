@@ -29,6 +29,9 @@ static int run_until(struct capture *capture, struct task *task, int stop, struc
             return error_set(err, EFAULT, "its probe got signal %d", WSTOPSIG(status));
         signal = is_signal ? SIGSTOP : 0;
         task->job_stopped |= is_signal;
+        /* This is how a SIGCONT shows that came after the task was frozen. */
+        if (status >> 16 == PTRACE_EVENT_STOP && WSTOPSIG(status) == SIGTRAP)
+            task->job_stopped = false;
     }
 }
 

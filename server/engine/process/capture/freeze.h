@@ -30,6 +30,7 @@ struct frozen_process {
     pid_t pid;
     uint32_t parent; /* a row of the same table; NO_ROW under the agent */
     bool zombie;
+    bool continued; /* filled in by its parent's probe */
 };
 
 struct freezer {

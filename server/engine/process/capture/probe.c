@@ -3,6 +3,7 @@
 #include "coppice/memory.h"
 #include "engine/process/capture/borrow.h"
 
+#include <fcntl.h>
 #include <limits.h>
 #include <linux/kcmp.h>
 #include <sched.h>
@@ -16,6 +17,8 @@
 #define SCRATCH_BYTES_PER_THREAD (2 * KIB)
 #define SCRATCH_BYTES_PER_TIMER 128
 #define SCRATCH_BYTES_PER_SEMAPHORE 512
+#define SCRATCH_BYTES_PER_CHILD 256
+#define SCRATCH_BYTES_PER_TERMINAL 128
 
 /* Results that a call returns, and so take a whole register. */
 struct process_answers {
@@ -34,6 +37,8 @@ struct probe {
     struct saved_process *process;
     size_t semaphore_count;                                                     /* those to ask about */
     uint64_t process_answers, thread_answers, timer_answers, semaphore_answers; /* addresses */
+    size_t child_count, terminal_count;
+    uint64_t child_answers, terminal_answers;
 };
 
 #define PROCESS_FIELD(probe, field) ((probe)->process_answers + offsetof(struct process_answers, field))
@@ -115,6 +120,73 @@ static int check_semaphores(const struct probe *probe, struct error *err)
     return r;
 }
 
+static bool is_live_child(const struct probe *probe, const struct frozen_process *other)
+{
+    /* The agent has a saved row but no frozen one. */
+    return !other->zombie && other->parent == probe->loan.subject->row - 1;
+}
+
+/* Only a parent can see that a child was continued and that it has yet to collect the news. */
+static void ask_children(const struct probe *probe, struct buffer *steps)
+{
+    uint64_t answer = probe->child_answers;
+    scoped_buffer struct buffer status = {0};
+    table_for_each (child, probe->loan.capture->freezer.processes) {
+        if (!is_live_child(probe, child))
+            continue;
+        /* One that has died fails the attempt when its own turn comes. */
+        if (procfs_read(child->pid, "status", &status, &(struct error){0}) == 0)
+            ask(steps, SYS_waitid, P_PID, (uint64_t)procfs_inner_id(status.data, "NSpid"), answer,
+                WCONTINUED | WNOHANG | WNOWAIT | __WALL);
+        answer += sizeof(siginfo_t);
+    }
+}
+
+static int take_child_answers(const struct probe *probe, struct error *err)
+{
+    uint64_t answer = probe->child_answers;
+    table_for_each (child, probe->loan.capture->freezer.processes) {
+        if (!is_live_child(probe, child))
+            continue;
+        siginfo_t info;
+        if (loan_read(&probe->loan, answer, &info, sizeof info, err) < 0)
+            return error_result(err);
+        child->continued = info.si_code == CLD_CONTINUED;
+        answer += sizeof info;
+    }
+    return 0;
+}
+
+/* TIOCGPTPEER leaves O_CLOEXEC among a file's flags, and /proc then shows it for every descriptor of it. */
+static bool may_only_seem_close_on_exec(const struct probe *probe, const struct saved_descriptor *descriptor)
+{
+    return descriptor->close_on_exec && probe->state->files.rows[descriptor->file].kind == FILE_TERMINAL;
+}
+
+static void ask_terminals(const struct probe *probe, struct buffer *steps)
+{
+    uint64_t answer = probe->terminal_answers;
+    range_for_each (descriptor, probe->state->descriptors, probe->process->descriptors)
+        if (may_only_seem_close_on_exec(probe, descriptor)) {
+            add_checked_step(steps, answer, SYS_fcntl, (uint64_t)descriptor->fd, F_GETFD);
+            answer += sizeof(int64_t);
+        }
+}
+
+static int take_terminal_answers(const struct probe *probe, struct error *err)
+{
+    uint64_t answer = probe->terminal_answers;
+    range_for_each (descriptor, probe->state->descriptors, probe->process->descriptors)
+        if (may_only_seem_close_on_exec(probe, descriptor)) {
+            int64_t flags;
+            if (loan_read(&probe->loan, answer, &flags, sizeof flags, err) < 0)
+                return error_result(err);
+            descriptor->close_on_exec = flags == FD_CLOEXEC;
+            answer += sizeof flags;
+        }
+    return 0;
+}
+
 static uint64_t place(struct probe *probe, struct buffer *steps)
 {
     uint64_t address = script_add(&probe->loan.script, steps->data, steps->length);
@@ -186,6 +258,8 @@ static int take_answers(struct probe *probe, struct error *err)
             return r;
         address += sizeof timer->setting;
     }
+    if ((r = take_child_answers(probe, err)) < 0 || (r = take_terminal_answers(probe, err)) < 0)
+        return r;
     return check_semaphores(probe, err);
 }
 
@@ -235,11 +309,15 @@ static int run_probe(struct probe *probe, bool want_twin, struct error *err)
     probe->thread_answers = script_add(script, NULL, subject->tasks.count * sizeof(struct thread_answers));
     probe->timer_answers = script_add(script, NULL, probe->process->timers.count * sizeof(int64_t[4]));
     probe->semaphore_answers = script_add(script, NULL, probe->semaphore_count * sizeof(int64_t[2]));
+    probe->child_answers = script_add(script, NULL, probe->child_count * sizeof(siginfo_t));
+    probe->terminal_answers = script_add(script, NULL, probe->terminal_count * sizeof(int64_t));
 
     scoped_buffer struct buffer steps = {0};
     scoped_free uint64_t *start = xcalloc(subject->tasks.count, sizeof *start);
     ask_process(probe, &steps);
     ask_semaphores(probe, &steps);
+    ask_children(probe, &steps);
+    ask_terminals(probe, &steps);
     for (uint32_t i = 0; i < subject->tasks.count; i++) {
         ask_thread(probe->thread_answers + i * sizeof(struct thread_answers), &steps);
         ask(&steps, SYS_return_to_tracer);
@@ -271,9 +349,15 @@ int probe_process(struct capture *capture, struct subject *subject, bool want_tw
                           .state = &capture->state,
                           .process = &capture->state.processes.rows[subject->row],
                           .semaphore_count = count_semaphores(capture, subject->pid)};
+    table_for_each (other, capture->freezer.processes)
+        probe.child_count += is_live_child(&probe, other);
+    range_for_each (descriptor, capture->state.descriptors, probe.process->descriptors)
+        probe.terminal_count += may_only_seem_close_on_exec(&probe, descriptor);
     probe.loan.size = SCRATCH_BYTES + SCRATCH_BYTES_PER_THREAD * subject->tasks.count +
                       SCRATCH_BYTES_PER_TIMER * (size_t)probe.process->timers.count +
-                      SCRATCH_BYTES_PER_SEMAPHORE * probe.semaphore_count;
+                      SCRATCH_BYTES_PER_SEMAPHORE * probe.semaphore_count +
+                      SCRATCH_BYTES_PER_CHILD * probe.child_count +
+                      SCRATCH_BYTES_PER_TERMINAL * probe.terminal_count;
     int r = loan_begin(&probe.loan, err);
     if (r < 0)
         return r;

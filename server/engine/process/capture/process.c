@@ -48,6 +48,7 @@ static int save_identity(struct capture *capture, const struct frozen_process *f
     process->session = procfs_inner_id(status.data, "NSsid");
     process->umask = (uint32_t)procfs_number(status.data, "Umask", 8);
     process->state = frozen->zombie ? PROCESS_ZOMBIE : PROCESS_RUNNING;
+    process->continued = frozen->continued;
     process->exit_signal = (int32_t)procfs_stat_field(stat.data, 38);
     process->wait_status = (int32_t)procfs_stat_field(stat.data, 52);
     if (frozen->zombie)

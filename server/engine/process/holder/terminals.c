@@ -11,9 +11,10 @@ static int open_master(void)
     return fd < 0 || ioctl(fd, TIOCSPTLCK, &(int){0}) < 0 ? -1 : take_fd(&fd);
 }
 
+/* No O_CLOEXEC, which this call would leave among the file's status flags. */
 static int open_slave(int master_fd, int access)
 {
-    return ioctl(master_fd, TIOCGPTPEER, access | O_NOCTTY | O_NONBLOCK | O_CLOEXEC);
+    return ioctl(master_fd, TIOCGPTPEER, access | O_NOCTTY | O_NONBLOCK);
 }
 
 static const int *terminal_fds(const struct holder *holder, uint32_t row)

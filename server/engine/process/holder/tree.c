@@ -91,12 +91,20 @@ static _Noreturn void die_again(const struct holder *holder, const struct saved_
     _exit(WEXITSTATUS(process->wait_status));
 }
 
+static void forget_signals(void)
+{
+    uint64_t all = UINT64_MAX;
+    while (syscall(SYS_rt_sigtimedwait, &all, NULL, &(struct timespec){0}, sizeof all) > 0)
+        continue;
+}
+
 /* Lets dead children finish dying, then forgets the signals that rebuilding the tree caused. */
 static int settle_children(const struct holder *holder, const struct saved_process *process,
                            struct error *err)
 {
     bool signalled = false;
     table_for_each (child, holder->state.processes) {
+        signalled |= child->parent_pid == process->pid && child->continued;
         if (child->parent_pid != process->pid || child->state != PROCESS_ZOMBIE)
             continue;
         int r = await_child(child->pid, WEXITED | WNOWAIT, err);
@@ -104,9 +112,8 @@ static int settle_children(const struct holder *holder, const struct saved_proce
             return r;
         signalled = true;
     }
-    uint64_t all = UINT64_MAX;
-    while (signalled && syscall(SYS_rt_sigtimedwait, &all, NULL, &(struct timespec){0}, sizeof all) > 0)
-        continue;
+    if (signalled)
+        forget_signals();
     return 0;
 }
 
@@ -131,6 +138,11 @@ static _Noreturn void live(const struct holder *holder, uint32_t index)
 {
     const struct birth *birth = &holder->births.list.rows[index];
     const struct saved_process *process = table_at(holder->state.processes, birth->process);
+    /* Its parent continues it, and so has that to collect again. */
+    if (process && process->continued) {
+        kill(process->pid, SIGSTOP);
+        forget_signals();
+    }
     struct error err;
     if (tree_fork_children(holder, index, &err) < 0)
         report_failure(holder, &err);
@@ -163,6 +175,8 @@ static int fork_some_children(const struct holder *holder, uint32_t parent, bool
         if (pid < 0)
             return error_errno(err, "create process %d", births[i].pid);
         int r = process ? 0 : await_child(pid, WEXITED, err);
+        if (process && process->continued && (r = await_child(pid, WSTOPPED, err)) == 0)
+            kill(pid, SIGCONT);
         if (r < 0)
             return r;
     }

@@ -214,7 +214,7 @@ struct saved_process {
     uint32_t umask, dumpable, subreaper, huge_pages_disabled;
     int32_t oom_score_adjustment;
     uint32_t executable, working_folder, root_folder; /* files; the last is NO_ROW without a chroot */
-    uint32_t unused;
+    uint32_t continued; /* after a stop, and its parent has not collected that */
     char name[16];
     uint32_t zombie_uid[3], zombie_gid[3]; /* real, effective, saved; a live process has them by thread */
     uint64_t layout[11];                   /* the addresses that PR_SET_MM_MAP takes, in its order */
