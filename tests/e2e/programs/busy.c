@@ -28,6 +28,11 @@ static const struct scenario activities[] = {
     SCENARIO(files),
     SCENARIO(memory),
     SCENARIO(shared_memory),
+    SCENARIO(kills),
+    SCENARIO(stops),
+    SCENARIO(tcp),
+    SCENARIO(events),
+    SCENARIO(locks),
 };
 
 static struct board {

@@ -3,7 +3,12 @@
 
 #include "busy.h"
 
+#include <netinet/in.h>
+#include <sys/epoll.h>
+#include <sys/eventfd.h>
+#include <sys/file.h>
 #include <sys/socket.h>
+#include <sys/timerfd.h>
 
 #define TRANSFER_BYTES (128 * PAGE)
 #define MAX_PIECE_BYTES (24 * PAGE)
@@ -45,6 +50,72 @@ static void socket_pairs(void)
     int ends[2], type = (int[]){SOCK_STREAM, SOCK_DGRAM, SOCK_SEQPACKET}[random_below(3)];
     CHECK(socketpair(AF_UNIX, type, 0, ends) == 0);
     transfer(ends, type != SOCK_STREAM);
+}
+
+/* A connection's whole life: waiting to be accepted, carrying data, half closed and closed. */
+static void tcp(void)
+{
+    static int listener;
+    struct sockaddr_in address = {AF_INET, htons(8000), {htonl(INADDR_LOOPBACK)}, {0}};
+    if (!listener) {
+        listener = socket(AF_INET, SOCK_STREAM, 0);
+        CHECK(bind(listener, (void *)&address, sizeof address) == 0 && listen(listener, 4) == 0);
+    }
+    int client = socket(AF_INET, SOCK_STREAM, 0);
+    CHECK(connect(client, (void *)&address, sizeof address) == 0);
+    put(client, "request");
+    CHECK(shutdown(client, SHUT_WR) == 0);
+    usleep((useconds_t)random_below(300));
+    int served = accept(listener, NULL, NULL);
+    CHECK(gives(served, "request") && gives(served, ""));
+    transfer((int[]){client, served}, false);
+}
+
+/* An edge that is lost stalls the loop. */
+static void events(void)
+{
+    int poller = epoll_create1(0), counter = eventfd(0, EFD_NONBLOCK);
+    int timer = timerfd_create(CLOCK_MONOTONIC, TFD_NONBLOCK);
+    CHECK(epoll_ctl(poller, EPOLL_CTL_ADD, counter,
+                    &(struct epoll_event){EPOLLIN | EPOLLET, {.fd = counter}}) == 0);
+    CHECK(epoll_ctl(poller, EPOLL_CTL_ADD, timer,
+                    &(struct epoll_event){EPOLLIN | EPOLLONESHOT, {.fd = timer}}) == 0);
+    CHECK(timerfd_settime(timer, 0, &(struct itimerspec){.it_value.tv_nsec = 1 + (long)random_below(500000)},
+                          NULL) == 0);
+    pid_t pid = checked_fork();
+    if (pid == 0) {
+        for (int i = 0; i < 100; i++)
+            CHECK(eventfd_write(counter, 1) == 0);
+        _exit(0);
+    }
+    uint64_t counted = 0, expired = 0;
+    while (counted < 100 || !expired) {
+        struct epoll_event event;
+        uint64_t value = 0;
+        CHECK(epoll_wait(poller, &event, 1, -1) == 1);
+        CHECK(read(event.data.fd, &value, sizeof value) == sizeof value || event.data.fd == counter);
+        *(event.data.fd == counter ? &counted : &expired) += value;
+    }
+    CHECK(exits_well(pid) && counted == 100 && expired == 1);
+    CHECK(close(poller) == 0 && close(counter) == 0 && close(timer) == 0);
+}
+
+/* Two processes count in one file, which only the lock keeps them from doing at once. */
+static void locks(void)
+{
+    const off_t turns = 10;
+    bool whole_file = random_below(2);
+    pid_t pid = checked_fork();
+    int fd = open("counted", O_RDWR | O_CREAT, 0600);
+    for (off_t i = 0; i < turns; i++) {
+        CHECK((whole_file ? flock(fd, LOCK_EX) : lockf(fd, F_LOCK, 0)) == 0);
+        struct stat status;
+        CHECK(fstat(fd, &status) == 0 && usleep(10) == 0 && ftruncate(fd, status.st_size + 1) == 0);
+        CHECK((whole_file ? flock(fd, LOCK_UN) : lockf(fd, F_ULOCK, 0)) == 0);
+    }
+    if (pid == 0)
+        _exit(0);
+    CHECK(exits_well(pid) && lseek(fd, 0, SEEK_END) == 2 * turns && ftruncate(fd, 0) == 0 && close(fd) == 0);
 }
 
 #define FILE_BYTES (3 * PAGE)

@@ -194,6 +194,49 @@ static void exits(void)
     CHECK(status_of(pid) == (signal ? signal : W_EXITCODE(9, 0)));
 }
 
+/* A capture stops older processes first, so these victims may be frozen already when they are hit. */
+static void kills(void)
+{
+    pid_t victim = checked_fork();
+    if (victim == 0) {
+        if (random_below(2))
+            start_thread(idle, NULL);
+        if (checked_fork() == 0) {
+            usleep((useconds_t)random_below(300));
+            CHECK(kill(getppid(), SIGKILL) == 0);
+            _exit(0);
+        }
+        idle(NULL);
+    }
+    CHECK(status_of(victim) == SIGKILL);
+}
+
+/* Perhaps by way of a younger process, which a capture stops after the target. */
+static void send_somehow(pid_t target, int signal)
+{
+    pid_t sender = random_below(2) ? checked_fork() : -1;
+    CHECK(sender > 0 ? exits_well(sender) : kill(target, signal) == 0);
+    if (sender == 0)
+        _exit(0);
+}
+
+static void stops(void)
+{
+    pid_t pid = checked_fork();
+    if (pid == 0) {
+        start_thread(idle, NULL);
+        idle(NULL);
+    }
+    for (int i = 0, status; i < 3; i++) {
+        send_somehow(pid, SIGSTOP);
+        CHECK(waitpid(pid, &status, WUNTRACED) == pid && WIFSTOPPED(status));
+        CHECK(waitpid(pid, &status, WUNTRACED | WCONTINUED | WNOHANG) == 0);
+        send_somehow(pid, SIGCONT);
+        CHECK(waitpid(pid, &status, WCONTINUED) == pid && WIFCONTINUED(status));
+    }
+    CHECK(kill(pid, SIGTERM) == 0 && status_of(pid) == SIGTERM);
+}
+
 #define QUEUED_SIGNALS 100
 
 static atomic_int queued_taken, alarms_taken;
