@@ -83,10 +83,13 @@ static void finish(struct capture *capture, const struct error *failure)
     bool abandon_rest = source->end_reason;
     report(capture, failure);
 
-    while (abandon_rest && (next = list_pop(&source->captures, struct capture, link))) {
+    if (!abandon_rest)
+        return;
+    list_for_each (struct capture, waiting, &source->captures, link) {
         struct error ended;
         sandbox_describe_end(source, &ended);
-        report(next, &ended);
+        list_remove(&waiting->link);
+        report(waiting, &ended);
     }
 }
 

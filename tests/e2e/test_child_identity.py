@@ -10,6 +10,8 @@ from forking import Conversation, fork_one, output_of
 from storage import roll_back
 from support import fork_through_sdk
 
+pytestmark = pytest.mark.usefixtures("server")
+
 # These come in pairs, so one draw leaves another waiting outside the generator proper.
 DRAW = "random.gauss(0, 1), numpy.random.randn()"
 

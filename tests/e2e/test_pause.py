@@ -14,6 +14,8 @@ from forking import Conversation, fork_one, install, output_of, start_scenario
 from storage import processes_of, state_in_lineage, stored
 from support import wait_until
 
+pytestmark = pytest.mark.usefixtures("server")
+
 
 def is_paused(sandbox):
     return sandbox.get_info().state == SandboxState.PAUSED
@@ -217,6 +219,27 @@ def test_a_files_only_snapshot_stores_no_memory(private_server):
     assert_whole(fork_one(source))
     private_server.restart()
     assert_cold_booted(Sandbox.create(snapshot.snapshot_id))
+
+
+def test_files_only_snapshots_see_writes_through_open_files_and_mappings():
+    source = Sandbox.create("python")
+    source.run_code(
+        "import mmap, os\n"
+        "held, other = (os.open(name, os.O_RDWR | os.O_CREAT) for name in ('held', 'mapped'))\n"
+        "os.ftruncate(other, 1); mapped = mmap.mmap(other, 1); os.close(other)"
+    )
+    for mode, letter in zip(("filesystem", "filesystem", "full", "filesystem"), "abcd", strict=True):
+        source.run_code(f"mapped[:] = b'{letter}'; os.pwrite(held, b'{letter}', 0)")
+        child = Sandbox.create(source.create_snapshot(mode=mode).snapshot_id)
+        assert output_of(child, "cat held mapped") == letter * 2
+
+
+def test_a_files_only_snapshot_does_not_make_the_next_store_all_memory_again(server):
+    source = Sandbox.create("python")
+    source.run_code("import os; held = os.urandom(32 << 20)")
+    path = f"/v1/sandboxes/{source.sandbox_id}/branch"
+    first, _, second = (server.call("POST", path, {"memory": memory}) for memory in (True, False, True))
+    assert second["stored_bytes"] < first["stored_bytes"] / 4
 
 
 def test_connect_can_reboot_a_sandbox_that_was_paused_whole():

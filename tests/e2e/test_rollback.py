@@ -51,6 +51,19 @@ def test_rollback_of_a_paused_sandbox_starts_it_and_drops_the_pause(private_serv
     wait_until(lambda: len(stored(private_server, "snapshots")) == 1)
 
 
+def test_a_rollback_whose_restore_fails_loses_nothing(private_server):
+    sandbox = Sandbox.create("python")
+    sandbox.run_code("step = 1")
+    earlier = stored(private_server, "objects")
+    snapshot = sandbox.create_snapshot()
+    sandbox.run_code("step = 2")
+    (memory,) = (name for name in stored(private_server, "objects") - earlier if name.endswith(".memory"))
+    (private_server.data_dir / "engine/objects" / memory).unlink()
+
+    assert "cannot be rolled back" in roll_back(private_server, sandbox, snapshot).json()["error"]
+    assert sandbox.run_code("step").text == "2"
+
+
 def test_a_rollback_that_fails_loses_nothing(private_server):
     server = private_server
     sandbox = Sandbox.create("python")

@@ -71,6 +71,18 @@ def test_an_ordinary_user_carries_sockets(start_as_ordinary_user):
         assert running.ask("") == running.within(grandchild).ask("") == "passed"
 
 
+def test_an_ordinary_user_pauses_and_resumes_across_a_restart(start_as_ordinary_user):
+    server = start_as_ordinary_user()
+    sandbox = Sandbox.create("python")
+    sandbox.run_code("kept = open('note', 'w').write('written')")
+    sandbox.pause()
+    server.restart()
+
+    assert sandbox.connect().run_code("kept").text == "7"
+    sandbox.pause(mode="filesystem")
+    assert sandbox.connect().files.read("note") == "written"
+
+
 def test_a_missing_id_range_is_named_with_its_remedy(start_as_ordinary_user):
     if os.geteuid() != 0:
         pytest.skip("only root can take the ranges away")

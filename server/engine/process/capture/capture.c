@@ -159,8 +159,10 @@ static struct engine_snapshot *make_snapshot(struct capture *capture, const char
     struct engine_snapshot *snapshot = snapshot_from_state(sandbox->engine, id, &capture->state);
     /* The store still looks into the snapshot that is about to be let go. */
     page_store_close(take_pointer(&capture->pages));
-    snapshot_unref(sandbox->latest);
-    sandbox->latest = snapshot_ref(snapshot);
+    if (!capture->agent->files_only) {
+        snapshot_unref(sandbox->latest);
+        sandbox->latest = snapshot_ref(snapshot);
+    }
     return snapshot;
 }
 
