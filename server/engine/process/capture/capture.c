@@ -105,6 +105,8 @@ static int run_attempt(struct capture *capture, struct error *err)
     if (r == 0)
         r = twins_save(capture, err);
     twins_end(capture);
+    if (r == 0)
+        r = page_store_flush(capture->pages, err);
     return r;
 }
 

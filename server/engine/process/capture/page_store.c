@@ -2,13 +2,13 @@
 
 #include "coppice/fs.h"
 #include "coppice/memory.h"
+#include "engine/process/capture/chunk_writer.h"
 
 #include <fcntl.h>
 #include <string.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
 
-#define CHUNK_BYTES (256 * KIB)
 /* A snapshot refers to at most this many earlier files, the ones that gave most; other pages are stored
  * again. */
 #define MAX_EARLIER_FILES 15
@@ -32,10 +32,8 @@ struct page_store {
     bool skip_zeros;
 
     char name[OBJECT_NAME_SIZE];
-    int fd;
     uint32_t row;
-    uint64_t size;
-    char chunk[CHUNK_BYTES];
+    struct chunk_writer file;
 };
 
 static bool gave_enough(const struct page_store *store, uint32_t index)
@@ -85,8 +83,9 @@ int page_store_open(const struct engine_snapshot *latest, struct state *state, s
     object_ref(store->engine, store->name);
     *ret = store;
 
-    store->fd = openat(store->engine->objects_fd, store->name, O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0600);
-    return store->fd < 0 ? error_errno(err, "create a memory file") : 0;
+    store->file.fd =
+        openat(store->engine->objects_fd, store->name, O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0600);
+    return store->file.fd < 0 ? error_errno(err, "create a memory file") : 0;
 }
 
 void page_store_close(struct page_store *store)
@@ -96,7 +95,8 @@ void page_store_close(struct page_store *store)
     for (uint32_t i = 0; i < store->earlier->memory_files.count; i++)
         if (store->earlier_files[i].bytes)
             munmap((void *)store->earlier_files[i].bytes, store->earlier_files[i].size);
-    close_fd(&store->fd);
+    chunk_writer_flush(&store->file);
+    close_fd(&store->file.fd);
     object_unref(store->engine, store->name);
     free(store->earlier_files);
     free(store->candidates.rows);
@@ -152,7 +152,7 @@ struct range page_store_end(struct page_store *store)
 
 uint64_t page_store_new_bytes(const struct page_store *store)
 {
-    return store->size;
+    return store->file.size;
 }
 
 static uint32_t use_file(struct page_store *store, uint32_t *row, const char *name)
@@ -200,32 +200,36 @@ static bool refer_to_earlier(struct page_store *store, uint64_t position, const 
 static int store_chunk(struct page_store *store, uint64_t position, size_t size, struct error *err)
 {
     static const char zeros[PAGE_BYTES];
+    char *chunk = chunk_writer_room(&store->file);
     size_t gathered = 0;
     for (size_t at = 0; at < size; at += PAGE_BYTES) {
-        const char *page = store->chunk + at;
+        const char *page = chunk + at;
         if ((store->skip_zeros && memcmp(page, zeros, PAGE_BYTES) == 0) ||
             refer_to_earlier(store, position + at, page))
             continue;
         if (gathered != at)
-            memcpy(store->chunk + gathered, page, PAGE_BYTES);
-        add_page(store, position + at, use_file(store, &store->row, store->name), store->size + gathered);
+            memcpy(chunk + gathered, page, PAGE_BYTES);
+        add_page(store, position + at, use_file(store, &store->row, store->name),
+                 store->file.size + gathered);
         gathered += PAGE_BYTES;
     }
-    if (write_all(store->fd, store->chunk, gathered) < 0)
-        return error_errno(err, "write the memory file");
-    store->size += gathered;
-    return 0;
+    return chunk_writer_append(&store->file, gathered) < 0 ? error_errno(err, "write the memory file") : 0;
+}
+
+int page_store_flush(struct page_store *store, struct error *err)
+{
+    return chunk_writer_flush(&store->file) < 0 ? error_errno(err, "write the memory file") : 0;
 }
 
 int page_store_copy(struct page_store *store, int fd, uint64_t position, uint64_t size, struct error *err)
 {
     for (uint64_t done = 0; done < size; done += CHUNK_BYTES) {
         size_t length = size - done < CHUNK_BYTES ? size - done : CHUNK_BYTES;
-        if (pread_all(fd, store->chunk, length, (off_t)(position + done)) < 0)
+        if (pread_all(fd, chunk_writer_room(&store->file), length, (off_t)(position + done)) < 0)
             return error_errno(err, "read the pages at %#lx", position + done);
         /* A file may end within a page. */
         size_t padding = (PAGE_BYTES - length % PAGE_BYTES) % PAGE_BYTES;
-        memset(store->chunk + length, 0, padding);
+        memset(chunk_writer_room(&store->file) + length, 0, padding);
         int r = store_chunk(store, position + done, length + padding, err);
         if (r < 0)
             return r;
@@ -238,7 +242,7 @@ int page_store_copy_bytes(struct page_store *store, const char *bytes, uint64_t 
     int r = 0;
     for (uint64_t done = 0; r == 0 && done < size; done += CHUNK_BYTES) {
         size_t length = size - done < CHUNK_BYTES ? page_aligned(size - done) : CHUNK_BYTES;
-        memcpy(store->chunk, bytes + done, length);
+        memcpy(chunk_writer_room(&store->file), bytes + done, length);
         r = store_chunk(store, done, length, err);
     }
     return r;

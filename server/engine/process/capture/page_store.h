@@ -24,4 +24,6 @@ int page_store_copy(struct page_store *store, int fd, uint64_t position, uint64_
 int page_store_copy_bytes(struct page_store *store, const char *bytes, uint64_t size, struct error *err);
 struct range page_store_end(struct page_store *store);
 
+/* Only after this are all pages in the file. */
+int page_store_flush(struct page_store *store, struct error *err);
 uint64_t page_store_new_bytes(const struct page_store *store);

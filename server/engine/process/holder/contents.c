@@ -4,9 +4,15 @@
 #include "engine/process/holder/holder.h"
 
 #include <fcntl.h>
+#include <sched.h>
 #include <string.h>
 #include <sys/mman.h>
+#include <sys/param.h>
 #include <sys/stat.h>
+#include <sys/wait.h>
+
+#define SLICE_BYTES (8 * MIB)
+#define ASSISTANT_STACK_BYTES (64 * KIB)
 
 int contents_open(struct holder *holder, struct error *err)
 {
@@ -41,20 +47,67 @@ static const void *extent_bytes(const struct holder *holder, const struct saved_
     return (const void *)(holder->memory_files[extent->memory_file].start + extent->stored_at);
 }
 
-int contents_load_mapping(const struct holder *holder, const struct saved_mapping *mapping, uint64_t address,
-                          struct error *err)
+/* Those of a mapping's pages that lie in [from, to), as the saved process counts addresses. */
+static int load_part(const struct holder *holder, const struct saved_mapping *mapping, uint64_t address,
+                     uint64_t from, uint64_t to, struct error *err)
 {
     range_for_each (extent, holder->state.extents, mapping->extents) {
         uint64_t offset = extent->position - mapping->start;
         if (offset > mapping->size || extent->size > mapping->size - offset)
             return error_set(err, EBADMSG, "saved pages lie outside their mapping");
+        uint64_t start = MAX(extent->position, from), end = MIN(extent->position + extent->size, to);
+        if (start >= end)
+            continue;
         /* One call costs less than a fault a page, and fails where a fault would kill. */
-        void *target = (void *)(address + offset);
-        if (madvise(target, extent->size, MADV_POPULATE_WRITE) < 0)
-            return error_errno(err, "allocate the pages at %#lx", extent->position);
-        memcpy(target, extent_bytes(holder, extent), extent->size);
+        void *target = (void *)(address + start - mapping->start);
+        if (madvise(target, end - start, MADV_POPULATE_WRITE) < 0)
+            return error_errno(err, "allocate the pages at %#lx", start);
+        memcpy(target, (const char *)extent_bytes(holder, extent) + (start - extent->position), end - start);
     }
     return 0;
+}
+
+int contents_load_mapping(const struct holder *holder, const struct saved_mapping *mapping, uint64_t address,
+                          struct error *err)
+{
+    return load_part(holder, mapping, address, 0, UINT64_MAX, err);
+}
+
+struct shared_load {
+    const struct holder *holder;
+    const struct saved_mapping *mapping;
+    uint64_t address;
+    _Atomic uint64_t next_slice;
+};
+
+static int load_slices(struct shared_load *load, struct error *err)
+{
+    int r = 0;
+    for (uint64_t from;
+         r == 0 && (from = load->next_slice++ * SLICE_BYTES) < load->mapping->start + load->mapping->size;)
+        r = load_part(load->holder, load->mapping, load->address, from, from + SLICE_BYTES, err);
+    return r;
+}
+
+static int assist(void *load)
+{
+    return load_slices(load, &(struct error){0}) < 0;
+}
+
+/* The assistants are bare clones. Threads would leave the C library's signal handlers to every child. */
+int contents_load_large_mapping(const struct holder *holder, const struct saved_mapping *mapping,
+                                uint64_t address, struct error *err)
+{
+    struct shared_load load = {holder, mapping, address, mapping->start / SLICE_BYTES};
+    scoped_free char *stacks = xreallocarray(NULL, HOLDER_MAX_LANES, ASSISTANT_STACK_BYTES);
+    for (size_t i = 1; i < holder->lanes / 2; i++)
+        clone(assist, stacks + i * ASSISTANT_STACK_BYTES, CLONE_VM, &load);
+
+    int r = load_slices(&load, err);
+    for (int status; waitpid(-1, &status, __WALL) > 0;)
+        if (r == 0 && status != 0)
+            r = error_set(err, ENOMEM, "the pages at %#lx could not all be loaded", mapping->start);
+    return r;
 }
 
 int contents_fill_node(const struct holder *holder, const struct saved_node *node, int fd, struct error *err)

@@ -45,6 +45,7 @@ struct holder {
     struct births births;
     uid_t first_id;
     bool rootless;
+    size_t lanes; /* two for each processor */
     char lower_folders[256];
 
     struct region *memory_files; /* mapped for reading, and left out of every child */
@@ -81,6 +82,9 @@ int jail_mount_sandbox(const struct holder *holder, const char *sandbox_id, stru
 int contents_open(struct holder *holder, struct error *err);
 int contents_load_mapping(const struct holder *holder, const struct saved_mapping *mapping, uint64_t address,
                           struct error *err);
+/* The same on every processor, for the holder itself. */
+int contents_load_large_mapping(const struct holder *holder, const struct saved_mapping *mapping,
+                                uint64_t address, struct error *err);
 int contents_fill_node(const struct holder *holder, const struct saved_node *node, int fd, struct error *err);
 
 /* stage.c */

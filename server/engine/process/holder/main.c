@@ -8,6 +8,7 @@
 #include <linux/seccomp.h>
 #include <sched.h>
 #include <signal.h>
+#include <sys/param.h>
 #include <sys/prctl.h>
 #include <sys/stat.h>
 
@@ -85,11 +86,11 @@ int main(int argc, char **argv)
     static struct holder holder;
     holder.first_id = (uid_t)strtoul(argv[2], NULL, 10);
     holder.rootless = holder.first_id == ROOTLESS_FIRST_ID;
-    unsigned long lanes = strtoul(argv[3], NULL, 10);
+    holder.lanes = MIN(strtoul(argv[3], NULL, 10), HOLDER_MAX_LANES);
 
     struct holder_reply reply = {0};
     int r = prepare(&holder, argv[1], &reply.error);
-    for (size_t i = 0; r == 0 && i + 1 < lanes && i < HOLDER_MAX_LANES; i++) {
+    for (size_t i = 0; r == 0 && i + 1 < holder.lanes; i++) {
         pid_t lane = (pid_t)syscall(SYS_clone, CLONE_PARENT | SIGCHLD, 0, 0, 0, 0);
         if (lane == 0)
             lane_serve(&holder);

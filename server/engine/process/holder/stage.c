@@ -152,7 +152,7 @@ static int load_pages(const struct holder *holder, const struct saved_mapping *m
     bool dense = bytes >= USE_HUGE_PAGES_FROM_BYTES && bytes >= mapping->size / 2;
     bool huge = dense && madvise((void *)address, mapping->size, MADV_HUGEPAGE) == 0;
 
-    int r = contents_load_mapping(holder, mapping, address, err);
+    int r = (dense ? contents_load_large_mapping : contents_load_mapping)(holder, mapping, address, err);
     if (r < 0)
         return r;
     /* The pages stay huge, but those that a child adds are small, as the program expects. */
