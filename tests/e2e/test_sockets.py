@@ -26,7 +26,8 @@ REFUSALS = {
 # Accepts one client at each address, and then does as each line says.
 INSIDE = """
 import socket, sys
-listeners = [socket.create_server(("127.0.0.1", 8000)), socket.create_server("\\0door", family=socket.AF_UNIX)]
+listeners = [socket.create_server(("127.0.0.1", 8000))]
+listeners.append(socket.create_server("\\0door", family=socket.AF_UNIX))
 print("listening", flush=True)
 accepted = [listener.accept()[0] for listener in listeners]
 print("accepted", flush=True)
@@ -63,6 +64,17 @@ for connection in connections[:2]:
 print([connection.recv(100).decode() for connection in connections[:2]])
 """
 
+EMPTY_DATAGRAM = """
+import socket
+sender, receiver = socket.socketpair(type=socket.SOCK_DGRAM)
+for datagram in b"one", b"", b"two":
+    sender.send(datagram)
+print("sent", flush=True)
+input()
+print([receiver.recv(9, socket.MSG_DONTWAIT) for _ in range(3)], flush=True)
+input()
+"""
+
 
 @pytest.mark.parametrize("scenario", scenarios_of("carried_busy_sockets"))
 def test_traffic_survives_a_branch_in_each_generation(server, scenario):
@@ -86,6 +98,21 @@ def test_a_refused_socket_is_named_and_unharmed(server, scenario):
     for words in (f"process {running.pid} (refused_sockets)", "descriptor ", REFUSALS[scenario]):
         assert words in reply.json()["error"]
     assert running.ask("") == "passed"
+
+
+def test_an_empty_datagram_behind_others_is_never_dropped(server):
+    source = Sandbox.create()
+    source.files.write("queue_up.py", EMPTY_DATAGRAM)
+    running = Conversation.start(source, "exec python3 queue_up.py")
+    assert running.line() == "sent"
+
+    child = fork_one(source)
+    again = server.request("POST", f"/v1/sandboxes/{source.sandbox_id}/branch", {})
+
+    assert again.status == 409
+    assert "empty datagram" in again.json()["error"]
+    assert running.ask("") == running.within(child).ask("") == "[b'one', b'', b'two']"
+    assert output_of(fork_one(source), "echo works") == "works\n"
 
 
 def descendants_of(pid):

@@ -44,6 +44,7 @@ struct engine_sandbox {
     struct engine_snapshot *origin; /* whose layers lie under its overlay */
     struct engine_snapshot *latest; /* the origin or its own last capture: where unchanged pages are found */
     TABLE(uint64_t) joined_links;   /* see hard_links.c */
+    TABLE(ino_t) peeked_sockets;    /* see socket_queue.c */
 };
 
 static inline bool engine_is_rootless(void)

@@ -73,5 +73,6 @@ void engine_sandbox_destroy(struct engine_sandbox *sandbox)
     snapshot_unref(sandbox->origin);
     snapshot_unref(sandbox->latest);
     free(sandbox->joined_links.rows);
+    free(sandbox->peeked_sockets.rows);
     free(sandbox);
 }

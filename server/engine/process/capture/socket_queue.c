@@ -70,7 +70,7 @@ static void keep_datagram(struct state *state, const char *bytes, size_t size, c
 
 static int peek_datagrams(struct state *state, int fd, int type, struct error *err)
 {
-    /* Peeking at an offset passes over an empty datagram that was peeked at before. */
+    /* Without an offset, an empty datagram at the front shows every time. */
     struct address sender;
     set_peek_offset(fd, NO_PEEK_OFFSET);
     if (peek_datagram(fd, type, NULL, 0, &sender) == 0)
@@ -93,7 +93,7 @@ static int peek_datagrams(struct state *state, int fd, int type, struct error *e
     return refuse_queued_bytes(err);
 }
 
-int socket_save_datagrams(struct state *state, int fd, struct saved_socket *socket, struct error *err)
+static int save_datagrams(struct state *state, int fd, struct saved_socket *socket, struct error *err)
 {
     if (!(socket_events(fd) & POLLIN))
         return 0;
@@ -108,5 +108,34 @@ int socket_save_datagrams(struct state *state, int fd, struct saved_socket *sock
     set_peek_offset(fd, own_offset);
     if (borrow_credentials)
         set_int_option(fd, SOL_SOCKET, SO_PASSCRED, 0);
+    return r;
+}
+
+static bool has_empty_one_behind(const struct state *state, struct range unread)
+{
+    for (uint32_t i = 1; i < unread.count; i++)
+        if (!state->messages.rows[unread.first + i].bytes.size)
+            return true;
+    return false;
+}
+
+/* A peek at an offset shows an empty datagram only once. So a socket that had one behind others is
+ * remembered, and not trusted again until it has been seen with nothing to read. */
+int socket_save_datagrams(struct capture *capture, const struct descriptor *descriptor,
+                          struct saved_socket *socket, struct error *err)
+{
+    struct engine_sandbox *sandbox = capture->sandbox;
+    int r = save_datagrams(&capture->state, descriptor->fd, socket, err);
+    table_for_each (inode, sandbox->peeked_sockets) {
+        if (r < 0 || *inode != descriptor->status.st_ino)
+            continue;
+        if (socket->unread.count)
+            return refuse_for_now(err,
+                                  "an empty datagram that waits behind others can be captured only once");
+        *inode = sandbox->peeked_sockets.rows[--sandbox->peeked_sockets.count];
+        return 0;
+    }
+    if (has_empty_one_behind(&capture->state, socket->unread))
+        *table_add(sandbox->peeked_sockets) = descriptor->status.st_ino;
     return r;
 }

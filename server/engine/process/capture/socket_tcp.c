@@ -30,6 +30,7 @@ int tcp_save(struct state *state, int fd, struct saved_socket *socket, struct so
     struct address peer = address_load(state, socket->peer_address);
     *note = (struct socket_note){
         .local = endpoint_of(&own), .remote = endpoint_of(&peer), .tcp_state = info.tcpi_state};
+    note->holds_written = info.tcpi_unacked || info.tcpi_notsent_bytes;
     socket->send_buffer_bytes = (uint32_t)int_option(fd, SOL_SOCKET, SO_SNDBUF);
     /* Only the end that connected has had a byte acknowledged, its SYN, without sending any. */
     if (info.tcpi_bytes_acked == 1 && !info.tcpi_bytes_sent && !tcp_state_sent_end(info.tcpi_state))
@@ -113,8 +114,9 @@ static int save_unread(struct capture *capture, uint32_t row, int fd, struct err
     const struct saved_socket *peer = table_at(state->sockets, socket->peer);
     if (peer && peer->state == SOCKET_UNACCEPTED)
         return 0;
-    scoped_fd int peer_fd = peer ? socket_borrow(capture, socket->peer) : -1;
-    if (peer && peer_fd < 0)
+    bool peer_holds_some = peer && capture->socket_notes.rows[socket->peer].holds_written;
+    scoped_fd int peer_fd = peer_holds_some ? socket_borrow(capture, socket->peer) : -1;
+    if (peer_holds_some && peer_fd < 0)
         return error_errno(err, "reach its other end");
     return tcp_save_stream(state, peer_fd, fd, &socket->unread, err);
 }

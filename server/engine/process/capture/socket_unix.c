@@ -58,9 +58,11 @@ static void save_peer_credentials(struct state *state, int fd, struct saved_peer
     saved->groups = state_keep(state, groups, size);
 }
 
-static int save_unread(struct state *state, int fd, struct saved_socket *socket, struct error *err)
+static int save_unread(struct capture *capture, const struct descriptor *descriptor,
+                       struct saved_socket *socket, struct error *err)
 {
-    int size = 0;
+    struct state *state = &capture->state;
+    int fd = descriptor->fd, size = 0;
     if (ioctl(fd, SIOCINQ, &size) < 0)
         return error_errno(err, "measure it");
     if (socket_events(fd) & POLLERR) {
@@ -70,7 +72,7 @@ static int save_unread(struct state *state, int fd, struct saved_socket *socket,
         socket->state = SOCKET_RESET;
     }
     if (socket->type != SOCK_STREAM)
-        return socket->state == SOCKET_RESET ? 0 : socket_save_datagrams(state, fd, socket, err);
+        return socket->state == SOCKET_RESET ? 0 : socket_save_datagrams(capture, descriptor, socket, err);
 
     if (state->heap.length + (size_t)size > MAX_QUEUED_BYTES)
         return refuse_queued_bytes(err);
@@ -105,7 +107,7 @@ int unix_save(struct capture *capture, const struct descriptor *descriptor, stru
     save_peer_credentials(&capture->state, fd, &socket->peer_credentials);
     if (!diagnosis.connected && socket->type != SOCK_DGRAM)
         return 0;
-    r = save_unread(&capture->state, fd, socket, err);
+    r = save_unread(capture, descriptor, socket, err);
     if (r == 0 && socket->unread.count && int_option(fd, SOL_SOCKET, SO_PASSCRED))
         return refuse_for_now(err, "unread messages with credentials cannot be captured");
     return r;

@@ -97,9 +97,10 @@ static bool has_joined_group(int fd)
     return memory[SK_MEMINFO_OPTMEM] != 0;
 }
 
-static int udp_save(struct state *state, int fd, struct saved_socket *socket, struct error *err)
+static int udp_save(struct capture *capture, const struct descriptor *descriptor, struct saved_socket *socket,
+                    struct error *err)
 {
-    int events = socket_events(fd), unsent = 0;
+    int fd = descriptor->fd, events = socket_events(fd), unsent = 0;
     if (has_joined_group(fd))
         return refuse(err, "a UDP socket in a multicast group cannot be captured");
     if (ioctl(fd, SIOCOUTQ, &unsent) < 0 || unsent)
@@ -108,7 +109,7 @@ static int udp_save(struct state *state, int fd, struct saved_socket *socket, st
     if (events & POLLRDHUP)
         socket->shutdown = events & POLLHUP ? SHUT_FOR_READING | SHUT_FOR_WRITING : SHUT_FOR_READING;
     if (!(events & POLLERR))
-        return socket_save_datagrams(state, fd, socket, err);
+        return socket_save_datagrams(capture, descriptor, socket, err);
 
     /* Any read would take the error away from the source. */
     if (events & POLLIN || socket->state != SOCKET_CONNECTED)
@@ -143,7 +144,7 @@ static int save_by_kind(struct capture *capture, const struct descriptor *descri
     case FOR_TCP:
         return tcp_save(&capture->state, descriptor->fd, socket, note, err);
     case FOR_UDP:
-        return udp_save(&capture->state, descriptor->fd, socket, err);
+        return udp_save(capture, descriptor, socket, err);
     case FOR_NETLINK:
         return netlink_save(&capture->state, descriptor->fd, socket, err);
     default:

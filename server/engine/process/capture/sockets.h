@@ -20,6 +20,7 @@ struct socket_note {
     uint32_t waiting;              /* connections in a listener's queue */
     struct endpoint local, remote; /* TCP */
     uint8_t tcp_state;
+    bool holds_written; /* TCP: some of what it wrote is not yet acknowledged */
 };
 
 /* sockets.c */
@@ -33,7 +34,8 @@ struct span address_keep(struct state *state, const struct address *address);
 
 /* socket_queue.c: copies what waits to be read, and leaves it there. */
 int socket_peek_bytes(int fd, size_t size, struct buffer *out);
-int socket_save_datagrams(struct state *state, int fd, struct saved_socket *socket, struct error *err);
+int socket_save_datagrams(struct capture *capture, const struct descriptor *descriptor,
+                          struct saved_socket *socket, struct error *err);
 void socket_keep_bytes(struct state *state, const char *bytes, size_t size);
 
 /* socket_diagnostics.c: what only the kernel's sock_diag tells. */

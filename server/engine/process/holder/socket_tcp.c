@@ -257,7 +257,6 @@ int tcp_queue_client(const struct holder *holder, const struct saved_socket *end
 
 int tcp_limit_backlog(const struct holder *holder, const struct saved_socket *socket)
 {
-    /* listen checks for conflicts only the first time. */
     return listen(socket_fd(holder, socket), (int)socket->backlog);
 }
 

@@ -65,7 +65,7 @@ static int open_named(const struct holder *holder, const struct saved_socket *so
     return fd < 0 || unix_bind(holder, fd, socket->address, socket->path) < 0 ? -1 : take_fd(&fd);
 }
 
-static int create_named(const struct holder *holder, const struct saved_socket *socket)
+int unix_create_named(const struct holder *holder, const struct saved_socket *socket)
 {
     return move_fd(open_named(holder, socket), socket_fd(holder, socket));
 }
@@ -166,14 +166,9 @@ int unix_create_connection(const struct holder *holder, const struct saved_socke
     return 0;
 }
 
-int unix_create_listener(const struct holder *holder, const struct saved_socket *socket)
-{
-    return create_named(holder, socket);
-}
-
 int unix_create_other(const struct holder *holder, const struct saved_socket *socket)
 {
-    return is_paired(holder, socket) ? 0 : create_named(holder, socket);
+    return is_paired(holder, socket) ? 0 : unix_create_named(holder, socket);
 }
 
 int unix_queue_client(const struct holder *holder, const struct saved_socket *end)
@@ -181,7 +176,7 @@ int unix_queue_client(const struct holder *holder, const struct saved_socket *en
     const struct saved_socket *client = socket_peer(holder, end);
     const struct saved_socket *listener = table_at(holder->state.sockets, end->listener);
     errno = EBADMSG;
-    if (!client || !listener || create_named(holder, client) < 0 ||
+    if (!client || !listener || unix_create_named(holder, client) < 0 ||
         listen_as(holder, &client->peer_credentials, socket_fd(holder, listener), INT_MAX) < 0)
         return -1;
     return connect_as(holder, &end->peer_credentials, socket_fd(holder, client), socket_fd(holder, listener));

@@ -60,18 +60,18 @@ int socket_configure(const struct holder *holder, const struct saved_socket *soc
     return socket->shutdown && shutdown(fd, (int)socket->shutdown - 1) < 0 && errno != ENOTCONN ? -1 : 0;
 }
 
-int socket_bind(const struct holder *holder, int fd, struct span span)
+int socket_bind(const struct holder *holder, int fd, struct span address_span)
 {
-    struct address address = address_load(&holder->state, span);
+    struct address address = address_load(&holder->state, address_span);
     struct endpoint endpoint = endpoint_of(&address);
     bool any_ip = address.any.sa_family == AF_INET ? !address.v4.sin_addr.s_addr
                                                    : IN6_IS_ADDR_UNSPECIFIED(&endpoint.ip);
     return any_ip && !endpoint.port ? 0 : bind(fd, &address.any, address.size);
 }
 
-int socket_connect(const struct holder *holder, int fd, struct span span)
+int socket_connect(const struct holder *holder, int fd, struct span address_span)
 {
-    struct address address = address_load(&holder->state, span);
+    struct address address = address_load(&holder->state, address_span);
     return connect(fd, &address.any, address.size) < 0 && errno != EINPROGRESS ? -1 : 0;
 }
 
@@ -101,7 +101,7 @@ static const struct {
 } STEPS[] = {
     {FOR_NETLINK, HAS_DESCRIPTOR, netlink_create, "recreate a netlink socket"},
 
-    {FOR_UNIX, IN(LISTENING), unix_create_listener, "recreate a Unix listener"},
+    {FOR_UNIX, IN(LISTENING), unix_create_named, "recreate a Unix listener"},
     {FOR_UNIX, IN(CONNECTED) | IN(RESET), unix_create_connection, "recreate a Unix connection"},
     {FOR_UNIX, IN(IDLE) | IN(CONNECTED), unix_create_other, "recreate a Unix socket"},
     {FOR_UNIX, IN(UNACCEPTED), unix_queue_client, "queue a Unix connection"},
