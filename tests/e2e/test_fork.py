@@ -1,6 +1,7 @@
 """What a fork promises, through the official SDK."""
 
 import os
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -133,12 +134,13 @@ def descendants(pid):
 
 
 def footprint(server):
-    engine = server.data_dir / "engine"
+    """Sockets and pipes are counted by kind, since their numbers change."""
+    engine, descriptors = server.data_dir / "engine", Path(f"/proc/{server.pid}/fd")
     try:
         return {
             "processes": descendants(server.pid),
-            "descriptors": sorted(os.readlink(fd) for fd in Path(f"/proc/{server.pid}/fd").iterdir()),
-            "mounts": Path(f"/proc/{server.pid}/mountinfo").read_text(),
+            "descriptors": Counter(os.readlink(fd).partition(":")[0] for fd in descriptors.iterdir()),
+            "mounts": set(Path(f"/proc/{server.pid}/mountinfo").read_text().splitlines()),
             "files": {*engine.glob("*/*")},
         }
     except (FileNotFoundError, ProcessLookupError):
@@ -166,13 +168,8 @@ def test_nothing_is_left_after_all_are_killed(private_server):
     started = use_and_kill() - before["processes"]
 
     assert len(started) >= 26 * 3
-    wait_until(lambda: settled(footprint(server)) == settled(before), "everything to be cleared away")
+    wait_until(lambda: not any(now - before[kind] for kind, now in footprint(server).items()), "all to go")
     assert not [pid for pid in started if Path(f"/proc/{pid}").exists()]
-
-
-def settled(found):
-    """Connections come and go, so sockets are only counted."""
-    return found | {"descriptors": [link.partition(":")[0] for link in found["descriptors"]]}
 
 
 def test_a_stop_with_many_sandboxes_clears_them_all_quietly(private_server):
