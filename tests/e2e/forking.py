@@ -25,6 +25,11 @@ def scenarios_of(name):
     return subprocess.run([compiled(name)], check=True, capture_output=True, text=True).stdout.split()
 
 
+def carried_scenarios():
+    programs = sorted(path.stem for path in SOURCES.glob("carried_*.c"))
+    return [(program, scenario) for program in programs for scenario in scenarios_of(program)]
+
+
 def install(sandbox, name):
     sandbox.files.write(name, compiled(name).read_bytes())
     sandbox.commands.run(f"chmod +x {name}")

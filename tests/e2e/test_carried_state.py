@@ -3,13 +3,10 @@
 import pytest
 from e2b import Sandbox
 
-from forking import SOURCES, fork_one, scenarios_of, start_scenario
-
-PROGRAMS = sorted(path.stem for path in SOURCES.glob("carried_*.c"))
-SCENARIOS = [(program, scenario) for program in PROGRAMS for scenario in scenarios_of(program)]
+from forking import carried_scenarios, fork_one, start_scenario
 
 
-@pytest.mark.parametrize(("program", "scenario"), SCENARIOS)
+@pytest.mark.parametrize(("program", "scenario"), carried_scenarios())
 def test_state_is_carried(server, program, scenario):
     source = Sandbox.create()
     running = start_scenario(source, program, scenario)

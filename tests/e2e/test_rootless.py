@@ -4,9 +4,10 @@ import os
 import shutil
 
 import pytest
+from e2b import SandboxException
 from e2b_code_interpreter import Sandbox
 
-from forking import Conversation, fork_one, install, output_of, start_scenario
+from forking import Conversation, carried_scenarios, fork_one, install, output_of, start_scenario
 from harness import CACHE
 from support import BINARY
 
@@ -55,20 +56,20 @@ def test_an_ordinary_user_forks_a_live_sandbox(start_as_ordinary_user):
     assert output_of(grandchild, "sudo id -u") == "0\n"
 
 
-def test_an_ordinary_user_carries_sockets(start_as_ordinary_user):
-    start_as_ordinary_user()
-    for program, scenario in [
-        ("carried_tcp_sockets", "full_queues_lose_nothing_in_either_direction"),
-        ("carried_tcp_sockets", "what_a_closed_peer_wrote_still_arrives"),
-        ("carried_tcp_sockets", "requests_wait_to_be_accepted"),
-        ("carried_unix_sockets", "listeners_follow_their_files"),
-        ("carried_unix_sockets", "as_root_peers_keep_their_credentials"),
-        ("carried_datagram_sockets", "udp_datagrams_keep_their_senders"),
-    ]:
-        source = Sandbox.create()
-        running = start_scenario(source, program, scenario)
-        grandchild = fork_one(fork_one(source))
-        assert running.ask("") == running.within(grandchild).ask("") == "passed"
+@pytest.mark.timeout(900)
+def test_an_ordinary_user_carries_every_kind_of_state(start_as_ordinary_user):
+    server = start_as_ordinary_user()
+    failures = {}
+    for program, scenario in carried_scenarios():
+        source = Sandbox.create("base")
+        try:
+            running = start_scenario(source, program, scenario)
+            grandchild = fork_one(fork_one(source))
+            assert running.ask("") == running.within(grandchild).ask("") == "passed"
+        except (AssertionError, SandboxException) as failure:
+            failures[scenario] = str(failure)
+        server.kill_sandboxes()
+    assert not failures, "\n".join(map(str, failures.items()))
 
 
 def test_an_ordinary_user_pauses_and_resumes_across_a_restart(start_as_ordinary_user):

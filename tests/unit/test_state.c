@@ -77,11 +77,13 @@ Test(state, references_that_point_outside_give_nothing)
     cr_assert_eq(visited, 0);
 }
 
-static void expect_birth(const struct births *births, uint32_t index, int32_t pid, bool stand_in, uint32_t end)
+static void expect_birth(const struct births *births, uint32_t index, int32_t pid, bool stand_in,
+                         uint32_t end)
 {
     cr_assert_lt(index, births->list.count);
     const struct birth *birth = &births->list.rows[index];
-    cr_assert(birth->pid == pid && (birth->process == NO_ROW) == stand_in && birth->end == end, "birth %u", index);
+    cr_assert(birth->pid == pid && (birth->process == NO_ROW) == stand_in && birth->end == end, "birth %u",
+              index);
 }
 
 Test(births, an_orphan_is_born_to_a_stand_in_within_its_session)
