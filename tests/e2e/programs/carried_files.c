@@ -94,6 +94,19 @@ static void a_deleted_program_in_a_deleted_folder_runs_on(void)
     CHECK(access(path, F_OK) < 0 && !getcwd(path, sizeof path));
 }
 
+static void an_unnamed_file_can_still_be_given_a_name(void)
+{
+    int fd = open(".", O_TMPFILE | O_RDWR, 0600);
+    /* Overlays have these since Linux 6.10. */
+    bool supported = fd >= 0 || errno != EOPNOTSUPP;
+    if (supported)
+        put(fd, "draft");
+    fork_point();
+    CHECK(!supported ||
+          (fd == 3 && linkat(AT_FDCWD, "/proc/self/fd/3", AT_FDCWD, "final", AT_SYMLINK_FOLLOW) == 0 &&
+           gives(open("final", O_RDONLY), "draft")));
+}
+
 static void memfds_keep_contents_mappings_and_seals(void)
 {
     int fd = memfd_create("notes", MFD_ALLOW_SEALING);
@@ -176,4 +189,5 @@ SCENARIOS(SCENARIO(offsets_and_flags_stay_and_are_shared_as_before),
           SCENARIO(a_deleted_program_in_a_deleted_folder_runs_on),
           SCENARIO(memfds_keep_contents_mappings_and_seals), SCENARIO(named_semaphores_stay_one),
           SCENARIO(pipes_keep_unread_bytes_sizes_and_closed_ends), SCENARIO(fifos_keep_unread_bytes),
+          SCENARIO(an_unnamed_file_can_still_be_given_a_name),
           SCENARIO(socket_pairs_keep_messages_and_shutdowns))

@@ -60,6 +60,7 @@ static void leave_orphan(bool own_session)
         if (fork() == 0) {
             while (getppid() != 1)
                 usleep(1000);
+            CHECK(prctl(PR_SET_PDEATHSIG, SIGKILL) == 0);
             hold_place();
         }
         _exit(0);

@@ -330,7 +330,32 @@ static void interval_timers_go_on(void)
     CHECK(left.it_value.tv_sec > 3000 && left.it_value.tv_sec < 3600);
 }
 
-SCENARIOS(SCENARIO(threads_keep_their_identity_and_can_be_joined),
+static void take_signal(int signal)
+{
+    sigset_t wanted;
+    sigemptyset(&wanted);
+    sigaddset(&wanted, signal);
+    CHECK(sigtimedwait(&wanted, NULL, &(struct timespec){10, 0}) == signal);
+}
+
+static void periodic_timers_go_on_after_a_pending_signal(void)
+{
+    set_blocked(SIG_BLOCK, SIGALRM);
+    set_blocked(SIG_BLOCK, SIGUSR1);
+    timer_t timer;
+    CHECK(timer_create(CLOCK_MONOTONIC, &(struct sigevent){.sigev_signo = SIGUSR1}, &timer) == 0);
+    CHECK(timer_settime(timer, 0, &(struct itimerspec){{0, 1000000}, {0, 1}}, NULL) == 0);
+    CHECK(setitimer(ITIMER_REAL, &(struct itimerval){{0, 1000}, {0, 1}}, NULL) == 0);
+    usleep(5000);
+    fork_point();
+    for (int i = 0; i < 3; i++) {
+        take_signal(SIGALRM);
+        take_signal(SIGUSR1);
+    }
+}
+
+SCENARIOS(SCENARIO(periodic_timers_go_on_after_a_pending_signal),
+          SCENARIO(threads_keep_their_identity_and_can_be_joined),
           SCENARIO(a_running_thread_keeps_its_vector_registers),
           SCENARIO(robust_locks_and_rseq_stay_registered), SCENARIO(waiting_calls_see_no_interruption),
           SCENARIO(sleeps_end_and_not_early), SCENARIO(handlers_stacks_and_pending_signals_stay),

@@ -3,6 +3,7 @@
 
 #include <signal.h>
 #include <string.h>
+#include <sys/time.h>
 #include <sys/wait.h>
 #include <time.h>
 
@@ -68,10 +69,13 @@ void compile_timers(struct compiler *compiler, struct buffer *steps)
 {
     const struct saved_process *process = compiler->process;
     for (uint64_t which = 0; which < ARRAY_LENGTH(process->interval_timers); which++) {
-        const int64_t *timer = process->interval_timers[which];
+        int64_t timer[4];
+        memcpy(timer, process->interval_timers[which], sizeof timer);
+        /* While its signal is pending this timer shows no time left. The kernel arms it again on delivery. */
+        if (which == ITIMER_REAL && !timer[2] && !timer[3])
+            timer[2] = timer[0], timer[3] = timer[1];
         if (timer[2] || timer[3])
-            add_step(steps, SYS_setitimer, which,
-                     script_add(&compiler->script, timer, sizeof process->interval_timers[0]));
+            add_step(steps, SYS_setitimer, which, script_add(&compiler->script, timer, sizeof timer));
     }
 
     /* The kernel numbers a process's timers in sequence. */

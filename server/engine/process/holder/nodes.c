@@ -23,6 +23,11 @@ static int create_deleted(const char *path, bool folder)
         char parent[PATH_MAX];
         const char *slash = strrchr(paths[i], '/');
         snprintf(parent, sizeof parent, "%.*s/", slash ? (int)(slash - paths[i]) : 0, paths[i]);
+        /* The kernel gives such a name to a file of O_TMPFILE, which alone can be linked in later. */
+        int unnamed =
+            !folder && slash && slash[1] == '#' ? open(parent, O_TMPFILE | O_RDWR | O_CLOEXEC, 0600) : -1;
+        if (unnamed >= 0)
+            return unnamed;
         struct stat before;
         int fd = stat(parent, &before) < 0 ? -1 : create_at(paths[i], folder);
         if (fd >= 0) {

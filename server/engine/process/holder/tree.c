@@ -5,6 +5,7 @@
 #include <limits.h>
 #include <linux/futex.h>
 #include <linux/sched.h>
+#include <sched.h>
 #include <signal.h>
 #include <sys/mman.h>
 #include <sys/prctl.h>
@@ -121,6 +122,9 @@ static int settle_children(const struct holder *holder, const struct saved_proce
 static int take_place(const struct holder *holder, const struct birth *birth,
                       const struct saved_process *process, struct error *err)
 {
+    /* A stand-in's exit must not count as the death of its parent. */
+    while (getppid() != process->parent_pid)
+        sched_yield();
     /* Its files in /proc belong to the host's root until then. */
     prctl(PR_SET_DUMPABLE, 1);
     int r;
