@@ -1,7 +1,10 @@
 #include "scenario.h"
 
 #include <dirent.h>
+#include <limits.h>
+#include <search.h>
 #include <semaphore.h>
+#include <stddef.h>
 #include <sys/socket.h>
 
 static int file_with(const char *path, const char *text, int flags)
@@ -68,6 +71,34 @@ static void a_listing_in_progress_misses_nothing(void)
             fork_point();
     }
     CHECK(is_filled(seen, FILES, 1));
+}
+
+static void as_root_a_listing_of_a_folder_that_changed_misses_nothing(void)
+{
+    /* Writing to an inherited folder moves its names between layers, and so in the order. */
+    static char names[4000][NAME_MAX + 1];
+    struct dirent **sorted;
+    int count = scandir("/usr/bin", &sorted, NULL, NULL), seen = 0;
+    DIR *dir = opendir("/usr/bin"), *finished = opendir("/usr/sbin");
+    CHECK(count > 100 && dir && finished);
+    while (readdir(finished))
+        continue;
+    _Alignas(struct dirent64) char one[sizeof(struct dirent64)];
+    for (ssize_t size; (size = getdents64(dirfd(dir), one, sizeof one)) > 0;)
+        for (ssize_t at = 0; at < size; at += ((struct dirent64 *)(one + at))->d_reclen) {
+            CHECK(seen < (int)COUNT(names));
+            stpcpy(names[seen++], one + at + offsetof(struct dirent64, d_name));
+            if (seen == 50) {
+                CHECK(mknod("/usr/bin/new", S_IFREG | 0600, 0) == 0 &&
+                      mknod("/usr/sbin/new", S_IFREG | 0600, 0) == 0);
+                fork_point();
+            }
+        }
+    for (int i = 0; i < count; i++)
+        CHECK(sorted[i]->d_name[0] == '.' ||
+              lfind(sorted[i]->d_name, names, &(size_t){(size_t)seen}, sizeof *names,
+                    (int (*)(const void *, const void *))strcmp));
+    CHECK(!readdir(finished));
 }
 
 static void deleted_files_keep_their_contents(void)
@@ -189,5 +220,6 @@ SCENARIOS(SCENARIO(offsets_and_flags_stay_and_are_shared_as_before),
           SCENARIO(a_deleted_program_in_a_deleted_folder_runs_on),
           SCENARIO(memfds_keep_contents_mappings_and_seals), SCENARIO(named_semaphores_stay_one),
           SCENARIO(pipes_keep_unread_bytes_sizes_and_closed_ends), SCENARIO(fifos_keep_unread_bytes),
+          SCENARIO(as_root_a_listing_of_a_folder_that_changed_misses_nothing),
           SCENARIO(an_unnamed_file_can_still_be_given_a_name),
           SCENARIO(socket_pairs_keep_messages_and_shutdowns))

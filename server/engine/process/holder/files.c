@@ -1,6 +1,7 @@
 /* Opens every saved file once, in PID 1, so that the forks share offsets and flags as the originals did. */
 #include "coppice/memory.h"
 #include "engine/process/holder/holder.h"
+#include "engine/process/shared/listing.h"
 
 #include <fcntl.h>
 #include <linux/magic.h>
@@ -101,6 +102,9 @@ int file_put_in_place(const struct holder *holder, const struct saved_file *file
     fd = move_fd(fd, holder->file_fds[table_index(holder->state.files, file)]);
     if (fd < 0 || (!(file->flags & O_PATH) && fcntl(fd, F_SETFL, file->flags) < 0))
         return -1;
+    const uint32_t *rest = file->is_listing ? state_bytes(&holder->state, file->details) : NULL;
+    if (rest)
+        return listing_seek_to_rest(fd, rest, file->details.size / sizeof *rest);
     return file->offset && !file_is_late(file) && lseek(fd, file->offset, SEEK_SET) < 0 ? -1 : 0;
 }
 

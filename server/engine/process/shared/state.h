@@ -124,9 +124,9 @@ enum file_kind {
 /* An open file description: what descriptors share after dup or fork. */
 struct saved_file {
     uint32_t kind;
-    uint32_t flags;  /* as F_GETFL gives them */
-    uint32_t object; /* a row in the table of its kind */
-    uint32_t unused;
+    uint32_t flags;      /* as F_GETFL gives them */
+    uint32_t object;     /* a row in the table of its kind */
+    uint32_t is_listing; /* a folder that is partly read: the details are as in listing.h */
     int64_t offset;
     struct span details; /* for kinds that have no table */
 };
