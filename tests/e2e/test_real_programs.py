@@ -55,7 +55,7 @@ SELF_CHECKING = {
     "go": "go build garbage.go && ./garbage",
     "jvm": "java -Xmx128m -XX:+UseG1GC Ledger.java",
     "redis": "python3 redis_clients.py",
-    "sqlite_wal": "python3 sqlite_clients.py wal",
+    "sqlite_wal": "python3 sqlite_clients.py",
 }
 
 

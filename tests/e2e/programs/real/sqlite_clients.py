@@ -1,17 +1,14 @@
-"""A writer and a reader of one database, in the journal mode given. Another process tests their locks."""
+"""A writer and a reader of one database in WAL mode. Another process tests their locks."""
 
 import sqlite3
 import subprocess
-import sys
 
 from rounds import keep_working
-
-JOURNAL_MODE = sys.argv[1]
 
 
 def connect(name):
     connection = sqlite3.connect(name, isolation_level=None, timeout=60, check_same_thread=False)
-    assert connection.execute(f"PRAGMA journal_mode = {JOURNAL_MODE}").fetchone() == (JOURNAL_MODE,)
+    assert connection.execute("PRAGMA journal_mode = WAL").fetchone() == ("wal",)
     connection.execute("PRAGMA wal_autocheckpoint = 20")
     connection.execute("CREATE TABLE IF NOT EXISTS entries(id INTEGER PRIMARY KEY, amount, padding)")
     return connection
