@@ -10,6 +10,7 @@ from e2b_code_interpreter import Sandbox
 from forking import Conversation, carried_scenarios, fork_one, install, output_of, start_scenario
 from harness import CACHE
 from support import BINARY
+from test_file_layers import check_branches_in_motion, check_generations
 
 NOBODY = 65534
 
@@ -106,3 +107,9 @@ def test_a_missing_privilege_is_named_at_start_up(start_server, restriction, rem
         pytest.skip("only root has these privileges to lose")
     with pytest.raises(Exception, match=remedy):
         start_server(prefix=["sh", "-c", f'{restriction} "$@"', "sh"])
+
+
+def test_an_ordinary_user_keeps_random_changes_to_files(start_as_ordinary_user):
+    start_as_ordinary_user()
+    check_generations(seed=200, mode="rootless", branches=20)
+    check_branches_in_motion(seed=201, mode="rootless", branches=8)

@@ -1,6 +1,6 @@
 /* The process engine's own view of its objects. On disk, under DATA/engine:
  *
- *   objects/NAME.layer/     an immutable copy of a sandbox's upper folder
+ *   objects/NAME.layer/     immutable changes to the files of the layers below
  *   objects/NAME.memory     immutable pages
  *   snapshots/ID/           only for durable snapshots: `state`, and `uses`, which lists its objects
  *   sandboxes/ID.SERIAL/    a running sandbox's upper and work folders
@@ -14,6 +14,8 @@
 
 #include <pthread.h>
 #include <stdatomic.h>
+
+#define MAX_FOLDER_DEPTH 256
 
 struct engine {
     char *dir;
@@ -43,8 +45,8 @@ struct engine_sandbox {
     pid_t pid;
     struct engine_snapshot *origin; /* whose layers lie under its overlay */
     struct engine_snapshot *latest; /* the origin or its own last capture: where unchanged pages are found */
-    TABLE(uint64_t) joined_links;   /* see hard_links.c */
     TABLE(ino_t) peeked_sockets;    /* see socket_queue.c */
+    struct inventory *inventory;    /* of its upper folder at its last capture */
 };
 
 static inline bool engine_is_rootless(void)

@@ -2,6 +2,7 @@
 #include "coppice/fs.h"
 #include "coppice/log.h"
 #include "coppice/memory.h"
+#include "engine/process/layers/inventory.h"
 #include "engine/process/process_engine.h"
 
 #include <signal.h>
@@ -72,7 +73,7 @@ void engine_sandbox_destroy(struct engine_sandbox *sandbox)
         log_error("%s", err.message);
     snapshot_unref(sandbox->origin);
     snapshot_unref(sandbox->latest);
-    free(sandbox->joined_links.rows);
     free(sandbox->peeked_sockets.rows);
+    inventory_free(sandbox->inventory);
     free(sandbox);
 }

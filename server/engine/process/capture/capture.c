@@ -81,7 +81,7 @@ static int save_frozen(struct capture *capture, struct error *err)
 static int run_attempt(struct capture *capture, struct error *err)
 {
     int r = open_sandbox(capture, err);
-    if (r < 0)
+    if (r < 0 || (r = layer_copy_ahead(capture, err)) < 0)
         return r;
     save_sandbox(capture);
     twins_await_earlier(capture->sandbox->pid);
@@ -107,7 +107,7 @@ static int run_attempt(struct capture *capture, struct error *err)
     twins_end(capture);
     if (r == 0)
         r = page_store_flush(capture->pages, err);
-    return r;
+    return r < 0 ? r : layer_finish(capture, err);
 }
 
 static void *attempt_main(void *opaque)
@@ -134,8 +134,6 @@ static int run_on_own_thread(struct attempt *attempt)
 /* Objects that no snapshot has taken by now are removed. */
 static void capture_done(struct capture *capture)
 {
-    if (capture->layer_name[0])
-        object_unref(capture->sandbox->engine, capture->layer_name);
     page_store_close(capture->pages);
     state_free(&capture->state);
     close_fd(&capture->root_fd);
@@ -164,6 +162,7 @@ static struct engine_snapshot *make_snapshot(struct capture *capture, const char
     if (!capture->agent->files_only) {
         snapshot_unref(sandbox->latest);
         sandbox->latest = snapshot_ref(snapshot);
+        layer_draft_commit(capture->layer);
     }
     return snapshot;
 }
@@ -171,8 +170,9 @@ static struct engine_snapshot *make_snapshot(struct capture *capture, const char
 int engine_capture(struct engine_sandbox *sandbox, const char *snapshot_id, const struct parked_agent *agent,
                    struct engine_snapshot **ret, struct capture_report *ret_report, struct error *err)
 {
+    scoped(layer_draft_close) struct layer_draft *layer = NULL;
     int r = id_check(snapshot_id, err);
-    if (r < 0)
+    if (r < 0 || (r = layer_draft_open(sandbox, &layer, err)) < 0)
         return r;
 
     bool use_twins = true;
@@ -180,6 +180,7 @@ int engine_capture(struct engine_sandbox *sandbox, const char *snapshot_id, cons
         struct attempt attempt = {
             .capture = {.sandbox = sandbox,
                         .agent = agent,
+                        .layer = layer,
                         .use_twins = use_twins,
                         .freezer = {.agent_pid = sandbox->pid, .tasks_lock = PTHREAD_MUTEX_INITIALIZER},
                         .root_fd = -1,

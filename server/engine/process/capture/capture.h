@@ -38,6 +38,7 @@ struct twin {
     uint64_t private_bytes;
 };
 
+struct layer_draft;
 struct page_store;
 
 struct capture {
@@ -53,7 +54,7 @@ struct capture {
     int root_fd;  /* the sandbox's root, through its overlay */
     int upper_fd; /* its changes */
     int socket_diagnostics_fd;
-    char layer_name[OBJECT_NAME_SIZE]; /* empty until there is one */
+    struct layer_draft *layer; /* borrowed */
 
     /* Each has a row for each row of the state's table of that name. */
     TABLE(struct identity) files;
@@ -77,8 +78,6 @@ struct subject {
     bool twin_is_partial; /* it lacks some mapping, or the flags that say which are locked */
     uint64_t private_bytes;
 };
-
-#define MAX_FOLDER_DEPTH 256
 
 #define refuse(err, ...) error_set(err, ENOTSUP, __VA_ARGS__)
 
@@ -192,8 +191,13 @@ int timers_save(struct capture *capture, const struct subject *subject, struct e
 /* ipc.c */
 int ipc_save(struct capture *capture, struct error *err);
 
-/* hard_links.c */
-int hard_links_join(struct capture *capture, struct error *err);
-
-/* layer.c */
+/* layer.c, in the order of use */
+int layer_draft_open(struct engine_sandbox *sandbox, struct layer_draft **ret, struct error *err);
+int layer_copy_ahead(struct capture *capture, struct error *err);
+/* While frozen, once every open or mapped file is in the state. */
 int layer_save(struct capture *capture, struct error *err);
+/* After the thaw, and only in the last attempt. */
+int layer_finish(struct capture *capture, struct error *err);
+/* Goes with making the snapshot the sandbox's latest. */
+void layer_draft_commit(struct layer_draft *draft);
+void layer_draft_close(struct layer_draft **slot);

@@ -1,206 +1,134 @@
-/* Copies a frozen sandbox's upper folder into a new layer. The folder is hostile: everything is reached
- * through descriptors, and no link is followed. */
+/* A capture's files: copied ahead while the sandbox runs, brought up to date in the pause, and made into a
+ * layer after it. The draft lasts over all attempts, so a retry only catches up. */
+#include "coppice/clock.h"
 #include "coppice/fs.h"
+#include "coppice/log.h"
 #include "coppice/memory.h"
 #include "engine/process/capture/capture.h"
-#include "engine/process/shared/paths.h"
+#include "engine/process/layers/copy.h"
+#include "engine/process/layers/hard_links.h"
+#include "engine/process/layers/stack.h"
 
-#include <linux/fs.h>
-#include <stdio.h>
-#include <string.h>
-#include <sys/ioctl.h>
-#include <sys/sendfile.h>
-#include <sys/xattr.h>
+#include <fcntl.h>
 
-#define MAX_LAYERS 80
+#define MAX_ROUNDS_AHEAD 8
+/* Little can change during a round as short as this. */
+#define SHORT_ROUND_US 1000
 
-struct copier {
-    int links_fd; /* a scratch folder with a link to each copy that has several names, by inode number */
-    uint64_t copied_bytes;
-    char names[XATTR_LIST_MAX], value[XATTR_SIZE_MAX];
+struct layer_draft {
+    struct engine_sandbox *sandbox;
+    int folder_fd; /* the sandbox's */
+    int index_fd;  /* -1 in rootless mode */
+    struct scan scan;
+    struct new_layer layer;
 };
 
-/* These two say how a layer lies over those below. The overlay's other marks are about the mount that made
- * them. */
-static bool is_worth_copying(const char *attribute)
+int layer_draft_open(struct engine_sandbox *sandbox, struct layer_draft **ret, struct error *err)
 {
-    const char *prefix = engine_is_rootless() ? "user.overlay." : "trusted.overlay.";
-    if (strncmp(attribute, prefix, strlen(prefix)) != 0)
-        return true;
-    const char *mark = attribute + strlen(prefix);
-    return !strcmp(mark, "opaque") || !strcmp(mark, "redirect") || !strncmp(mark, "overlay.", 8);
+    const int flags = O_RDONLY | O_DIRECTORY | O_CLOEXEC;
+    scoped_fd int folder_fd = openat(sandbox->engine->sandboxes_fd, sandbox->id, flags);
+    scoped_fd int upper_fd = folder_fd < 0 ? -1 : openat(folder_fd, "upper", flags);
+    scoped_fd int index_fd = upper_fd < 0 ? -1 : openat(folder_fd, "work/index", flags);
+    if (upper_fd < 0 || (index_fd < 0 && errno != ENOENT))
+        return error_errno(err, "open the sandbox's files");
+    int staging_fd = folder_create(folder_fd, "staging");
+    if (staging_fd < 0)
+        return error_errno(err, "create a folder for the sandbox's files");
+
+    struct layer_draft *draft = xcalloc(1, sizeof *draft);
+    *draft = (struct layer_draft){
+        .sandbox = sandbox, .folder_fd = take_fd(&folder_fd), .index_fd = take_fd(&index_fd)};
+    scan_begin(&draft->scan, sandbox->inventory, take_fd(&upper_fd), staging_fd, sandbox->pid);
+    if (draft->index_fd >= 0)
+        scan_watch_index(&draft->scan, draft->index_fd);
+    *ret = draft;
+    return 0;
 }
 
-static int copy_extended_attributes(struct copier *copier, int from, int to)
+void layer_draft_close(struct layer_draft **slot)
 {
-    ssize_t size = flistxattr(from, copier->names, sizeof copier->names);
-    if (size < 0)
-        return errno == ENOTSUP ? 0 : -1;
-    for (const char *name = copier->names; name < copier->names + size; name += strlen(name) + 1) {
-        if (!is_worth_copying(name))
-            continue;
-        ssize_t length = fgetxattr(from, name, copier->value, sizeof copier->value);
-        if (length < 0 || fsetxattr(to, name, copier->value, (size_t)length, 0) < 0)
-            return -1;
+    scoped_free struct layer_draft *draft = take_pointer(slot);
+    if (!draft)
+        return;
+    scan_end(&draft->scan);
+    struct error err;
+    if (remove_tree_at(draft->folder_fd, "staging", &err) < 0)
+        log_error("%s", err.message);
+    new_layer_release(draft->sandbox->engine, &draft->layer);
+    close_fd(&draft->folder_fd);
+    close_fd(&draft->index_fd);
+}
+
+static int catch_up(struct capture *capture, struct error *err)
+{
+    struct layer_draft *draft = capture->layer;
+    scan_read_journal(&draft->scan);
+    if (draft->index_fd >= 0 && draft->scan.index_changed) {
+        int walked = hard_links_join(draft->index_fd, capture->root_fd);
+        if (walked < 0)
+            return error_errno(err, "gather the names of hard-linked files");
+        draft->scan.index_changed = walked;
+    }
+    return scan_catch_up(&draft->scan, err) < 0 ? error_wrap(err, "save the sandbox's files") : 0;
+}
+
+int layer_copy_ahead(struct capture *capture, struct error *err)
+{
+    capture->layer->scan.frozen = false;
+    int64_t last_us = INT64_MAX;
+    for (unsigned round = 0; round < MAX_ROUNDS_AHEAD; round++) {
+        int64_t start_us = monotonic_us();
+        int r = catch_up(capture, err);
+        int64_t took_us = monotonic_us() - start_us;
+        bool gaining = took_us < last_us - last_us / 4;
+        if (r < 0 || took_us < SHORT_ROUND_US || !gaining)
+            return r;
+        last_us = took_us;
     }
     return 0;
 }
 
-/* In this order, since a change of owner clears set-ID bits and file capabilities. */
-static int copy_attributes(struct copier *copier, int from, int to, const struct stat *status)
+/* A shared mapping that may be written has a row among the files too. */
+static void note_writable_files(struct scan *scan, const struct state *state)
 {
-    if (fchown(to, status->st_uid, status->st_gid) < 0 || copy_extended_attributes(copier, from, to) < 0 ||
-        fchmod(to, status->st_mode & ALLPERMS) < 0)
-        return -1;
-    return futimens(to, (struct timespec[]){status->st_atim, status->st_mtim});
-}
-
-static int copy_data(struct copier *copier, int from, int to, off_t size)
-{
-    if (size == 0 || ioctl(to, FICLONE, from) == 0)
-        return 0;
-    for (off_t start = 0, end = 0; end < size && (start = lseek(from, end, SEEK_DATA)) >= 0;) {
-        if ((end = lseek(from, start, SEEK_HOLE)) < 0)
-            return -1;
-        copier->copied_bytes += (uint64_t)(end - start);
-        for (off_t target = start; start < end;)
-            if (copy_file_range(from, &start, to, &target, (size_t)(end - start), 0) <= 0)
-                return -1;
+    table_for_each (file, state->files) {
+        const struct saved_node *node = file->kind == FILE_NODE ? table_at(state->nodes, file->object) : NULL;
+        if (node && node->kind == NODE_PATH && (file->flags & O_ACCMODE) != O_RDONLY)
+            scan_note_writable(scan, state_text(state, node->path));
     }
-    return ftruncate(to, size);
-}
-
-static int copy_regular(struct copier *copier, int from_dir, int to_dir, const char *name,
-                        const struct stat *status)
-{
-    scoped_fd int from = openat(from_dir, name, O_RDONLY | O_NOFOLLOW | O_NOATIME | O_NONBLOCK | O_CLOEXEC);
-    scoped_fd int to = from < 0 ? -1 : openat(to_dir, name, O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0600);
-    if (to < 0 || copy_data(copier, from, to, status->st_size) < 0)
-        return -1;
-    return copy_attributes(copier, from, to, status);
-}
-
-static bool is_whiteout(const struct stat *status)
-{
-    return S_ISCHR(status->st_mode) && status->st_rdev == 0;
-}
-
-static int copy_special(struct copier *copier, int from_dir, int to_dir, const char *name,
-                        const struct stat *status)
-{
-    if (S_ISLNK(status->st_mode)) {
-        ssize_t length = readlinkat(from_dir, name, copier->value, sizeof copier->value - 1);
-        if (length < 0)
-            return -1;
-        copier->value[length] = '\0';
-        if (symlinkat(copier->value, to_dir, name) < 0)
-            return -1;
-    } else if (mknodat(to_dir, name, status->st_mode & S_IFMT, status->st_rdev) < 0) {
-        return -1;
-    }
-    if (is_whiteout(status))
-        return 0;
-    if (fchownat(to_dir, name, status->st_uid, status->st_gid, AT_SYMLINK_NOFOLLOW) < 0 ||
-        (!S_ISLNK(status->st_mode) && fchmodat(to_dir, name, status->st_mode & ALLPERMS, 0) < 0))
-        return -1;
-    return utimensat(to_dir, name, (struct timespec[]){status->st_atim, status->st_mtim},
-                     AT_SYMLINK_NOFOLLOW);
-}
-
-static int copy_file(struct copier *copier, int from_dir, int to_dir, const char *name,
-                     const struct stat *status)
-{
-    char number[24];
-    snprintf(number, sizeof number, "%lu", status->st_ino);
-    bool linked = status->st_nlink > 1 && !is_whiteout(status);
-    if (linked && linkat(copier->links_fd, number, to_dir, name, 0) == 0)
-        return 0;
-    if (linked && errno != ENOENT)
-        return -1;
-    if ((S_ISREG(status->st_mode) ? copy_regular : copy_special)(copier, from_dir, to_dir, name, status) < 0)
-        return -1;
-    return linked ? linkat(to_dir, name, copier->links_fd, number, 0) : 0;
-}
-
-static int copy_folder(struct copier *copier, int from_parent, const char *from_name, int to_parent,
-                       const char *to_name, unsigned depth, struct error *err)
-{
-    if (depth > MAX_FOLDER_DEPTH)
-        return refuse(err, "folders are nested more than %d deep", MAX_FOLDER_DEPTH);
-    scoped_dir DIR *from = open_dir_at(from_parent, from_name);
-    scoped_fd int to = !from || mkdirat(to_parent, to_name, 0700) < 0
-                           ? -1
-                           : openat(to_parent, to_name, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
-    struct stat own;
-    if (to < 0 || fstat(dirfd(from), &own) < 0)
-        return error_errno(err, "copy folder %s", from_name);
-
-    for (struct dirent *entry; (entry = next_entry(from));) {
-        const char *name = entry->d_name;
-        struct stat status;
-        if (fstatat(dirfd(from), name, &status, AT_SYMLINK_NOFOLLOW) < 0)
-            return error_errno(err, "copy %s", name);
-        if (S_ISDIR(status.st_mode)) {
-            int r = copy_folder(copier, dirfd(from), name, to, name, depth + 1, err);
-            if (r < 0)
-                return r;
-        } else if (copy_file(copier, dirfd(from), to, name, &status) < 0) {
-            return error_errno(err, "copy %s", name);
-        }
-    }
-    if (errno || copy_attributes(copier, dirfd(from), to, &own) < 0)
-        return error_errno(err, "copy folder %s", from_name);
-    return 0;
-}
-
-static int copy_upper(struct capture *capture, struct error *err)
-{
-    struct engine *engine = capture->sandbox->engine;
-    scoped_free char *links = xasprintf("%s/links", capture->sandbox->id);
-    scoped_fd int links_fd = mkdirat(engine->sandboxes_fd, links, 0700) < 0
-                                 ? -1
-                                 : openat(engine->sandboxes_fd, links, O_PATH | O_CLOEXEC);
-    if (links_fd < 0)
-        return error_errno(err, "create a scratch folder");
-
-    object_make_name(capture->layer_name, "layer");
-    object_ref(engine, capture->layer_name);
-    scoped_free struct copier *copier = xcalloc(1, sizeof *copier);
-    copier->links_fd = links_fd;
-    int r = copy_folder(copier, capture->upper_fd, ".", engine->objects_fd, capture->layer_name, 0, err);
-    capture->report.stored_bytes += copier->copied_bytes;
-    int removed = remove_tree_at(engine->sandboxes_fd, links, r < 0 ? &(struct error){0} : err);
-    return r < 0 ? r : removed;
-}
-
-static void add_layer(struct state *state, const char *name)
-{
-    struct span kept = state_keep_text(state, name);
-    table_add(state->layers)->name = kept;
 }
 
 int layer_save(struct capture *capture, struct error *err)
 {
-    struct state *state = &capture->state;
-    const struct state *origin = &capture->sandbox->origin->state;
-    int r = hard_links_join(capture, err);
+    struct scan *scan = &capture->layer->scan;
+    scan_freeze(scan);
+    int r = catch_up(capture, err);
     if (r < 0)
         return r;
+    if (capture->agent->files_only)
+        scan_find_writable(scan);
+    else
+        note_writable_files(scan, &capture->state);
+    return scan_catch_up(scan, err) < 0 ? error_wrap(err, "save the sandbox's files") : 0;
+}
 
-    struct stat root;
-    scoped_dir DIR *upper = open_dir_at(capture->upper_fd, ".");
-    if (!upper || fstat(capture->upper_fd, &root) < 0)
-        return error_errno(err, "list the sandbox's changes");
-    state->sandbox.rows->root_folder = owner_of(&root);
-
-    if (next_entry(upper)) {
-        if (origin->layers.count >= MAX_LAYERS)
-            return refuse(err, "its files already lie in %d layers", MAX_LAYERS);
-        if (copy_upper(capture, err) < 0)
-            return error_wrap(err, "save the sandbox's files");
-        add_layer(state, capture->layer_name);
-    }
-    table_for_each (layer, origin->layers)
-        add_layer(state, state_text(origin, layer->name));
+int layer_finish(struct capture *capture, struct error *err)
+{
+    struct layer_draft *draft = capture->layer;
+    struct engine_sandbox *sandbox = capture->sandbox;
+    struct state *state = &capture->state;
+    state->sandbox.rows->root_folder =
+        owner_of(&draft->scan.inventory->root->inode->folder->attributes.status);
+    if (stack_add_changes(sandbox, &draft->scan, state, &draft->layer, err) < 0 ||
+        (draft->layer.name[0] &&
+         stack_compact(sandbox->engine, state, draft->scan.staging_fd, &draft->layer, err) < 0))
+        return error_wrap(err, "save the sandbox's files");
+    capture->report.stored_bytes += draft->layer.data_bytes;
     return 0;
+}
+
+void layer_draft_commit(struct layer_draft *draft)
+{
+    inventory_free(draft->sandbox->inventory);
+    draft->sandbox->inventory = scan_take_inventory(&draft->scan);
 }

@@ -8,6 +8,7 @@
  */
 #include "coppice/memory.h"
 #include "engine/process/holder/holder.h"
+#include "engine/process/shared/attributes.h"
 
 #include <fcntl.h>
 #include <sched.h>
@@ -96,6 +97,21 @@ int jail_mount_snapshot(const struct holder *holder, struct error *err)
     return mount_fd < 0 ? error_errno(err, "mount the snapshot's layers") : mount_fd;
 }
 
+/* An overlay's root shows the attributes of the upper folder, whatever lies below. */
+static int create_upper(const struct holder *holder, const char *path)
+{
+    scoped(attributes_free) struct attributes attributes = {0};
+    scoped_fd int top = open(holder->state.layers.count ? "0" : "image", O_RDONLY | O_DIRECTORY | O_CLOEXEC);
+    if (top < 0 || attributes_read(top, holder->rootless, &attributes) < 0 || mkdir(path, 0700) < 0)
+        return -1;
+    struct saved_owner owner = holder->state.sandbox.rows->root_folder;
+    attributes.status.st_mode = S_IFDIR | owner.mode;
+    attributes.status.st_uid = holder->first_id + owner.uid % SANDBOX_ID_COUNT;
+    attributes.status.st_gid = holder->first_id + owner.gid % SANDBOX_ID_COUNT;
+    scoped_fd int upper = open(path, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
+    return upper < 0 ? -1 : attributes_apply(upper, &attributes);
+}
+
 int jail_mount_sandbox(const struct holder *holder, const char *sandbox_id, struct error *err)
 {
     char folder[128], upper[128], work[128];
@@ -103,10 +119,7 @@ int jail_mount_sandbox(const struct holder *holder, const char *sandbox_id, stru
     snprintf(upper, sizeof upper, "%s/upper", folder);
     snprintf(work, sizeof work, "%s/work", folder);
 
-    struct saved_owner root = holder->state.sandbox.rows->root_folder;
-    if (mkdir(folder, 0700) < 0 || mkdir(work, 0700) < 0 || mkdir(upper, root.mode) < 0 ||
-        chown(upper, holder->first_id + root.uid % SANDBOX_ID_COUNT,
-              holder->first_id + root.gid % SANDBOX_ID_COUNT) < 0)
+    if (mkdir(folder, 0700) < 0 || mkdir(work, 0700) < 0 || create_upper(holder, upper) < 0)
         return error_errno(err, "create the sandbox's folder");
 
     /* index keeps hard links together on a write. volatile keeps an unmount from syncing the host's disk. */

@@ -48,7 +48,13 @@ struct saved_sandbox {
     int64_t monotonic_ns, boottime_ns;
 };
 
-/* A layer (topmost first) or a memory file, by its name among the engine's objects. */
+/* Topmost first. */
+struct saved_layer {
+    struct span name; /* among the engine's objects */
+    uint64_t weight;  /* what copying it would cost, in bytes */
+};
+
+/* A memory file, by its name among the engine's objects. */
 struct saved_object {
     struct span name;
 };
@@ -229,7 +235,7 @@ struct saved_process {
 /* A table's place in this list is its number in the file. */
 #define STATE_TABLES(X) \
     X(struct saved_sandbox, sandbox) \
-    X(struct saved_object, layers) \
+    X(struct saved_layer, layers) \
     X(struct saved_object, memory_files) \
     X(struct saved_process, processes) \
     X(struct saved_thread, threads) \

@@ -1,0 +1,50 @@
+/* Looks into a stack of layers as the overlay would, without mounting it. No link is followed. Each call
+ * returns -1 and sets errno on failure. */
+#pragma once
+
+#include "engine/process/process_engine.h"
+
+#include <sys/stat.h>
+
+#define MAX_LAYERS 64
+
+/* How a folder lies over the layers below it. With neither mark, it adds to the folder of the same name. */
+struct marks {
+    bool opaque;    /* it adds to nothing */
+    char *redirect; /* it adds to this path, or to this name in the same parent */
+};
+
+int marks_read(int fd, struct marks *out);
+int marks_apply(int fd, const struct marks *marks);
+bool marks_equal(const struct marks *a, const struct marks *b);
+void marks_free(struct marks *marks);
+
+/* One folder of a stack: the real folders that make it up, topmost first. */
+struct view {
+    const struct view *root;
+    unsigned count;
+    struct view_part {
+        unsigned layer;
+        int fd;
+    } parts[MAX_LAYERS + 1];
+
+    /* The path of this folder in the stack that is left when the layers above `base` are taken away. It means
+     * something only if a part lies there. Empty for the root. */
+    char *base_path;
+    unsigned base;
+};
+
+/* The root of a snapshot's layers and image. It must outlive the views made from it, and not move. */
+int view_open(const struct engine *engine, const struct state *state, unsigned base, struct view *out);
+/* The folder that a folder with this name and these marks would add to, if it lay over `parent`. The view is
+ * empty if there is none. */
+int view_enter(const struct view *parent, const char *name, const struct marks *marks, struct view *out);
+void view_close(struct view *view);
+
+/* The first part, from `first` on, that has something of this name, perhaps a whiteout. The count of parts if
+ * none has. */
+int view_find(const struct view *view, unsigned first, const char *name, struct stat *ret_status);
+/* 1 if the parts from `first` on show something of this name, or else 0. */
+int view_shows(const struct view *view, unsigned first, const char *name);
+/* Opens what the view shows under this name, as O_PATH. */
+int view_open_file(const struct view *view, const char *name, struct stat *ret_status);
