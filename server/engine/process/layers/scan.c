@@ -308,14 +308,13 @@ int scan_catch_up(struct scan *scan, struct error *err)
     scan_read_journal(scan);
     scoped(changes_free) struct changes changes = scan->changes;
     scan->changes = (struct changes){0};
-    if (scan->lost_track) {
-        scan->lost_track = false;
-        return visit_change(scan, (struct change){NULL, ".", true}, err);
-    }
-    int r = 0;
+    bool from_scratch = scan->lost_track;
+    scan->lost_track = false;
+    int r = from_scratch ? visit_change(scan, (struct change){NULL, ".", true}, err) : 0;
     table_for_each (change, changes.list)
-        if (r == 0)
+        if (r == 0 && !from_scratch)
             r = visit_change(scan, *change, err);
+    scan->lost_track |= r < 0; /* in case the capture is tried again */
     return r;
 }
 
