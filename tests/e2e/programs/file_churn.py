@@ -6,6 +6,7 @@ nothing. All but `run` answer with the count and a description of the tree.
 """
 
 import ctypes
+import errno
 import hashlib
 import json
 import mmap
@@ -92,7 +93,9 @@ class Churn:
         except IndexError:
             pass  # there was nothing to pick
         except OSError as error:
-            self.failures.append(f"{self.count} {operation.__name__}: {error}")
+            # XFS and the overlay disagree on which of these a rename onto a full folder gives.
+            code = errno.EEXIST if error.errno == errno.ENOTEMPTY else error.errno
+            self.failures.append(f"{self.count} {operation.__name__}: {code}")
 
     def data_sizes(self):
         """Not of held files: a child's overlay copies them up, which fills small holes."""

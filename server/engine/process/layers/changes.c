@@ -227,6 +227,8 @@ static int fill_folder(struct builder *builder, struct target *target, const str
 {
     scoped(listing_free) struct listing children = entry_list(target->entry),
                                         before = entry_list(earlier_folder);
+    /* XFS and Btrfs list names in the order of their making. */
+    listing_sort_as_found(&children);
     table_for_each (slot, children.entries) {
         const struct dir_entry *child = *slot;
         if (entry_is_folder(child)) {

@@ -67,6 +67,7 @@ struct dir_entry *inventory_add_entry(struct inventory *inventory, struct dir_en
     size_t name_size = strlen(name) + 1;
     struct dir_entry *entry = xcalloc(1, sizeof *entry + name_size);
     *entry = (struct dir_entry){.name = memcpy(entry + 1, name, name_size), .parent = parent, .inode = inode};
+    entry->serial = inventory->entries.count;
     *table_add(inventory->entries) = entry;
     if (inode) {
         entry->next_name = inode->names;
@@ -142,6 +143,18 @@ struct listing entry_list(const struct dir_entry *folder)
     if (folder)
         twalk_r(folder->children, add_to_listing, &listing);
     return listing;
+}
+
+static int compare_serials(const void *left, const void *right)
+{
+    const struct dir_entry *const *a = left, *const *b = right;
+    return ((*a)->serial > (*b)->serial) - ((*a)->serial < (*b)->serial);
+}
+
+void listing_sort_as_found(struct listing *listing)
+{
+    if (listing->entries.count)
+        qsort(listing->entries.rows, listing->entries.count, sizeof *listing->entries.rows, compare_serials);
 }
 
 void listing_free(struct listing *listing)

@@ -38,7 +38,7 @@ struct dir_entry {
     struct inode *inode; /* NULL for a whiteout */
     struct dir_entry *next_name;
     void *children; /* a tsearch tree */
-    uint32_t last_visit;
+    uint32_t serial, last_visit;
     bool removed;
 };
 
@@ -79,4 +79,6 @@ struct listing {
 
 /* `folder` may be NULL. */
 struct listing entry_list(const struct dir_entry *folder);
+/* Into the order in which the entries were found. */
+void listing_sort_as_found(struct listing *listing);
 void listing_free(struct listing *listing);
