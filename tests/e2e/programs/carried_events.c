@@ -6,6 +6,7 @@
 #include <sys/inotify.h>
 #include <sys/pidfd.h>
 #include <sys/signalfd.h>
+#include <sys/socket.h>
 #include <sys/timerfd.h>
 
 static uint64_t read_count(int fd)
@@ -173,7 +174,40 @@ static void files_in_proc_stay_open(void)
     CHECK(gives(own, "events\n") && faccessat(folder, "self/status", R_OK, 0) == 0);
 }
 
+/* Programs that only want to hear of a change of the clock set such a deadline. */
+static void timerfds_set_for_the_end_of_time_stay_armed(void)
+{
+    static const int clocks[] = {CLOCK_REALTIME, CLOCK_MONOTONIC, CLOCK_BOOTTIME};
+    int fds[2 * COUNT(clocks)];
+    struct itimerspec setting = {.it_value.tv_sec = INT64_MAX};
+    for (size_t i = 0; i < COUNT(fds); i++) {
+        fds[i] = timerfd_create(clocks[i / 2], TFD_NONBLOCK);
+        CHECK(timerfd_settime(fds[i], i % 2 ? TFD_TIMER_ABSTIME : 0, &setting, NULL) == 0);
+    }
+    fork_point();
+    for (size_t i = 0; i < COUNT(fds); i++)
+        CHECK(timerfd_gettime(fds[i], &setting) == 0 && setting.it_value.tv_sec > INT32_MAX);
+}
+
+static void spent_one_shot_targets_stay_silent(void)
+{
+    int epoll = epoll_create1(0), closed[2], closing[2], armed[2];
+    CHECK(socketpair(AF_UNIX, SOCK_STREAM, 0, closed) == 0 && close(closed[1]) == 0);
+    CHECK(socketpair(AF_UNIX, SOCK_STREAM, 0, closing) == 0 && pipe(armed) == 0);
+    put(closing[1], "x");
+    struct epoll_event once = {.events = EPOLLIN | EPOLLONESHOT}, found[4];
+    CHECK(epoll_ctl(epoll, EPOLL_CTL_ADD, armed[0], &once) == 0);
+    CHECK(epoll_ctl(epoll, EPOLL_CTL_ADD, closed[0], &once) == 0);
+    CHECK(epoll_ctl(epoll, EPOLL_CTL_ADD, closing[0], &once) == 0);
+    CHECK(epoll_wait(epoll, found, 4, 0) == 2 && gives(closing[0], "x"));
+    put(armed[1], "x");
+    fork_point();
+    CHECK(close(closing[1]) == 0 && epoll_wait(epoll, found, 4, 0) == 1);
+    CHECK(epoll_ctl(epoll, EPOLL_CTL_MOD, closed[0], &once) == 0 && epoll_wait(epoll, found, 4, 0) == 1);
+}
+
 SCENARIOS(SCENARIO(eventfds_keep_count_and_mode), SCENARIO(timerfds_keep_ticks_and_deadlines),
           SCENARIO(epoll_keeps_its_targets), SCENARIO(a_signalfd_wakes_a_waiting_epoll),
           SCENARIO(pidfds_name_the_same_processes), SCENARIO(as_root_inotify_keeps_its_watches_and_numbers),
-          SCENARIO(posix_timers_keep_their_ids_and_signals), SCENARIO(files_in_proc_stay_open))
+          SCENARIO(posix_timers_keep_their_ids_and_signals), SCENARIO(files_in_proc_stay_open),
+          SCENARIO(timerfds_set_for_the_end_of_time_stay_armed), SCENARIO(spent_one_shot_targets_stay_silent))

@@ -52,8 +52,9 @@ static int save_timerfd(struct capture *capture, const struct descriptor *descri
     saved.flags = (uint32_t)procfs_number(info.data, "settime flags", 8);
 
     int64_t value_ns = setting.it_value.tv_sec * NANOSECONDS + setting.it_value.tv_nsec;
-    if (value_ns && saved.flags & TFD_TIMER_ABSTIME)
-        value_ns += sandbox_clock_ns(capture, saved.clock);
+    if (value_ns && saved.flags & TFD_TIMER_ABSTIME &&
+        __builtin_add_overflow(value_ns, sandbox_clock_ns(capture, saved.clock), &value_ns))
+        value_ns = INT64_MAX;
     setting.it_value = (struct timespec){value_ns / NANOSECONDS, value_ns % NANOSECONDS};
     memcpy(saved.setting, &setting, sizeof saved.setting);
     file->details = state_keep(&capture->state, &saved, sizeof saved);
