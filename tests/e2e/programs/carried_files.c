@@ -2,9 +2,11 @@
 
 #include <dirent.h>
 #include <limits.h>
+#include <poll.h>
 #include <search.h>
 #include <semaphore.h>
 #include <stddef.h>
+#include <sys/sendfile.h>
 #include <sys/socket.h>
 
 static int file_with(const char *path, const char *text, int flags)
@@ -214,6 +216,43 @@ static void socket_pairs_keep_messages_and_shutdowns(void)
     CHECK(gives(orphan[0], "farewell") && !gives(orphan[0], "") && errno == ECONNRESET);
 }
 
+static bool is_hung_up(int fd)
+{
+    struct pollfd poller = {.fd = fd, .events = POLLIN};
+    return poll(&poller, 1, 0) == 1 && poller.revents & POLLHUP;
+}
+
+static void fifos_hang_up_only_on_readers_that_had_a_writer(void)
+{
+    CHECK(mkfifo("idle", 0600) == 0 && mkfifo("busy", 0600) == 0);
+    int early = open("idle", O_RDONLY | O_NONBLOCK);
+    CHECK(close(open("idle", O_WRONLY)) == 0);
+    int late = open("idle", O_RDONLY | O_NONBLOCK);
+    int reader = open("busy", O_RDONLY | O_NONBLOCK), writer = open("busy", O_WRONLY);
+    fork_point();
+    CHECK(is_hung_up(early) && !is_hung_up(late) && !is_hung_up(reader));
+    CHECK(close(open("idle", O_WRONLY)) == 0 && is_hung_up(late));
+    CHECK(close(writer) == 0 && is_hung_up(reader));
+}
+
+static void a_program_in_an_open_memfd_runs_on(void)
+{
+    int program = memfd_create("program", 0), original = open("/bin/cat", O_RDONLY), in[2], out[2];
+    while (sendfile(program, original, NULL, 1 << 20) > 0)
+        continue;
+    CHECK(pipe2(in, O_CLOEXEC) == 0 && pipe2(out, O_CLOEXEC) == 0);
+    pid_t child = fork();
+    if (child == 0) {
+        CHECK(dup2(in[0], 0) == 0 && dup2(out[1], 1) == 1);
+        CHECK(fexecve(program, (char *[]){"cat", NULL}, environ) == 0);
+    }
+    put(in[1], "before");
+    CHECK(close(out[1]) == 0 && gives(out[0], "before"));
+    fork_point();
+    put(in[1], "after");
+    CHECK(gives(out[0], "after") && close(in[1]) == 0 && exits_well(child));
+}
+
 SCENARIOS(SCENARIO(offsets_and_flags_stay_and_are_shared_as_before),
           SCENARIO(renamed_files_and_folders_are_followed), SCENARIO(a_listing_in_progress_misses_nothing),
           SCENARIO(deleted_files_keep_their_contents),
@@ -222,4 +261,6 @@ SCENARIOS(SCENARIO(offsets_and_flags_stay_and_are_shared_as_before),
           SCENARIO(pipes_keep_unread_bytes_sizes_and_closed_ends), SCENARIO(fifos_keep_unread_bytes),
           SCENARIO(as_root_a_listing_of_a_folder_that_changed_misses_nothing),
           SCENARIO(an_unnamed_file_can_still_be_given_a_name),
-          SCENARIO(socket_pairs_keep_messages_and_shutdowns))
+          SCENARIO(socket_pairs_keep_messages_and_shutdowns),
+          SCENARIO(fifos_hang_up_only_on_readers_that_had_a_writer),
+          SCENARIO(a_program_in_an_open_memfd_runs_on))

@@ -3,6 +3,7 @@
 #include "engine/process/capture/capture.h"
 #include "engine/process/shared/paths.h"
 
+#include <poll.h>
 #include <sys/ioctl.h>
 
 /* tee copies without consuming. */
@@ -37,6 +38,8 @@ int pipe_save(struct capture *capture, const struct descriptor *descriptor, stru
               struct error *err)
 {
     file->kind = FILE_PIPE;
+    if (descriptor->link[0] == '/' && (file->flags & O_ACCMODE) == O_RDONLY)
+        file->awaits_writer = poll(&(struct pollfd){.fd = descriptor->fd}, 1, 0) == 0;
     for (file->object = 0; file->object < capture->pipes.count; file->object++) {
         const struct identity *known = &capture->pipes.rows[file->object];
         if (known->inode == descriptor->status.st_ino && known->device == descriptor->status.st_dev)

@@ -151,6 +151,8 @@ int node_open(const struct holder *holder, const struct saved_file *file);
 int pipes_create(const struct holder *holder, unsigned serial, struct error *err);
 int pipe_open(const struct holder *holder, const struct saved_file *file);
 int sockets_create(const struct holder *holder, struct error *err);
+/* Once every file is open. */
+int fifos_await_writers(const struct holder *holder, struct error *err);
 
 /* terminals.c */
 int terminals_create(const struct holder *holder, struct error *err);

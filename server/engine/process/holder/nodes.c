@@ -71,10 +71,22 @@ int nodes_create(const struct holder *holder, struct error *err)
     return 0;
 }
 
+static bool is_first_read_write(const struct state *state, const struct saved_file *file)
+{
+    table_for_each (other, state->files)
+        if (other->kind == FILE_NODE && other->object == file->object && (other->flags & O_ACCMODE) == O_RDWR)
+            return other == file;
+    return false;
+}
+
 int node_open(const struct holder *holder, const struct saved_file *file)
 {
     const struct saved_node *node = &holder->state.nodes.rows[file->object];
     int flags = (int)file->flags & (O_ACCMODE | O_PATH | O_DIRECTORY | O_SYNC | O_APPEND);
+    /* Only the file that memfd_create returned may stay open for writing while the memfd runs as a program.
+     */
+    if (node->kind == NODE_MEMFD && flags == O_RDWR && is_first_read_write(&holder->state, file))
+        return dup(holder->node_fds[file->object]);
     if (node->kind != NODE_PATH)
         return reopen(holder->node_fds[file->object], flags & ~O_DIRECTORY);
     return open_saved_path(state_text(&holder->state, node->path),

@@ -56,3 +56,16 @@ int pipe_open(const struct holder *holder, const struct saved_file *file)
         return reopen(ends[0], (int)(file->flags & O_ACCMODE) | O_NONBLOCK);
     return dup(ends[(file->flags & O_ACCMODE) == O_WRONLY]);
 }
+
+/* A reader sees a hang-up once any writer has come and gone, and the end that refilled the FIFO is one. */
+int fifos_await_writers(const struct holder *holder, struct error *err)
+{
+    table_for_each (file, holder->state.files) {
+        if (file->kind != FILE_PIPE || !file->awaits_writer)
+            continue;
+        close(holder->pipe_fds[2 * (size_t)file->object + 1]);
+        if (file_put_in_place(holder, file, pipe_open(holder, file)) < 0)
+            return error_errno(err, "reopen a FIFO");
+    }
+    return 0;
+}

@@ -134,7 +134,9 @@ struct saved_file {
     uint32_t object;     /* a row in the table of its kind */
     uint32_t is_listing; /* a folder that is partly read: the details are as in listing.h */
     int64_t offset;
-    struct span details; /* for kinds that have no table */
+    struct span details;    /* for kinds that have no table */
+    uint32_t awaits_writer; /* a FIFO's reader that sees no hang-up, though there may be no writer yet */
+    uint32_t unused;
 };
 
 struct saved_descriptor {
