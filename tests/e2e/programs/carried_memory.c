@@ -1,5 +1,6 @@
 #include "scenario.h"
 
+#include <sys/sysinfo.h>
 #include <sys/time.h>
 #include <time.h>
 
@@ -191,9 +192,41 @@ static void the_clocks_in_the_vdso_work(void)
     CHECK(after_ns <= kernel.tv_sec * 1000000000 + kernel.tv_nsec);
 }
 
+/* The kernel joins the parts into one mapping, which it would not have granted at once. */
+static void allocations_that_add_up_to_more_than_the_host_has_stay(void)
+{
+    struct sysinfo host;
+    CHECK(sysinfo(&host) == 0);
+    size_t part = (host.totalram + host.totalswap) / 2 / PAGE * PAGE;
+    char *bytes = mmap(NULL, 3 * part, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    for (size_t i = 0; i < 3; i++) {
+        CHECK(mprotect(bytes + i * part, part, PROT_READ | PROT_WRITE) == 0);
+        bytes[i * part] = 'a';
+    }
+    fork_point();
+    for (size_t i = 0; i < 3; i++)
+        CHECK(bytes[i * part] == 'a' && bytes[i * part + PAGE] == 0);
+}
+
+/* As large as a sanitizer's shadow memory. */
+static void a_vast_sparse_mapping_is_whole(void)
+{
+    size_t size = (size_t)16 << 40, stride = size / 7;
+    char *bytes =
+        mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+    CHECK(bytes != MAP_FAILED);
+    for (size_t at = 0; at < size; at += stride)
+        bytes[at] = 'a';
+    fork_point();
+    for (size_t at = 0; at < size; at += stride)
+        CHECK(bytes[at] == 'a');
+}
+
 SCENARIOS(SCENARIO(discarded_pages_are_zero), SCENARIO(discarded_file_pages_are_the_files),
           SCENARIO(mappings_grow_and_move), SCENARIO(discarding_and_growing_survive_a_signal_storm),
           SCENARIO(the_stack_and_the_heap_grow), SCENARIO(protections_and_hidden_contents_stay),
           SCENARIO(fork_advice_stays), SCENARIO(locked_memory_stays_locked), SCENARIO(large_memory_is_whole),
           SCENARIO(shared_memory_is_shared_within_a_sandbox_only),
-          SCENARIO(shared_file_mappings_reach_the_file), SCENARIO(the_clocks_in_the_vdso_work))
+          SCENARIO(shared_file_mappings_reach_the_file), SCENARIO(the_clocks_in_the_vdso_work),
+          SCENARIO(allocations_that_add_up_to_more_than_the_host_has_stay),
+          SCENARIO(a_vast_sparse_mapping_is_whole))

@@ -5,11 +5,21 @@
 #include "engine/process/shared/maps.h"
 
 #include <string.h>
+#include <sys/ioctl.h>
 
 #define PAGEMAP_PRESENT ((uint64_t)1 << 63)
 #define PAGEMAP_SWAPPED ((uint64_t)1 << 62)
 #define PAGEMAP_FILE ((uint64_t)1 << 61)
 #define PAGEMAP_BATCH 2048
+
+/* PAGEMAP_SCAN, which came with Linux 6.7 and which older headers lack. */
+struct page_scan {
+    uint64_t size, flags, start, end, walk_end, regions, region_count, max_pages;
+    uint64_t inverted, all_of, any_of, returned;
+};
+#define SCAN_PAGES _IOWR('f', 16, struct page_scan)
+#define SCAN_PRESENT (1 << 3)
+#define SCAN_SWAPPED (1 << 4)
 
 struct reader {
     struct capture *capture;
@@ -47,6 +57,24 @@ static bool is_private(uint64_t entry)
     return entry & (PAGEMAP_PRESENT | PAGEMAP_SWAPPED) && !(entry & PAGEMAP_FILE);
 }
 
+/* A sanitizer maps terabytes and touches little, and the pagemap has an entry for every page. The last batch
+ * is never skipped, since reading it shows that the process was still alive. */
+static uint64_t skip_untouched(int pagemap_fd, uint64_t address, uint64_t end)
+{
+    if (end - address <= PAGEMAP_BATCH * PAGE_BYTES)
+        return address;
+    uint64_t found[3]; /* start, end, categories */
+    struct page_scan scan = {.size = sizeof scan,
+                             .start = address,
+                             .end = end - PAGEMAP_BATCH * PAGE_BYTES,
+                             .regions = (uintptr_t)found,
+                             .region_count = 1,
+                             .max_pages = 1,
+                             .any_of = SCAN_PRESENT | SCAN_SWAPPED};
+    int count = ioctl(pagemap_fd, SCAN_PAGES, &scan);
+    return count < 0 ? address : count ? found[0] : scan.end;
+}
+
 static int save_pages(const struct reader *reader, struct saved_mapping *mapping, struct error *err)
 {
     struct page_store *store = reader->capture->pages;
@@ -55,6 +83,7 @@ static int save_pages(const struct reader *reader, struct saved_mapping *mapping
     uint64_t entries[PAGEMAP_BATCH];
     uint64_t end = mapping->start + mapping->size;
     for (uint64_t address = mapping->start; address < end; address += PAGEMAP_BATCH * PAGE_BYTES) {
+        address = skip_untouched(reader->pagemap_fd, address, end);
         size_t count =
             (end - address) / PAGE_BYTES < PAGEMAP_BATCH ? (end - address) / PAGE_BYTES : PAGEMAP_BATCH;
         /* The pagemap of a dead process is empty. */

@@ -141,8 +141,12 @@ static bool map_at(uint64_t address, const struct saved_mapping *mapping, int fd
                 (mapping->flags & MAPPING_GROWS_DOWN ? MAP_GROWSDOWN : 0) |
                 (mapping->flags & MAPPING_NO_RESERVE ? MAP_NORESERVE : 0);
     int protection = mapping->extents.count ? PROT_READ | PROT_WRITE : (int)mapping->protection;
-    return mmap((void *)address, mapping->size, protection, flags, fd, (off_t)mapping->file_offset) !=
-           MAP_FAILED;
+    off_t offset = (off_t)mapping->file_offset;
+    if (mmap((void *)address, mapping->size, protection, flags, fd, offset) != MAP_FAILED)
+        return true;
+    /* The kernel joins neighbouring allocations into a mapping larger than it would grant at once. */
+    return errno == ENOMEM &&
+           mmap((void *)address, mapping->size, protection, flags | MAP_NORESERVE, fd, offset) != MAP_FAILED;
 }
 
 static int load_pages(const struct holder *holder, const struct saved_mapping *mapping, uint64_t address,
