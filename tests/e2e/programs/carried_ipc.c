@@ -82,5 +82,18 @@ static void dev_shm_keeps_its_files(void)
     CHECK(gives(shm_open("/region", O_RDONLY, 0), "Before"));
 }
 
+static void untouched_pages_of_a_segment_stay_unallocated(void)
+{
+    size_t size = ((size_t)128 << 20) + 1;
+    char *bytes = shmat(shmget(IPC_PRIVATE, size, 0600), NULL, 0);
+    CHECK(bytes != (char *)-1);
+    bytes[PAGE] = bytes[2 * PAGE] = bytes[size / 2] = bytes[size - 1] = 'a';
+    fork_point();
+    struct shm_info usage;
+    CHECK(shmctl(0, SHM_INFO, (struct shmid_ds *)&usage) >= 0 && usage.shm_rss < size / PAGE / 4);
+    CHECK(bytes[PAGE] == 'a' && bytes[2 * PAGE] == 'a' && bytes[size / 2] == 'a' && bytes[size - 1] == 'a');
+}
+
 SCENARIOS(SCENARIO(segments_keep_ids_contents_and_attachments), SCENARIO(semaphores_keep_values_and_waiters),
-          SCENARIO(locks_of_every_kind_stay_held), SCENARIO(dev_shm_keeps_its_files))
+          SCENARIO(locks_of_every_kind_stay_held), SCENARIO(dev_shm_keeps_its_files),
+          SCENARIO(untouched_pages_of_a_segment_stay_unallocated))

@@ -4,6 +4,7 @@
 #include "engine/process/capture/capture.h"
 #include "engine/process/capture/page_store.h"
 
+#include <sys/mman.h>
 #include <sys/msg.h>
 #include <sys/sem.h>
 #include <sys/shm.h>
@@ -16,6 +17,31 @@ static struct saved_owner ipc_owner(const struct ipc_perm *permissions)
                                 permissions->mode & ACCESSPERMS};
 }
 
+static bool any_segment_is_swapped(void)
+{
+    struct shm_info usage;
+    return shmctl(0, SHM_INFO, (struct shmid_ds *)&usage) < 0 || usage.shm_swp;
+}
+
+/* Reading a page that was never touched would allocate it. Only swap hides a touched one from mincore. */
+static int copy_touched_pages(struct page_store *store, char *bytes, uint64_t size, struct error *err)
+{
+    size_t count = page_aligned(size) / PAGE_BYTES;
+    scoped_free unsigned char *resident = malloc(count);
+    if (!resident)
+        return error_errno(err, "list the pages of a System V segment");
+    if (any_segment_is_swapped() || mincore(bytes, size, resident) < 0 || any_segment_is_swapped())
+        return page_store_copy_bytes(store, bytes, 0, size, err);
+
+    int r = 0;
+    for (size_t first = 0, next; r == 0 && first < count; first = next + 1) {
+        for (next = first; next < count && resident[next] & 1;)
+            next++;
+        r = page_store_copy_bytes(store, bytes, first * PAGE_BYTES, (next - first) * PAGE_BYTES, err);
+    }
+    return r;
+}
+
 static int save_segment(struct capture *capture, int id, const struct shmid_ds *status, struct error *err)
 {
     char *bytes = shmat(id, NULL, SHM_RDONLY);
@@ -23,7 +49,7 @@ static int save_segment(struct capture *capture, int id, const struct shmid_ds *
         return error_errno(err, "read System V segment %d", id);
     page_store_compare_with_segment(capture->pages, id);
     page_store_begin(capture->pages, true);
-    int r = page_store_copy_bytes(capture->pages, bytes, status->shm_segsz, err);
+    int r = copy_touched_pages(capture->pages, bytes, status->shm_segsz, err);
     shmdt(bytes);
     *table_add(capture->state.segments) = (struct saved_segment){
         .id = id,

@@ -237,13 +237,14 @@ int page_store_copy(struct page_store *store, int fd, uint64_t position, uint64_
     return 0;
 }
 
-int page_store_copy_bytes(struct page_store *store, const char *bytes, uint64_t size, struct error *err)
+int page_store_copy_bytes(struct page_store *store, const char *bytes, uint64_t position, uint64_t size,
+                          struct error *err)
 {
     int r = 0;
     for (uint64_t done = 0; r == 0 && done < size; done += CHUNK_BYTES) {
         size_t length = size - done < CHUNK_BYTES ? page_aligned(size - done) : CHUNK_BYTES;
-        memcpy(chunk_writer_room(&store->file), bytes + done, length);
-        r = store_chunk(store, done, length, err);
+        memcpy(chunk_writer_room(&store->file), bytes + position + done, length);
+        r = store_chunk(store, position + done, length, err);
     }
     return r;
 }

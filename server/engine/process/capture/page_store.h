@@ -20,8 +20,9 @@ void page_store_compare_with_segment(struct page_store *store, int32_t id);
 /* The extents of one mapping or node, copied in ascending order. Positions are offsets in `fd`. */
 void page_store_begin(struct page_store *store, bool skip_zeros);
 int page_store_copy(struct page_store *store, int fd, uint64_t position, uint64_t size, struct error *err);
-/* The same for whole pages of the server's own memory, counted from 0. */
-int page_store_copy_bytes(struct page_store *store, const char *bytes, uint64_t size, struct error *err);
+/* The same for whole pages of the server's own memory. Positions are offsets from `bytes`. */
+int page_store_copy_bytes(struct page_store *store, const char *bytes, uint64_t position, uint64_t size,
+                          struct error *err);
 struct range page_store_end(struct page_store *store);
 
 /* Only after this are all pages in the file. */
