@@ -14,6 +14,7 @@ REFUSALS = {
     "traced_process": ["(refused)", "debugger"],
     "shared_address_space": ["shares its address space with process {pid} (refused)"],
     "exited_main_thread": ["process {pid} (refused)", "main thread has exited"],
+    "writable_mapping_of_a_sealed_memfd": ["process {pid} (refused)", "F_SEAL_FUTURE_WRITE"],
 }
 
 

@@ -100,6 +100,17 @@ static void exited_main_thread(void)
     pthread_exit(NULL);
 }
 
+static void writable_mapping_of_a_sealed_memfd(void)
+{
+    int fd = memfd_create("sealed", MFD_ALLOW_SEALING);
+    CHECK(ftruncate(fd, PAGE) == 0);
+    char *bytes = mmap(NULL, PAGE, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
+    CHECK(bytes != MAP_FAILED && fcntl(fd, F_ADD_SEALS, F_SEAL_FUTURE_WRITE) == 0);
+    fork_point();
+    *bytes = 'a';
+}
+
 SCENARIOS(SCENARIO(unread_netlink_reply), SCENARIO(descriptor_in_flight), SCENARIO(message_queue),
           SCENARIO(semaphore_with_undo), SCENARIO(unread_inotify_event), SCENARIO(traced_process),
-          SCENARIO(shared_address_space), SCENARIO(exited_main_thread))
+          SCENARIO(shared_address_space), SCENARIO(exited_main_thread),
+          SCENARIO(writable_mapping_of_a_sealed_memfd))

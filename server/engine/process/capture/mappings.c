@@ -6,6 +6,7 @@
 
 #include <stdio.h>
 #include <string.h>
+#include <sys/mman.h>
 #include <sys/shm.h>
 
 static bool is_anonymous(const struct maps_line *line)
@@ -55,6 +56,10 @@ static int save_source(struct capture *capture, const struct subject *subject, c
     int r = node_save_mapped(capture, subject, line, &node, err);
     if (r < 0)
         return r;
+    /* A restore seals a memfd before any process maps it. */
+    if (line->shared && line->protection & PROT_WRITE &&
+        capture->state.nodes.rows[node].seals & F_SEAL_FUTURE_WRITE)
+        return refuse(err, "a writable mapping of a memfd with F_SEAL_FUTURE_WRITE cannot be captured");
     mapping->kind = line->shared ? MAPPING_SHARED_FILE : MAPPING_PRIVATE_FILE;
     mapping->source =
         line->shared ? file_for_node(capture, node, mapping->flags & MAPPING_MAY_WRITE ? O_RDWR : O_RDONLY)
