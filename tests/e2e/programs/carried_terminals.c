@@ -223,8 +223,24 @@ static void each_descriptor_keeps_its_own_close_on_exec(void)
     CHECK(fcntl(closing, F_GETFD) == FD_CLOEXEC && fcntl(staying, F_GETFD) == 0);
 }
 
+static void quoted_control_characters_stay_data(void)
+{
+    open_terminal();
+    char line[32] = "";
+    for (char byte = 1, *next = line; byte < ' '; byte++)
+        if (byte != '\n') {
+            put(master, (char[]){CTRL('v'), byte, 0});
+            *next++ = byte;
+        }
+    put(master, "\004");
+    await_readable(slave, (int)strlen(line));
+    fork_point();
+    CHECK(gives(slave, line) && is_silent(slave));
+}
+
 SCENARIOS(SCENARIO(each_descriptor_keeps_its_own_close_on_exec),
           SCENARIO(a_continuation_that_was_not_collected_is_reported_once),
           SCENARIO(modes_size_and_name_stay), SCENARIO(unread_lines_and_their_echo_come_once),
           SCENARIO(full_raw_queues_keep_every_byte), SCENARIO(closed_ends_stay_closed),
-          SCENARIO(job_control_goes_on), SCENARIO(a_stop_that_was_not_collected_is_reported_once))
+          SCENARIO(job_control_goes_on), SCENARIO(a_stop_that_was_not_collected_is_reported_once),
+          SCENARIO(quoted_control_characters_stay_data))

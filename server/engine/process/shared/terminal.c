@@ -82,6 +82,15 @@ static int refill_input(const char *input, size_t size, const struct termios2 *p
     return 0;
 }
 
+/* To stand for the end of file. The usual character may be among the input, quoted or typed in raw mode. */
+static cc_t unused_byte(const struct termios2 *modes, const char *input, size_t size)
+{
+    cc_t byte = 1;
+    while (byte < UINT8_MAX && (byte == '\n' || byte == modes->c_cc[VEOL] || memchr(input, byte, size)))
+        byte++;
+    return byte;
+}
+
 int terminal_refill(const struct state *state, const struct saved_terminal *terminal, int master_fd,
                     int slave_fd)
 {
@@ -98,7 +107,7 @@ int terminal_refill(const struct state *state, const struct saved_terminal *term
     plain.c_lflag &= ICANON;
     memset(plain.c_cc, 0, sizeof plain.c_cc);
     plain.c_cc[VEOL] = modes->c_cc[VEOL];
-    plain.c_cc[VEOF] = modes->c_cc[VEOF] ? modes->c_cc[VEOF] : 4;
+    plain.c_cc[VEOF] = unused_byte(modes, input, terminal->input.size);
     plain.c_cc[VMIN] = 1;
 
     int r = terminal->input.size || terminal->output.size ? ioctl(slave_fd, TCSETS2, &plain) : 0;
