@@ -24,7 +24,7 @@ def run(server: Server, runs: int) -> list[Row]:
             fork = sandboxes.fork(source, f"checksum({min(count, 1)})")
             sandboxes.expect_same(source, [fork.child], f"checksum({count})")
             figures |= fork.figures(f"{name} {branch}")
-        server.kill_sandboxes()
+        sandboxes.delete_all_and_their_files()
         return figures
 
     samples = interleave([lambda: branch_twice("none", 0), lambda: branch_twice("many", FILES)], runs)

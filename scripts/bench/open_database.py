@@ -18,7 +18,7 @@ class Trials(Sandboxes):
         source = self.start_source(program("database"))
         fork = self.fork(source, ONE_ROW)
         self.expect_same(source, [fork.child], ALL_ROWS)
-        self.server.kill_sandboxes()
+        self.delete_all_and_their_files()
         return fork.figures("one")
 
     def many_children(self) -> dict[str, float]:
@@ -37,7 +37,7 @@ class Trials(Sandboxes):
 
         self.ask([source], "commit_note()", "1")
         self.expect_same(source, [children[0], children[-1]], ALL_ROWS)
-        self.server.kill_sandboxes()
+        self.delete_all_and_their_files()
         return figures
 
 

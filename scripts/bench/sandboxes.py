@@ -91,6 +91,13 @@ class Sandboxes:
     def delete(self, sandbox: str) -> None:
         self.server.call("DELETE", f"/v1/sandboxes/{sandbox}")
 
+    def delete_all_and_their_files(self) -> None:
+        """Files go in the background, which can take a minute on a disk that discards each freed block."""
+        self.server.kill_sandboxes()
+        earlier_mib = float("inf")
+        while (now_mib := self.disk_mib()) < earlier_mib:
+            earlier_mib = now_mib
+
     def disk_mib(self) -> float:
         """What the data folder takes, less the lineage. Blocks shared by reflinks count for each file."""
         host.settle()
