@@ -11,6 +11,7 @@ REFUSALS = {
     "message_queue": ["System V message queue"],
     "semaphore_with_undo": ["process {pid} (refused)", "SEM_UNDO"],
     "unread_inotify_event": ["process {pid} (refused)", "descriptor 3", "inotify events"],
+    "program_without_permission": ["process {pid} (refused)", "no longer executable"],
     "traced_process": ["(refused)", "debugger"],
     "shared_address_space": ["shares its address space with process {pid} (refused)"],
     "exited_main_thread": ["process {pid} (refused)", "main thread has exited"],

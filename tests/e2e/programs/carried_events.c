@@ -118,6 +118,24 @@ static void pidfds_name_the_same_processes(void)
     CHECK(waitpid(living, NULL, 0) == living);
 }
 
+static void an_epoll_keeps_a_pidfd_that_only_another_process_has(void)
+{
+    int epoll = epoll_create1(0), added[2];
+    pid_t watched = fork();
+    if (watched == 0)
+        _exit(pause());
+    CHECK(pipe(added) == 0);
+    pid_t adder = fork();
+    if (adder == 0) {
+        watch(epoll, pidfd_open(watched, 0), EPOLLIN, 5);
+        put(added[1], "in");
+        _exit(pause());
+    }
+    CHECK(gives(added[0], "in"));
+    fork_point();
+    CHECK(kill(watched, SIGKILL) == 0 && next_event(epoll, -1) == 5 && kill(adder, SIGKILL) == 0);
+}
+
 static bool reports(int fd, int watch_number, uint32_t mask)
 {
     union {
@@ -210,4 +228,5 @@ SCENARIOS(SCENARIO(eventfds_keep_count_and_mode), SCENARIO(timerfds_keep_ticks_a
           SCENARIO(epoll_keeps_its_targets), SCENARIO(a_signalfd_wakes_a_waiting_epoll),
           SCENARIO(pidfds_name_the_same_processes), SCENARIO(as_root_inotify_keeps_its_watches_and_numbers),
           SCENARIO(posix_timers_keep_their_ids_and_signals), SCENARIO(files_in_proc_stay_open),
+          SCENARIO(an_epoll_keeps_a_pidfd_that_only_another_process_has),
           SCENARIO(timerfds_set_for_the_end_of_time_stay_armed), SCENARIO(spent_one_shot_targets_stay_silent))

@@ -60,6 +60,12 @@ static void unread_inotify_event(void)
     CHECK(read(fd, event, sizeof event) > 0);
 }
 
+static void program_without_permission(void)
+{
+    CHECK(chmod("/proc/self/exe", 0600) == 0);
+    fork_point();
+}
+
 static void traced_process(void)
 {
     pid_t child = fork();
@@ -111,6 +117,6 @@ static void writable_mapping_of_a_sealed_memfd(void)
 }
 
 SCENARIOS(SCENARIO(unread_netlink_reply), SCENARIO(descriptor_in_flight), SCENARIO(message_queue),
-          SCENARIO(semaphore_with_undo), SCENARIO(unread_inotify_event), SCENARIO(traced_process),
-          SCENARIO(shared_address_space), SCENARIO(exited_main_thread),
+          SCENARIO(program_without_permission), SCENARIO(semaphore_with_undo), SCENARIO(unread_inotify_event),
+          SCENARIO(traced_process), SCENARIO(shared_address_space), SCENARIO(exited_main_thread),
           SCENARIO(writable_mapping_of_a_sealed_memfd))

@@ -119,6 +119,12 @@ static int check_stop_is_settled(const struct capture *capture, const struct sub
 
 static int save_paths(struct capture *capture, const struct subject *subject, struct error *err)
 {
+    /* The kernel takes no other as a process's program. */
+    struct stat program;
+    scoped_fd int program_fd = procfs_open(subject->pid, "exe", O_PATH);
+    if (fstat(program_fd, &program) == 0 && !(program.st_mode & (S_IXUSR | S_IXGRP | S_IXOTH)))
+        return refuse(err, "its program is no longer executable, which cannot be captured");
+
     uint32_t executable, working_folder, root_folder;
     int r;
     if ((r = node_save_link(capture, subject->pid, "exe", &executable, err)) < 0 ||

@@ -73,7 +73,7 @@ const struct saved_epoll_target *epoll_targets(const struct state *state, const 
 }
 
 /* The kernel adds EPOLLERR and EPOLLHUP to every target, and only a one-shot target that fires loses them. */
-static bool is_spent(const struct saved_epoll_target *target)
+bool epoll_target_is_spent(const struct saved_epoll_target *target)
 {
     return target->events & EPOLLONESHOT && !(target->events & EPOLLERR);
 }
@@ -87,29 +87,15 @@ static int add_spent(int epoll_fd, int fd, struct epoll_event event)
     return epoll_wait(epoll_fd, &anything, 1, 0) == 1 ? 0 : epoll_ctl(epoll_fd, EPOLL_CTL_MOD, fd, &event);
 }
 
-/* An entry is known by its file and the number that it was added under, so each target borrows that number.
- */
-static int add_targets(const struct holder *holder, const struct saved_file *file, bool spent,
-                       struct error *err)
+/* An entry is known by its file and the number that it was added under, so the target borrows that number. */
+int epoll_add_target(const struct holder *holder, const struct saved_file *file,
+                     const struct saved_epoll_target *target, struct error *err)
 {
     int epoll_fd = holder->file_fds[table_index(holder->state.files, file)];
-    size_t count;
-    const struct saved_epoll_target *targets = epoll_targets(&holder->state, file, &count);
-    for (size_t i = 0; i < count; i++) {
-        if (is_spent(&targets[i]) != spent)
-            continue;
-        struct epoll_event event = {.events = targets[i].events, .data.u64 = targets[i].data};
-        scoped_fd int fd = dup2(holder->file_fds[targets[i].file], targets[i].fd);
-        if (fd < 0 ||
-            (spent ? add_spent(epoll_fd, fd, event) : epoll_ctl(epoll_fd, EPOLL_CTL_ADD, fd, &event)) < 0)
-            return error_errno(err, "add descriptor %d to an epoll instance", targets[i].fd);
-    }
+    struct epoll_event event = {.events = target->events, .data.u64 = target->data};
+    scoped_fd int fd = dup2(holder->file_fds[target->file], target->fd);
+    if (fd < 0 || (epoll_target_is_spent(target) ? add_spent(epoll_fd, fd, event)
+                                                 : epoll_ctl(epoll_fd, EPOLL_CTL_ADD, fd, &event)) < 0)
+        return error_errno(err, "add descriptor %d to an epoll instance", target->fd);
     return 0;
-}
-
-/* Spent targets go first, so that firing them takes no other target's event. */
-int epoll_add_targets(const struct holder *holder, const struct saved_file *file, struct error *err)
-{
-    int r = add_targets(holder, file, true, err);
-    return r < 0 ? r : add_targets(holder, file, false, err);
 }

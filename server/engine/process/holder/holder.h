@@ -168,7 +168,9 @@ int event_file_open(const struct state *state, const struct saved_file *file);
 int inotify_add_watches(const struct holder *holder, const struct saved_file *file, struct error *err);
 const struct saved_epoll_target *epoll_targets(const struct state *state, const struct saved_file *file,
                                                size_t *ret_count);
-int epoll_add_targets(const struct holder *holder, const struct saved_file *file, struct error *err);
+bool epoll_target_is_spent(const struct saved_epoll_target *target);
+int epoll_add_target(const struct holder *holder, const struct saved_file *file,
+                     const struct saved_epoll_target *target, struct error *err);
 
 /* late_files.c */
 bool file_is_late(const struct saved_file *file);

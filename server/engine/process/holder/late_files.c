@@ -34,12 +34,36 @@ static int open_late(const struct state *state, const struct saved_file *file)
     return pid && *pid ? pidfd_open(*pid, 0) : open_dead_pidfd();
 }
 
-static bool is_first_holder(const struct state *state, const struct saved_descriptor *descriptor)
+static bool is_first_holder(const struct state *state, const struct saved_process *process, uint32_t file)
 {
-    for (const struct saved_descriptor *other = state->descriptors.rows; other < descriptor; other++)
-        if (other->file == descriptor->file)
-            return false;
-    return true;
+    table_for_each (descriptor, state->descriptors)
+        if (descriptor->file == file)
+            return table_index(state->descriptors, descriptor) - process->descriptors.first <
+                   process->descriptors.count;
+    return false;
+}
+
+static int add_targets(const struct holder *holder, const struct saved_process *process, bool spent,
+                       struct error *err)
+{
+    const struct state *state = &holder->state;
+    int r = 0;
+    table_for_each (file, state->files) {
+        size_t count;
+        const struct saved_epoll_target *targets = epoll_targets(state, file, &count);
+        if (!count)
+            continue;
+        bool holds_epoll_first = is_first_holder(state, process, table_index(state->files, file));
+        for (size_t i = 0; r == 0 && i < count; i++) {
+            /* An entry lasts only as long as its file, so a late one is added by a process that keeps it. */
+            bool adds = file_is_late(&state->files.rows[targets[i].file])
+                            ? is_first_holder(state, process, targets[i].file)
+                            : holds_epoll_first;
+            if (adds && epoll_target_is_spent(&targets[i]) == spent)
+                r = epoll_add_target(holder, file, &targets[i], err);
+        }
+    }
+    return r;
 }
 
 int late_files_open(const struct holder *holder, const struct saved_process *process, struct error *err)
@@ -50,13 +74,7 @@ int late_files_open(const struct holder *holder, const struct saved_process *pro
         if (file_is_late(file) && file_put_in_place(holder, file, open_late(state, file)) < 0)
             return error_errno(err, "reopen descriptor %d", descriptor->fd);
     }
-    range_for_each (descriptor, state->descriptors, process->descriptors) {
-        const struct saved_file *file = &state->files.rows[descriptor->file];
-        int r = file->kind == FILE_EPOLL && is_first_holder(state, descriptor)
-                    ? epoll_add_targets(holder, file, err)
-                    : 0;
-        if (r < 0)
-            return r;
-    }
-    return 0;
+    /* Spent targets go first, so that firing them takes no other target's event. */
+    int r = add_targets(holder, process, true, err);
+    return r < 0 ? r : add_targets(holder, process, false, err);
 }
