@@ -227,10 +227,11 @@ static void quoted_control_characters_stay_data(void)
 {
     open_terminal();
     char line[32] = "";
-    for (char byte = 1, *next = line; byte < ' '; byte++)
+    char *next = line;
+    for (int byte = 1; byte < ' '; byte++)
         if (byte != '\n') {
-            put(master, (char[]){CTRL('v'), byte, 0});
-            *next++ = byte;
+            put(master, (char[]){CTRL('v'), (char)byte, 0});
+            *next++ = (char)byte;
         }
     put(master, "\004");
     await_readable(slave, (int)strlen(line));
