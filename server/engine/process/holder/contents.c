@@ -11,8 +11,13 @@
 #include <sys/stat.h>
 #include <sys/wait.h>
 
-#define SLICE_BYTES (8 * MIB)
 #define ASSISTANT_STACK_BYTES (64 * KIB)
+
+struct slice {
+    uint64_t target;
+    const char *source;
+    uint64_t size;
+};
 
 int contents_open(struct holder *holder, struct error *err)
 {
@@ -47,45 +52,66 @@ static const void *extent_bytes(const struct holder *holder, const struct saved_
     return (const void *)(holder->memory_files[extent->memory_file].start + extent->stored_at);
 }
 
-/* Those of a mapping's pages that lie in [from, to), as the saved process counts addresses. */
-static int load_part(const struct holder *holder, const struct saved_mapping *mapping, uint64_t address,
-                     uint64_t from, uint64_t to, struct error *err)
+static int check_extent(const struct saved_mapping *mapping, const struct saved_extent *extent,
+                        struct error *err)
 {
-    range_for_each (extent, holder->state.extents, mapping->extents) {
-        uint64_t offset = extent->position - mapping->start;
-        if (offset > mapping->size || extent->size > mapping->size - offset)
-            return error_set(err, EBADMSG, "saved pages lie outside their mapping");
-        uint64_t start = MAX(extent->position, from), end = MIN(extent->position + extent->size, to);
-        if (start >= end)
-            continue;
-        /* One call costs less than a fault a page, and fails where a fault would kill. */
-        void *target = (void *)(address + start - mapping->start);
-        if (madvise(target, end - start, MADV_POPULATE_WRITE) < 0)
-            return error_errno(err, "allocate the pages at %#lx", start);
-        memcpy(target, (const char *)extent_bytes(holder, extent) + (start - extent->position), end - start);
-    }
+    uint64_t offset = extent->position - mapping->start;
+    if (offset > mapping->size || extent->size > mapping->size - offset)
+        return error_set(err, EBADMSG, "saved pages lie outside their mapping");
     return 0;
+}
+
+static int load_slice(struct slice slice, struct error *err)
+{
+    /* One call costs less than a fault a page, and fails where a fault would kill. */
+    if (madvise((void *)slice.target, slice.size, MADV_POPULATE_WRITE) < 0)
+        return error_errno(err, "allocate the snapshot's pages");
+    memcpy((void *)slice.target, slice.source, slice.size);
+    return 0;
+}
+
+static struct slice slice_of(const struct holder *holder, const struct saved_mapping *mapping,
+                             uint64_t address, const struct saved_extent *extent)
+{
+    return (struct slice){address + (extent->position - mapping->start), extent_bytes(holder, extent),
+                          extent->size};
 }
 
 int contents_load_mapping(const struct holder *holder, const struct saved_mapping *mapping, uint64_t address,
                           struct error *err)
 {
-    return load_part(holder, mapping, address, 0, UINT64_MAX, err);
+    int r = 0;
+    range_for_each (extent, holder->state.extents, mapping->extents)
+        if (r == 0 && (r = check_extent(mapping, extent, err)) == 0)
+            r = load_slice(slice_of(holder, mapping, address, extent), err);
+    return r;
 }
 
 struct shared_load {
-    const struct holder *holder;
-    const struct saved_mapping *mapping;
-    uint64_t address;
-    _Atomic uint64_t next_slice;
+    TABLE(struct slice) slices;
+    _Atomic uint32_t next;
 };
+
+static void shared_load_done(struct shared_load *load)
+{
+    free(load->slices.rows);
+}
+
+/* Cut where huge pages are, so that no two processors want the same one. */
+static void add_slices(struct shared_load *load, struct slice rest)
+{
+    while (rest.size) {
+        uint64_t size = MIN(rest.size, HUGE_PAGE_BYTES - rest.target % HUGE_PAGE_BYTES);
+        *table_add(load->slices) = (struct slice){rest.target, rest.source, size};
+        rest = (struct slice){rest.target + size, rest.source + size, rest.size - size};
+    }
+}
 
 static int load_slices(struct shared_load *load, struct error *err)
 {
     int r = 0;
-    for (uint64_t from;
-         r == 0 && (from = load->next_slice++ * SLICE_BYTES) < load->mapping->start + load->mapping->size;)
-        r = load_part(load->holder, load->mapping, load->address, from, from + SLICE_BYTES, err);
+    for (uint32_t i; r == 0 && (i = load->next++) < load->slices.count;)
+        r = load_slice(load->slices.rows[i], err);
     return r;
 }
 
@@ -95,18 +121,27 @@ static int assist(void *load)
 }
 
 /* The assistants are bare clones. Threads would leave the C library's signal handlers to every child. */
-int contents_load_large_mapping(const struct holder *holder, const struct saved_mapping *mapping,
-                                uint64_t address, struct error *err)
+int contents_load_staged(const struct holder *holder, struct error *err)
 {
-    struct shared_load load = {holder, mapping, address, mapping->start / SLICE_BYTES};
-    scoped_free char *stacks = xreallocarray(NULL, HOLDER_MAX_LANES, ASSISTANT_STACK_BYTES);
-    for (size_t i = 1; i < holder->lanes / 2; i++)
-        clone(assist, stacks + i * ASSISTANT_STACK_BYTES, CLONE_VM, &load);
+    const struct state *state = &holder->state;
+    scoped(shared_load_done) struct shared_load load = {0};
+    table_for_each (mapping, state->mappings) {
+        uint64_t address = holder->staged_at[table_index(state->mappings, mapping)];
+        range_for_each (extent, state->extents, address ? mapping->extents : (struct range){0}) {
+            int r = check_extent(mapping, extent, err);
+            if (r < 0)
+                return r;
+            add_slices(&load, slice_of(holder, mapping, address, extent));
+        }
+    }
 
+    scoped_free char *stacks = xreallocarray(NULL, HOLDER_MAX_LANES, ASSISTANT_STACK_BYTES);
+    for (size_t i = 1; i < holder->lanes / 2 && i < load.slices.count; i++)
+        clone(assist, stacks + i * ASSISTANT_STACK_BYTES, CLONE_VM, &load);
     int r = load_slices(&load, err);
     for (int status; waitpid(-1, &status, __WALL) > 0;)
         if (r == 0 && status != 0)
-            r = error_set(err, ENOMEM, "the pages at %#lx could not all be loaded", mapping->start);
+            r = error_set(err, ENOMEM, "the snapshot's pages could not all be loaded");
     return r;
 }
 

@@ -25,6 +25,7 @@
 #include <stdatomic.h>
 
 #define MAX_VDSO_PARTS 4
+#define HUGE_PAGE_BYTES (2 * MIB)
 /* Below this lie the descriptors of a lane, and those that PID 1 opens in passing. */
 #define FIRST_SPARE_FD 24
 
@@ -82,9 +83,8 @@ int jail_mount_sandbox(const struct holder *holder, const char *sandbox_id, stru
 int contents_open(struct holder *holder, struct error *err);
 int contents_load_mapping(const struct holder *holder, const struct saved_mapping *mapping, uint64_t address,
                           struct error *err);
-/* The same on every processor, for the holder itself. */
-int contents_load_large_mapping(const struct holder *holder, const struct saved_mapping *mapping,
-                                uint64_t address, struct error *err);
+/* The same for every staged mapping, on every processor. Unlike the others, this allocates. */
+int contents_load_staged(const struct holder *holder, struct error *err);
 int contents_fill_node(const struct holder *holder, const struct saved_node *node, int fd, struct error *err);
 
 /* stage.c */

@@ -16,7 +16,6 @@
 #define MAP_DROPPABLE 0x08
 #endif
 
-#define HUGE_PAGE_BYTES (2 * MIB)
 /* A fork copies one entry for a huge page and 512 for the same memory in small ones. */
 #define USE_HUGE_PAGES_FROM_BYTES (32 * MIB)
 #define HEAVY_FROM_BYTES (128 * KIB)
@@ -149,22 +148,27 @@ static bool map_at(uint64_t address, const struct saved_mapping *mapping, int fd
            mmap((void *)address, mapping->size, protection, flags | MAP_NORESERVE, fd, offset) != MAP_FAILED;
 }
 
-static int load_pages(const struct holder *holder, const struct saved_mapping *mapping, uint64_t address,
-                      struct error *err)
+static bool is_large_and_dense(const struct state *state, const struct saved_mapping *mapping)
 {
-    uint64_t bytes = saved_bytes(&holder->state, mapping);
-    bool dense = bytes >= USE_HUGE_PAGES_FROM_BYTES && bytes >= mapping->size / 2;
-    bool huge = dense && madvise((void *)address, mapping->size, MADV_HUGEPAGE) == 0;
+    uint64_t bytes = saved_bytes(state, mapping);
+    return bytes >= USE_HUGE_PAGES_FROM_BYTES && bytes >= mapping->size / 2;
+}
 
-    int r = (dense ? contents_load_large_mapping : contents_load_mapping)(holder, mapping, address, err);
-    if (r < 0)
-        return r;
-    /* The pages stay huge, but those that a child adds are small, as the program expects. */
-    if (huge && !(mapping->flags & MAPPING_HUGE))
-        madvise((void *)address, mapping->size, MADV_NOHUGEPAGE);
-    if (mprotect((void *)address, mapping->size, (int)mapping->protection) < 0)
-        return error_errno(err, "protect the mapping at %#lx", mapping->start);
-    return 0;
+static int load_pages(const struct holder *holder, struct error *err)
+{
+    const struct state *state = &holder->state;
+    int r = contents_load_staged(holder, err);
+    table_for_each (mapping, state->mappings) {
+        void *address = (void *)holder->staged_at[table_index(state->mappings, mapping)];
+        if (r < 0 || !address || !mapping->extents.count)
+            continue;
+        /* The pages stay huge, but those that a child adds are small, as the program expects. */
+        if (is_large_and_dense(state, mapping) && !(mapping->flags & MAPPING_HUGE))
+            madvise(address, mapping->size, MADV_NOHUGEPAGE);
+        if (mprotect(address, mapping->size, (int)mapping->protection) < 0)
+            r = error_errno(err, "protect the mapping at %#lx", mapping->start);
+    }
+    return r;
 }
 
 static int stage_mapping(struct stager *stager, const struct saved_mapping *mapping,
@@ -189,7 +193,9 @@ static int stage_mapping(struct stager *stager, const struct saved_mapping *mapp
 
     if (holder->births.list.count > 2 && saved_bytes(&holder->state, mapping) >= HEAVY_FROM_BYTES)
         *table_add(holder->heavy) = (struct heavy_mapping){{address, mapping->size}, plan->birth};
-    return mapping->extents.count ? load_pages(holder, mapping, address, err) : 0;
+    if (is_large_and_dense(&holder->state, mapping))
+        madvise((void *)address, mapping->size, MADV_HUGEPAGE);
+    return 0;
 }
 
 int stage_memory(struct holder *holder, struct error *err)
@@ -220,6 +226,8 @@ int stage_memory(struct holder *holder, struct error *err)
     }
     if (next - free_addresses.start > free_addresses.size)
         return error_set(err, ENOMEM, "the processes' mappings do not fit into one address space");
+    if ((r = load_pages(holder, err)) < 0)
+        return r;
 
     /* Drops the page tables of what was read; the files stay mapped for each child's nameless nodes. */
     for (uint32_t i = 0; i < state->memory_files.count; i++)
