@@ -73,53 +73,6 @@ int json_parse(const char *text, size_t length, cJSON **ret, struct error *err)
     return 0;
 }
 
-/* The escape for a character of `size` bytes, or NULL if it needs none. */
-static const char *escape_for(const char *character, size_t size, char room[static 8])
-{
-    if (!size)
-        return "\\ufffd";
-    if (size == 2 && memcmp(character, "\xc2\x85", 2) == 0)
-        return "\\u0085";
-    if (size == 3 && memcmp(character, "\u2028", 3) == 0)
-        return "\\u2028";
-    if (size == 3 && memcmp(character, "\u2029", 3) == 0)
-        return "\\u2029";
-
-    unsigned char byte = (unsigned char)*character;
-    if (byte == '"')
-        return "\\\"";
-    if (byte == '\\')
-        return "\\\\";
-    if (byte == '\n')
-        return "\\n";
-    if (byte >= ' ')
-        return NULL;
-    memcpy(room, "\\u00XX", sizeof "\\u00XX");
-    room[4] = (char)('0' + byte / 16);
-    room[5] = "0123456789abcdef"[byte % 16];
-    return room;
-}
-
-void json_quote(struct buffer *out, const char *bytes, size_t length)
-{
-    buffer_append_text(out, "\"");
-    size_t copied = 0;
-    for (size_t at = 0, size; at < length; at += size) {
-        char room[8];
-        size = utf8_character_size(bytes + at, length - at);
-        const char *escape = escape_for(bytes + at, size, room);
-        size += !size;
-        if (!escape)
-            continue;
-        buffer_append(out, bytes + copied, at - copied);
-        buffer_append_text(out, escape);
-        copied = at + size;
-    }
-    if (length)
-        buffer_append(out, bytes + copied, length - copied);
-    buffer_append_text(out, "\"");
-}
-
 void json_print(struct buffer *out, cJSON *value)
 {
     scoped_free char *text = cJSON_PrintUnformatted(value);

@@ -1,7 +1,7 @@
 /* JSON in and out, over cJSON: strict about what clients send, and always valid in what it writes. */
 #pragma once
 
-#include "coppice/buffer.h"
+#include "coppice/json_text.h"
 
 #include <cjson/cJSON.h>
 #include <stdint.h>
@@ -19,8 +19,6 @@ static inline void json_free(cJSON **json)
 /* A NUL must follow the text. No string in the result is cut short or holds invalid UTF-8. */
 int json_parse(const char *text, size_t length, cJSON **ret, struct error *err);
 
-/* Writes a quoted string. Invalid UTF-8 becomes U+FFFD, and everything that could end a line is escaped. */
-void json_quote(struct buffer *out, const char *bytes, size_t length);
 /* Writes a value on one line, and frees it. */
 void json_print(struct buffer *out, cJSON *value);
 

@@ -48,15 +48,6 @@ static int64_t get_milliseconds(const cJSON *json, const char *name)
     return value > 0 && value < 0x1p53 ? (int64_t)value : 0;
 }
 
-static void read_metadata(const char *text, struct pairs *metadata)
-{
-    cJSON *json = cJSON_Parse(text);
-    for (const cJSON *item = json ? json->child : NULL; item; item = item->next)
-        if (item->string && cJSON_IsString(item))
-            pairs_set(metadata, item->string, item->valuestring);
-    cJSON_Delete(json);
-}
-
 /* Takes over a hold on the node, unless its record is damaged. */
 static bool list_paused(struct core *core, struct tree_node *entry, const cJSON *record)
 {
@@ -83,7 +74,7 @@ static bool list_paused(struct core *core, struct tree_node *entry, const cJSON 
         .auto_pause_files_only = cJSON_IsTrue(cJSON_GetObjectItem(record, "auto_pause_files_only")),
         .auto_resume = cJSON_IsTrue(cJSON_GetObjectItem(record, "auto_resume")),
     };
-    read_metadata(entry->node.metadata, &info->metadata);
+    metadata_read_texts(entry->node.metadata, &info->metadata);
     tokens_derive(core, info);
     return true;
 }

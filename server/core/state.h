@@ -107,6 +107,11 @@ void tree_rename(struct core *core, struct tree_node *entry, const char *name);
 void tree_set_resumption(struct core *core, struct tree_node *entry, const char *resumption);
 void tree_end(struct core *core, struct tree_node *entry, enum node_state state, const char *reason);
 
+/* metadata.c */
+
+/* Replaces *out with the members of a JSON object that are strings. */
+void metadata_read_texts(const char *json, struct pairs *out);
+
 /* events.c */
 
 /* Numbers, records and broadcasts a change of state. */

@@ -29,7 +29,7 @@ static const char *const sources[STATEMENT_COUNT] = {
         " nullif(?, 0), nullif(?, 0), ?, ?, ?) "
         "ON CONFLICT (id) DO UPDATE SET name = ?6, state = ?7, kept = ?8, ended_at_ms = nullif(?10, 0),"
         " end_reason = ?11, pause_us = nullif(?14, 0), memory_bytes = ?15, stored_bytes = ?16,"
-        " resumption = ?17",
+        " metadata = ?12, resumption = ?17",
     [ADD_EVENT] = "INSERT INTO event VALUES (?, ?, ?, ?, ?, nullif(?, 0))",
     [ADD_COMMAND] = "INSERT INTO command VALUES (?, ?, ?, ?, ?, ?, ?, NULL, NULL, NULL)",
     [END_COMMAND] = "UPDATE command SET ended_at_ms = ?, exit_code = ?, signal = nullif(?, 0) WHERE id = ?",

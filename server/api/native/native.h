@@ -8,5 +8,7 @@ call_handler native_create, native_fork, native_list, native_get;
 call_handler native_pause, native_resume, native_roll_back;
 /* snapshots.c */
 call_handler native_branch, native_list_snapshots, native_delete_snapshot;
+/* lineage.c */
+call_handler native_update_node, native_query;
 /* run.c */
 call_handler native_exec, native_eval, native_ping;
