@@ -29,8 +29,9 @@ struct engine_snapshot;
 struct parked_agent {
     const void *table; /* opaque here; kept with the snapshot */
     size_t table_size;
-    bool files_only;    /* no process is saved, so a child starts with a new agent and the files alone */
-    const int32_t *fds; /* the descriptors that a child's agent needs, all above the channel */
+    bool files_only;       /* no process is saved, so a child starts with a new agent and the files alone */
+    bool restores_at_once; /* children are about to start, so storing may go on behind them */
+    const int32_t *fds;    /* the descriptors that a child's agent needs, all above the channel */
     size_t fd_count;
     int32_t last_pid; /* the PID most recently given out in the sandbox */
     /* Optional. A capture that still has much to write once the processes run again calls this, on another

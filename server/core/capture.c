@@ -183,6 +183,7 @@ static bool on_parked(struct exchange *exchange, struct wire_frame *frame)
         capture->parked.thawed = announce_thaw;
         capture->parked.context = &capture->thawed;
     }
+    capture->parked.restores_at_once = capture->flags & CAPTURE_FOR_FORK;
     capture->source->in_engine_capture = true;
     workers_submit(capture->source->core->captures, run_in_engine, on_engine_done, capture);
     return true;

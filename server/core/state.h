@@ -238,6 +238,7 @@ enum capture_flag {
     CAPTURE_FILES_ONLY = 1 << 0,
     /* After a success the agent stays parked, and later captures wait, until capture_let_go. */
     CAPTURE_STAY_PARKED = 1 << 1,
+    CAPTURE_FOR_FORK = 1 << 2,
 };
 
 int capture_start(struct sandbox *source, unsigned flags, capture_callback *done, void *context,

@@ -5,10 +5,14 @@
 #include "engine/process/process_engine.h"
 
 #include <fcntl.h>
+#include <poll.h>
 #include <search.h>
+#include <signal.h>
 #include <stdio.h>
 #include <string.h>
+#include <sys/pidfd.h>
 #include <sys/stat.h>
+#include <sys/wait.h>
 #include <zlib.h>
 
 /* Past this many files, one sync of the whole file system is quicker than one for each. */
@@ -19,6 +23,8 @@ struct object {
     unsigned references;
     bool durable; /* and the checksum is known to be true */
     uint32_t checksum;
+    pid_t writer; /* until it is reaped */
+    bool spoilt;  /* its writer failed */
 };
 
 static int compare_names(const void *left, const void *right)
@@ -51,6 +57,44 @@ void object_ref(struct engine *engine, const char *name)
     pthread_mutex_unlock(&engine->objects_lock);
 }
 
+static void reap_writer(struct object *object)
+{
+    int status = -1;
+    TEMP_FAILURE_RETRY(waitpid(object->writer, &status, 0));
+    object->writer = 0;
+    object->spoilt = status != 0;
+}
+
+void object_set_writer(struct engine *engine, const char *name, pid_t writer)
+{
+    pthread_mutex_lock(&engine->objects_lock);
+    find(engine, name)->writer = writer;
+    pthread_mutex_unlock(&engine->objects_lock);
+}
+
+bool object_is_whole(struct engine *engine, const char *name, bool wait)
+{
+    pthread_mutex_lock(&engine->objects_lock);
+    struct object *object = find(engine, name);
+    scoped_fd int pidfd = object && object->writer ? pidfd_open(object->writer, 0) : -1;
+    if (pidfd >= 0) {
+        pthread_mutex_unlock(&engine->objects_lock);
+        int exited =
+            TEMP_FAILURE_RETRY(poll(&(struct pollfd){.fd = pidfd, .events = POLLIN}, 1, wait ? -1 : 0));
+        pthread_mutex_lock(&engine->objects_lock);
+        if (exited > 0 && object->writer)
+            reap_writer(object);
+    }
+    bool whole = !object || (!object->writer && !object->spoilt);
+    pthread_mutex_unlock(&engine->objects_lock);
+    return whole;
+}
+
+int object_await(struct engine *engine, const char *name, struct error *err)
+{
+    return object_is_whole(engine, name, true) ? 0 : error_set(err, EIO, "%s could not be written", name);
+}
+
 void object_unref(struct engine *engine, const char *name)
 {
     pthread_mutex_lock(&engine->objects_lock);
@@ -62,6 +106,10 @@ void object_unref(struct engine *engine, const char *name)
     if (!last)
         return;
 
+    if (object->writer) {
+        kill(object->writer, SIGKILL);
+        reap_writer(object);
+    }
     struct error err;
     bool is_plain_name = name[0] != '.' && !strchr(name, '/');
     if (is_plain_name && remove_tree_at(engine->objects_fd, name, &err) < 0)
@@ -184,7 +232,8 @@ static int examine(struct engine *engine, const char *name, const uint32_t *expe
 
 int object_sync(struct engine *engine, const char *name, uint32_t *ret_checksum, struct error *err)
 {
-    return examine(engine, name, NULL, ret_checksum, err);
+    int r = object_await(engine, name, err);
+    return r < 0 ? r : examine(engine, name, NULL, ret_checksum, err);
 }
 
 int object_verify(struct engine *engine, const char *name, uint32_t checksum, struct error *err)

@@ -72,6 +72,12 @@ int filter_compile(struct error *err);
 void object_make_name(char name[OBJECT_NAME_SIZE], const char *suffix);
 void object_ref(struct engine *engine, const char *name);
 void object_unref(struct engine *engine, const char *name);
+/* Says that a child of the server is still writing the object. Takes over reaping it. */
+void object_set_writer(struct engine *engine, const char *name, pid_t writer);
+/* False if its writer failed, or, without `wait`, is still at work. */
+bool object_is_whole(struct engine *engine, const char *name, bool wait);
+/* Waits, and fails unless it is whole. */
+int object_await(struct engine *engine, const char *name, struct error *err);
 /* Makes an object durable and returns its checksum. */
 int object_sync(struct engine *engine, const char *name, uint32_t *ret_checksum, struct error *err);
 int object_verify(struct engine *engine, const char *name, uint32_t checksum, struct error *err);
@@ -94,6 +100,9 @@ int snapshot_of_image(struct engine *engine, const char *image_dir, struct engin
 int snapshots_scan(struct engine *engine, struct error *err);
 
 /* warm.c */
+/* Warms a snapshot that nobody else knows yet, and has its deferred files written in the background. */
+int holder_start_deferred(struct engine_snapshot *snapshot, const struct deferred_file *files, size_t count,
+                          struct error *err);
 /* Has the snapshot's holder start a sandbox. *ret_pid is set whenever there is a process to reap. */
 int holder_start_child(struct engine_snapshot *snapshot, const char *id, int channel_fd, pid_t *ret_pid,
                        struct error *err);

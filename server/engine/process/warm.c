@@ -11,8 +11,8 @@
 #include <sys/socket.h>
 #include <sys/wait.h>
 
-static int spawn_holder(const struct engine *engine, int requests_fd, int state_fd, pid_t *ret_pid,
-                        struct error *err)
+static int spawn_holder(const struct engine *engine, int requests_fd, int state_fd, size_t deferred_count,
+                        pid_t *ret_pid, struct error *err)
 {
     const int given[HOLDER_FD_END] = {
         [HOLDER_REQUESTS_FD] = requests_fd,
@@ -39,14 +39,15 @@ static int spawn_holder(const struct engine *engine, int requests_fd, int state_
     posix_spawnattr_init(&attributes);
     posix_spawnattr_setflags(&attributes, POSIX_SPAWN_SETSID);
 
-    char program[32], first_id[16], lanes[16];
+    char program[32], first_id[16], lanes[16], deferred[24];
     snprintf(program, sizeof program, "/proc/self/fd/%d", HOLDER_PROGRAM_FD);
     snprintf(first_id, sizeof first_id, "%u", engine_first_id());
     snprintf(lanes, sizeof lanes, "%u", engine->lanes);
+    snprintf(deferred, sizeof deferred, "%zu", deferred_count);
     if (!failure)
-        failure =
-            posix_spawn(ret_pid, program, &actions, &attributes,
-                        (char *[]){"coppice-holder", engine->dir, first_id, lanes, NULL}, (char *[]){NULL});
+        failure = posix_spawn(ret_pid, program, &actions, &attributes,
+                              (char *[]){"coppice-holder", engine->dir, first_id, lanes, deferred, NULL},
+                              (char *[]){NULL});
 
     posix_spawnattr_destroy(&attributes);
     posix_spawn_file_actions_destroy(&actions);
@@ -77,10 +78,14 @@ static void stop_holder(struct engine_snapshot *snapshot)
     memset(snapshot->lanes, 0, sizeof snapshot->lanes);
 }
 
-static int start_holder(struct engine_snapshot *snapshot, struct error *err)
+static const char *memory_file_name(const struct engine_snapshot *snapshot, uint32_t row)
 {
-    if (snapshot->holder_fd >= 0)
-        return 0;
+    return state_text(&snapshot->state, snapshot->state.memory_files.rows[row].name);
+}
+
+int holder_start_deferred(struct engine_snapshot *snapshot, const struct deferred_file *files, size_t count,
+                          struct error *err)
+{
     scoped_buffer struct buffer state = {0};
     state_encode(&snapshot->state, &state);
     scoped_fd int state_fd = memfd_create("state", MFD_CLOEXEC);
@@ -91,14 +96,30 @@ static int start_holder(struct engine_snapshot *snapshot, struct error *err)
 
     snapshot->holder_fd = ends[0];
     struct holder_reply reply = {0};
-    int r = spawn_holder(snapshot->engine, ends[1], state_fd, &snapshot->lanes[0], err);
+    int r = spawn_holder(snapshot->engine, ends[1], state_fd, count, &snapshot->lanes[0], err);
     close(ends[1]);
+    for (size_t i = 0; r == 0 && i < count; i++)
+        if (message_send(snapshot->holder_fd, &files[i].row, sizeof files[i].row,
+                         (int[]){files[i].pages_fd, files[i].file_fd}, MESSAGE_MAX_FDS) < 0)
+            r = error_errno(err, "hand the source's memory to the snapshot's holder");
     if (r == 0)
         r = receive_reply(snapshot->holder_fd, &reply, err);
     memcpy(snapshot->lanes + 1, reply.pids, sizeof reply.pids);
+    for (size_t i = 0; i < count; i++)
+        object_set_writer(snapshot->engine, memory_file_name(snapshot, files[i].row), reply.writers[i]);
     if (r < 0)
         stop_holder(snapshot);
     return r;
+}
+
+static int start_holder(struct engine_snapshot *snapshot, struct error *err)
+{
+    if (snapshot->holder_fd >= 0)
+        return 0;
+    int r = 0;
+    for (uint32_t i = 0; r == 0 && i < snapshot->state.memory_files.count; i++)
+        r = object_await(snapshot->engine, memory_file_name(snapshot, i), err);
+    return r < 0 ? r : holder_start_deferred(snapshot, NULL, 0, err);
 }
 
 int engine_snapshot_warm(struct engine_snapshot *snapshot, struct error *err)

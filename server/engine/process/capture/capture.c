@@ -104,7 +104,11 @@ static int run_attempt(struct capture *capture, struct error *err)
     births_free(&births);
     if (r == 0)
         r = twins_save(capture, err);
-    twins_end(capture);
+    /* Their memory is better freed at once, unless the holder is to read it. */
+    size_t deferred_count;
+    page_store_deferred(capture->pages, &deferred_count);
+    if (!deferred_count)
+        twins_end(capture);
     if (r == 0)
         r = page_store_flush(capture->pages, err);
     return r < 0 ? r : layer_finish(capture, err);
@@ -134,6 +138,7 @@ static int run_on_own_thread(struct attempt *attempt)
 /* Objects that no snapshot has taken by now are removed. */
 static void capture_done(struct capture *capture)
 {
+    twins_end(capture);
     page_store_close(capture->pages);
     state_free(&capture->state);
     close_fd(&capture->root_fd);
@@ -149,7 +154,8 @@ static void capture_done(struct capture *capture)
         free(tables[i]);
 }
 
-static struct engine_snapshot *make_snapshot(struct capture *capture, const char *id)
+static int make_snapshot(struct capture *capture, const char *id, struct engine_snapshot **ret,
+                         struct error *err)
 {
     struct engine_sandbox *sandbox = capture->sandbox;
     capture->report.stored_bytes += page_store_new_bytes(capture->pages);
@@ -157,6 +163,13 @@ static struct engine_snapshot *make_snapshot(struct capture *capture, const char
         capture->report.memory_bytes += extent->size;
 
     struct engine_snapshot *snapshot = snapshot_from_state(sandbox->engine, id, &capture->state);
+    size_t deferred_count;
+    const struct deferred_file *deferred = page_store_deferred(capture->pages, &deferred_count);
+    if (deferred_count && holder_start_deferred(snapshot, deferred, deferred_count, err) < 0) {
+        snapshot_unref(snapshot);
+        capture->is_last_attempt = true;
+        return error_result(err);
+    }
     /* The store still looks into the snapshot that is about to be let go. */
     page_store_close(take_pointer(&capture->pages));
     if (!capture->agent->files_only) {
@@ -164,7 +177,8 @@ static struct engine_snapshot *make_snapshot(struct capture *capture, const char
         sandbox->latest = snapshot_ref(snapshot);
         layer_draft_commit(capture->layer);
     }
-    return snapshot;
+    *ret = snapshot;
+    return 0;
 }
 
 int engine_capture(struct engine_sandbox *sandbox, const char *snapshot_id, const struct parked_agent *agent,
@@ -189,13 +203,11 @@ int engine_capture(struct engine_sandbox *sandbox, const char *snapshot_id, cons
             .err = err,
         };
         r = run_on_own_thread(&attempt);
-        if (r == 0) {
-            *ret = make_snapshot(&attempt.capture, snapshot_id);
+        if (r == 0 && (r = make_snapshot(&attempt.capture, snapshot_id, ret, err)) == 0)
             *ret_report = attempt.capture.report;
-        }
         capture_done(&attempt.capture);
 
-        if ((r != -EAGAIN && r != -ESRCH) || attempt.capture.agent_released)
+        if ((r != -EAGAIN && r != -ESRCH) || attempt.capture.is_last_attempt)
             return r;
         if (attempts == MAX_ATTEMPTS) {
             err->code = ENOTSUP;

@@ -45,7 +45,7 @@ struct capture {
     struct engine_sandbox *sandbox;
     const struct parked_agent *agent;
     bool use_twins;
-    bool agent_released;              /* its table is stale now, so there can be no other attempt */
+    bool is_last_attempt; /* since the agent runs again and its table is stale, or the layer is finished */
     struct clock_offsets clock_shift; /* from the server's clocks to the sandbox's */
 
     struct freezer freezer;
@@ -117,7 +117,8 @@ int mappings_save(struct capture *capture, struct subject *subject, struct error
 /* memory.c */
 enum which_pages {
     PAGES_ALL,
-    PAGES_NOT_INHERITED, /* those that a twin lacks */
+    PAGES_ALL_OR_DEFERRED, /* a large twin's, which the holder may read for itself */
+    PAGES_NOT_INHERITED,   /* those that a twin lacks */
 };
 int memory_save(struct capture *capture, pid_t pid, uint32_t process, enum which_pages which,
                 struct error *err);

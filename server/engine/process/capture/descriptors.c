@@ -96,6 +96,11 @@ static int save_object(struct capture *capture, const struct descriptor *descrip
                   (S_ISCHR(mode) && is_stateless_device(descriptor->status.st_rdev)))) {
         file->kind = FILE_NODE;
         file->offset = (int64_t)procfs_number(descriptor->info, "pos", 10);
+        if (S_ISREG(mode)) {
+            file->device = descriptor->status.st_dev;
+            file->inode = descriptor->status.st_ino;
+            file->size = (uint64_t)descriptor->status.st_size;
+        }
         int r = S_ISDIR(mode) && file->offset ? save_listing(&capture->state, descriptor->fd, file, err) : 0;
         return r < 0 ? r : node_save(capture, descriptor->fd, descriptor->link, &file->object, err);
     }

@@ -75,7 +75,8 @@ static uint64_t skip_untouched(int pagemap_fd, uint64_t address, uint64_t end)
     return count < 0 ? address : count ? found[0] : scan.end;
 }
 
-static int save_pages(const struct reader *reader, struct saved_mapping *mapping, struct error *err)
+static int save_pages(const struct reader *reader, struct saved_mapping *mapping, bool may_defer,
+                      struct error *err)
 {
     struct page_store *store = reader->capture->pages;
     page_store_begin(store, mapping->kind == MAPPING_ANONYMOUS);
@@ -94,9 +95,11 @@ static int save_pages(const struct reader *reader, struct saved_mapping *mapping
         for (size_t first = 0, next; first < count; first = next + 1) {
             for (next = first; next < count && is_private(entries[next]);)
                 next++;
+            uint64_t position = address + first * PAGE_BYTES, size = (next - first) * PAGE_BYTES;
+            if (may_defer && page_store_defer(store, reader->memory_fd, position, size))
+                continue;
             /* Not process_vm_readv, which would unshare every copy-on-write page that it touched. */
-            int r = page_store_copy(store, reader->memory_fd, address + first * PAGE_BYTES,
-                                    (next - first) * PAGE_BYTES, err);
+            int r = page_store_copy(store, reader->memory_fd, position, size, err);
             if (r < 0)
                 return r == -ENODATA ? error_set(err, ESRCH, "it was killed while its memory was read") : r;
         }
@@ -108,8 +111,11 @@ static int save_pages(const struct reader *reader, struct saved_mapping *mapping
 /* One entry of smaps may span several saved mappings, if the probe's scratch area has joined them in a twin.
  */
 static int save_entry(struct reader *reader, const struct maps_line *line, const char *mnemonics,
-                      bool has_pages, struct error *err)
+                      uint64_t own_bytes, struct error *err)
 {
+    /* Deferred pages are not looked at, so a mapping that is mostly the shared page of zeros must be copied.
+     */
+    bool may_defer = reader->which == PAGES_ALL_OR_DEFERRED && own_bytes >= (line->end - line->start) / 2;
     for (; reader->next < reader->end && reader->next->start < line->end; reader->next++) {
         struct saved_mapping *mapping = reader->next;
         if (mapping->start < line->start || mapping->kind == MAPPING_KERNEL)
@@ -117,10 +123,10 @@ static int save_entry(struct reader *reader, const struct maps_line *line, const
         if (parse_flags(mnemonics, &mapping->flags, err) < 0)
             return error_wrap(err, "the mapping at %#lx", mapping->start);
         /* Pages that a fork would wipe are wiped in a child too. */
-        bool wanted = has_pages && !line->shared &&
+        bool wanted = own_bytes && !line->shared &&
                       !(mapping->flags & (MAPPING_WIPE_ON_FORK | MAPPING_DROPPABLE)) &&
-                      (reader->which == PAGES_ALL || mapping->flags & MAPPING_DONT_FORK);
-        int r = wanted ? save_pages(reader, mapping, err) : 0;
+                      (reader->which != PAGES_NOT_INHERITED || mapping->flags & MAPPING_DONT_FORK);
+        int r = wanted ? save_pages(reader, mapping, may_defer, err) : 0;
         if (r < 0)
             return r;
     }
@@ -145,15 +151,15 @@ int memory_save(struct capture *capture, pid_t pid, uint32_t process, enum which
                             which,   mappings,  mappings + saved->mappings.count};
     page_store_compare_with_process(capture->pages, saved->pid);
     struct maps_line line = {0};
-    bool has_pages = false;
+    uint64_t own_bytes = 0;
     char *rest = smaps.data;
     for (char *text; r == 0 && (text = strsep(&rest, "\n"));) {
         if (maps_parse_line(text, &line))
-            has_pages = false;
+            own_bytes = 0;
         else if (*text == 'A' || *text == 'S')
-            has_pages |= procfs_number(text, "Anonymous", 10) || procfs_number(text, "Swap", 10);
+            own_bytes += (procfs_number(text, "Anonymous", 10) + procfs_number(text, "Swap", 10)) * KIB;
         else if (strncmp(text, "VmFlags:", 8) == 0) /* always an entry's last line */
-            r = save_entry(&reader, &line, procfs_field(text, "VmFlags"), has_pages, err);
+            r = save_entry(&reader, &line, procfs_field(text, "VmFlags"), own_bytes, err);
     }
     return r;
 }

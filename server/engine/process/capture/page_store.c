@@ -34,6 +34,15 @@ struct page_store {
     char name[OBJECT_NAME_SIZE];
     uint32_t row;
     struct chunk_writer file;
+
+    /* One for each process that defers any pages. */
+    struct deferred_file deferred[HOLDER_MAX_DEFERRED];
+    struct {
+        char name[OBJECT_NAME_SIZE];
+        uint64_t size;
+    } reserved[HOLDER_MAX_DEFERRED];
+    size_t deferred_count;
+    bool process_defers; /* into the last of them */
 };
 
 static bool gave_enough(const struct page_store *store, uint32_t index)
@@ -46,23 +55,28 @@ static bool gave_enough(const struct page_store *store, uint32_t index)
     return gave_more < MAX_EARLIER_FILES;
 }
 
-/* A file that cannot be mapped only costs the saving. */
-static void map_earlier_files(struct page_store *store)
+static void weigh_earlier_files(struct page_store *store)
 {
     const struct state *earlier = store->earlier;
     store->earlier_files = xcalloc(earlier->memory_files.count, sizeof *store->earlier_files);
     table_for_each (extent, earlier->extents)
         if (extent->memory_file < earlier->memory_files.count)
             store->earlier_files[extent->memory_file].used_bytes += extent->size;
+}
 
+/* A file that cannot be mapped only costs the saving. */
+static void map_earlier_files(struct page_store *store, bool wait)
+{
+    const struct state *earlier = store->earlier;
     for (uint32_t i = 0; i < earlier->memory_files.count; i++) {
         struct earlier_file *file = &store->earlier_files[i];
+        const char *name = state_text(earlier, earlier->memory_files.rows[i].name);
+        if (file->bytes || !gave_enough(store, i) || !object_is_whole(store->engine, name, wait))
+            continue;
         file->row = NO_ROW;
-        scoped_fd int fd =
-            openat(store->engine->objects_fd, state_text(earlier, earlier->memory_files.rows[i].name),
-                   O_RDONLY | O_CLOEXEC);
+        scoped_fd int fd = openat(store->engine->objects_fd, name, O_RDONLY | O_CLOEXEC);
         struct stat status;
-        if (fd < 0 || !gave_enough(store, i) || fstat(fd, &status) < 0)
+        if (fd < 0 || fstat(fd, &status) < 0)
             continue;
         void *bytes = mmap(NULL, (size_t)status.st_size, PROT_READ, MAP_SHARED, fd, 0);
         file->bytes = bytes == MAP_FAILED ? NULL : bytes;
@@ -78,7 +92,8 @@ int page_store_open(const struct engine_snapshot *latest, struct state *state, s
     store->earlier = &latest->state;
     store->state = state;
     store->row = NO_ROW;
-    map_earlier_files(store);
+    weigh_earlier_files(store);
+    map_earlier_files(store, false);
     object_make_name(store->name, "memory");
     object_ref(store->engine, store->name);
     *ret = store;
@@ -86,6 +101,11 @@ int page_store_open(const struct engine_snapshot *latest, struct state *state, s
     store->file.fd =
         openat(store->engine->objects_fd, store->name, O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0600);
     return store->file.fd < 0 ? error_errno(err, "create a memory file") : 0;
+}
+
+void page_store_await_earlier(struct page_store *store)
+{
+    map_earlier_files(store, true);
 }
 
 void page_store_close(struct page_store *store)
@@ -98,6 +118,11 @@ void page_store_close(struct page_store *store)
     chunk_writer_flush(&store->file);
     close_fd(&store->file.fd);
     object_unref(store->engine, store->name);
+    for (size_t i = 0; i < store->deferred_count; i++) {
+        close_fd(&store->deferred[i].pages_fd);
+        close_fd(&store->deferred[i].file_fd);
+        object_unref(store->engine, store->reserved[i].name);
+    }
     free(store->earlier_files);
     free(store->candidates.rows);
     free(store);
@@ -117,6 +142,7 @@ static void add_candidates(struct page_store *store, struct range extents)
 void page_store_compare_with_process(struct page_store *store, int32_t pid)
 {
     store->candidates.count = store->next_candidate = 0;
+    store->process_defers = false;
     const struct saved_process *process = state_find_process(store->earlier, pid);
     if (process)
         range_for_each (mapping, store->earlier->mappings, process->mappings)
@@ -152,7 +178,10 @@ struct range page_store_end(struct page_store *store)
 
 uint64_t page_store_new_bytes(const struct page_store *store)
 {
-    return store->file.size;
+    uint64_t bytes = store->file.size;
+    for (size_t i = 0; i < store->deferred_count; i++)
+        bytes += store->reserved[i].size;
+    return bytes;
 }
 
 static uint32_t use_file(struct page_store *store, uint32_t *row, const char *name)
@@ -165,24 +194,32 @@ static uint32_t use_file(struct page_store *store, uint32_t *row, const char *na
     return *row;
 }
 
-static void add_page(struct page_store *store, uint64_t position, uint32_t file, uint64_t stored_at)
+static void add_pages(struct page_store *store, uint64_t position, uint64_t size, uint32_t file,
+                      uint64_t stored_at)
 {
     struct state *state = store->state;
     struct saved_extent *last =
         state->extents.count > store->first_extent ? &state->extents.rows[state->extents.count - 1] : NULL;
     if (last && last->memory_file == file && last->position + last->size == position &&
         last->stored_at + last->size == stored_at)
-        last->size += PAGE_BYTES;
+        last->size += size;
     else
-        *table_add(state->extents) = (struct saved_extent){position, PAGE_BYTES, stored_at, file, 0};
+        *table_add(state->extents) = (struct saved_extent){position, size, stored_at, file, 0};
 }
 
-static bool refer_to_earlier(struct page_store *store, uint64_t position, const char *page)
+/* The first that ends after the position, or NULL. */
+static const struct saved_extent *candidate_from(struct page_store *store, uint64_t position)
 {
     const struct saved_extent *extent;
     while ((extent = table_at(store->candidates, store->next_candidate)) &&
            extent->position + extent->size <= position)
         store->next_candidate++;
+    return extent;
+}
+
+static bool refer_to_earlier(struct page_store *store, uint64_t position, const char *page)
+{
+    const struct saved_extent *extent = candidate_from(store, position);
     if (!extent || extent->position > position || extent->size - (position - extent->position) < PAGE_BYTES)
         return false;
 
@@ -192,7 +229,7 @@ static bool refer_to_earlier(struct page_store *store, uint64_t position, const 
         return false;
     const char *name =
         state_text(store->earlier, store->earlier->memory_files.rows[extent->memory_file].name);
-    add_page(store, position, use_file(store, &file->row, name), stored_at);
+    add_pages(store, position, PAGE_BYTES, use_file(store, &file->row, name), stored_at);
     return true;
 }
 
@@ -209,16 +246,57 @@ static int store_chunk(struct page_store *store, uint64_t position, size_t size,
             continue;
         if (gathered != at)
             memcpy(chunk + gathered, page, PAGE_BYTES);
-        add_page(store, position + at, use_file(store, &store->row, store->name),
-                 store->file.size + gathered);
+        add_pages(store, position + at, PAGE_BYTES, use_file(store, &store->row, store->name),
+                  store->file.size + gathered);
         gathered += PAGE_BYTES;
     }
     return chunk_writer_append(&store->file, gathered) < 0 ? error_errno(err, "write the memory file") : 0;
 }
 
+static bool add_deferred_file(struct page_store *store, int fd)
+{
+    int pages_fd = store->deferred_count < HOLDER_MAX_DEFERRED ? fcntl(fd, F_DUPFD_CLOEXEC, 0) : -1;
+    if (pages_fd < 0)
+        return false;
+    char *name = store->reserved[store->deferred_count].name;
+    object_make_name(name, "memory");
+    object_ref(store->engine, name);
+    store->deferred[store->deferred_count++] =
+        (struct deferred_file){use_file(store, &(uint32_t){NO_ROW}, name), pages_fd, -1};
+    return store->process_defers = true;
+}
+
+bool page_store_defer(struct page_store *store, int fd, uint64_t position, uint64_t size)
+{
+    const struct saved_extent *earlier = candidate_from(store, position);
+    if (!size || (earlier && earlier->position < position + size) ||
+        (!store->process_defers && !add_deferred_file(store, fd)))
+        return false;
+    size_t last = store->deferred_count - 1;
+    add_pages(store, position, size, store->deferred[last].row, store->reserved[last].size);
+    store->reserved[last].size += size;
+    return true;
+}
+
+const struct deferred_file *page_store_deferred(const struct page_store *store, size_t *ret_count)
+{
+    *ret_count = store->deferred_count;
+    return store->deferred;
+}
+
 int page_store_flush(struct page_store *store, struct error *err)
 {
-    return chunk_writer_flush(&store->file) < 0 ? error_errno(err, "write the memory file") : 0;
+    if (chunk_writer_flush(&store->file) < 0)
+        return error_errno(err, "write the memory file");
+    for (size_t i = 0; i < store->deferred_count; i++) {
+        int fd = store->deferred[i].file_fd = openat(store->engine->objects_fd, store->reserved[i].name,
+                                                     O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0600);
+        off_t size = (off_t)store->reserved[i].size;
+        /* A full disk is found now, while the capture can still fail. */
+        if (fd < 0 || (fallocate(fd, 0, 0, size) < 0 && (errno != EOPNOTSUPP || ftruncate(fd, size) < 0)))
+            return error_errno(err, "reserve the memory file");
+    }
+    return 0;
 }
 
 int page_store_copy(struct page_store *store, int fd, uint64_t position, uint64_t size, struct error *err)

@@ -12,6 +12,10 @@ int page_store_open(const struct engine_snapshot *latest, struct state *state, s
 /* Removes the new file unless a snapshot has taken a reference to it. Accepts NULL. */
 void page_store_close(struct page_store *store);
 
+/* Waits for the earlier files that are still being written, so that they can be referred to. Not while
+ * frozen. */
+void page_store_await_earlier(struct page_store *store);
+
 /* Say where the pages that follow were last time. */
 void page_store_compare_with_process(struct page_store *store, int32_t pid);
 void page_store_compare_with_node(struct page_store *store, const char *path);
@@ -23,8 +27,13 @@ int page_store_copy(struct page_store *store, int fd, uint64_t position, uint64_
 /* The same for whole pages of the server's own memory. Positions are offsets from `bytes`. */
 int page_store_copy_bytes(struct page_store *store, const char *bytes, uint64_t position, uint64_t size,
                           struct error *err);
+/* Instead of copying pages, only reserves their place in a file that the snapshot's holder is to write. `fd`
+ * is a twin's memory. False, and nothing done, if they are better copied. */
+bool page_store_defer(struct page_store *store, int fd, uint64_t position, uint64_t size);
 struct range page_store_end(struct page_store *store);
 
 /* Only after this are all pages in the file. */
 int page_store_flush(struct page_store *store, struct error *err);
+/* Borrowed, and valid after the flush. */
+const struct deferred_file *page_store_deferred(const struct page_store *store, size_t *ret_count);
 uint64_t page_store_new_bytes(const struct page_store *store);

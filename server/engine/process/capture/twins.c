@@ -1,6 +1,7 @@
 /* A twin is a fork of a frozen process that does nothing but keep its pages. It is a child of the agent,
  * which reaps it, and the sandbox can kill it, which fails the attempt. */
 #include "engine/process/capture/capture.h"
+#include "engine/process/capture/page_store.h"
 
 #include <poll.h>
 #include <signal.h>
@@ -9,6 +10,8 @@
 
 /* Below this the writing is over in milliseconds, and keeping the agent parked allows another attempt. */
 #define RELEASE_AGENT_FROM_BYTES (64 * MIB)
+/* From here a second copy of the pages, in the way of the first child, costs more than another process. */
+#define DEFER_FROM_BYTES (64 * MIB)
 #define EXIT_TIMEOUT_MS 10000
 #define TASK_IS_EXITING 0x4
 
@@ -49,12 +52,16 @@ int twins_save(struct capture *capture, struct error *err)
     uint64_t total_bytes = 0;
     table_for_each (twin, capture->twins)
         total_bytes += twin->private_bytes;
-    capture->agent_released = capture->agent->thawed && total_bytes >= RELEASE_AGENT_FROM_BYTES;
-    if (capture->agent_released)
+    capture->is_last_attempt = capture->agent->thawed && total_bytes >= RELEASE_AGENT_FROM_BYTES;
+    if (capture->is_last_attempt)
         capture->agent->thawed(capture->agent->context);
 
+    if (total_bytes >= DEFER_FROM_BYTES)
+        page_store_await_earlier(capture->pages);
     table_for_each (twin, capture->twins) {
-        int r = memory_save(capture, twin->pid, twin->process, PAGES_ALL, err);
+        bool may_defer = capture->agent->restores_at_once && twin->private_bytes >= DEFER_FROM_BYTES;
+        int r = memory_save(capture, twin->pid, twin->process, may_defer ? PAGES_ALL_OR_DEFERRED : PAGES_ALL,
+                            err);
         /* Only a twin that is still there is sure to have been the one that was read, and whole. */
         if (exits_within(twin->pidfd, 0))
             r = error_set(err, ESRCH, "the copy of its memory was killed before it was stored");
@@ -68,7 +75,8 @@ int twins_save(struct capture *capture, struct error *err)
 void twins_end(struct capture *capture)
 {
     table_for_each (twin, capture->twins) {
-        pidfd_send_signal(twin->pidfd, SIGKILL, NULL, 0);
+        if (twin->pidfd >= 0)
+            pidfd_send_signal(twin->pidfd, SIGKILL, NULL, 0);
         close_fd(&twin->pidfd);
     }
 }

@@ -1,4 +1,4 @@
-/* Copies saved pages out of the snapshot's memory files. */
+/* Copies saved pages out of the snapshot's memory files, or out of the twins that still have them. */
 #include "coppice/fs.h"
 #include "coppice/memory.h"
 #include "engine/process/holder/holder.h"
@@ -15,8 +15,9 @@
 
 struct slice {
     uint64_t target;
-    const char *source;
+    uint64_t source; /* an address: in the holder, or in the twin if there is one */
     uint64_t size;
+    int twin_fd;
 };
 
 int contents_open(struct holder *holder, struct error *err)
@@ -66,15 +67,20 @@ static int load_slice(struct slice slice, struct error *err)
     /* One call costs less than a fault a page, and fails where a fault would kill. */
     if (madvise((void *)slice.target, slice.size, MADV_POPULATE_WRITE) < 0)
         return error_errno(err, "allocate the snapshot's pages");
-    memcpy((void *)slice.target, slice.source, slice.size);
+    if (slice.twin_fd < 0)
+        memcpy((void *)slice.target, (const void *)slice.source, slice.size);
+    else if (pread_all(slice.twin_fd, (void *)slice.target, slice.size, (off_t)slice.source) < 0)
+        return error_set(err, ESRCH, "the copy of its memory was killed before it was read");
     return 0;
 }
 
 static struct slice slice_of(const struct holder *holder, const struct saved_mapping *mapping,
                              uint64_t address, const struct saved_extent *extent)
 {
-    return (struct slice){address + (extent->position - mapping->start), extent_bytes(holder, extent),
-                          extent->size};
+    int twin_fd = deferred_pages_fd(holder, extent);
+    return (struct slice){address + (extent->position - mapping->start),
+                          twin_fd < 0 ? (uintptr_t)extent_bytes(holder, extent) : extent->position,
+                          extent->size, twin_fd};
 }
 
 int contents_load_mapping(const struct holder *holder, const struct saved_mapping *mapping, uint64_t address,
@@ -102,8 +108,8 @@ static void add_slices(struct shared_load *load, struct slice rest)
 {
     while (rest.size) {
         uint64_t size = MIN(rest.size, HUGE_PAGE_BYTES - rest.target % HUGE_PAGE_BYTES);
-        *table_add(load->slices) = (struct slice){rest.target, rest.source, size};
-        rest = (struct slice){rest.target + size, rest.source + size, rest.size - size};
+        *table_add(load->slices) = (struct slice){rest.target, rest.source, size, rest.twin_fd};
+        rest = (struct slice){rest.target + size, rest.source + size, rest.size - size, rest.twin_fd};
     }
 }
 

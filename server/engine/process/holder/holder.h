@@ -41,6 +41,13 @@ struct heavy_mapping {
     uint32_t birth;
 };
 
+/* See sqlite_keys.c. */
+struct sqlite_key {
+    int32_t pid;
+    uint32_t file;
+    uint64_t *numbers; /* in the staged memory */
+};
+
 struct holder {
     struct state state;
     struct births births;
@@ -50,11 +57,13 @@ struct holder {
     char lower_folders[256];
 
     struct region *memory_files; /* mapped for reading, and left out of every child */
+    TABLE(struct deferred_file) deferred;
     struct region vdso[MAX_VDSO_PARTS];
     size_t vdso_parts;
     uint64_t *staged_at;        /* for each mapping */
     struct process_plan *plans; /* for each process */
     TABLE(struct heavy_mapping) heavy;
+    TABLE(struct sqlite_key) sqlite_keys;
 
     /* Descriptor numbers that no saved process uses, so that all can be put in place in any order. */
     int report_fd, release_fd, channel_fd, agent_fd;
@@ -87,10 +96,21 @@ int contents_load_mapping(const struct holder *holder, const struct saved_mappin
 int contents_load_staged(const struct holder *holder, struct error *err);
 int contents_fill_node(const struct holder *holder, const struct saved_node *node, int fd, struct error *err);
 
+/* deferred.c */
+int deferred_receive(struct holder *holder, size_t count, struct error *err);
+/* -1 if the extent is in its memory file. */
+int deferred_pages_fd(const struct holder *holder, const struct saved_extent *extent);
+/* Once the memory is staged. */
+int deferred_start_writers(struct holder *holder, pid_t writers[HOLDER_MAX_DEFERRED], struct error *err);
+
 /* stage.c */
 #define SCRIPT_MAX_BYTES (64 * MIB)
 int stage_memory(struct holder *holder, struct error *err);
 bool mapping_is_staged(const struct saved_mapping *mapping);
+
+/* sqlite_keys.c: once the memory is staged; then in each process of a child. */
+void sqlite_keys_find(struct holder *holder);
+int sqlite_keys_relocate(const struct holder *holder, const struct saved_process *process, struct error *err);
 
 /* compile*.c */
 struct compiler {
@@ -112,6 +132,7 @@ uint64_t compile_span(struct compiler *compiler, struct span span);
 
 /* resume_x86_64.c */
 int resume_prepare(struct error *err);
+uint64_t resume_stack_pointer(const struct state *state, const struct saved_thread *thread);
 /* Ends a thread's steps with its return into the saved program. */
 int compile_resume(struct compiler *compiler, const struct saved_thread *thread, struct buffer *steps);
 

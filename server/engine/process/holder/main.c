@@ -63,13 +63,14 @@ static int prepare(struct holder *holder, const char *engine_dir, struct error *
         (r = files_plan(holder, err)) < 0 || (r = stage_memory(holder, err)) < 0 ||
         (r = compile_scripts(holder, err)) < 0)
         return r;
+    sqlite_keys_find(holder);
     register_for_barriers();
     return load_filter(err);
 }
 
 int main(int argc, char **argv)
 {
-    if (argc != 4)
+    if (argc != 5)
         return 2;
     prctl(PR_SET_NAME, "coppice-holder");
     close(HOLDER_PROGRAM_FD);
@@ -89,7 +90,9 @@ int main(int argc, char **argv)
     holder.lanes = MIN(strtoul(argv[3], NULL, 10), HOLDER_MAX_LANES);
 
     struct holder_reply reply = {0};
-    int r = prepare(&holder, argv[1], &reply.error);
+    int r = deferred_receive(&holder, strtoul(argv[4], NULL, 10), &reply.error);
+    if (r == 0 && (r = prepare(&holder, argv[1], &reply.error)) == 0)
+        r = deferred_start_writers(&holder, reply.writers, &reply.error);
     for (size_t i = 0; r == 0 && i + 1 < holder.lanes; i++) {
         pid_t lane = (pid_t)syscall(SYS_clone, CLONE_PARENT | SIGCHLD, 0, 0, 0, 0);
         if (lane == 0)

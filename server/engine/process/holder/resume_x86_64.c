@@ -108,6 +108,12 @@ static int add_extended_state(struct compiler *compiler, struct span span, uint6
     return 0;
 }
 
+uint64_t resume_stack_pointer(const struct state *state, const struct saved_thread *thread)
+{
+    const struct user_regs_struct *saved = state_record(state, thread->registers, sizeof *saved);
+    return saved ? saved->rsp : 0;
+}
+
 int compile_resume(struct compiler *compiler, const struct saved_thread *thread, struct buffer *steps)
 {
     const struct user_regs_struct *saved = state_record(compiler->state, thread->registers, sizeof *saved);

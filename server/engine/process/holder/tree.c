@@ -129,7 +129,8 @@ static int take_place(const struct holder *holder, const struct birth *birth,
     prctl(PR_SET_DUMPABLE, 1);
     int r;
     if ((r = enter_group(holder, birth, process, err)) < 0 ||
-        (r = terminal_settle(holder, process, err)) < 0 || (r = late_files_open(holder, process, err)) < 0)
+        (r = terminal_settle(holder, process, err)) < 0 || (r = late_files_open(holder, process, err)) < 0 ||
+        (r = sqlite_keys_relocate(holder, process, err)) < 0)
         return r;
     meet_the_others(holder, 2);
     if (process->oom_score_adjustment &&

@@ -1,6 +1,6 @@
 /* How the server starts a holder and asks it for children. Both ends are one build, so this has no version.
  *
- *   coppice-holder ENGINE_DIR FIRST_ID LANES
+ *   coppice-holder ENGINE_DIR FIRST_ID LANES DEFERRED_FILES
  */
 #pragma once
 
@@ -24,6 +24,16 @@ enum {
     HOLDER_FD_END,
 };
 
+#define HOLDER_MAX_DEFERRED 8
+
+/* A memory file that has its size but not yet its pages. The holder's first messages are one for each: the
+ * row, with the two descriptors. */
+struct deferred_file {
+    uint32_t row;
+    int pages_fd; /* the memory of a twin, where each extent lies at its position */
+    int file_fd;
+};
+
 /* An ID, a dot and a number. */
 #define SANDBOX_FOLDER_SIZE (ENGINE_MAX_ID_LENGTH + 17)
 
@@ -38,7 +48,8 @@ struct holder_request {
 /* Every process named here is a child of the server, which must reap it. */
 struct holder_reply {
     pid_t pids[HOLDER_MAX_LANES]; /* the sandbox's PID 1, even after a failure; or the holder's other lanes */
-    struct error error;           /* its code is 0 on success */
+    pid_t writers[HOLDER_MAX_DEFERRED]; /* one for each deferred file, which exits 0 once that is whole */
+    struct error error;                 /* its code is 0 on success */
 };
 
 #define MESSAGE_MAX_FDS 2

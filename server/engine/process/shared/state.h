@@ -137,6 +137,7 @@ struct saved_file {
     struct span details;    /* for kinds that have no table */
     uint32_t awaits_writer; /* a FIFO's reader that sees no hang-up, though there may be no writer yet */
     uint32_t unused;
+    uint64_t device, inode, size; /* of a regular file that has a descriptor, as the source saw it */
 };
 
 struct saved_descriptor {

@@ -1,0 +1,92 @@
+"""A large fork's children start before its memory file is written."""
+
+import os
+import signal
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from pathlib import Path
+
+from e2b_code_interpreter import Sandbox
+
+from forking import fork_one
+from harness import wait_until
+from storage import processes_of, stored
+
+HELD_MIB = 160
+HOLD = f"""
+import ctypes, mmap, os, zlib
+held = os.urandom({HELD_MIB} << 20)
+hidden = mmap.mmap(-1, 8 << 20, flags=mmap.MAP_PRIVATE)
+hidden.write(os.urandom(8 << 20))
+
+def protect(protection):
+    assert ctypes.CDLL(None).mprotect(ctypes.byref(ctypes.c_char.from_buffer(hidden)), 8 << 20, protection) == 0
+
+def checksum():
+    protect(mmap.PROT_READ)
+    both = zlib.crc32(hidden, zlib.crc32(held))
+    protect(0)
+    return both
+
+checksum()
+"""
+
+
+def large_source():
+    source = Sandbox.create()
+    checksum = source.run_code(HOLD).text
+    assert checksum.isdigit()
+    return source, checksum
+
+
+def branch(server, sandbox):
+    return server.call("POST", f"/v1/sandboxes/{sandbox.sandbox_id}/branch", {})
+
+
+def checksum_after_restart(server, snapshot):
+    server.restart()
+    return Sandbox.create(snapshot["tag"]).run_code("checksum()").text
+
+
+def test_the_memory_file_is_finished_without_the_source_and_is_shared_by_later_snapshots(private_server):
+    source, checksum = large_source()
+    child = fork_one(source)
+    source.kill()
+    snapshot = branch(private_server, child)
+    assert snapshot["stored_bytes"] >> 20 < HELD_MIB / 8
+    assert child.run_code("checksum()").text == checksum
+    assert checksum_after_restart(private_server, snapshot) == checksum
+
+
+def kill_writer(server):
+    for pid in processes_of(server):
+        with suppress(FileNotFoundError, ProcessLookupError):
+            if Path(f"/proc/{pid}/comm").read_text() == "coppice-writer\n":
+                os.kill(int(pid), signal.SIGKILL)
+                return True
+    return False
+
+
+def test_a_memory_file_that_was_not_finished_is_never_relied_on(private_server):
+    for _ in range(10):
+        source, checksum = large_source()
+        with ThreadPoolExecutor() as pool:
+            forking = pool.submit(fork_one, source)
+            while not kill_writer(private_server) and not forking.done():
+                pass
+        snapshot = branch(private_server, forking.result())
+        # Otherwise the writer won the race.
+        if snapshot["stored_bytes"] >> 20 >= HELD_MIB:
+            break
+        private_server.kill_sandboxes()
+    assert snapshot["stored_bytes"] >> 20 >= HELD_MIB
+    assert checksum_after_restart(private_server, snapshot) == checksum
+
+
+def test_a_large_fork_leaves_no_file_or_process_behind(private_server):
+    before = stored(private_server, "objects"), processes_of(private_server)
+    fork_one(large_source()[0])
+    private_server.kill_sandboxes()
+    wait_until(
+        lambda: (stored(private_server, "objects"), processes_of(private_server)) == before, "the clearing up"
+    )
