@@ -31,6 +31,9 @@ bool store_is_backed_up(const struct store *store);
 void store_flush(struct store *store);
 /* Reports once what was recorded in this turn of the loop, and all before it, is durable. */
 void store_sync(struct store *store, done_callback *done, void *context);
+/* The same once other connections can read it, which needs no wait for the disk. */
+void store_catch_up(struct store *store, done_callback *done, void *context);
+const char *store_path(const struct store *store);
 
 /* Replays a sandbox's recorded output, up to and including `last_sequence`, and then calls `done`. */
 void store_read_output(struct store *store, const char *sandbox_id, uint64_t last_sequence,

@@ -1,5 +1,6 @@
 #include "cli/cli.h"
 #include "coppice/log.h"
+#include "coppice/query.h"
 #include "coppice/scope.h"
 #include "coppice/text.h"
 #include "coppice/version.h"
@@ -59,6 +60,8 @@ static int run(const struct subcommand *subcommand, int argc, char **argv)
 
 int main(int argc, char **argv)
 {
+    if (argc == 3 && text_equal(argv[1], QUERY_PROCESS_WORD))
+        return query_process_main(argv[2]);
     if (argc < 2) {
         fputs(usage, stderr);
         return EXIT_USAGE;

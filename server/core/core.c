@@ -59,6 +59,7 @@ static void start_workers_and_handles(struct core *core)
     core->restores = workers_open(core->loop, "restore", core->restore_threads);
     core->captures = workers_open(core->loop, "capture", CAPTURE_THREADS);
     core->teardowns = workers_open(core->loop, "teardown", TEARDOWN_THREADS);
+    inquiries_open(core);
     uv_idle_init(core->loop, &core->run_deferred);
     uv_timer_init(core->loop, &core->cooling);
     uv_prepare_init(core->loop, &core->closing_check);
@@ -129,10 +130,11 @@ static void close_when_quiet(uv_prepare_t *check)
 {
     struct core *core = check->data;
     if (core->sandbox_count || core->building || workers_pending(core->restores) ||
-        workers_pending(core->captures) || workers_pending(core->teardowns) ||
+        workers_pending(core->captures) || workers_pending(core->teardowns) || inquiries_are_pending(core) ||
         !list_is_empty(&core->deferred) || !store_drain(core->store))
         return;
 
+    inquiries_close(core);
     workers_close(core->restores);
     workers_close(core->teardowns);
     for (struct sandbox *paused; (paused = list_pop(&core->sandboxes, struct sandbox, link));)

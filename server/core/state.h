@@ -9,6 +9,7 @@
 #include "coppice/store.h"
 #include "coppice/workers.h"
 #include "core/channel.h"
+#include "core/inquiry.h"
 #include "core/manifest.h"
 #include "core/message.h"
 #include "core/operation.h"
@@ -28,6 +29,7 @@ struct core {
     struct workers *captures; /* and everything else that is slow: the image, boots, syncs */
     struct workers *teardowns;
     size_t restore_threads;
+    struct inquiry_pool inquiries[INQUIRY_KINDS];
 
     struct list deferred;
     uv_idle_t run_deferred;

@@ -43,7 +43,7 @@ static const char *const sources[STATEMENT_COUNT] = {
                   "  JOIN node AS parent ON parent.id = child.parent_id) "
                   "SELECT " NODE_COLUMNS " FROM node WHERE key IN wanted ORDER BY key",
     [GET_LAST_SEQUENCE] = "SELECT max(coalesce((SELECT max(sequence) FROM event), 0),"
-                          " coalesce((SELECT max(sequence) FROM chunk), 0))",
+                          " coalesce((SELECT max(sequence) FROM chunk), 0), (SELECT sequence FROM pruned))",
 };
 
 struct database {
@@ -134,6 +134,11 @@ void database_close(struct database *database)
         sqlite3_finalize(database->statements[i]);
     sqlite3_close(database->connection);
     free(database);
+}
+
+sqlite3 *database_connection(const struct database *database)
+{
+    return database->connection;
 }
 
 static int write_node(struct database *database, const struct node *node, struct error *err)

@@ -10,6 +10,7 @@ struct database;
 
 int database_open(const char *path, struct database **ret, struct error *err);
 void database_close(struct database *database);
+sqlite3 *database_connection(const struct database *database);
 
 /* Writes a list of event copies: all of them or none. */
 int database_write(struct database *database, const struct list *events, bool durably, struct error *err);
@@ -19,6 +20,12 @@ int database_load(struct database *database, size_t recent, node_visitor *visit,
 /* Appends event copies to `out`. */
 int database_read_output(struct database *database, const char *sandbox_id, uint64_t last_sequence,
                          struct list *out, struct error *err);
+
+/* store.c */
+
+typedef int store_task(sqlite3 *connection, void *context, struct error *err);
+/* From the loop: has the store's thread run a task, after it has written what is recorded so far. */
+void store_run(struct store *store, store_task *task, done_callback *done, void *context);
 
 /* migrations.c */
 

@@ -7,8 +7,9 @@
 
 EMBED_FILE(migration_001, "db/001_lineage.sql");
 EMBED_FILE(migration_002, "db/002_pause.sql");
+EMBED_FILE(migration_003, "db/003_usage_and_retention.sql");
 
-static const char *const migrations[] = {migration_001, migration_002};
+static const char *const migrations[] = {migration_001, migration_002, migration_003};
 
 int sql_failure(sqlite3 *connection, struct error *err)
 {

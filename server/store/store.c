@@ -13,9 +13,11 @@
 /* A batch that has failed is given up when this much is waiting. */
 #define MAX_WAITING_BYTES (256 * MIB)
 
-/* A sync or, with a sandbox, a read. */
+/* A sync, a task or, with a sandbox, a read. */
 struct request {
     struct list link;
+    bool syncs;
+    store_task *task;
     char *sandbox_id;
     uint64_t last_sequence;
     struct list output;
@@ -31,6 +33,7 @@ struct batch {
 };
 
 struct store {
+    char *path;
     struct database *database;
     struct workers *worker;
     uv_timer_t timer;
@@ -52,13 +55,15 @@ static void run_batch(void *job)
     struct batch *batch = &store->running;
     bool durably = false;
     list_for_each (struct request, request, &batch->requests, link)
-        durably |= !request->sandbox_id;
+        durably |= request->syncs;
 
     store->failure.code = 0;
     if (!list_is_empty(&batch->events))
         database_write(store->database, &batch->events, durably, &store->failure);
     list_for_each (struct request, request, &batch->requests, link) {
         request->failure = store->failure;
+        if (request->task && !request->failure.code)
+            request->task(database_connection(store->database), request->context, &request->failure);
         if (request->sandbox_id)
             database_read_output(store->database, request->sandbox_id, request->last_sequence,
                                  &request->output, &request->failure);
@@ -133,6 +138,7 @@ int store_open(uv_loop_t *loop, const char *data_dir, struct store **ret, struct
         return error_result(err);
 
     struct store *store = xcalloc(1, sizeof *store);
+    store->path = take_pointer(&path);
     store->database = database;
     store->worker = workers_open(loop, "store", 1);
     uv_timer_init(loop, &store->timer);
@@ -161,6 +167,7 @@ void store_close(struct store *store)
 {
     workers_close(store->worker);
     database_close(store->database);
+    free(store->path);
     uv_close((uv_handle_t *)&store->timer, free_store);
 }
 
@@ -202,7 +209,22 @@ static struct request *add_request(struct store *store, done_callback *done, voi
 
 void store_sync(struct store *store, done_callback *done, void *context)
 {
+    add_request(store, done, context)->syncs = true;
+}
+
+void store_catch_up(struct store *store, done_callback *done, void *context)
+{
     add_request(store, done, context);
+}
+
+void store_run(struct store *store, store_task *task, done_callback *done, void *context)
+{
+    add_request(store, done, context)->task = task;
+}
+
+const char *store_path(const struct store *store)
+{
+    return store->path;
 }
 
 void store_read_output(struct store *store, const char *sandbox_id, uint64_t last_sequence,

@@ -14,3 +14,21 @@ int native_update_node(struct call *call, struct error *err)
     call_reply(call, 200, node_json(node));
     return 0;
 }
+
+static void on_answer(void *context, const char *json, size_t length, const struct error *failure)
+{
+    if (call_settle(context, failure))
+        call_reply_bytes(context, 200, "application/json", json, length);
+}
+
+int native_query(struct call *call, struct error *err)
+{
+    struct fields fields = call_fields(call, err);
+    const char *sql = fields_text(&fields, "sql", REQUIRED);
+    const cJSON *params = fields_value(&fields, "params");
+    if (params && !cJSON_IsArray(params) && !cJSON_IsObject(params))
+        fields_reject(&fields, "params", "must be an array or an object");
+    if (fields_close(&fields) < 0)
+        return error_result(err);
+    return call_await(call, lineage_query(call->api->core, sql, params, on_answer, call, err), err);
+}

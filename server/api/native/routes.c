@@ -66,6 +66,7 @@ static const struct route routes[] = {
     {"POST", "/v1/snapshots", route_not_implemented, BODY_NONE, GUARDED},
     {"DELETE", "/v1/snapshots/*", native_delete_snapshot, BODY_NONE, GUARDED},
     {"GET", "/v1/tree", get_tree, BODY_NONE, GUARDED},
+    {"POST", "/v1/sql", native_query, BODY_JSON, GUARDED},
     {"PATCH", "/v1/nodes/*", native_update_node, BODY_JSON, GUARDED},
     {"GET", "/version", get_version, BODY_NONE, GUARDED},
     {"GET", "/healthz", get_liveness, BODY_NONE, PUBLIC},

@@ -1,0 +1,16 @@
+/* A query's process reads its request from standard input. Its exit status says what standard output holds.
+ */
+#pragma once
+
+#include "coppice/query.h"
+
+#include <sqlite3.h>
+
+enum query_status {
+    QUERY_ANSWERED = 0, /* the reply */
+    QUERY_REFUSED = 10, /* what is wrong with the query */
+    QUERY_BROKEN = 11,  /* what is wrong with the database */
+};
+
+/* query_guard.c: opens a connection that can only read the views. Returns SQLite's code. */
+int query_connect(const char *database_path, sqlite3 **ret);
