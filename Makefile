@@ -74,6 +74,7 @@ $(call embedder,server/image/recipe.c): server/image/customize.sh server/image/p
 $(call embedder,server/api/page/page.c): $(WEB)
 $(call embedder,server/store/migrations.c): $(wildcard db/*.sql)
 $(call embedder,server/core/interpreter.c): server/core/interpreter.py
+$(call embedder,server/demo/search.c): $(wildcard server/demo/repository/*.py)
 
 export COPPICE_BINARY ?= $(abspath $(BUILD)/coppice)
 

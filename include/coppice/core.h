@@ -44,6 +44,7 @@ struct core_config {
 int core_open(uv_loop_t *loop, const struct core_config *config, struct core **ret, struct error *err);
 /* Until this holds there are no templates, and nothing can be created. */
 bool core_is_ready(const struct core *core);
+uv_loop_t *core_loop(struct core *core);
 /* Ends every running sandbox, lets operations end, writes out the lineage, closes the core's handles and
  * frees it. The loop must run on until `done`, which may be NULL. Only operation_cancel is allowed after
  * this. */

@@ -2,6 +2,7 @@
 #include "api/api.h"
 #include "cli/cli.h"
 #include "coppice/core.h"
+#include "coppice/demo.h"
 #include "coppice/engine.h"
 #include "coppice/fs.h"
 #include "coppice/log.h"
@@ -123,6 +124,7 @@ int command_serve(const struct settings *settings, struct error *err)
     r = core_open(&server.loop, &config, &server.api.core, err);
     if (r == 0) {
         r = serve_clients(&server, settings, err);
+        demos_stop();
         core_close(server.api.core, on_core_closed, &server);
     }
 

@@ -114,6 +114,11 @@ bool core_is_ready(const struct core *core)
     return core->ready && !core->closing;
 }
 
+uv_loop_t *core_loop(struct core *core)
+{
+    return core->loop;
+}
+
 static void on_handle_closed(uv_handle_t *handle)
 {
     struct core *core = handle->data;

@@ -10,5 +10,7 @@ call_handler native_pause, native_resume, native_roll_back;
 call_handler native_branch, native_list_snapshots, native_delete_snapshot;
 /* lineage.c */
 call_handler native_update_node, native_query;
+/* demo.c */
+call_handler native_start_demo;
 /* run.c */
 call_handler native_exec, native_eval, native_ping;

@@ -68,6 +68,7 @@ static const struct route routes[] = {
     {"GET", "/v1/tree", get_tree, BODY_NONE, GUARDED},
     {"POST", "/v1/sql", native_query, BODY_JSON, GUARDED},
     {"PATCH", "/v1/nodes/*", native_update_node, BODY_JSON, GUARDED},
+    {"POST", "/v1/demo", native_start_demo, BODY_JSON, GUARDED},
     {"GET", "/version", get_version, BODY_NONE, GUARDED},
     {"GET", "/healthz", get_liveness, BODY_NONE, PUBLIC},
     {"GET", "/health", get_readiness, BODY_NONE, PUBLIC},
