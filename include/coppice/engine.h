@@ -11,6 +11,7 @@
 #pragma once
 
 #include "coppice/error.h"
+#include "coppice/inspection.h"
 
 #include <stdbool.h>
 #include <stddef.h>
@@ -106,3 +107,39 @@ void engine_snapshot_delete(struct engine_snapshot *snapshot);
 void engine_snapshot_discard(struct engine *engine, const char *id);
 /* Removes every stored snapshot but these, which it sorts. None may be open. */
 void engine_snapshots_keep_only(struct engine *engine, const char **ids, size_t count);
+
+/* A probe looks at a running sandbox from outside, even during a capture. The sandbox may be destroyed
+ * meanwhile; what the probe then reports means nothing. */
+struct engine_probe;
+
+/* Does not block. */
+struct engine_probe *engine_probe_open(const struct engine_sandbox *sandbox);
+void engine_probe_close(struct engine_probe *probe);
+/* Fills all but disk_bytes. */
+int engine_measure_processes(const struct engine_probe *probe, struct usage *usage, struct error *err);
+int engine_measure_disk(const struct engine_probe *probe, uint64_t *ret_bytes, struct error *err);
+
+/* A baseline keeps, durably, the files that a sandbox started with, so that it can be compared with them
+ * after a pause or a rollback. Keeping it again does nothing. */
+int engine_baseline_keep(const struct engine_probe *probe, const char *id, struct error *err);
+void engine_baseline_discard(struct engine *engine, const char *id);
+void engine_baselines_keep_only(struct engine *engine, bool (*is_wanted)(void *context, const char *id),
+                                void *context);
+
+struct engine_comparison {
+    struct engine *engine;
+    const struct engine_probe *probe; /* the files as they are, or NULL for those of the stored snapshot: */
+    const char *snapshot_id;
+    const char *baseline_id; /* what they are compared with; NULL for what the probed sandbox started with */
+    int64_t deadline_us;     /* on the monotonic clock */
+};
+
+/* Returns false to stop. */
+typedef bool change_visitor(void *context, const struct file_change *change);
+
+/* Visits each folder before its contents, in the order of their names' bytes. */
+int engine_list_changes(const struct engine_comparison *comparison, change_visitor *visit, void *context,
+                        bool *ret_truncated, struct error *err);
+/* `path` is absolute, and no link is followed. The caller frees the buffers whatever the outcome. */
+int engine_read_versions(const struct engine_comparison *comparison, const char *path, size_t max_bytes,
+                         struct file_versions *out, struct error *err);

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "coppice/events.h"
+#include "coppice/inspection.h"
 #include "coppice/list.h"
 
 struct store;
@@ -25,6 +26,8 @@ int store_load(struct store *store, size_t recent, node_visitor *visit, void *co
  * is tried again until it gets through. */
 #define STORE_BATCH_MS 50
 void store_record(struct store *store, const struct event *event);
+/* Notes a measurement in the sandbox's row. */
+void store_record_usage(struct store *store, const char *sandbox_id, const struct usage *usage);
 /* Whether so much is waiting that output should no longer be recorded. */
 bool store_is_backed_up(const struct store *store);
 /* Writes what has been recorded without waiting for more. */

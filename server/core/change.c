@@ -58,6 +58,7 @@ void change_finish(struct change *change)
         core_defer(core, take_turn, list_first(&entry->changes, struct change, operation.link));
     else if (entry->owner)
         sandbox_arm_deadline(entry->owner);
+    baseline_discard_if_ended(core, entry);
 
     if (operation_end(&change->operation))
         change->done(change->operation.context, change->failure.code ? &change->failure : NULL);

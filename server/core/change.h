@@ -9,10 +9,11 @@ struct change {
     struct operation operation;
     void (*begin)(struct change *change);
     done_callback *done;
-    struct tree_node *entry;   /* held */
-    struct snapshot *snapshot; /* held; may be NULL */
-    struct sandbox *sandbox;   /* held from its turn on: the sandbox as it was then */
-    struct error failure;      /* its code is 0 while all is well */
+    struct tree_node *entry;     /* held */
+    struct snapshot *snapshot;   /* held; may be NULL */
+    struct sandbox *sandbox;     /* held from its turn on: the sandbox as it was then */
+    struct engine_probe *origin; /* between the two calls for a baseline */
+    struct error failure;        /* its code is 0 while all is well */
 };
 
 /* Allocates a zeroed owner of this size, or refuses. `begin` is called on a later turn of the loop, unless
@@ -22,3 +23,7 @@ void *change_queue(size_t size, struct sandbox *sandbox, void (*begin)(struct ch
 /* Whether it has failed, which it has if the sandbox has ended meanwhile. */
 bool change_has_failed(struct change *change);
 void change_finish(struct change *change);
+
+/* diff.c: a change that will replace the sandbox calls the first on the loop, then the second on a worker. */
+void baseline_prepare(struct change *change);
+void baseline_keep(struct change *change);

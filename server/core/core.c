@@ -14,6 +14,7 @@
 /* Its channel, the engine's handles and a client's connection. */
 #define DESCRIPTORS_PER_SANDBOX 5
 #define SPARE_DESCRIPTORS 256
+#define UPKEEP_PERIOD_MS 2000
 
 void make_id(char prefix, char out[static ID_LENGTH + 1])
 {
@@ -52,6 +53,11 @@ static size_t sandboxes_that_fit(void)
     return count < SANDBOX_MAX_LIVE ? count : SANDBOX_MAX_LIVE;
 }
 
+static void keep_up(uv_timer_t *timer)
+{
+    usage_start_round(timer->data);
+}
+
 static void start_workers_and_handles(struct core *core)
 {
     size_t threads = 2 * (size_t)uv_available_parallelism();
@@ -62,8 +68,10 @@ static void start_workers_and_handles(struct core *core)
     inquiries_open(core);
     uv_idle_init(core->loop, &core->run_deferred);
     uv_timer_init(core->loop, &core->cooling);
+    uv_timer_init(core->loop, &core->upkeep);
+    uv_timer_start(&core->upkeep, keep_up, 0, UPKEEP_PERIOD_MS);
     uv_prepare_init(core->loop, &core->closing_check);
-    core->run_deferred.data = core->cooling.data = core->closing_check.data = core;
+    core->run_deferred.data = core->cooling.data = core->upkeep.data = core->closing_check.data = core;
 }
 
 static int open_parts(struct core *core, const char *data_dir, struct error *err)
@@ -103,6 +111,7 @@ int core_open(uv_loop_t *loop, const struct core_config *config, struct core **r
     }
     start_workers_and_handles(core);
     paused_load(core);
+    baselines_load(core);
     snapshots_load(core);
     templates_build(core, config->cache_dir, config->packages);
     *ret = core;
@@ -123,7 +132,7 @@ static void on_handle_closed(uv_handle_t *handle)
 {
     struct core *core = handle->data;
     handle->data = NULL;
-    if (core->run_deferred.data || core->cooling.data || core->closing_check.data)
+    if (core->run_deferred.data || core->cooling.data || core->upkeep.data || core->closing_check.data)
         return;
     if (core->on_closed)
         core->on_closed(core->closed_context, NULL);
@@ -152,6 +161,7 @@ static void close_when_quiet(uv_prepare_t *check)
     tree_free(core);
     close_fd(&core->lock_fd);
     uv_close((uv_handle_t *)&core->run_deferred, on_handle_closed);
+    uv_close((uv_handle_t *)&core->upkeep, on_handle_closed);
     uv_close((uv_handle_t *)&core->cooling, on_handle_closed);
     uv_close((uv_handle_t *)&core->closing_check, on_handle_closed);
 }
@@ -165,6 +175,7 @@ void core_close(struct core *core, done_callback *done, void *context)
     if (core->building)
         image_cancel();
     uv_timer_stop(&core->cooling);
+    uv_timer_stop(&core->upkeep);
     list_for_each (struct sandbox, sandbox, &core->sandboxes, link)
         if (!sandbox->info.paused)
             sandbox_end(sandbox, NODE_ENDED, "the server stopped");

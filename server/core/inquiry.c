@@ -47,6 +47,13 @@ void *inquiry_new(size_t size, struct core *core, enum inquiry_kind kind, const 
     return inquiry;
 }
 
+void inquiry_aim(struct inquiry *inquiry, struct sandbox *sandbox)
+{
+    sandbox_hold(sandbox);
+    inquiry->sandbox = sandbox;
+    inquiry->probe = sandbox->info.paused ? NULL : engine_probe_open(sandbox->engine);
+}
+
 static void run(void *job)
 {
     struct inquiry *inquiry = job;
@@ -55,14 +62,20 @@ static void run(void *job)
         error_describe(&inquiry->failure, ECANCELED, "it was cancelled");
     else if (inquiry->type->run(inquiry, &err) < 0)
         inquiry->failure = err;
+    if (inquiry->probe)
+        engine_probe_close(inquiry->probe);
 }
 
 static void finish(void *job)
 {
     struct inquiry *inquiry = job;
     inquiry->pool->count--;
+    if (inquiry->sandbox && inquiry->sandbox->end_reason)
+        sandbox_describe_end(inquiry->sandbox, &inquiry->failure);
     bool wanted = operation_end(&inquiry->operation);
     inquiry->type->finish(inquiry, wanted, inquiry->failure.code ? &inquiry->failure : NULL);
+    if (inquiry->sandbox)
+        sandbox_release(inquiry->sandbox);
 }
 
 void inquiry_submit(struct inquiry *inquiry)

@@ -59,6 +59,7 @@ static void sync_in_engine(void *job)
     if (engine_snapshot_sync(pause->saved, &err) < 0)
         error_describe(&pause->change.failure, err.code, "save sandbox %s: %s", pause->change.sandbox->id,
                        err.message);
+    baseline_keep(&pause->change);
 }
 
 static void on_synced(void *job)
@@ -87,6 +88,7 @@ static void on_captured(void *context, struct sandbox *source, const struct capt
     }
     memcpy(pause->saved_id, captured->id, sizeof pause->saved_id);
     pause->saved = captured->engine;
+    baseline_prepare(&pause->change);
     workers_submit(source->core->captures, sync_in_engine, on_synced, pause);
 }
 

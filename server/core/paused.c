@@ -10,6 +10,7 @@ struct sandbox *paused_new(struct core *core, const char *saved_id, int64_t paus
     struct sandbox *sandbox = xcalloc(1, sizeof *sandbox);
     sandbox->core = core;
     sandbox->holds = 1;
+    sandbox->is_successor = true;
     sandbox->info = (struct sandbox_info){.id = sandbox->id, .ends_at_ms = paused_at_ms, .paused = true};
     memcpy(sandbox->saved_id, saved_id, sizeof sandbox->saved_id);
     list_init(&sandbox->commands);

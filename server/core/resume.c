@@ -51,6 +51,7 @@ static void restore_in_engine(void *job)
                        err.message);
     }
     started->took_us = monotonic_us() - start_us;
+    baseline_keep(&revival->change);
 }
 
 static void set_lifetime(const struct revival *revival, struct sandbox *next)
@@ -126,6 +127,7 @@ static void start_restore(struct revival *revival)
         return;
     }
     memcpy(revival->started.id, change->sandbox->id, sizeof revival->started.id);
+    baseline_prepare(change);
     /* Among the slow jobs, since the first use after a restart reads all of the snapshot to check it. */
     workers_submit(core->captures, restore_in_engine, on_restored, revival);
 }

@@ -88,8 +88,10 @@ void sandbox_end(struct sandbox *sandbox, enum node_state state, const char *rea
     if (sandbox->end_reason)
         return;
     stop(sandbox, reason);
-    if (sandbox->entry)
+    if (sandbox->entry) {
         tree_end(sandbox->core, sandbox->entry, state, reason);
+        baseline_discard_if_ended(sandbox->core, sandbox->entry);
+    }
     if (sandbox->info.paused)
         paused_discard(sandbox);
 }
@@ -109,6 +111,7 @@ void sandbox_succeed(struct sandbox *old, struct sandbox *next, const char *reas
     pairs_merge(&to->metadata, &from->metadata);
     tokens_derive(old->core, to);
 
+    next->is_successor = true;
     next->entry = old->entry;
     next->entry->owner = next;
     tree_hold(old->core, next->entry);

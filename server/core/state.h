@@ -34,6 +34,7 @@ struct core {
     struct list deferred;
     uv_idle_t run_deferred;
     uv_timer_t cooling;
+    uv_timer_t upkeep;
     uv_prepare_t closing_check;
 
     struct {
@@ -53,6 +54,12 @@ struct core {
     struct list snapshots;
     size_t kept_count;
     uint64_t last_serial;
+
+    struct {
+        bool under_way;
+        uint64_t last_serial;
+        int64_t deadline_us;
+    } round; /* of measurements */
 
     size_t building; /* the image, or the templates that are yet to be captured */
     bool build_failed;
@@ -87,6 +94,7 @@ struct tree_node {
     void *owner;         /* its sandbox or snapshot, while that can be found */
     struct list changes; /* a sandbox's pauses, resumes and rollbacks; the first is under way */
     size_t change_count;
+    bool has_baseline; /* see diff.c */
     size_t stored_output_bytes;
     bool output_truncated;
 };
@@ -168,6 +176,7 @@ struct sandbox {
     struct list captures; /* the first is under way */
     size_t capture_count;
     bool in_engine_capture;
+    bool is_successor; /* not the stretch that started from its parent */
 };
 
 /* What the engine has just started. */
@@ -199,6 +208,16 @@ void sandbox_arm_deadline(struct sandbox *sandbox);
 void sandbox_tear_down(struct sandbox *sandbox);
 void sandbox_hold(struct sandbox *sandbox);
 void sandbox_release(struct sandbox *sandbox);
+
+/* diff.c */
+
+/* Removes the baselines that no paused sandbox claims. Follows paused_load. */
+void baselines_load(struct core *core);
+void baseline_discard_if_ended(struct core *core, struct tree_node *entry);
+
+/* usage.c */
+
+void usage_start_round(struct core *core);
 
 /* paused.c */
 

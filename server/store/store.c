@@ -60,10 +60,14 @@ static void run_batch(void *job)
     store->failure.code = 0;
     if (!list_is_empty(&batch->events))
         database_write(store->database, &batch->events, durably, &store->failure);
+    /* One fails the rest, each of which would wait as long for the same lock. */
+    struct error task_failure = store->failure;
     list_for_each (struct request, request, &batch->requests, link) {
         request->failure = store->failure;
-        if (request->task && !request->failure.code)
-            request->task(database_connection(store->database), request->context, &request->failure);
+        if (request->task && !task_failure.code)
+            request->task(database_connection(store->database), request->context, &task_failure);
+        if (request->task)
+            request->failure = task_failure;
         if (request->sandbox_id)
             database_read_output(store->database, request->sandbox_id, request->last_sequence,
                                  &request->output, &request->failure);

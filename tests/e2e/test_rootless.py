@@ -10,6 +10,7 @@ from e2b_code_interpreter import Sandbox
 from forking import Conversation, carried_scenarios, fork_one, install, output_of, start_scenario
 from harness import CACHE
 from support import BINARY
+from test_diff import check_random_edits
 from test_file_layers import check_branches_in_motion, check_generations
 
 NOBODY = 65534
@@ -113,3 +114,12 @@ def test_an_ordinary_user_keeps_random_changes_to_files(start_as_ordinary_user):
     start_as_ordinary_user()
     check_generations(seed=200, mode="rootless", branches=20)
     check_branches_in_motion(seed=201, mode="rootless", branches=8)
+
+
+def test_an_ordinary_user_has_diffs_usage_and_sql(start_as_ordinary_user):
+    server = start_as_ordinary_user()
+    check_random_edits(server, seed=202, rounds=4)
+    [sandbox] = server.sandbox_ids()
+    assert server.call("GET", f"/v1/sandboxes/{sandbox}/usage")["private_bytes"] > 0
+    sql = "SELECT id FROM nodes WHERE state = 'running' AND measured_at"
+    assert server.call("POST", "/v1/sql", {"sql": sql})["rows"] == [[sandbox]]

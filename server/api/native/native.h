@@ -8,6 +8,8 @@ call_handler native_create, native_fork, native_list, native_get;
 call_handler native_pause, native_resume, native_roll_back;
 /* snapshots.c */
 call_handler native_branch, native_list_snapshots, native_delete_snapshot;
+/* inspect.c */
+call_handler native_diff, native_usage;
 /* lineage.c */
 call_handler native_update_node, native_query;
 /* demo.c */

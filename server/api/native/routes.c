@@ -58,6 +58,8 @@ static const struct route routes[] = {
     {"POST", "/v1/sandboxes/*/resume", native_resume, BODY_JSON, GUARDED},
     {"POST", "/v1/sandboxes/*/rollback", native_roll_back, BODY_JSON, GUARDED},
     {"POST", "/v1/sandboxes/*/ping", native_ping, BODY_JSON, GUARDED},
+    {"GET", "/v1/sandboxes/*/diff", native_diff, BODY_NONE, GUARDED},
+    {"GET", "/v1/sandboxes/*/usage", native_usage, BODY_NONE, GUARDED},
     {"GET", "/v1/sandboxes/*", native_get, BODY_NONE, GUARDED},
     {"DELETE", "/v1/sandboxes/*", route_kill_sandbox, BODY_NONE, GUARDED},
     {"GET", "/v1/sandboxes", native_list, BODY_NONE, GUARDED},

@@ -33,6 +33,7 @@ static int open_folders(struct engine *engine, const char *data_dir, struct erro
     if (!(engine->dir = realpath(dir, NULL)))
         return error_errno(err, "resolve %s", dir);
     if ((r = open_folder(engine, "objects", &engine->objects_fd, err)) < 0 ||
+        (r = open_folder(engine, "baselines", &engine->baselines_fd, err)) < 0 ||
         (r = open_folder(engine, "snapshots", &engine->snapshots_fd, err)) < 0)
         return r;
     return open_folder(engine, "sandboxes", &engine->sandboxes_fd, err);
@@ -49,7 +50,7 @@ static unsigned count_lanes(void)
 int engine_open(const char *data_dir, struct engine **ret, struct error *err)
 {
     struct engine *engine = xcalloc(1, sizeof *engine);
-    engine->objects_fd = engine->snapshots_fd = engine->sandboxes_fd = -1;
+    engine->objects_fd = engine->snapshots_fd = engine->baselines_fd = engine->sandboxes_fd = -1;
     engine->agent_program_fd = engine->holder_program_fd = engine->filter_fd = -1;
     engine->lanes = count_lanes();
     pthread_mutex_init(&engine->objects_lock, NULL);
@@ -59,7 +60,7 @@ int engine_open(const char *data_dir, struct engine **ret, struct error *err)
         (r = engine->agent_program_fd = program_open_agent(err)) < 0 ||
         (r = engine->holder_program_fd = program_open_holder(err)) < 0 ||
         (r = engine->filter_fd = filter_compile(err)) < 0 || (r = snapshots_scan(engine, err)) < 0 ||
-        (r = objects_remove_unused(engine, err)) < 0) {
+        (r = baselines_scan(engine, err)) < 0 || (r = objects_remove_unused(engine, err)) < 0) {
         engine_close(engine);
         return r;
     }
@@ -73,6 +74,7 @@ void engine_close(struct engine *engine)
     pthread_mutex_destroy(&engine->objects_lock);
     close_fd(&engine->objects_fd);
     close_fd(&engine->snapshots_fd);
+    close_fd(&engine->baselines_fd);
     close_fd(&engine->sandboxes_fd);
     close_fd(&engine->agent_program_fd);
     close_fd(&engine->holder_program_fd);

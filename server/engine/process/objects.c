@@ -221,6 +221,8 @@ static int examine(struct engine *engine, const char *name, const uint32_t *expe
         return error_set(err, EBADMSG, "%s is truncated or damaged: the checksum is wrong", name);
 
     pthread_mutex_lock(&engine->objects_lock);
+    /* Anew, since one that is being opened has no reference yet, and may have been discarded meanwhile. */
+    object = find(engine, name);
     if (object) {
         object->durable = true;
         object->checksum = known.checksum;

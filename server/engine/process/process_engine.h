@@ -3,6 +3,7 @@
  *   objects/NAME.layer/     immutable changes to the files of the layers below
  *   objects/NAME.memory     immutable pages
  *   snapshots/ID/           only for durable snapshots: `state`, and `uses`, which lists its objects
+ *   baselines/ID            the layers that a paused or rolled-back sandbox started with
  *   sandboxes/ID.SERIAL/    a running sandbox's upper and work folders
  *
  * A sandbox refers to snapshots and a snapshot to objects; whatever loses its last reference is removed. */
@@ -19,7 +20,7 @@
 
 struct engine {
     char *dir;
-    int objects_fd, snapshots_fd, sandboxes_fd;
+    int objects_fd, snapshots_fd, baselines_fd, sandboxes_fd;
     int agent_program_fd, holder_program_fd, filter_fd;
     unsigned lanes;
     atomic_uint sandbox_serial, folder_serial;
@@ -98,6 +99,9 @@ int snapshot_of_image(struct engine *engine, const char *image_dir, struct engin
 /* snapshot_store.c */
 /* Adds the references that durable snapshots hold, and removes half-written ones. */
 int snapshots_scan(struct engine *engine, struct error *err);
+
+/* inspect/baselines.c: adds the references that baselines hold. */
+int baselines_scan(struct engine *engine, struct error *err);
 
 /* warm.c */
 /* Warms a snapshot that nobody else knows yet, and has its deferred files written in the background. */

@@ -1,0 +1,83 @@
+/* Measures sandboxes: on request, and in short rounds, so that the lineage has figures for those that nobody
+ * watches. A round takes the sandboxes in turn, one at a time, and the next goes on where it stopped. */
+#include "coppice/clock.h"
+#include "coppice/lineage.h"
+#include "core/state.h"
+
+#define ROUND_US 20000
+
+struct measurement {
+    struct inquiry inquiry;
+    usage_callback *done;
+    bool with_disk;
+    struct usage usage;
+};
+
+static int run(struct inquiry *inquiry, struct error *err)
+{
+    struct measurement *job = (struct measurement *)inquiry;
+    if (engine_measure_processes(inquiry->probe, &job->usage, err) < 0)
+        return error_result(err);
+    return job->with_disk ? engine_measure_disk(inquiry->probe, &job->usage.disk_bytes, err) : 0;
+}
+
+static void finish(struct inquiry *inquiry, bool wanted, const struct error *failure)
+{
+    struct measurement *job = (struct measurement *)inquiry;
+    if (!failure)
+        store_record_usage(inquiry->operation.core->store, inquiry->sandbox->id, &job->usage);
+    if (wanted)
+        job->done(inquiry->operation.context, &job->usage, failure);
+}
+
+static struct operation *measure(struct sandbox *sandbox, bool with_disk, usage_callback *done, void *context,
+                                 struct error *err)
+{
+    static const struct inquiry_type type = {run, finish};
+    struct measurement *job = inquiry_new(sizeof *job, sandbox->core, INQUIRY_USAGE, &type, context, err);
+    if (!job)
+        return NULL;
+    job->done = done;
+    job->with_disk = with_disk;
+    inquiry_aim(&job->inquiry, sandbox);
+    inquiry_submit(&job->inquiry);
+    return &job->inquiry.operation;
+}
+
+struct operation *sandbox_measure(struct sandbox *sandbox, usage_callback *done, void *context,
+                                  struct error *err)
+{
+    return measure(sandbox, true, done, context, err);
+}
+
+static struct sandbox *next_in_round(struct core *core)
+{
+    list_for_each (struct sandbox, sandbox, &core->sandboxes, link)
+        if (sandbox->info.serial > core->round.last_serial && !sandbox->info.paused)
+            return sandbox;
+    return NULL;
+}
+
+static void go_on(void *context, const struct usage *usage, const struct error *failure)
+{
+    (void)usage, (void)failure;
+    struct core *core = context;
+    core->round.under_way = false;
+    /* Forks come first. */
+    if (core->closing || monotonic_us() > core->round.deadline_us || workers_pending(core->restores) ||
+        workers_pending(core->captures))
+        return;
+    struct sandbox *sandbox = next_in_round(core);
+    core->round.last_serial = sandbox ? sandbox->info.serial : 0;
+    core->round.under_way = sandbox && measure(sandbox, false, go_on, core, &(struct error){0});
+}
+
+void usage_start_round(struct core *core)
+{
+    if (core->round.under_way)
+        return;
+    if (!next_in_round(core))
+        core->round.last_serial = 0;
+    core->round.deadline_us = monotonic_us() + ROUND_US;
+    go_on(core, NULL, NULL);
+}

@@ -1,0 +1,204 @@
+/* What differs between two stacks. Only the layers that they do not share are listed, so the cost follows
+ * what changed and not the size of the image. */
+#include "coppice/clock.h"
+#include "coppice/fs.h"
+#include "coppice/memory.h"
+#include "coppice/text.h"
+#include "engine/process/inspect/inspect.h"
+
+#include <string.h>
+
+/* Both for all the folders along the path being walked. */
+#define MAX_HELD_NAMES 200000
+#define MAX_OPEN_FOLDERS 512
+
+struct walk {
+    change_visitor *visit;
+    void *context;
+    int64_t deadline_us;
+    size_t held_names, open_folders;
+    bool truncated; /* something was left out */
+    bool stopped;
+};
+
+struct names {
+    TABLE(char *) list;
+};
+
+static void names_free(struct names *names)
+{
+    table_for_each (name, names->list)
+        free(*name);
+    free((void *)names->list.rows);
+}
+
+static int compare_names(const void *left, const void *right)
+{
+    return strcmp(*(char *const *)left, *(char *const *)right);
+}
+
+static bool is_same_folder(int fd, int other_fd)
+{
+    struct stat one, other;
+    return fstat(fd, &one) == 0 && fstat(other_fd, &other) == 0 && one.st_ino == other.st_ino &&
+           one.st_dev == other.st_dev;
+}
+
+/* How many of the lowest parts both sides have. */
+static unsigned count_shared_parts(const struct folder_pair *folder)
+{
+    const struct view *before = &folder->views[BEFORE], *after = &folder->views[AFTER];
+    unsigned count = 0;
+    while (count < before->count && count < after->count &&
+           is_same_folder(before->parts[before->count - 1 - count].fd,
+                          after->parts[after->count - 1 - count].fd))
+        count++;
+    return count;
+}
+
+static int add_names(struct walk *walk, int fd, struct names *names)
+{
+    scoped_dir DIR *dir = open_dir_at(fd, ".");
+    if (!dir)
+        return errno == ENOENT ? 0 : -1;
+    for (struct dirent *entry; (entry = next_entry(dir));) {
+        if (walk->held_names + names->list.count >= MAX_HELD_NAMES) {
+            walk->truncated = true;
+            return 0;
+        }
+        *table_add(names->list) = xstrdup(entry->d_name);
+    }
+    return errno ? -1 : 0;
+}
+
+/* Sorted, with repeats. */
+static int list_candidates(struct walk *walk, const struct folder_pair *folder, struct names *names)
+{
+    unsigned shared = count_shared_parts(folder);
+    for (const struct view *view = folder->views; view < folder->views + SIDES; view++)
+        for (unsigned i = 0; i < view->count - shared; i++)
+            if (add_names(walk, view->parts[i].fd, names) < 0)
+                return -1;
+    if (names->list.count)
+        qsort((void *)names->list.rows, names->list.count, sizeof *names->list.rows, compare_names);
+    return 0;
+}
+
+static enum file_type type_of(mode_t mode)
+{
+    return S_ISREG(mode)   ? FILE_REGULAR
+           : S_ISDIR(mode) ? FILE_DIRECTORY
+           : S_ISLNK(mode) ? FILE_SYMLINK
+                           : FILE_OTHER;
+}
+
+static int report(struct walk *walk, const struct folder_pair *parent, const char *name, const char *path)
+{
+    scoped(file_pair_close) struct file_pair file = FILE_PAIR_NONE;
+    struct file_change change = {.path = path};
+    if (file_pair_open(parent, name, &file) < 0 ||
+        file_pair_compare(&file, walk->deadline_us, &change.kind) < 0)
+        return -1;
+    const struct stat *status = &file.status[change.kind == CHANGE_DELETED ? BEFORE : AFTER];
+    change.type = type_of(status->st_mode);
+    if (change.type == FILE_REGULAR || change.type == FILE_SYMLINK)
+        change.size_bytes = (uint64_t)status->st_size;
+    walk->stopped = change.kind != CHANGE_NONE && !walk->visit(walk->context, &change);
+    return 0;
+}
+
+static int walk_folder(struct walk *walk, const struct folder_pair *folder, const char *path);
+
+static int walk_entry(struct walk *walk, const struct folder_pair *parent, const char *name, const char *path)
+{
+    scoped(folder_pair_close) struct folder_pair folder = {0};
+    errno = ETIMEDOUT;
+    if (monotonic_us() > walk->deadline_us || report(walk, parent, name, path) < 0 ||
+        folder_pair_enter(parent, name, &folder) < 0)
+        return -1;
+    unsigned parts = folder.views[BEFORE].count + folder.views[AFTER].count;
+    if (walk->open_folders + parts > MAX_OPEN_FOLDERS) {
+        walk->truncated = true;
+        return 0;
+    }
+    walk->open_folders += parts;
+    int r = walk_folder(walk, &folder, path);
+    walk->open_folders -= parts;
+    return r;
+}
+
+static int walk_folder(struct walk *walk, const struct folder_pair *folder, const char *path)
+{
+    scoped(names_free) struct names names = {0};
+    int r = list_candidates(walk, folder, &names);
+    walk->held_names += names.list.count;
+    for (uint32_t i = 0; r == 0 && !walk->stopped && i < names.list.count; i++) {
+        const char *name = names.list.rows[i];
+        if (i && text_equal(name, names.list.rows[i - 1]))
+            continue;
+        scoped_free char *child = xasprintf("%s/%s", path, name);
+        r = walk_entry(walk, folder, name, child);
+    }
+    walk->held_names -= names.list.count;
+    return r;
+}
+
+int engine_list_changes(const struct engine_comparison *comparison, change_visitor *visit, void *context,
+                        bool *ret_truncated, struct error *err)
+{
+    scoped(sides_close) struct sides sides = {0};
+    if (sides_open(comparison, &sides, err) < 0)
+        return error_result(err);
+    struct walk walk = {.visit = visit, .context = context, .deadline_us = comparison->deadline_us};
+    int r = walk_folder(&walk, &sides.root, "");
+    if (r < 0 && errno != ETIMEDOUT)
+        return error_errno(err, "compare the files");
+    *ret_truncated = r < 0 || walk.truncated || walk.stopped;
+    return 0;
+}
+
+/* Takes `path` apart. */
+static int open_path(const struct folder_pair *root, char *path, struct file_pair *out)
+{
+    scoped(folder_pair_close) struct folder_pair folder = {0};
+    const struct folder_pair *parent = root;
+    char *rest = NULL;
+    for (char *name = strtok_r(path, "/", &rest), *next; name; name = next, parent = &folder) {
+        if (!(next = strtok_r(NULL, "/", &rest)))
+            return file_pair_open(parent, name, out);
+        struct folder_pair entered = {0};
+        int r = folder_pair_enter(parent, name, &entered);
+        folder_pair_close(&folder);
+        folder = entered;
+        if (r < 0)
+            return -1;
+    }
+    return 0;
+}
+
+int engine_read_versions(const struct engine_comparison *comparison, const char *path, size_t max_bytes,
+                         struct file_versions *out, struct error *err)
+{
+    scoped_free char *names = xasprintf("%s/", path);
+    if (path[0] != '/' || !path[1] || strstr(names, "/../") || strstr(names, "/./") || strstr(path, "//"))
+        return error_set(err, EINVAL, "the path must start with / and name a file, without \".\" or \"..\"");
+    scoped(sides_close) struct sides sides = {0};
+    if (sides_open(comparison, &sides, err) < 0)
+        return error_result(err);
+    scoped(file_pair_close) struct file_pair file = FILE_PAIR_NONE;
+    if (open_path(&sides.root, names, &file) < 0 ||
+        file_pair_compare(&file, comparison->deadline_us, &out->kind) < 0)
+        return error_errno(err, "compare %.200s", path);
+
+    out->has_before = file.handles[BEFORE] >= 0;
+    out->has_after = file.handles[AFTER] >= 0;
+    if (!out->has_before && !out->has_after)
+        return error_set(err, ENOENT, "%.200s is in neither the sandbox nor its parent", path);
+    if (out->kind == CHANGE_NONE)
+        return 0;
+    if ((out->has_before && file_pair_read(&file, BEFORE, 0, max_bytes + 1, &out->before) < 0) ||
+        (out->has_after && file_pair_read(&file, AFTER, 0, max_bytes + 1, &out->after) < 0))
+        return error_errno(err, "read %.200s", path);
+    out->too_large = out->before.length > max_bytes || out->after.length > max_bytes;
+    return 0;
+}
