@@ -94,7 +94,7 @@ unit: $(BUILD)/unit-tests
 	$(BUILD)/unit-tests
 
 # For example: make e2e ARGS='-k dashboard'
-e2e: $(BUILD)/coppice $(VENV)/.dev $(E2E_MODULES) | $(SETUP)/browser
+e2e: $(BUILD)/coppice $(VENV)/.dev $(E2E_MODULES) | $(SETUP)/browser $(SETUP)/images
 	$(PYTHON) -m pytest tests/e2e $(ARGS)
 
 install: $(BUILD)/coppice

@@ -5,17 +5,18 @@ set -eu
 group=${1:-}
 case $group in
 build)
-    packages='gcc libc6-dev pkgconf ca-certificates mmdebstrap uidmap libarchive-dev libcjson-dev libgit2-dev
+    packages='gcc libc6-dev pkgconf ca-certificates mmdebstrap skopeo uidmap libarchive-dev libcjson-dev libgit2-dev
         libhttp-parser-dev libseccomp-dev libsqlite3-dev libssl-dev libuv1-dev libwebsockets-dev zlib1g-dev'
     # Node from elsewhere is welcome, and may conflict with Debian's.
     command -v npm >/dev/null || packages="$packages nodejs npm"
     ;;
 python) packages='python3 python3-venv ca-certificates patch' ;;
 unit) packages='libcriterion-dev' ;;
+images) packages='busybox-static' ;;
 browser) packages='chromium fonts-dejavu-core' ;;
 lint) packages='clang-format clang-tidy shellcheck' ;;
 *)
-    echo "usage: $0 build|python|unit|browser|lint" >&2
+    echo "usage: $0 build|python|unit|images|browser|lint" >&2
     exit 2
     ;;
 esac

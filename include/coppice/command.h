@@ -24,8 +24,8 @@ struct command_config {
     const char *const *argv;
     size_t argc;
     struct pairs env;
-    const char *cwd;  /* NULL or empty for the user's home; a missing folder is EINVAL */
-    const char *user; /* NULL or empty for "user" */
+    const char *cwd;  /* NULL or empty for the template's, else the home; a missing folder is EINVAL */
+    const char *user; /* NULL or empty for the template's, else "user" */
     const char *tag;  /* may be NULL */
     bool open_stdin;  /* a pipe, rather than /dev/null */
     /* It is killed after this long, watched or not, in children too. 0 for no deadline. */

@@ -32,7 +32,7 @@
 
 enum wire_type {
     /* From the server. */
-    WIRE_HELLO = 1,  /* version, env pairs, table blob (empty at boot); first, and unanswered */
+    WIRE_HELLO = 1,  /* version, env pairs, user, workdir, table blob (empty at boot); first; unanswered */
     WIRE_START,      /* flags, timeout_ms, config blob -> REPLY pid, then OUTPUT..., then EXIT */
     WIRE_CREDIT,     /* a number of output bytes that have been dealt with */
     WIRE_INPUT,      /* command ID, whether to close afterwards, bytes -> REPLY */

@@ -41,6 +41,10 @@ struct user {
     char home[PATH_MAX];
 };
 
+/* Remembers the template's user and working folder, reading them from WIRE_HELLO. */
+void user_set_defaults(struct wire_reader *hello);
+/* Empty unless the template names one. */
+const char *user_default_workdir(void);
 /* An empty name means the default user. */
 int user_find(const char *name, struct user *ret, struct error *err);
 /* Returns how many groups it filled in. */

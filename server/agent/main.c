@@ -76,6 +76,7 @@ static void greet(struct wire_frame *frame)
 {
     require(frame->type == WIRE_HELLO && wire_get_number(&frame->payload, UINT64_MAX) == WIRE_VERSION);
     spawn_set_environment(&frame->payload);
+    user_set_defaults(&frame->payload);
     struct wire_reader table = wire_get_blob(&frame->payload);
     require(wire_is_complete(&frame->payload));
     if (table.left)

@@ -1,16 +1,33 @@
 /* Users and their paths. A static program has no NSS, so this reads the sandbox's own files. */
 #include "agent/agent.h"
 
+#include "coppice/memory.h"
+
 #include <grp.h>
 #include <pwd.h>
 #include <stdio.h>
 
-#define DEFAULT_USER "user"
+static const char *default_user = "user";
+static const char *default_workdir = "";
+
+void user_set_defaults(struct wire_reader *hello)
+{
+    const char *user = wire_get_text(hello), *workdir = wire_get_text(hello);
+    if (*user)
+        default_user = xstrdup(user);
+    if (*workdir)
+        default_workdir = xstrdup(workdir);
+}
+
+const char *user_default_workdir(void)
+{
+    return default_workdir;
+}
 
 int user_find(const char *name, struct user *ret, struct error *err)
 {
     if (!*name)
-        name = DEFAULT_USER;
+        name = default_user;
     FILE *file = fopen("/etc/passwd", "re");
     if (!file)
         return error_set(err, EUSERS, "unknown user '%s': /etc/passwd cannot be read", name);

@@ -166,7 +166,8 @@ static bool read_parked_agent(struct capture *capture, struct wire_reader *in)
         table = manifest_empty_table();
         loss = NULL;
     }
-    manifest_encode(&capture->manifest, &source->info.env, source->interpreter.prelude, loss, table);
+    manifest_encode(&capture->manifest, &source->info.env, source->defaults, source->interpreter.prelude,
+                    loss, table);
     parked->table = capture->manifest.data;
     parked->table_size = capture->manifest.length;
     return wire_is_complete(in);

@@ -42,6 +42,7 @@ static void publish_start(struct command *command, bool inherited)
     if (command->is_interpreter || !command->sandbox->entry)
         return;
     const struct command_config *config = &command->info.config;
+    const char *user = config->user ? config->user : command->sandbox->defaults.user;
     cJSON *array = cJSON_CreateStringArray(config->argv, (int)config->argc);
     char *argv = cJSON_PrintUnformatted(array);
     struct event event = {
@@ -49,7 +50,7 @@ static void publish_start(struct command *command, bool inherited)
         .node_id = command->sandbox->id,
         .command = {.pid = command->info.pid,
                     .argv = argv ? argv : "[]",
-                    .user = config->user ? config->user : "user",
+                    .user = user ? user : "user",
                     .inherited = inherited},
     };
     events_publish(command->sandbox->core, &event);

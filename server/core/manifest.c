@@ -3,7 +3,8 @@
 #include "coppice/memory.h"
 #include "coppice/sandbox.h"
 
-#define MANIFEST_VERSION 1
+/* Version 1 has no defaults. */
+#define MANIFEST_VERSION 2
 /* Linux refuses to pass a longer argument or variable to a program. */
 #define MAX_EXEC_TEXT_BYTES (128 * KIB - 1)
 
@@ -126,8 +127,8 @@ struct wire_reader manifest_empty_table(void)
     return (struct wire_reader){.next = (const char *)&version, .left = sizeof version};
 }
 
-void manifest_encode(struct buffer *out, const struct pairs *env, const char *prelude,
-                     const char *interpreter_loss, struct wire_reader table)
+void manifest_encode(struct buffer *out, const struct pairs *env, struct defaults defaults,
+                     const char *prelude, const char *interpreter_loss, struct wire_reader table)
 {
     scoped_buffer struct buffer encoded_env = {0};
     pairs_encode(&encoded_env, env);
@@ -136,6 +137,8 @@ void manifest_encode(struct buffer *out, const struct pairs *env, const char *pr
     wire_put_text(out, prelude);
     wire_put_text(out, interpreter_loss);
     wire_put_blob(out, table.next, table.left);
+    wire_put_text(out, defaults.user);
+    wire_put_text(out, defaults.workdir);
 }
 
 static bool table_is_valid(struct wire_reader table)
@@ -164,13 +167,18 @@ static bool table_is_valid(struct wire_reader table)
 int manifest_decode(const void *bytes, size_t length, struct manifest *ret, struct error *err)
 {
     struct wire_reader in = {.next = bytes, .left = length};
-    if (wire_get_number(&in, UINT64_MAX) != MANIFEST_VERSION)
+    uint64_t version = wire_get_number(&in, MANIFEST_VERSION);
+    if (!version)
         return error_set(err, EBADMSG, "its manifest is damaged, or from a newer Coppice");
-    struct manifest manifest;
+    struct manifest manifest = {0};
     manifest.env = wire_get_blob(&in);
     manifest.prelude = get_optional_text(&in);
     manifest.interpreter_loss = get_optional_text(&in);
     manifest.table = wire_get_blob(&in);
+    if (version > 1) {
+        manifest.defaults.user = get_optional_text(&in);
+        manifest.defaults.workdir = get_optional_text(&in);
+    }
 
     struct wire_reader encoded_env = manifest.env;
     scoped_pairs struct pairs env = {0};

@@ -5,18 +5,25 @@
 #include "coppice/command.h"
 #include "coppice/wire.h"
 
+/* For commands and file calls that name none. NULL stands for "user", and for the user's home. */
+struct defaults {
+    const char *user;
+    const char *workdir;
+};
+
 /* Points into the encoded bytes. */
 struct manifest {
     struct wire_reader env;       /* pairs */
     const char *prelude;          /* Python that a new interpreter runs first */
     const char *interpreter_loss; /* how the interpreter died, if nobody has been told yet */
     struct wire_reader table;     /* the agent's own */
+    struct defaults defaults;
 };
 
 /* A table of no commands, as a sandbox has after a cold start. */
 struct wire_reader manifest_empty_table(void);
-void manifest_encode(struct buffer *out, const struct pairs *env, const char *prelude,
-                     const char *interpreter_loss, struct wire_reader table);
+void manifest_encode(struct buffer *out, const struct pairs *env, struct defaults defaults,
+                     const char *prelude, const char *interpreter_loss, struct wire_reader table);
 /* Checks all of it, the table and its commands included. */
 int manifest_decode(const void *bytes, size_t length, struct manifest *ret, struct error *err);
 /* The entries of a table that has been checked, for wire_get_command. */

@@ -17,6 +17,15 @@ void sandbox_hold(struct sandbox *sandbox)
     sandbox->holds++;
 }
 
+void sandbox_set_defaults(struct sandbox *sandbox, struct defaults defaults)
+{
+    struct defaults old = sandbox->defaults;
+    sandbox->defaults.user = defaults.user ? xstrdup(defaults.user) : NULL;
+    sandbox->defaults.workdir = defaults.workdir ? xstrdup(defaults.workdir) : NULL;
+    free((void *)old.user);
+    free((void *)old.workdir);
+}
+
 void sandbox_release(struct sandbox *sandbox)
 {
     if (--sandbox->holds)
@@ -24,6 +33,7 @@ void sandbox_release(struct sandbox *sandbox)
     sandbox->core->sandbox_count -= !sandbox->info.paused;
     tree_release(sandbox->core, sandbox->entry);
     commands_free(sandbox);
+    sandbox_set_defaults(sandbox, (struct defaults){0});
     pairs_free(&sandbox->info.metadata);
     pairs_free(&sandbox->info.env);
     free((void *)sandbox->info.template_id);
@@ -180,6 +190,10 @@ void sandbox_greet(struct sandbox *sandbox, const struct manifest *manifest)
     scoped_pairs struct pairs env = {0};
     sandbox_full_env(sandbox, &env);
     pairs_encode(out, &env);
+    if (manifest)
+        sandbox_set_defaults(sandbox, manifest->defaults);
+    wire_put_text(out, sandbox->defaults.user);
+    wire_put_text(out, sandbox->defaults.workdir);
     wire_put_blob(out, manifest ? manifest->table.next : NULL, manifest ? manifest->table.left : 0);
     channel_send(&sandbox->channel);
     if (!manifest)

@@ -167,7 +167,8 @@ struct sandbox {
     char *end_reason;             /* NULL until it ends or is succeeded */
     char saved_id[ID_LENGTH + 1]; /* if it is paused: its stored snapshot, which is outside the lineage */
 
-    struct list commands; /* starting or running */
+    struct defaults defaults; /* owns its texts */
+    struct list commands;     /* starting or running */
     struct list ended_commands;
     size_t ended_count;
     size_t pending_input_bytes;
@@ -193,6 +194,8 @@ int sandboxes_admit(struct core *core, size_t count, struct error *err);
 struct sandbox *sandbox_adopt(struct core *core, const struct started_sandbox *started, struct error *err);
 /* Sends the first frame, once `info` is filled in. `manifest` is NULL after a boot. */
 void sandbox_greet(struct sandbox *sandbox, const struct manifest *manifest);
+/* Copies them for later captures. The agent learns them only from its greeting. */
+void sandbox_set_defaults(struct sandbox *sandbox, struct defaults defaults);
 /* Fills an empty *ret with info.env and the variables that say which sandbox this is. */
 void sandbox_full_env(const struct sandbox *sandbox, struct pairs *ret);
 /* Refuses a new request if the sandbox has ended or is not keeping up. */

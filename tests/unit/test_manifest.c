@@ -25,7 +25,7 @@ static struct buffer wrap(const struct buffer *table)
     scoped_pairs struct pairs env = {0};
     pairs_set(&env, "KEY", "value");
     struct buffer encoded = {0};
-    manifest_encode(&encoded, &env, "import numpy", NULL,
+    manifest_encode(&encoded, &env, (struct defaults){"ada", "/srv"}, "import numpy", NULL,
                     (struct wire_reader){table->data, table->length, false});
     return encoded;
 }
@@ -61,6 +61,22 @@ Test(manifest, carries_the_environment_and_the_commands)
     cr_assert_str_eq(config.tag, "nap");
     config_release(&config);
     cr_assert_not(wire_get_command(&commands, &entry));
+}
+
+Test(manifest, carries_the_defaults_and_reads_the_version_without_them)
+{
+    scoped_buffer struct buffer table = {0};
+    add_command(&table, 1, 0);
+    scoped_buffer struct buffer encoded = wrap(&table);
+    struct manifest manifest;
+    cr_assert_eq(manifest_decode(encoded.data, encoded.length, &manifest, &err), 0);
+    cr_assert_str_eq(manifest.defaults.user, "ada");
+    cr_assert_str_eq(manifest.defaults.workdir, "/srv");
+
+    size_t old_length = (size_t)(manifest.table.next - encoded.data) + manifest.table.left;
+    memcpy(encoded.data, &(uint64_t){1}, sizeof(uint64_t));
+    cr_assert_eq(manifest_decode(encoded.data, old_length, &manifest, &err), 0);
+    cr_assert(!manifest.defaults.user && !manifest.defaults.workdir);
 }
 
 Test(manifest, every_truncation_is_refused_and_no_damage_reads_out_of_bounds)
