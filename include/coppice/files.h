@@ -96,7 +96,7 @@ struct operation *file_remove(struct sandbox *sandbox, const char *path, const c
 
 /* Watchers of a folder. One whose events are not taken fast enough fails with EOVERFLOW. */
 
-enum file_change {
+enum file_event_kind {
     FILE_CREATED,
     FILE_WRITTEN,
     FILE_REMOVED,
@@ -110,7 +110,7 @@ enum file_watch_flag {
 };
 
 struct file_event {
-    enum file_change change;
+    enum file_event_kind change;
     const char *path; /* absolute */
     const char *name; /* relative to the watched folder, which is "." */
     bool is_folder;
