@@ -1,7 +1,10 @@
 /* Commands in a sandbox. The rules in core.h apply.
  *
  * A command ends once it has exited and its stdout and stderr are closed; a signal or its deadline cuts the
- * wait for the streams short. It outlives its watchers, and carries on in the children of a branch. */
+ * wait for the streams short. It outlives its watchers, and carries on in the children of a branch.
+ *
+ * One that runs in a terminal has only stdin and stdout, and ends when it exits, which hangs the terminal up.
+ */
 #pragma once
 
 #include "coppice/core.h"
@@ -19,15 +22,24 @@
 struct sandbox;
 struct command;
 
+#define TERMINAL_MAX_SIDE UINT16_MAX
+
+struct terminal_size {
+    uint16_t columns;
+    uint16_t rows;
+};
+
 struct command_config {
     /* argv[0] is looked up in PATH. If it cannot be run, the command says why and exits with 127 or 126. */
     const char *const *argv;
     size_t argc;
     struct pairs env;
-    const char *cwd;  /* NULL or empty for the template's, else the home; a missing folder is EINVAL */
-    const char *user; /* NULL or empty for the template's, else "user" */
-    const char *tag;  /* may be NULL */
-    bool open_stdin;  /* a pipe, rather than /dev/null */
+    const char *cwd;   /* NULL or empty for the template's, else the home; a missing folder is EINVAL */
+    const char *user;  /* NULL or empty for the template's, else "user" */
+    const char *tag;   /* may be NULL */
+    bool open_stdin;   /* a pipe, rather than /dev/null */
+    bool has_terminal; /* instead of pipes */
+    struct terminal_size terminal_size; /* to start with; command_info does not give it */
     /* It is killed after this long, watched or not, in children too. 0 for no deadline. */
     int64_t timeout_ms;
 };
@@ -66,10 +78,13 @@ struct command *command_next(struct command *command);
 const struct command_info *command_info(const struct command *command);
 
 /* These take effect in the order of the calls, even if cancelled. A write is done once its bytes are in the
- * pipe. Closing may be repeated. A signal goes to the one process, and does not wait for input. */
+ * pipe. Ending stdin may be repeated. A signal goes to the one process, and does not wait for input. */
 struct operation *command_write_stdin(struct command *command, const void *bytes, size_t length,
                                       done_callback *done, void *context, struct error *err);
-struct operation *command_close_stdin(struct command *command, done_callback *done, void *context,
-                                      struct error *err);
+struct operation *command_end_stdin(struct command *command, const void *last_bytes, size_t length,
+                                    done_callback *done, void *context, struct error *err);
 struct operation *command_signal(struct command *command, int signal, done_callback *done, void *context,
                                  struct error *err);
+/* Only a terminal can be resized, and its stdin cannot be closed (EINVAL). */
+struct operation *command_resize(struct command *command, struct terminal_size size, done_callback *done,
+                                 void *context, struct error *err);

@@ -1,5 +1,5 @@
 /* The lineage tree and its changes. The rules in core.h apply, but for one: an event callback may call
- * nothing in the core except operation_cancel and the functions of this header. */
+ * nothing in the core except operation_cancel, operation_pause and the functions of this header. */
 #pragma once
 
 #include "coppice/core.h"
@@ -15,6 +15,8 @@
 #define TREE_MAX_DEPTH 10000
 /* The first bytes of each sandbox's output are stored. A chunk counts as at least 64. */
 #define OUTPUT_MAX_STORED_BYTES ((size_t)1 << 20)
+/* JSON numbers are exact up to here. */
+#define EVENTS_MAX_SEQUENCE ((int64_t)1 << 53)
 
 enum node_kind {
     NODE_TEMPLATE,
@@ -40,6 +42,8 @@ struct node {
     enum node_state state;
     bool kept; /* a snapshot that was made durable, unlike that of a fork */
     int depth;
+    uint64_t sequence;     /* of its EVENT_NODE_ADDED */
+    const char *last_line; /* of its output, as plain text; may be NULL */
     int64_t created_at_ms;
     int64_t ended_at_ms;    /* 0 until then */
     const char *end_reason; /* NULL until then */
@@ -57,11 +61,11 @@ enum event_kind {
     EVENT_COMMAND_STARTED, /* also in a child, for each command that it inherits */
     EVENT_COMMAND_ENDED,
     EVENT_OUTPUT,
-    EVENT_OUTPUT_TRUNCATED, /* output is missing here; only output_follow delivers it */
+    EVENT_OUTPUT_TRUNCATED, /* output is missing here */
 };
 
 struct event {
-    uint64_t sequence; /* grows by one with each event, across restarts too */
+    uint64_t sequence; /* grows with each event, across restarts too */
     int64_t time_ms;
     enum event_kind kind;
     const char *node_id;
@@ -69,13 +73,14 @@ struct event {
     struct {
         uint64_t id; /* the sequence of its EVENT_COMMAND_STARTED; 0 for the interpreter's output */
         int32_t pid;
-        const char *argv; /* EVENT_COMMAND_STARTED: a JSON array */
-        const char *user; /* EVENT_COMMAND_STARTED */
-        bool inherited;   /* EVENT_COMMAND_STARTED */
-        bool cut_off;     /* EVENT_COMMAND_ENDED: by a pause or a rollback, so the next two say nothing */
-        int exit_code;    /* EVENT_COMMAND_ENDED: -1 after a signal */
-        int signal;       /* EVENT_COMMAND_ENDED */
-    } command;            /* EVENT_COMMAND_* and EVENT_OUTPUT */
+        const char *argv; /* EVENT_COMMAND_*, as are the next three: a JSON array */
+        const char *user;
+        int64_t started_at_ms;
+        bool inherited;
+        bool cut_off;  /* EVENT_COMMAND_ENDED: by a pause or a rollback, so the next two say nothing */
+        int exit_code; /* EVENT_COMMAND_ENDED: -1 after a signal */
+        int signal;    /* EVENT_COMMAND_ENDED */
+    } command;         /* EVENT_COMMAND_* and EVENT_OUTPUT */
     struct {
         enum output_stream stream;
         const char *bytes;
@@ -89,19 +94,15 @@ const char *node_state_name(enum node_state state);
 const char *event_kind_name(enum event_kind kind);
 const char *output_stream_name(enum output_stream stream);
 
-/* The tree as of events_last_sequence, parents before children; NULL at the end. */
-const struct node *tree_first(struct core *core);
-const struct node *tree_next(struct core *core, const struct node *node);
+/* The tree as of events_last_sequence. NULL if it has no such node. */
 const struct node *tree_find(struct core *core, const char *id);
+
+typedef void node_visitor(void *context, const struct node *node);
+/* Visits a node and its descendants or, given NULL, all nodes; parents first. */
+void tree_visit(struct core *core, const char *root_id, node_visitor *visit, void *context);
+
 uint64_t events_last_sequence(const struct core *core);
+/* False for a sequence that is yet to come, or whose event may have been lost in a crash. */
+bool events_can_resume(const struct core *core, uint64_t sequence);
 
 typedef void event_callback(void *context, const struct event *event);
-
-/* These two never fail, end or pause: a slow reader must be dropped by its caller. Cancel them before
- * core_close. */
-
-/* Every event from now on. Walking the tree in the same turn of the loop leaves no gap and no repeat. */
-struct operation *events_subscribe(struct core *core, event_callback *on_event, void *context);
-/* One sandbox's stored output and then its live output, with no repeat and no unmarked gap. */
-struct operation *output_follow(struct core *core, const char *sandbox_id, event_callback *on_event,
-                                void *context);

@@ -18,6 +18,9 @@ int read_file_at(int dir_fd, const char *path, size_t max_bytes, struct buffer *
 int write_file_at(int dir_fd, const char *path, const void *bytes, size_t length, mode_t mode,
                   struct error *err);
 
+/* Durably, and all at once: the file is always the old one or the new one. Its mode is 0600. */
+int replace_file_at(int dir_fd, const char *name, const void *bytes, size_t length, struct error *err);
+
 /* Like mkdir -p. */
 int make_directories(const char *path, mode_t mode, struct error *err);
 

@@ -90,6 +90,8 @@ void sandbox_set_timeout(struct sandbox *sandbox, int64_t timeout_ms);
 /* It cannot be found once this returns. Its operations then fail with ERROR_SANDBOX_ENDED, and its processes
  * and files are cleared away in the background. */
 void sandbox_kill(struct sandbox *sandbox);
+/* Kills the running and paused sandboxes at and below any node of the tree. Snapshots stay. */
+int sandbox_kill_subtree(struct core *core, const char *root_id, size_t *ret_count, struct error *err);
 
 /* The changes below take turns, and each acts on the sandbox as it is by then. One that fails leaves it as it
  * was. One that succeeds keeps its ID and tokens, but fails its operations with ERROR_SANDBOX_ENDED.

@@ -2,7 +2,7 @@
  * the store's own. Call everything from the loop thread; only store_open and store_load block. */
 #pragma once
 
-#include "coppice/events.h"
+#include "coppice/feed.h"
 #include "coppice/inspection.h"
 #include "coppice/list.h"
 
@@ -15,10 +15,8 @@ bool store_drain(struct store *store);
 /* store_drain must hold. The loop must run once more to free the store. */
 void store_close(struct store *store);
 
-typedef void node_visitor(void *context, const struct node *node);
-
 /* Visits the nodes that have not ended, the newest `recent` and the ancestors of all these, parents first.
- * Call it before anything is recorded. */
+ * A node's `last_line` is the raw end of its stored output. Call it before anything is recorded. */
 int store_load(struct store *store, size_t recent, node_visitor *visit, void *context,
                uint64_t *ret_last_sequence, struct error *err);
 
@@ -38,9 +36,22 @@ void store_sync(struct store *store, done_callback *done, void *context);
 void store_catch_up(struct store *store, done_callback *done, void *context);
 const char *store_path(const struct store *store);
 
-/* Replays a sandbox's recorded output, up to and including `last_sequence`, and then calls `done`. */
-void store_read_output(struct store *store, const char *sandbox_id, uint64_t last_sequence,
-                       event_callback *on_event, done_callback *done, void *context);
+/* One page of the recorded events after `after`, up to and including `until`. */
+struct history_read {
+    const struct feed_scope *scope;
+    uint64_t after, until;
+    /* Also asks for what is missing: `has_holes`, and a leading marker, with the sequence `after`, for each
+     * sandbox whose output had already stopped being stored. */
+    bool is_first;
+    bool only_checks; /* that the scope's nodes exist (ENOENT) */
+
+    struct list events; /* copies, which the caller frees whatever the outcome */
+    uint64_t reached;   /* where the next page starts */
+    bool has_holes;     /* events after `after` were pruned, or could not be written */
+};
+
+/* Borrows *read until `done`. */
+void store_read_history(struct store *store, struct history_read *read, done_callback *done, void *context);
 
 /* An event and all that it points to, in one allocation; release it with free(). */
 struct event_copy {

@@ -33,7 +33,7 @@
 enum wire_type {
     /* From the server. */
     WIRE_HELLO = 1,  /* version, env pairs, user, workdir, table blob (empty at boot); first; unanswered */
-    WIRE_START,      /* flags, timeout_ms, config blob -> REPLY pid, then OUTPUT..., then EXIT */
+    WIRE_START,      /* flags, timeout_ms, config blob, a terminal's size -> REPLY pid, OUTPUT..., EXIT */
     WIRE_CREDIT,     /* a number of output bytes that have been dealt with */
     WIRE_INPUT,      /* command ID, whether to close afterwards, bytes -> REPLY */
     WIRE_SIGNAL,     /* command ID, signal -> REPLY */
@@ -44,6 +44,7 @@ enum wire_type {
     WIRE_CLOSE,      /* ends a transfer -> REPLY path */
     WIRE_PARK,       /* -> REPLY last PID, table blob, descriptors. The next frame must be RESUME */
     WIRE_RESUME,
+    WIRE_RESIZE, /* command ID, a terminal's size -> REPLY */
 
     /* From the agent. */
     WIRE_REPLY = 64,
@@ -69,8 +70,12 @@ enum wire_command_flag {
     WIRE_EXITED = 1 << 2, /* reaped, and waiting for the end of its output */
     WIRE_SIGNALLED = 1 << 3,
     WIRE_TIMED_OUT = 1 << 4,
-    WIRE_ALL_FLAGS = (1 << 5) - 1,
+    WIRE_TERMINAL = 1 << 5, /* stdin and stdout are both the master of its terminal, and it has no stderr */
+    WIRE_ALL_FLAGS = (1 << 6) - 1,
 };
+
+/* A terminal's size is one number: columns * WIRE_SIZE_BASE + rows. */
+#define WIRE_SIZE_BASE ((uint64_t)1 << 16)
 
 struct wire_header {
     uint32_t payload_bytes;

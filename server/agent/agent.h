@@ -58,7 +58,13 @@ int user_resolve_path(const struct user *user, const char *path, char ret[static
 /* Remembers the sandbox's variables, reading them from WIRE_HELLO. */
 void spawn_set_environment(struct wire_reader *hello);
 /* Starts command->config, and fills in the PID and descriptors. */
-int spawn(struct wire_command *command, struct error *err);
+int spawn(struct wire_command *command, uint64_t terminal_size, struct error *err);
+
+/* terminal.c */
+
+/* The master does not block, and the slave belongs to `owner`. */
+int terminal_open(uid_t owner, uint64_t size, int *ret_master_fd, int *ret_slave_fd, struct error *err);
+int terminal_set_size(int master_fd, uint64_t size, struct error *err);
 
 /* commands.c */
 
@@ -66,6 +72,7 @@ void commands_start(struct wire_frame *frame);
 void commands_credit(struct wire_frame *frame);
 void commands_input(struct wire_frame *frame);
 void commands_signal(struct wire_frame *frame);
+void commands_resize(struct wire_frame *frame);
 void commands_reap(void);
 /* Kills those whose deadline has passed. Returns the milliseconds until the next one, or -1. */
 int commands_expire(void);

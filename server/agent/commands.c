@@ -11,6 +11,8 @@
 
 /* One read of this size empties an ordinary pipe. */
 #define PIPE_BYTES (64 * KIB)
+/* More than a terminal can hold. */
+#define TERMINAL_BYTES (128 * KIB)
 
 struct input {
     struct list link;
@@ -96,7 +98,18 @@ static void forward_control(struct command *command)
     command->credit_bytes -= length;
 }
 
-static void write_inputs(struct command *command)
+/* A read takes only a little of what a terminal holds, and a background job may never stop adding to it. */
+static void empty_terminal(struct command *command)
+{
+    int64_t last_credit = command->credit_bytes - (int64_t)TERMINAL_BYTES, before;
+    do {
+        before = command->credit_bytes;
+        forward_output(command, WIRE_STDOUT);
+    } while (command->credit_bytes < before && command->credit_bytes > last_credit);
+}
+
+/* Unlike a pipe, a full terminal that nobody has open never fails a write: `hung_up` says to give up. */
+static void write_inputs(struct command *command, bool hung_up)
 {
     struct watch *watch = input_watch(command);
     list_for_each (struct input, input, &command->inputs, link) {
@@ -104,7 +117,7 @@ static void write_inputs(struct command *command)
             ssize_t length = write(watch->fd, input->bytes.data, input->bytes.length);
             if (length >= 0)
                 buffer_consume(&input->bytes, (size_t)length);
-            else if (errno == EAGAIN)
+            else if (errno == EAGAIN && !hung_up)
                 return;
             else
                 break;
@@ -123,10 +136,12 @@ static void write_inputs(struct command *command)
 
 static void finish(struct command *command)
 {
+    if (command->flags & WIRE_TERMINAL)
+        empty_terminal(command);
     forward_control(command);
     for (int port = 0; port < WIRE_PORT_COUNT; port++)
         watch_close(&command->ports[port].watch);
-    write_inputs(command);
+    write_inputs(command, false);
 
     size_t frame = wire_begin(&outgoing, WIRE_EXIT, command->id);
     wire_put_number(&outgoing, (uint64_t)command->wait_status);
@@ -143,7 +158,7 @@ static void settle(struct command *command)
 {
     struct port *ports = command->ports;
     bool output_ended = ports[WIRE_STDOUT].watch.fd < 0 && ports[WIRE_STDERR].watch.fd < 0;
-    bool cut_short = command->flags & (WIRE_SIGNALLED | WIRE_TIMED_OUT | WIRE_INTERPRETER);
+    bool cut_short = command->flags & (WIRE_SIGNALLED | WIRE_TIMED_OUT | WIRE_INTERPRETER | WIRE_TERMINAL);
     if ((command->flags & WIRE_EXITED) && (output_ended || cut_short)) {
         finish(command);
         return;
@@ -165,7 +180,7 @@ static void on_port_ready(struct watch *watch, uint32_t events)
         forward_output(command, number);
     else if (number == WIRE_CONTROL && (events & ~(uint32_t)EPOLLOUT) && command->credit_bytes > 0)
         forward_control(command);
-    write_inputs(command);
+    write_inputs(command, number == WIRE_STDIN && (events & EPOLLHUP));
     settle(command);
 }
 
@@ -209,13 +224,15 @@ static int check_room(const struct wire_command *entry, struct error *err)
 void commands_start(struct wire_frame *frame)
 {
     struct wire_command entry = {.id = frame->id};
-    entry.flags = (unsigned)wire_get_number(&frame->payload, WIRE_INTERPRETER | WIRE_OPEN_STDIN);
+    entry.flags =
+        (unsigned)wire_get_number(&frame->payload, WIRE_INTERPRETER | WIRE_OPEN_STDIN | WIRE_TERMINAL);
     entry.remaining_ms = (int64_t)wire_get_number(&frame->payload, INT64_MAX / 2);
     entry.config = wire_get_blob(&frame->payload);
+    uint64_t terminal_size = wire_get_number(&frame->payload, UINT32_MAX);
     require(wire_is_complete(&frame->payload));
 
     struct error err;
-    if (check_room(&entry, &err) < 0 || spawn(&entry, &err) < 0) {
+    if (check_room(&entry, &err) < 0 || spawn(&entry, terminal_size, &err) < 0) {
         send_failure(frame->id, &err);
         return;
     }
@@ -251,7 +268,7 @@ void commands_input(struct wire_frame *frame)
     input->then_close = wire_get_number(&frame->payload, 1);
     buffer_append(&input->bytes, frame->payload.next, frame->payload.left);
     list_append(&command->inputs, &input->link);
-    write_inputs(command);
+    write_inputs(command, false);
     settle(command);
 }
 
@@ -271,6 +288,19 @@ void commands_signal(struct wire_frame *frame)
     command->flags |= WIRE_SIGNALLED;
     send_reply(frame->id);
     settle(command);
+}
+
+void commands_resize(struct wire_frame *frame)
+{
+    struct command *command = find_target(frame);
+    if (!command)
+        return;
+    struct error err;
+    uint64_t size = wire_get_number(&frame->payload, UINT32_MAX);
+    if (terminal_set_size(input_watch(command)->fd, size, &err) < 0)
+        send_failure(frame->id, &err);
+    else
+        send_reply(frame->id);
 }
 
 void commands_reap(void)

@@ -107,6 +107,7 @@ static void serve(struct wire_frame *frame)
         [WIRE_START] = commands_start,      [WIRE_CREDIT] = commands_credit,   [WIRE_INPUT] = commands_input,
         [WIRE_SIGNAL] = commands_signal,    [WIRE_OPEN_READ] = transfers_open, [WIRE_READ] = transfers_read,
         [WIRE_OPEN_WRITE] = transfers_open, [WIRE_WRITE] = transfers_write,    [WIRE_CLOSE] = transfers_close,
+        [WIRE_RESIZE] = commands_resize,
     };
     if (state == NEW) {
         greet(frame);

@@ -8,6 +8,7 @@
 #include <sched.h>
 #include <signal.h>
 #include <stdio.h>
+#include <sys/ioctl.h>
 #include <sys/resource.h>
 #include <sys/socket.h>
 #include <sys/stat.h>
@@ -24,6 +25,8 @@ struct launch {
     struct user user;
     char cwd[PATH_MAX];
     struct wire_reader arguments_and_env;
+    bool has_terminal;
+    uint64_t terminal_size;
     int fds[WIRE_PORT_COUNT]; /* the command's ends; -1 keeps the agent's /dev/null */
 };
 
@@ -68,6 +71,10 @@ static void leave_agent_behind(const struct launch *launch)
     unsigned first_unused = launch->fds[WIRE_CONTROL] >= 0 ? WIRE_CONTROL + 1 : WIRE_CONTROL;
     check_step(close_range(first_unused, ~0U, 0) == 0, "close", "the agent's descriptors");
     check_step(setsid() >= 0, "start", "a session");
+    if (launch->has_terminal)
+        check_step(dup2(STDIN_FILENO, STDOUT_FILENO) >= 0 && dup2(STDIN_FILENO, STDERR_FILENO) >= 0 &&
+                       ioctl(STDIN_FILENO, TIOCSCTTY, 0) == 0,
+                   "take", "the terminal");
 
     struct rlimit limit;
     if (getrlimit(RLIMIT_NOFILE, &limit) == 0 && limit.rlim_cur > COMMAND_DESCRIPTORS) {
@@ -98,6 +105,10 @@ static void become_command(struct launch *launch)
     set_variable("HOME", user->home);
     set_variable("USER", user->name);
     set_variable("LOGNAME", user->name);
+    if (launch->has_terminal) {
+        set_variable("TERM", "xterm-256color");
+        set_variable("LANG", "C.UTF-8");
+    }
     set_variables((struct wire_reader){.next = sandbox_env.data, .left = sandbox_env.length});
     set_variables(*in);
 
@@ -141,17 +152,35 @@ static int open_port(struct launch *launch, struct wire_command *command, int po
     return 0;
 }
 
+static int open_pipes(struct launch *launch, struct wire_command *command, struct error *err)
+{
+    const bool wanted[WIRE_PORT_COUNT] = {command->flags & WIRE_OPEN_STDIN, true, true,
+                                          command->flags & WIRE_INTERPRETER};
+    for (int port = 0; port < WIRE_PORT_COUNT; port++)
+        if (wanted[port] && open_port(launch, command, port, err) < 0)
+            return error_result(err);
+    return 0;
+}
+
+/* The master is held twice, so that the end of its output does not hang up on a program that still runs. */
+static int open_terminal(struct launch *launch, struct wire_command *command, struct error *err)
+{
+    int *fds = command->fds;
+    if (terminal_open(launch->user.uid, launch->terminal_size, &fds[WIRE_STDIN], &launch->fds[WIRE_STDIN],
+                      err) < 0)
+        return error_result(err);
+    fds[WIRE_STDOUT] = fcntl(fds[WIRE_STDIN], F_DUPFD_CLOEXEC, 0);
+    return fds[WIRE_STDOUT] < 0 ? error_errno(err, "set up a terminal") : 0;
+}
+
 static int start_process(struct launch *launch, struct wire_command *command, struct error *err)
 {
     struct rlimit limit;
     if (getrlimit(RLIMIT_NOFILE, &limit) == 0 && limit.rlim_cur < limit.rlim_max)
         setrlimit(RLIMIT_NOFILE, &(struct rlimit){limit.rlim_max, limit.rlim_max});
 
-    const bool wanted[WIRE_PORT_COUNT] = {command->flags & WIRE_OPEN_STDIN, true, true,
-                                          command->flags & WIRE_INTERPRETER};
-    for (int port = 0; port < WIRE_PORT_COUNT; port++)
-        if (wanted[port] && open_port(launch, command, port, err) < 0)
-            return error_result(err);
+    if ((launch->has_terminal ? open_terminal : open_pipes)(launch, command, err) < 0)
+        return error_result(err);
 
     /* A fork that waits for the exec, so that no capture meets a copy of the agent. */
     command->pid = (int32_t)syscall(SYS_clone, CLONE_VFORK | SIGCHLD, 0, 0, 0, 0);
@@ -160,9 +189,9 @@ static int start_process(struct launch *launch, struct wire_command *command, st
     return command->pid < 0 ? error_errno(err, "start a process") : 0;
 }
 
-int spawn(struct wire_command *command, struct error *err)
+int spawn(struct wire_command *command, uint64_t terminal_size, struct error *err)
 {
-    struct launch launch;
+    struct launch launch = {.has_terminal = command->flags & WIRE_TERMINAL, .terminal_size = terminal_size};
     struct wire_reader config = command->config;
     const char *user = wire_get_text(&config);
     const char *cwd = wire_get_text(&config);

@@ -1,6 +1,22 @@
 #include "api/dialects.h"
 #include "coppice/text.h"
 
+#include <openssl/hmac.h>
+#include <stdio.h>
+#include <string.h>
+
+void api_set_key(struct api *api, const char *key)
+{
+    static const unsigned char purpose[] = "coppice view-only key";
+    unsigned char digest[EVP_MAX_MD_SIZE];
+    if (!HMAC(EVP_sha256(), key, (int)strlen(key), purpose, sizeof purpose - 1, digest, NULL))
+        abort();
+    api->key = key;
+    char *next = stpcpy(api->view_key, "view_");
+    for (const unsigned char *byte = digest; next < api->view_key + VIEW_KEY_LENGTH; byte++)
+        next += snprintf(next, 3, "%02x", *byte);
+}
+
 static const struct dialect *dialect_for(const char *path)
 {
     if (dialect_has_path(&ws_dialect, path))

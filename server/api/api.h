@@ -6,14 +6,21 @@
 struct core;
 struct http_request;
 
+#define VIEW_KEY_LENGTH 45
+
 struct api {
     struct core *core;
+    const char *engine; /* its name */
     const char *key;
+    char view_key[VIEW_KEY_LENGTH + 1]; /* opens only what changes nothing */
     /* Sandboxes share the machine, so E2B's description of one gives the machine's size. */
     int64_t cpu_count;
     int64_t memory_mib;
     int64_t disk_mib;
 };
+
+/* Borrows the key, and derives the view-only key from it. */
+void api_set_key(struct api *api, const char *key);
 
 /* An http_handler, whose context is a struct api. */
 void api_handle(struct http_request *request, void *context);

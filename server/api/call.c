@@ -36,6 +36,10 @@ void call_reply_bytes(struct call *call, int status, const char *type, const voi
 
 void call_reply(struct call *call, int status, cJSON *json)
 {
+    if (!call->http) {
+        call->dialect->send_result(call, json);
+        return;
+    }
     scoped_buffer struct buffer text = {0};
     if (json)
         json_print(&text, json);
@@ -45,8 +49,10 @@ void call_reply(struct call *call, int status, cJSON *json)
 void call_fail(struct call *call, const struct error *failure)
 {
     int status = error_status(failure);
-    if (status == 500)
+    if (status == 500 && call->http)
         log_error("%s %s: %s", call->http->head.method, call->http->path, failure->message);
+    else if (status == 500)
+        log_error("%s: %s", call->route->pattern, failure->message);
     call->dialect->send_error(call, status, failure);
 }
 
@@ -135,6 +141,13 @@ static int run_handler(struct call *call, struct error *err)
     return call_await(call, sandbox_resume(sandbox, &options, on_woken, call, err), err);
 }
 
+void call_run(struct call *call)
+{
+    struct error err;
+    if (run_handler(call, &err) < 0)
+        call_fail(call, &err);
+}
+
 static void on_body(void *context, const char *bytes, size_t length)
 {
     struct call *call = context;
@@ -207,7 +220,7 @@ void call_start(struct api *api, const struct dialect *dialect, struct http_requ
 
 struct fields call_fields(struct call *call, struct error *err)
 {
-    return fields_open(call->json, "the request's body", err);
+    return fields_open(call->json, call->http ? "the request's body" : "\"params\"", err);
 }
 
 struct sandbox *call_any_sandbox(struct call *call, struct error *err)
@@ -270,11 +283,19 @@ const char *call_authorization(const struct call *call, const char *scheme)
     return header + length + strspn(header + length, " ");
 }
 
-int call_check_key(const struct call *call, const char *given, const char *where, struct error *err)
+int call_check_access(const struct call *call, struct error *err)
+{
+    if (call->view_only && call->route->access != VIEWING)
+        return error_set(err, EACCES, "this key is view-only");
+    return 0;
+}
+
+int call_check_key(struct call *call, const char *given, const char *where, struct error *err)
 {
     if (!given)
         return error_set(err, ERROR_UNAUTHENTICATED, "the API key is missing: send it %s", where);
-    if (!secret_equal(given, call->api->key))
+    call->view_only = secret_equal(given, call->api->view_key);
+    if (!call->view_only && !secret_equal(given, call->api->key))
         return error_set(err, ERROR_UNAUTHENTICATED, "the API key is wrong");
-    return 0;
+    return call_check_access(call, err);
 }

@@ -34,6 +34,7 @@ enum body_kind {
 enum access {
     GUARDED, /* by the dialect's `authenticate` */
     WAKING,  /* guarded, and resumes a sandbox that has auto-resume */
+    VIEWING, /* guarded, and open to the view-only key too */
     PUBLIC,
 };
 
@@ -50,14 +51,17 @@ struct dialect {
     call_handler *authenticate;
     /* Finishes the call. `status` is the usual one for the failure. */
     void (*send_error)(struct call *call, int status, const struct error *failure);
+    /* Stands in for the HTTP reply of calls that have no request. Takes the JSON, and finishes the call. */
+    void (*send_result)(struct call *call, cJSON *json);
 };
 
 struct call {
     struct api *api;
     const struct dialect *dialect;
     const struct route *route;
-    struct http_request *http;
-    char *id; /* of the sandbox or snapshot that the request names */
+    struct http_request *http; /* NULL if the call came over a WebSocket */
+    bool view_only;            /* it came with the view-only key */
+    char *id;                  /* of the sandbox or snapshot that the request names */
     struct buffer body;
     cJSON *json;
     /* Cancelled when the call ends. Clear it in the operation's last callback. */
@@ -70,6 +74,8 @@ struct call {
 
 /* Takes `id`, which may be NULL. */
 void call_start(struct api *api, const struct dialect *dialect, struct http_request *request, char *id);
+/* Runs the handler of a call that its dialect has put together, with a route and JSON but no request. */
+void call_run(struct call *call);
 bool dialect_has_path(const struct dialect *dialect, const char *path);
 
 /* Each of these finishes the call and frees it. */
@@ -106,8 +112,10 @@ struct snapshot *call_snapshot(struct call *call, const char *name, struct error
 
 /* The token of "Authorization: SCHEME token", or NULL. */
 const char *call_authorization(const struct call *call, const char *scheme);
+/* Refuses the view-only key unless the route is open to it. */
+int call_check_access(const struct call *call, struct error *err);
 /* `where` tells a client how to send the key. */
-int call_check_key(const struct call *call, const char *given, const char *where, struct error *err);
+int call_check_key(struct call *call, const char *given, const char *where, struct error *err);
 
 call_handler route_not_implemented, route_kill_sandbox;
 int refuse_content_encoding(const struct http_request *request, struct error *err);

@@ -106,6 +106,14 @@ void json_add_integer(cJSON *object, const char *name, int64_t value)
     cJSON_AddRawToObject(object, name, digits);
 }
 
+void json_add_optional(cJSON *object, const char *name, bool is_known, int64_t value)
+{
+    if (is_known)
+        json_add_integer(object, name, value);
+    else
+        cJSON_AddNullToObject(object, name);
+}
+
 void json_add_base64(cJSON *object, const char *name, const char *bytes, size_t length)
 {
     scoped_buffer struct buffer quoted = {0};

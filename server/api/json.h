@@ -4,6 +4,7 @@
 #include "coppice/json_text.h"
 
 #include <cjson/cJSON.h>
+#include <stdbool.h>
 #include <stdint.h>
 
 #define JSON_MAX_DEPTH 32
@@ -27,6 +28,7 @@ cJSON *json_string(const char *bytes, size_t length);
 void json_add_bytes(cJSON *object, const char *name, const char *bytes, size_t length);
 void json_add_text(cJSON *object, const char *name, const char *text); /* NULL gives null */
 void json_add_integer(cJSON *object, const char *name, int64_t value);
+void json_add_optional(cJSON *object, const char *name, bool is_known, int64_t value); /* else null */
 void json_add_base64(cJSON *object, const char *name, const char *bytes, size_t length);
 void json_add_milliseconds(cJSON *object, const char *name, int64_t microseconds);
 

@@ -27,6 +27,7 @@ int error_status(const struct error *failure)
     case ENOTSUP:
     case ETXTBSY:
     case EALREADY:
+    case EPIPE:
     case ERROR_SANDBOX_PAUSED:
         return 409;
     case E2BIG:

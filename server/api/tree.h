@@ -5,5 +5,7 @@
 #include "coppice/events.h"
 
 cJSON *node_json(const struct node *node);
-/* {seq, nodes}, parents before children. */
-cJSON *tree_json(struct core *core);
+/* From an event of its start or its end. */
+cJSON *command_json(const struct event *event);
+/* {seq, nodes}, parents before children: a subtree or, given NULL, all. */
+cJSON *tree_json(struct core *core, const char *root_id);

@@ -81,6 +81,16 @@ int write_file_at(int dir_fd, const char *path, const void *bytes, size_t length
     return 0;
 }
 
+int replace_file_at(int dir_fd, const char *name, const void *bytes, size_t length, struct error *err)
+{
+    scoped_free char *draft = xasprintf("%s.new", name);
+    scoped_fd int fd = openat(dir_fd, draft, O_WRONLY | O_CREAT | O_TRUNC | O_NOFOLLOW | O_CLOEXEC, 0600);
+    if (fd < 0 || write_all(fd, bytes, length) < 0 || fsync(fd) < 0 ||
+        renameat(dir_fd, draft, dir_fd, name) < 0 || fsync(dir_fd) < 0)
+        return error_errno(err, "write %s", name);
+    return 0;
+}
+
 int make_directories(const char *path, mode_t mode, struct error *err)
 {
     scoped_free char *prefix = xstrdup(path);

@@ -79,7 +79,8 @@ static int serve_clients(struct server *server, const struct settings *settings,
     if (key_find(settings->data_dir, true, &key, err) < 0 ||
         net_open(&server->loop, settings->listen, api_handle, &server->api, &server->net, err) < 0)
         return error_result(err);
-    server->api.key = key;
+    server->api.engine = settings->engine;
+    api_set_key(&server->api, key);
     measure_machine(&server->api, settings->data_dir);
 
     int r = announce(server, settings->data_dir, err);

@@ -5,6 +5,7 @@
  * ENDED: kept for a while, so that a late watcher learns how it ended. */
 #include "core/command.h"
 
+#include "coppice/json_text.h"
 #include "coppice/memory.h"
 
 #include <cjson/cJSON.h>
@@ -37,26 +38,46 @@ static bool is_listed(const struct command *command)
     return command->info.pid && !command->is_interpreter;
 }
 
+/* Fills in what the events of its start and its end share. */
+static void publish(struct command *command, struct event *event)
+{
+    const struct command_config *config = &command->info.config;
+    cJSON *array = cJSON_CreateStringArray(config->argv, (int)config->argc);
+    scoped_buffer struct buffer argv = {0};
+    json_write(&argv, array);
+    cJSON_Delete(array);
+    event->node_id = command->sandbox->id;
+    event->command.id = command->lineage_id;
+    event->command.pid = command->info.pid;
+    event->command.argv = argv.data;
+    const char *user = config->user ? config->user : command->sandbox->defaults.user;
+    event->command.user = user ? user : "user";
+    event->command.started_at_ms = command->started_at_ms;
+    event->command.inherited = command->inherited;
+    events_publish(command->sandbox->core, event);
+}
+
 static void publish_start(struct command *command, bool inherited)
 {
     if (command->is_interpreter || !command->sandbox->entry)
         return;
-    const struct command_config *config = &command->info.config;
-    const char *user = config->user ? config->user : command->sandbox->defaults.user;
-    cJSON *array = cJSON_CreateStringArray(config->argv, (int)config->argc);
-    char *argv = cJSON_PrintUnformatted(array);
-    struct event event = {
-        .kind = EVENT_COMMAND_STARTED,
-        .node_id = command->sandbox->id,
-        .command = {.pid = command->info.pid,
-                    .argv = argv ? argv : "[]",
-                    .user = user ? user : "user",
-                    .inherited = inherited},
-    };
-    events_publish(command->sandbox->core, &event);
+    command->inherited = inherited;
+    struct event event = {.kind = EVENT_COMMAND_STARTED};
+    publish(command, &event);
     command->lineage_id = event.command.id;
-    cJSON_free(argv);
-    cJSON_Delete(array);
+    command->started_at_ms = event.time_ms;
+}
+
+static void publish_end(struct command *command)
+{
+    struct event event = {
+        .kind = EVENT_COMMAND_ENDED,
+        .command = {.cut_off = !command->info.ended,
+                    .exit_code = command->exit.code,
+                    .signal = command->exit.signal},
+    };
+    if (command->lineage_id)
+        publish(command, &event);
 }
 
 /* Lets the agent read more output, unless a watcher is behind. */
@@ -163,13 +184,7 @@ static bool on_exited(struct command *command, struct wire_reader *in)
         core_defer(core, free_command, command);
     else
         retain(command);
-    if (command->lineage_id)
-        events_publish(core, &(struct event){.kind = EVENT_COMMAND_ENDED,
-                                             .node_id = command->sandbox->id,
-                                             .command = {.id = command->lineage_id,
-                                                         .pid = command->info.pid,
-                                                         .exit_code = command->exit.code,
-                                                         .signal = command->exit.signal}});
+    publish_end(command);
     tell_end(command, NULL);
     return true;
 }
@@ -206,6 +221,7 @@ static struct command *new_command(struct sandbox *sandbox, const struct wire_co
         config_decode((struct wire_reader){.next = encoded->data, .left = encoded->length},
                       &command->info.config);
         command->info.config.open_stdin = entry->flags & WIRE_OPEN_STDIN;
+        command->info.config.has_terminal = entry->flags & WIRE_TERMINAL;
         command->info.config.timeout_ms = entry->remaining_ms;
     }
     list_init(&command->watchers);
@@ -230,6 +246,7 @@ static struct command *send_start(struct sandbox *sandbox, const struct command_
     wire_put_number(out, flags);
     wire_put_number(out, (uint64_t)entry.remaining_ms);
     wire_put_blob(out, encoded.data, encoded.length);
+    wire_put_number(out, terminal_size_encode(config->terminal_size));
     channel_send(&sandbox->channel);
     return command;
 }
@@ -247,14 +264,8 @@ void commands_inherit(struct sandbox *sandbox, const struct manifest *manifest)
 
 void commands_cut_off(struct sandbox *sandbox)
 {
-    list_for_each (struct command, command, &sandbox->commands, link) {
-        struct event event = {
-            .kind = EVENT_COMMAND_ENDED,
-            .node_id = sandbox->id,
-            .command = {.id = command->lineage_id, .pid = command->info.pid, .cut_off = true}};
-        if (command->lineage_id)
-            events_publish(sandbox->core, &event);
-    }
+    list_for_each (struct command, command, &sandbox->commands, link)
+        publish_end(command);
 }
 
 void commands_free(struct sandbox *sandbox)
@@ -310,7 +321,8 @@ struct operation *command_start(struct sandbox *sandbox, const struct command_co
 {
     if (sandbox_check_available(sandbox, err) < 0 || config_check(config, err) < 0)
         return NULL;
-    struct command *command = send_start(sandbox, config, config->open_stdin ? WIRE_OPEN_STDIN : 0);
+    unsigned flags = (config->open_stdin ? WIRE_OPEN_STDIN : 0) | (config->has_terminal ? WIRE_TERMINAL : 0);
+    struct command *command = send_start(sandbox, config, flags);
     return &new_watcher(command, watcher, context)->operation;
 }
 

@@ -10,8 +10,15 @@ struct command {
     struct exchange exchange;
     struct list watchers;
     bool is_interpreter;
+    bool inherited;
     uint64_t lineage_id;
+    int64_t started_at_ms;
     size_t uncredited_bytes;
     struct command_exit exit;
     uint64_t ended_at_ms; /* on the loop's clock */
 };
+
+static inline uint64_t terminal_size_encode(struct terminal_size size)
+{
+    return size.columns * WIRE_SIZE_BASE + size.rows;
+}

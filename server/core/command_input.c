@@ -1,4 +1,4 @@
-/* Requests to a running command: input and signals. Each has one plain answer. */
+/* Requests to a running command: input, signals and sizes. Each has one plain answer. */
 #include "core/command.h"
 
 #include <signal.h>
@@ -69,10 +69,15 @@ struct operation *command_write_stdin(struct command *command, const void *bytes
     return send_request(command, WIRE_INPUT, false, input, done, context, err);
 }
 
-struct operation *command_close_stdin(struct command *command, done_callback *done, void *context,
-                                      struct error *err)
+struct operation *command_end_stdin(struct command *command, const void *last_bytes, size_t length,
+                                    done_callback *done, void *context, struct error *err)
 {
-    return send_request(command, WIRE_INPUT, true, (struct wire_reader){0}, done, context, err);
+    if (command->info.config.has_terminal) {
+        error_describe(err, EINVAL, "a terminal's input cannot be closed; send Ctrl-D (byte 4) instead");
+        return NULL;
+    }
+    struct wire_reader input = {.next = last_bytes, .left = length};
+    return send_request(command, WIRE_INPUT, true, input, done, context, err);
 }
 
 struct operation *command_signal(struct command *command, int signal, done_callback *done, void *context,
@@ -83,4 +88,15 @@ struct operation *command_signal(struct command *command, int signal, done_callb
         return NULL;
     }
     return send_request(command, WIRE_SIGNAL, (uint64_t)signal, (struct wire_reader){0}, done, context, err);
+}
+
+struct operation *command_resize(struct command *command, struct terminal_size size, done_callback *done,
+                                 void *context, struct error *err)
+{
+    if (!command->info.config.has_terminal) {
+        error_describe(err, EINVAL, "process %d has no terminal", command->info.pid);
+        return NULL;
+    }
+    return send_request(command, WIRE_RESIZE, terminal_size_encode(size), (struct wire_reader){0}, done,
+                        context, err);
 }

@@ -81,7 +81,7 @@ static int open_parts(struct core *core, const char *data_dir, struct error *err
         store_open(core->loop, data_dir, &core->store, err) < 0 ||
         engine_open(data_dir, &core->engine, err) < 0)
         return error_result(err);
-    return tree_load(core, err);
+    return tree_load(core, data_dir, err);
 }
 
 int core_open(uv_loop_t *loop, const struct core_config *config, struct core **ret, struct error *err)
@@ -95,7 +95,8 @@ int core_open(uv_loop_t *loop, const struct core_config *config, struct core **r
     list_init(&core->deferred);
     list_init(&core->tree.nodes);
     list_init(&core->tree.evictable);
-    list_init(&core->subscribers);
+    list_init(&core->feeds);
+    list_init(&core->feed_turns);
     list_init(&core->sandboxes);
     list_init(&core->snapshots);
 
@@ -158,6 +159,7 @@ static void close_when_quiet(uv_prepare_t *check)
     /* Last, in case the engine tied a process to the life of the thread that started it. */
     workers_close(core->captures);
     store_close(core->store);
+    sequence_close(core);
     tree_free(core);
     close_fd(&core->lock_fd);
     uv_close((uv_handle_t *)&core->run_deferred, on_handle_closed);

@@ -300,3 +300,22 @@ void sandbox_kill(struct sandbox *sandbox)
 {
     sandbox_end(sandbox, NODE_ENDED, "killed");
 }
+
+static void kill_if_live(void *context, const struct node *node)
+{
+    struct sandbox *sandbox =
+        node->kind == NODE_SANDBOX ? container_of(node, struct tree_node, node)->owner : NULL;
+    if (!sandbox)
+        return;
+    sandbox_kill(sandbox);
+    ++*(size_t *)context;
+}
+
+int sandbox_kill_subtree(struct core *core, const char *root_id, size_t *ret_count, struct error *err)
+{
+    if (!tree_lookup(core, root_id))
+        return error_set(err, ENOENT, "node \"%.100s\" was not found in the tree", root_id);
+    *ret_count = 0;
+    tree_visit(core, root_id, kill_if_live, ret_count);
+    return 0;
+}

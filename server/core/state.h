@@ -10,12 +10,25 @@
 #include "coppice/workers.h"
 #include "core/channel.h"
 #include "core/inquiry.h"
+#include "core/last_line.h"
 #include "core/manifest.h"
 #include "core/message.h"
 #include "core/operation.h"
 
 #define ID_LENGTH 21
 #define TOKEN_SECRET_BYTES 32
+
+struct sequence_record {
+    int dir_fd;
+    uint64_t reserved;
+    uint64_t before_this_run;
+    uint64_t lost_after, lost_until; /* all that crashes have lost lies between these */
+};
+
+struct recent_event {
+    struct event_copy *copy;
+    struct tree_node *entry; /* the event is forgotten before this is evicted */
+};
 
 struct core {
     uv_loop_t *loop;
@@ -45,7 +58,15 @@ struct core {
         size_t metadata_bytes; /* of the nodes, and reserved for those to come */
     } tree;
     uint64_t last_sequence;
-    struct list subscribers;
+    uint64_t last_output_sequence;
+    struct sequence_record sequences;
+    struct {
+        struct recent_event *slots; /* a ring, indexed by sequence */
+        size_t count;
+        size_t bytes;
+    } recent;
+    struct list feeds;
+    struct list feed_turns; /* at the store */
 
     struct list sandboxes;
     size_t sandbox_count; /* from admission until nothing is left of them */
@@ -97,10 +118,15 @@ struct tree_node {
     bool has_baseline; /* see diff.c */
     size_t stored_output_bytes;
     bool output_truncated;
+    bool in_subtree;        /* during tree_visit */
+    uint64_t last_sequence; /* of its latest event in this run, as the next two are of its output */
+    uint64_t output_sequence;
+    uint64_t forgotten_output_sequence;
+    struct last_line line;
 };
 
 /* Reads the recent lineage, and ends what an earlier run left running. */
-int tree_load(struct core *core, struct error *err);
+int tree_load(struct core *core, const char *data_dir, struct error *err);
 void tree_free(struct core *core);
 struct tree_node *tree_lookup(struct core *core, const char *id);
 /* Copies and announces a node, which is then held. Its place in the tree follows from `parent`. */
@@ -129,6 +155,22 @@ void events_publish(struct core *core, struct event *event);
 /* Does nothing for a sandbox that is outside the lineage. */
 void events_publish_output(struct sandbox *sandbox, uint64_t command_id, int32_t pid,
                            enum output_stream stream, const char *bytes, size_t length);
+/* NULL unless it is among the latest. */
+const struct recent_event *events_recall(const struct core *core, uint64_t sequence);
+uint64_t events_last_forgotten(const struct core *core);
+/* Drops events from memory, up to and including this one. */
+void events_forget(struct core *core, uint64_t last_sequence);
+
+/* feed.c */
+
+void feeds_advance(struct core *core);
+
+/* sequence.c */
+
+/* Moves core->last_sequence, as the store has it, past all that earlier runs gave out. Both block. */
+int sequence_open(struct core *core, const char *data_dir, struct error *err);
+void sequence_close(struct core *core);
+uint64_t sequence_next(struct core *core);
 
 /* interpreter.c */
 

@@ -6,20 +6,13 @@
 
 #include <fcntl.h>
 #include <openssl/hmac.h>
-#include <stdio.h>
 
 #define SECRET_FILE "token-secret"
-#define DRAFT_FILE "token-secret.new"
 
 static int make_secret(struct core *core, int dir_fd, struct error *err)
 {
     arc4random_buf(core->token_secret, TOKEN_SECRET_BYTES);
-    scoped_fd int fd =
-        openat(dir_fd, DRAFT_FILE, O_WRONLY | O_CREAT | O_TRUNC | O_NOFOLLOW | O_CLOEXEC, 0600);
-    if (fd < 0 || write_all(fd, core->token_secret, TOKEN_SECRET_BYTES) < 0 || fsync(fd) < 0 ||
-        renameat(dir_fd, DRAFT_FILE, dir_fd, SECRET_FILE) < 0 || fsync(dir_fd) < 0)
-        return error_errno(err, "write " SECRET_FILE);
-    return 0;
+    return replace_file_at(dir_fd, SECRET_FILE, core->token_secret, TOKEN_SECRET_BYTES, err);
 }
 
 int tokens_load_secret(struct core *core, const char *data_dir, struct error *err)

@@ -58,6 +58,8 @@ static struct tree_node *insert(struct core *core, struct tree_node *parent, con
     node->metadata = xstrdup(fields->metadata ? fields->metadata : "{}");
     node->resumption = copy_text(fields->resumption);
     core->tree.metadata_bytes += strlen(node->metadata);
+    if (fields->last_line)
+        node->last_line = last_line_add(&entry->line, fields->last_line, strlen(fields->last_line));
     list_init(&entry->changes);
     node->parent_id = parent ? parent->node.id : NULL;
     node->root_id = parent ? parent->node.root_id : node->id;
@@ -82,6 +84,7 @@ static void evict_oldest(struct core *core)
             return;
         core->tree.evictable_count--;
         core->tree.metadata_bytes -= strlen(entry->node.metadata);
+        events_forget(core, entry->last_sequence);
         list_remove(&entry->link);
         tdelete(entry, &core->tree.index, compare_ids);
         if (entry->parent)
@@ -170,14 +173,19 @@ static void load_node(void *context, const struct node *node)
     let_go(core, insert(core, parent, node));
 }
 
-int tree_load(struct core *core, struct error *err)
+int tree_load(struct core *core, const char *data_dir, struct error *err)
 {
-    if (store_load(core->store, TREE_MAX_ENDED_NODES, load_node, core, &core->last_sequence, err) < 0)
+    if (store_load(core->store, TREE_MAX_ENDED_NODES, load_node, core, &core->last_sequence, err) < 0 ||
+        sequence_open(core, data_dir, err) < 0)
         return error_result(err);
     list_for_each (struct tree_node, entry, &core->tree.nodes, link) {
         if (entry->node.state != NODE_RUNNING)
             continue;
         tree_hold(core, entry);
+        /* Its last output may not have been stored. */
+        events_publish(core, &(struct event){.kind = EVENT_OUTPUT_TRUNCATED,
+                                             .node_id = entry->node.id,
+                                             .output.stream = OUTPUT_STDOUT});
         tree_end(core, entry, NODE_ENDED, "the server stopped unexpectedly");
         let_go(core, entry);
     }
@@ -187,26 +195,22 @@ int tree_load(struct core *core, struct error *err)
 
 void tree_free(struct core *core)
 {
+    events_forget(core, core->last_sequence);
     tdestroy(core->tree.index, free_entry);
-}
-
-static const struct node *public_part(const struct tree_node *entry)
-{
-    return entry ? &entry->node : NULL;
-}
-
-const struct node *tree_first(struct core *core)
-{
-    return public_part(list_first(&core->tree.nodes, struct tree_node, link));
-}
-
-const struct node *tree_next(struct core *core, const struct node *node)
-{
-    const struct tree_node *entry = container_of(node, struct tree_node, node);
-    return public_part(list_after(&core->tree.nodes, &entry->link, struct tree_node, link));
 }
 
 const struct node *tree_find(struct core *core, const char *id)
 {
-    return public_part(tree_lookup(core, id));
+    const struct tree_node *entry = tree_lookup(core, id);
+    return entry ? &entry->node : NULL;
+}
+
+void tree_visit(struct core *core, const char *root_id, node_visitor *visit, void *context)
+{
+    const struct tree_node *root = root_id ? tree_lookup(core, root_id) : NULL;
+    list_for_each (struct tree_node, entry, &core->tree.nodes, link) {
+        entry->in_subtree = !root_id || entry == root || (entry->parent && entry->parent->in_subtree);
+        if (entry->in_subtree)
+            visit(context, &entry->node);
+    }
 }

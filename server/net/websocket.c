@@ -1,6 +1,8 @@
 /* libwebsockets does the handshake and the framing, but only on a connection whose HTTP it has parsed itself.
  * So it gets one end of a socket pair, a minimal head is replayed into the other, and the client's bytes are
- * relayed. This also works when the client's socket carries TLS. */
+ * relayed. This also works when the client's socket carries TLS.
+ *
+ * Outgoing messages are framed here, because libwebsockets would make a system call for each. */
 #include "net/websocket.h"
 
 #include "coppice/memory.h"
@@ -13,7 +15,10 @@
 #include <strings.h>
 
 #define KEY_LENGTH 24
-#define FINAL_CLOSE_FRAME 0x88
+#define FINAL_FRAME 0x80
+#define TEXT_FRAME 0x01
+#define CLOSE_FRAME 0x08
+#define TWO_BYTE_LENGTH 126
 #define MAX_REASON_LENGTH 123
 #define CLOSE_SECONDS 5
 /* Small enough that a writable socket pair takes all of it. */
@@ -24,27 +29,36 @@ struct websocket {
     const struct websocket_events *events;
     void *context;
     struct buffer incoming;
-    struct buffer queue; /* each message follows its length, a size_t */
-    size_t unsent_bytes; /* of the message at the front, once its length has been taken */
+    const char *incoming_fault; /* why the message that is arriving is being skipped */
+    struct buffer queue;        /* whole frames */
     enum websocket_close_code close_code;
     const char *close_reason;
     bool is_open;
 };
 
-static int send_fragment(struct websocket *websocket)
+static void queue_frame(struct buffer *queue, unsigned char kind, const char *bytes, size_t length)
 {
-    bool first = !websocket->unsent_bytes;
-    if (first) {
-        memcpy(&websocket->unsent_bytes, websocket->queue.data, sizeof(size_t));
-        buffer_consume(&websocket->queue, sizeof(size_t));
-    }
-    size_t length = websocket->unsent_bytes < FRAGMENT_BYTES ? websocket->unsent_bytes : FRAGMENT_BYTES;
-    unsigned char frame[LWS_PRE + FRAGMENT_BYTES];
-    memcpy(frame + LWS_PRE, websocket->queue.data, length);
+    bool is_short = length < TWO_BYTE_LENGTH;
+    unsigned char header[] = {kind, is_short ? length : TWO_BYTE_LENGTH, length >> 8, length & 0xff};
+    buffer_append(queue, header, is_short ? 2 : 4);
+    buffer_append(queue, bytes, length);
+}
+
+static size_t frame_size(const unsigned char *frame)
+{
+    return frame[1] < TWO_BYTE_LENGTH ? 2 + frame[1] : 4 + (frame[2] << 8 | frame[3]);
+}
+
+/* Stops between frames, where libwebsockets may put a pong. */
+static int send_frames(struct websocket *websocket)
+{
+    unsigned char *frames = (unsigned char *)websocket->queue.data;
+    size_t length = 0;
+    while (length < websocket->queue.length && length + frame_size(frames + length) <= SOCKET_CHUNK_BYTES)
+        length += frame_size(frames + length);
+    int r = lws_write(websocket->wsi, frames, length, LWS_WRITE_RAW);
     buffer_consume(&websocket->queue, length);
-    websocket->unsent_bytes -= length;
-    int flags = lws_write_ws_flags(LWS_WRITE_TEXT, first, !websocket->unsent_bytes);
-    return lws_write(websocket->wsi, frame + LWS_PRE, length, (enum lws_write_protocol)flags);
+    return r;
 }
 
 /* On libuv, libwebsockets 4.1 closes before it has sent the frame of lws_close_reason. So the frame is
@@ -52,8 +66,8 @@ static int send_fragment(struct websocket *websocket)
 static int send_close_frame(struct websocket *websocket)
 {
     size_t length = strnlen(websocket->close_reason, MAX_REASON_LENGTH);
-    unsigned char frame[4 + MAX_REASON_LENGTH] = {FINAL_CLOSE_FRAME, 2 + length, websocket->close_code >> 8,
-                                                  websocket->close_code & 0xff};
+    unsigned char frame[4 + MAX_REASON_LENGTH] = {FINAL_FRAME | CLOSE_FRAME, 2 + length,
+                                                  websocket->close_code >> 8, websocket->close_code & 0xff};
     memcpy(frame + 4, websocket->close_reason, length);
     websocket->is_open = false;
     lws_set_timeout(websocket->wsi, PENDING_TIMEOUT_CLOSE_ACK, CLOSE_SECONDS);
@@ -65,7 +79,7 @@ static int on_writable(struct websocket *websocket)
     if (websocket->close_reason)
         return websocket->is_open ? send_close_frame(websocket) : 0;
     while (websocket->queue.length) {
-        if (send_fragment(websocket) < 0)
+        if (send_frames(websocket) < 0)
             return -1;
         if (websocket->queue.length && lws_send_pipe_choked(websocket->wsi)) {
             lws_callback_on_writable(websocket->wsi);
@@ -79,18 +93,23 @@ static int on_writable(struct websocket *websocket)
 static void on_fragment(struct websocket *websocket, const char *bytes, size_t length)
 {
     struct buffer *incoming = &websocket->incoming;
-    if (lws_frame_is_binary(websocket->wsi))
-        websocket_close(websocket, WEBSOCKET_UNSUPPORTED_DATA, "messages must be text");
-    if (incoming->length + length > WEBSOCKET_MAX_MESSAGE_BYTES)
-        websocket_close(websocket, WEBSOCKET_MESSAGE_TOO_BIG, "the message is larger than 1 MiB");
     if (websocket->close_reason)
         return;
+    if (lws_frame_is_binary(websocket->wsi))
+        websocket->incoming_fault = "messages must be text, not binary";
+    else if (incoming->length + length > WEBSOCKET_MAX_MESSAGE_BYTES)
+        websocket->incoming_fault = "the message is larger than the limit of 1 MiB";
+    if (!websocket->incoming_fault)
+        buffer_append(incoming, bytes, length);
+    if (!lws_is_final_fragment(websocket->wsi))
+        return;
 
-    buffer_append(incoming, bytes, length);
-    if (lws_is_final_fragment(websocket->wsi)) {
+    if (websocket->incoming_fault)
+        websocket->events->unusable(websocket->context, websocket->incoming_fault);
+    else
         websocket->events->message(websocket->context, incoming->data, incoming->length);
-        buffer_free(incoming);
-    }
+    websocket->incoming_fault = NULL;
+    buffer_free(incoming);
 }
 
 static void on_closed(struct websocket *websocket)
@@ -192,8 +211,10 @@ void websocket_send(struct websocket *websocket, const char *text, size_t length
         return;
     if (websocket->is_open && !websocket->queue.length)
         lws_callback_on_writable(websocket->wsi);
-    buffer_append(&websocket->queue, &length, sizeof length);
-    buffer_append(&websocket->queue, text, length);
+    unsigned char kind = TEXT_FRAME;
+    for (; length > FRAGMENT_BYTES; text += FRAGMENT_BYTES, length -= FRAGMENT_BYTES, kind = 0)
+        queue_frame(&websocket->queue, kind, text, FRAGMENT_BYTES);
+    queue_frame(&websocket->queue, FINAL_FRAME | kind, text, length);
 }
 
 size_t websocket_queued_bytes(const struct websocket *websocket)

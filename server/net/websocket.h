@@ -6,9 +6,7 @@
 #define WEBSOCKET_MAX_MESSAGE_BYTES MIB
 
 enum websocket_close_code {
-    WEBSOCKET_UNSUPPORTED_DATA = 1003,
     WEBSOCKET_POLICY_VIOLATION = 1008,
-    WEBSOCKET_MESSAGE_TOO_BIG = 1009,
 };
 
 struct websocket;
@@ -16,6 +14,7 @@ struct lws_protocols;
 
 struct websocket_events {
     void (*message)(void *context, const char *text, size_t length); /* a NUL follows; UTF-8 is unchecked */
+    void (*unusable)(void *context, const char *cause); /* a binary or oversized message was skipped */
     void (*drained)(void *context);
     void (*closed)(void *context); /* always the last; the WebSocket is freed when it returns */
 };

@@ -11,13 +11,19 @@
     "id, kind, parent_id, root_id, depth, name, state, kept, created_at_ms, ended_at_ms, end_reason, " \
     "metadata, fork_us, pause_us, memory_bytes, stored_bytes, resumption"
 
+#define SELECT_NODES \
+    "SELECT " NODE_COLUMNS ", (SELECT min(sequence) FROM event WHERE node_id = node.id)," \
+    " (SELECT group_concat(tail, '') FROM (SELECT tail FROM (SELECT sequence, substr(bytes, -512) AS tail" \
+    "  FROM chunk WHERE sandbox_id = node.id ORDER BY sequence DESC LIMIT 3) ORDER BY sequence)) FROM node"
+
+const char sql_select_nodes[] = SELECT_NODES;
+
 enum statement {
     PUT_NODE,
     ADD_EVENT,
     ADD_COMMAND,
     END_COMMAND,
     ADD_CHUNK,
-    GET_CHUNKS,
     GET_NODES,
     GET_LAST_SEQUENCE,
     STATEMENT_COUNT,
@@ -34,14 +40,12 @@ static const char *const sources[STATEMENT_COUNT] = {
     [ADD_COMMAND] = "INSERT INTO command VALUES (?, ?, ?, ?, ?, ?, ?, NULL, NULL, NULL)",
     [END_COMMAND] = "UPDATE command SET ended_at_ms = ?, exit_code = ?, signal = nullif(?, 0) WHERE id = ?",
     [ADD_CHUNK] = "INSERT INTO chunk VALUES (?, ?, nullif(?, 0), ?, ?, ?, ?)",
-    [GET_CHUNKS] = "SELECT sequence, command_id, pid, stream, written_at_ms, bytes FROM chunk "
-                   "WHERE sandbox_id = ? AND sequence <= ? ORDER BY sequence",
     [GET_NODES] = "WITH RECURSIVE wanted (key) AS ("
                   " SELECT key FROM node WHERE ended_at_ms IS NULL"
                   " UNION SELECT key FROM (SELECT key FROM node ORDER BY key DESC LIMIT ?)"
                   " UNION SELECT parent.key FROM wanted JOIN node AS child USING (key)"
-                  "  JOIN node AS parent ON parent.id = child.parent_id) "
-                  "SELECT " NODE_COLUMNS " FROM node WHERE key IN wanted ORDER BY key",
+                  "  JOIN node AS parent ON parent.id = child.parent_id) " SELECT_NODES
+                  " WHERE key IN wanted ORDER BY key",
     [GET_LAST_SEQUENCE] = "SELECT max(coalesce((SELECT max(sequence) FROM event), 0),"
                           " coalesce((SELECT max(sequence) FROM chunk), 0), (SELECT sequence FROM pruned))",
 };
@@ -236,7 +240,7 @@ static bool column_is(sqlite3_stmt *row, int column, const char *expected)
     return value && strcmp(value, expected) == 0;
 }
 
-static struct node read_node(sqlite3_stmt *row)
+struct node sql_read_node(sqlite3_stmt *row)
 {
     struct node node = {
         .id = column_text(row, 0),
@@ -254,6 +258,8 @@ static struct node read_node(sqlite3_stmt *row)
         .memory_bytes = (uint64_t)sqlite3_column_int64(row, 14),
         .stored_bytes = (uint64_t)sqlite3_column_int64(row, 15),
         .resumption = column_text(row, 16),
+        .sequence = (uint64_t)sqlite3_column_int64(row, 17),
+        .last_line = column_text(row, 18),
     };
     while (node.kind < NODE_SNAPSHOT && !column_is(row, 1, node_kind_name(node.kind)))
         node.kind++;
@@ -267,7 +273,7 @@ int database_load(struct database *database, size_t recent, node_visitor *visit,
 {
     sqlite3_stmt *rows = bind_values(database, GET_NODES, VALUES(number((int64_t)recent)));
     while (sqlite3_step(rows) == SQLITE_ROW) {
-        struct node node = read_node(rows);
+        struct node node = sql_read_node(rows);
         visit(context, &node);
     }
     sqlite3_stmt *last = database->statements[GET_LAST_SEQUENCE];
@@ -277,25 +283,4 @@ int database_load(struct database *database, size_t recent, node_visitor *visit,
     }
     finish(last, err);
     return error_wrap(err, "read the lineage");
-}
-
-int database_read_output(struct database *database, const char *sandbox_id, uint64_t last_sequence,
-                         struct list *out, struct error *err)
-{
-    sqlite3_stmt *rows =
-        bind_values(database, GET_CHUNKS, VALUES(text(sandbox_id), number((int64_t)last_sequence)));
-    while (sqlite3_step(rows) == SQLITE_ROW) {
-        struct event event = {
-            .sequence = (uint64_t)sqlite3_column_int64(rows, 0),
-            .time_ms = sqlite3_column_int64(rows, 4),
-            .kind = sqlite3_column_type(rows, 5) == SQLITE_NULL ? EVENT_OUTPUT_TRUNCATED : EVENT_OUTPUT,
-            .node_id = sandbox_id,
-            .command = {.id = (uint64_t)sqlite3_column_int64(rows, 1), .pid = sqlite3_column_int(rows, 2)},
-            .output.stream = (enum output_stream)sqlite3_column_int(rows, 3),
-        };
-        event.output.bytes = sqlite3_column_blob(rows, 5);
-        event.output.length = (size_t)sqlite3_column_bytes(rows, 5);
-        list_append(out, &event_copy(&event)->link);
-    }
-    return finish(rows, err);
 }

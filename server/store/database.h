@@ -17,15 +17,20 @@ int database_write(struct database *database, const struct list *events, bool du
 
 int database_load(struct database *database, size_t recent, node_visitor *visit, void *context,
                   uint64_t *ret_last_sequence, struct error *err);
-/* Appends event copies to `out`. */
-int database_read_output(struct database *database, const char *sandbox_id, uint64_t last_sequence,
-                         struct list *out, struct error *err);
+
+/* The SELECT of the rows that sql_read_node reads, up to its WHERE. The node points into the row. */
+extern const char sql_select_nodes[];
+struct node sql_read_node(sqlite3_stmt *row);
 
 /* store.c */
 
 typedef int store_task(sqlite3 *connection, void *context, struct error *err);
 /* From the loop: has the store's thread run a task, after it has written what is recorded so far. */
 void store_run(struct store *store, store_task *task, done_callback *done, void *context);
+
+/* history.c */
+
+store_task history_read_page; /* of a struct history_read */
 
 /* migrations.c */
 

@@ -48,7 +48,7 @@ struct event_copy *event_copy(const struct event *event)
     struct node node = event->node ? *event->node : (struct node){0};
     const char **texts[] = {&fields.node_id, &fields.command.argv, &fields.command.user, &node.id,
                             &node.parent_id, &node.root_id,        &node.name,           &node.end_reason,
-                            &node.metadata,  &node.resumption};
+                            &node.metadata,  &node.resumption,     &node.last_line};
     size_t size_bytes = sizeof(struct event_copy) + event->output.length;
     for (size_t i = 0; i < ARRAY_LENGTH(texts); i++)
         size_bytes += *texts[i] ? strlen(*texts[i]) + 1 : 0;

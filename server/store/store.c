@@ -13,15 +13,12 @@
 /* A batch that has failed is given up when this much is waiting. */
 #define MAX_WAITING_BYTES (256 * MIB)
 
-/* A sync, a task or, with a sandbox, a read. */
+/* A sync, a task, or a wait for the write. */
 struct request {
     struct list link;
     bool syncs;
     store_task *task;
-    char *sandbox_id;
-    uint64_t last_sequence;
-    struct list output;
-    event_callback *on_event;
+    void *argument; /* the task's */
     done_callback *done;
     void *context;
     struct error failure;
@@ -41,6 +38,7 @@ struct store {
     struct batch running; /* the worker's while busy; otherwise it holds the events of a failed write */
     struct error failure;
     size_t unwritten_bytes;
+    uint64_t last_lost_sequence;
     bool busy;
     bool urgent;
     bool failing;
@@ -60,17 +58,17 @@ static void run_batch(void *job)
     store->failure.code = 0;
     if (!list_is_empty(&batch->events))
         database_write(store->database, &batch->events, durably, &store->failure);
-    /* One fails the rest, each of which would wait as long for the same lock. */
+    /* One that meets a lock fails the rest, each of which would wait as long. */
     struct error task_failure = store->failure;
     list_for_each (struct request, request, &batch->requests, link) {
         request->failure = store->failure;
-        if (request->task && !task_failure.code)
-            request->task(database_connection(store->database), request->context, &task_failure);
-        if (request->task)
-            request->failure = task_failure;
-        if (request->sandbox_id)
-            database_read_output(store->database, request->sandbox_id, request->last_sequence,
-                                 &request->output, &request->failure);
+        if (!request->task)
+            continue;
+        request->failure = task_failure;
+        if (!task_failure.code)
+            request->task(database_connection(store->database), request->argument, &request->failure);
+        if (request->failure.code == EAGAIN)
+            task_failure = request->failure;
     }
 }
 
@@ -91,11 +89,7 @@ static void schedule(struct store *store)
 
 static void answer(struct request *request)
 {
-    list_for_each (struct event_copy, copy, &request->output, link)
-        request->on_event(request->context, &copy->event);
     request->done(request->context, request->failure.code ? &request->failure : NULL);
-    event_copies_free(&request->output);
-    free(request->sandbox_id);
     free(request);
 }
 
@@ -108,8 +102,11 @@ static void finish_batch(void *job)
         log_error("%s; %s", store->failure.message, retry ? "trying again" : "some history is lost");
     store->failing = retry;
     if (!retry) {
-        list_for_each (struct event_copy, copy, &store->running.events, link)
+        list_for_each (struct event_copy, copy, &store->running.events, link) {
             store->unwritten_bytes -= copy->size_bytes;
+            if (store->failure.code)
+                store->last_lost_sequence = copy->event.sequence;
+        }
         event_copies_free(&store->running.events);
     }
     for (struct request *request; (request = list_pop(&store->running.requests, struct request, link));)
@@ -204,8 +201,7 @@ static struct request *add_request(struct store *store, done_callback *done, voi
 {
     struct request *request = xcalloc(1, sizeof *request);
     request->done = done;
-    request->context = context;
-    list_init(&request->output);
+    request->argument = request->context = context;
     list_append(&store->waiting.requests, &request->link);
     store_flush(store);
     return request;
@@ -231,11 +227,11 @@ const char *store_path(const struct store *store)
     return store->path;
 }
 
-void store_read_output(struct store *store, const char *sandbox_id, uint64_t last_sequence,
-                       event_callback *on_event, done_callback *done, void *context)
+void store_read_history(struct store *store, struct history_read *read, done_callback *done, void *context)
 {
+    list_init(&read->events);
+    read->has_holes = read->is_first && read->after < store->last_lost_sequence;
     struct request *request = add_request(store, done, context);
-    request->sandbox_id = xstrdup(sandbox_id);
-    request->last_sequence = last_sequence;
-    request->on_event = on_event;
+    request->task = history_read_page;
+    request->argument = read;
 }

@@ -143,7 +143,7 @@ def test_files(server, sandbox, line, body, content_type, status, cause):
     [
         ("Start", b'{"process": {"cmd": "ls"}}', "invalid_argument", "one Connect frame"),
         ("Start", wire.frame({"process": {"cmd": "ls", "args": [1]}}), "invalid_argument", '"args"'),
-        ("Start", wire.frame({"process": {"cmd": "ls"}, "pty": {}}), "unimplemented", "not supported"),
+        ("Start", wire.frame({"process": {"cmd": "ls"}, "pty": {"size": 3}}), "invalid_argument", "size"),
         ("Connect", wire.frame({"process": {"pid": 999}}), "not_found", "999"),
         (
             "StreamInput",

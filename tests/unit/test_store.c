@@ -187,9 +187,8 @@ Test(store, a_batch_that_meets_a_lock_is_reported_and_not_lost)
     cr_assert_str_eq(query("SELECT node_id FROM events ORDER BY sequence"), "root;a;");
 }
 
-static void note_output(void *context, const struct event *event)
+static void note_output(const struct event *event)
 {
-    (void)context;
     if (event->kind == EVENT_OUTPUT)
         buffer_append(&seen, event->output.bytes, event->output.length);
     else
@@ -202,9 +201,14 @@ Test(store, output_is_replayed_exactly_up_to_a_sequence)
     record((struct event){.kind = EVENT_OUTPUT, .node_id = "b", .output = {OUTPUT_STDOUT, "other", 5}});
     record((struct event){.kind = EVENT_OUTPUT_TRUNCATED, .node_id = "a", .output.stream = OUTPUT_STDOUT});
     int outcome = -1;
-    store_read_output(store, "a", sequence, note_output, on_done, &outcome);
+    struct feed_scope scope = {.output = true, .sandbox_ids = (const char *[]){"a"}, .sandbox_count = 1};
+    struct history_read read = {.scope = &scope, .until = sequence};
+    store_read_history(store, &read, on_done, &outcome);
     record((struct event){.kind = EVENT_OUTPUT, .node_id = "a", .output = {OUTPUT_STDOUT, "later", 5}});
     cr_assert_eq(wait_for(&outcome), 0);
+    list_for_each (struct event_copy, copy, &read.events, link)
+        note_output(&copy->event);
+    event_copies_free(&read.events);
     cr_assert_eq(seen.length, 8);
     cr_assert_arr_eq(seen.data, "x\0\xff<gap>", 8);
 }

@@ -66,4 +66,4 @@ static const struct route routes[] = {
     {0},
 };
 
-const struct dialect e2b_control_dialect = {routes, authenticate, e2b_send_error};
+const struct dialect e2b_control_dialect = {routes, authenticate, e2b_send_error, NULL};

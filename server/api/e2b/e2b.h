@@ -40,7 +40,7 @@ void connect_send(struct call *call, cJSON *message); /* takes the message */
 void connect_end(struct call *call);
 
 /* process.c and input.c */
-call_handler process_start, process_connect, process_list, process_send_signal;
+call_handler process_start, process_connect, process_list, process_send_signal, process_update;
 call_handler process_send_input, process_stream_input, process_close_stdin;
 /* Reads the selector under "process", closes the fields, and finds the command; or NULL. */
 struct command *process_select(struct call *call, struct fields *fields);

@@ -10,10 +10,10 @@
 static void read_input(struct fields *fields, struct buffer *bytes)
 {
     struct fields input = fields_object(fields, "input", REQUIRED);
-    fields_unsupported(&input, "pty");
-    const char *encoded = fields_text(&input, "stdin", REQUIRED);
+    const char *name = fields_value(&input, "pty") ? "pty" : "stdin";
+    const char *encoded = fields_text(&input, name, REQUIRED);
     if (!base64_decode(bytes, encoded, strlen(encoded)))
-        fields_reject(&input, "stdin", "must be base64");
+        fields_reject(&input, name, "must be base64");
     fields_close(&input);
 }
 
@@ -36,8 +36,8 @@ int process_close_stdin(struct call *call, struct error *err)
 {
     struct fields fields = call_fields(call, err);
     struct command *command = process_select(call, &fields);
-    return call_await(call, command ? command_close_stdin(command, process_reply_empty, call, err) : NULL,
-                      err);
+    return call_await(
+        call, command ? command_end_stdin(command, NULL, 0, process_reply_empty, call, err) : NULL, err);
 }
 
 /* StreamInput: frames gather in the call's body, and each waits until the one before is in the pipe. */

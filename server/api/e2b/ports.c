@@ -68,6 +68,7 @@ static const struct route envd_routes[] = {
     {"POST", "/process.Process/Connect", process_connect, BODY_ENVELOPE, WAKING},
     {"POST", "/process.Process/List", process_list, BODY_JSON, WAKING},
     {"POST", "/process.Process/SendSignal", process_send_signal, BODY_JSON, WAKING},
+    {"POST", "/process.Process/Update", process_update, BODY_JSON, WAKING},
     {"POST", "/process.Process/SendInput", process_send_input, BODY_LARGE_JSON, WAKING},
     {"POST", "/process.Process/StreamInput", process_stream_input, BODY_NONE, WAKING},
     {"POST", "/process.Process/CloseStdin", process_close_stdin, BODY_JSON, WAKING},
@@ -106,10 +107,10 @@ static const struct route other_routes[] = {
 
 static const struct dialect *dialect_of_port(const char *port)
 {
-    static const struct dialect envd = {envd_routes, check_access_token, send_envd_error};
-    static const struct dialect interpreter = {interpreter_routes, check_either_token,
-                                               send_interpreter_error};
-    static const struct dialect other = {other_routes, NULL, e2b_send_error};
+    static const struct dialect envd = {envd_routes, check_access_token, send_envd_error, NULL};
+    static const struct dialect interpreter = {interpreter_routes, check_either_token, send_interpreter_error,
+                                               NULL};
+    static const struct dialect other = {other_routes, NULL, e2b_send_error, NULL};
     if (!port || text_equal(port, ENVD_PORT))
         return &envd;
     return text_equal(port, INTERPRETER_PORT) ? &interpreter : &other;

@@ -44,6 +44,14 @@ static void on_output(void *context, enum output_stream stream, const char *byte
     connect_send(context, event);
 }
 
+static void on_terminal_output(void *context, enum output_stream stream, const char *bytes, size_t length)
+{
+    (void)stream;
+    cJSON *details, *event = new_event("data", &details);
+    json_add_base64(details, "pty", bytes, length);
+    connect_send(context, event);
+}
+
 /* In the words of E2B's own daemon: "exit status 1", "signal: killed". */
 static char *describe_exit(const struct command_exit *exit)
 {
@@ -76,7 +84,23 @@ static void on_end(void *context, const struct command_exit *exit, const struct 
     connect_end(call);
 }
 
-static const struct command_watcher watcher = {on_start, on_output, on_end};
+static const struct command_watcher *watcher_for(const struct command_config *config)
+{
+    static const struct command_watcher pipes = {on_start, on_output, on_end};
+    static const struct command_watcher terminal = {on_start, on_terminal_output, on_end};
+    return config->has_terminal ? &terminal : &pipes;
+}
+
+/* Protobuf's JSON leaves out zeros, so each part may be missing. */
+static struct terminal_size read_terminal_size(struct fields *fields)
+{
+    struct fields pty = fields_object(fields, "pty", OPTIONAL), sides = fields_object(&pty, "size", OPTIONAL);
+    struct terminal_size size = {.columns = fields_integer(&sides, "cols", 0, TERMINAL_MAX_SIDE, 0)};
+    size.rows = fields_integer(&sides, "rows", 0, TERMINAL_MAX_SIDE, 0);
+    fields_close(&sides);
+    fields_close(&pty);
+    return size;
+}
 
 /* The user to run as travels as the name in Basic authorization. */
 static int read_user(const struct call *call, struct buffer *user, struct error *err)
@@ -114,8 +138,8 @@ int process_start(struct call *call, struct error *err)
     fields_close(&process);
     config.tag = fields_text(&fields, "tag", OPTIONAL);
     config.open_stdin = fields_boolean(&fields, "stdin", true);
-    if (fields_value(&fields, "pty"))
-        return error_set(err, ERROR_NOT_IMPLEMENTED, "terminals (\"pty\") are not supported");
+    config.has_terminal = fields_value(&fields, "pty");
+    config.terminal_size = read_terminal_size(&fields);
 
     scoped_buffer struct buffer user = {0};
     if (fields_close(&fields) < 0 || read_user(call, &user, err) < 0 ||
@@ -124,7 +148,8 @@ int process_start(struct call *call, struct error *err)
     config.user = user.data;
 
     struct sandbox *sandbox = call_sandbox(call, err);
-    return call_await(call, sandbox ? command_start(sandbox, &config, &watcher, call, err) : NULL, err);
+    return call_await(call, sandbox ? command_start(sandbox, &config, watcher_for(&config), call, err) : NULL,
+                      err);
 }
 
 struct command *process_select(struct call *call, struct fields *fields)
@@ -151,7 +176,10 @@ int process_connect(struct call *call, struct error *err)
 {
     struct fields fields = call_fields(call, err);
     struct command *command = process_select(call, &fields);
-    return call_await(call, command ? command_watch(command, &watcher, call, err) : NULL, err);
+    if (!command)
+        return error_result(err);
+    return call_await(call, command_watch(command, watcher_for(&command_info(command)->config), call, err),
+                      err);
 }
 
 static cJSON *process_json(const struct command_info *command)
@@ -203,5 +231,15 @@ int process_send_signal(struct call *call, struct error *err)
 
     struct command *command = process_select(call, &fields);
     return call_await(call, command ? command_signal(command, signal, process_reply_empty, call, err) : NULL,
+                      err);
+}
+
+int process_update(struct call *call, struct error *err)
+{
+    struct fields fields = call_fields(call, err);
+    fields_require(&fields, "pty");
+    struct terminal_size size = read_terminal_size(&fields);
+    struct command *command = process_select(call, &fields);
+    return call_await(call, command ? command_resize(command, size, process_reply_empty, call, err) : NULL,
                       err);
 }

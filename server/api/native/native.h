@@ -2,6 +2,7 @@
 #pragma once
 
 #include "api/call.h"
+#include "coppice/command.h"
 
 /* sandboxes.c */
 call_handler native_create, native_fork, native_list, native_get;
@@ -16,3 +17,14 @@ call_handler native_update_node, native_query;
 call_handler native_start_demo;
 /* run.c */
 call_handler native_exec, native_eval, native_ping;
+/* Reads what all commands take into a scoped_command. */
+void native_read_command(struct fields *fields, enum presence args, int64_t default_seconds,
+                         struct command_config *config);
+
+#define scoped_command scoped(native_command_free)
+
+static inline void native_command_free(struct command_config *config)
+{
+    free((void *)config->argv);
+    pairs_free(&config->env);
+}

@@ -30,7 +30,7 @@ static int get_version(struct call *call, struct error *err)
 static int get_tree(struct call *call, struct error *err)
 {
     (void)err;
-    call_reply(call, 200, tree_json(call->api->core));
+    call_reply(call, 200, tree_json(call->api->core, NULL));
     return 0;
 }
 
@@ -58,8 +58,8 @@ static const struct route routes[] = {
     {"POST", "/v1/sandboxes/*/resume", native_resume, BODY_JSON, GUARDED},
     {"POST", "/v1/sandboxes/*/rollback", native_roll_back, BODY_JSON, GUARDED},
     {"POST", "/v1/sandboxes/*/ping", native_ping, BODY_JSON, GUARDED},
-    {"GET", "/v1/sandboxes/*/diff", native_diff, BODY_NONE, GUARDED},
-    {"GET", "/v1/sandboxes/*/usage", native_usage, BODY_NONE, GUARDED},
+    {"GET", "/v1/sandboxes/*/diff", native_diff, BODY_NONE, VIEWING},
+    {"GET", "/v1/sandboxes/*/usage", native_usage, BODY_NONE, VIEWING},
     {"GET", "/v1/sandboxes/*", native_get, BODY_NONE, GUARDED},
     {"DELETE", "/v1/sandboxes/*", route_kill_sandbox, BODY_NONE, GUARDED},
     {"GET", "/v1/sandboxes", native_list, BODY_NONE, GUARDED},
@@ -67,8 +67,8 @@ static const struct route routes[] = {
     {"GET", "/v1/snapshots", native_list_snapshots, BODY_NONE, GUARDED},
     {"POST", "/v1/snapshots", route_not_implemented, BODY_NONE, GUARDED},
     {"DELETE", "/v1/snapshots/*", native_delete_snapshot, BODY_NONE, GUARDED},
-    {"GET", "/v1/tree", get_tree, BODY_NONE, GUARDED},
-    {"POST", "/v1/sql", native_query, BODY_JSON, GUARDED},
+    {"GET", "/v1/tree", get_tree, BODY_NONE, VIEWING},
+    {"POST", "/v1/sql", native_query, BODY_JSON, VIEWING},
     {"PATCH", "/v1/nodes/*", native_update_node, BODY_JSON, GUARDED},
     {"POST", "/v1/demo", native_start_demo, BODY_JSON, GUARDED},
     {"GET", "/version", get_version, BODY_NONE, GUARDED},
@@ -77,4 +77,4 @@ static const struct route routes[] = {
     {0},
 };
 
-const struct dialect native_dialect = {routes, authenticate, native_send_error};
+const struct dialect native_dialect = {routes, authenticate, native_send_error, NULL};

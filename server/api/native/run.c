@@ -42,22 +42,27 @@ static void on_command_end(void *context, const struct command_exit *exit, const
     call_reply(call, 200, json);
 }
 
+void native_read_command(struct fields *fields, enum presence args, int64_t default_seconds,
+                         struct command_config *config)
+{
+    if (args == REQUIRED)
+        fields_require(fields, "args");
+    config->argv = fields_texts(fields, "args", 0, &config->argc);
+    if (!config->argc && fields_value(fields, "args"))
+        fields_reject(fields, "args", "must not be empty");
+    fields_pairs(fields, "env", &config->env);
+    config->cwd = fields_text(fields, "cwd", OPTIONAL);
+    config->user = fields_text(fields, "user", OPTIONAL);
+    config->timeout_ms =
+        1000 * fields_integer(fields, "timeout_secs", 1, MAX_TIMEOUT_SECONDS, default_seconds);
+}
+
 int native_exec(struct call *call, struct error *err)
 {
     static const struct command_watcher watcher = {ignore_pid, keep_output, on_command_end};
     struct fields fields = call_fields(call, err);
-    size_t argc;
-    fields_require(&fields, "args");
-    scoped_free const char **argv = fields_texts(&fields, "args", 0, &argc);
-    if (!argc)
-        fields_reject(&fields, "args", "must not be empty");
-    scoped_pairs struct pairs env = {0};
-    fields_pairs(&fields, "env", &env);
-    struct command_config config = {.argv = argv, .argc = argc, .env = env};
-    config.cwd = fields_text(&fields, "cwd", OPTIONAL);
-    config.user = fields_text(&fields, "user", OPTIONAL);
-    config.timeout_ms =
-        1000 * fields_integer(&fields, "timeout_secs", 1, MAX_TIMEOUT_SECONDS, DEFAULT_EXEC_SECONDS);
+    scoped_command struct command_config config = {0};
+    native_read_command(&fields, REQUIRED, DEFAULT_EXEC_SECONDS, &config);
     if (fields_close(&fields) < 0)
         return error_result(err);
 

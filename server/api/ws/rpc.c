@@ -1,8 +1,16 @@
+/* JSON-RPC's envelopes, around calls. */
 #include "api/ws/session.h"
+#include "coppice/memory.h"
 #include "coppice/text.h"
 
-/* Output is dropped long before this. Replies and tree changes cannot be, so their reader is. */
-#define MAX_QUEUED_BYTES (32 * MIB)
+#include <math.h>
+#include <string.h>
+
+/* Flows are paused long before this. Replies cannot be, so their reader is dropped. */
+#define MAX_QUEUED_BYTES (64 * MIB)
+#define MAX_PENDING_REQUESTS 1024
+#define MAX_ID_LENGTH 256
+#define MAX_EXACT_INTEGER 0x1p53
 
 enum rpc_code {
     RPC_PARSE_ERROR = -32700,
@@ -12,52 +20,47 @@ enum rpc_code {
     RPC_FAILED = -32000,
 };
 
-static rpc_method *find_method(const char *name)
-{
-    static const struct {
-        const char *name;
-        rpc_method *run;
-    } methods[] = {
-        {"tree.subscribe", tree_subscribe},
-        {"output.subscribe", output_subscribe},
-        {"output.unsubscribe", output_unsubscribe},
-    };
-    for (size_t i = 0; i < ARRAY_LENGTH(methods); i++)
-        if (text_equal(methods[i].name, name))
-            return methods[i].run;
-    return NULL;
-}
+struct request {
+    struct call call; /* first, since finishing the call frees it */
+    struct list link;
+    struct session *session;
+    cJSON *id; /* NULL in a notification, which gets no reply */
+};
 
-static cJSON *new_message(void)
-{
-    cJSON *message = cJSON_CreateObject();
-    json_add_text(message, "jsonrpc", "2.0");
-    return message;
-}
-
-static void send_message(struct session *session, cJSON *message)
+void rpc_send(struct session *session, const struct buffer *text)
 {
     if (websocket_queued_bytes(session->websocket) > MAX_QUEUED_BYTES)
         websocket_close(session->websocket, WEBSOCKET_POLICY_VIOLATION, "the client reads too slowly");
+    websocket_send(session->websocket, text->data, text->length);
+}
+
+static void send_message(struct session *session, const char *key, cJSON *label, const char *kind,
+                         cJSON *value)
+{
+    cJSON *message = cJSON_CreateObject();
+    json_add_text(message, "jsonrpc", "2.0");
+    cJSON_AddItemToObject(message, key, label);
+    cJSON_AddItemToObject(message, kind, value);
     scoped_buffer struct buffer text = {0};
     json_print(&text, message);
-    websocket_send(session->websocket, text.data, text.length);
+    rpc_send(session, &text);
 }
 
 void rpc_notify(struct session *session, const char *method, cJSON *params)
 {
-    cJSON *message = new_message();
-    json_add_text(message, "method", method);
-    cJSON_AddItemToObject(message, "params", params);
-    send_message(session, message);
+    send_message(session, "method", cJSON_CreateString(method), "params", params);
 }
 
-static void reply(struct session *session, const cJSON *id, const char *kind, cJSON *value)
+/* cJSON would round a large integer, and the client would not know its reply. */
+static cJSON *copy_id(const cJSON *id)
 {
-    cJSON *message = new_message();
-    cJSON_AddItemToObject(message, "id", id ? cJSON_Duplicate(id, false) : cJSON_CreateNull());
-    cJSON_AddItemToObject(message, kind, value);
-    send_message(session, message);
+    if (!id)
+        return cJSON_CreateNull();
+    double number = id->valuedouble;
+    if (!cJSON_IsNumber(id) || fabs(number) > MAX_EXACT_INTEGER || number != (double)(int64_t)number)
+        return cJSON_Duplicate(id, false);
+    scoped_free char *digits = xasprintf("%.0f", number);
+    return cJSON_CreateRaw(digits);
 }
 
 static void reply_error(struct session *session, const cJSON *id, enum rpc_code code,
@@ -66,52 +69,132 @@ static void reply_error(struct session *session, const cJSON *id, enum rpc_code 
     cJSON *error = cJSON_CreateObject();
     json_add_integer(error, "code", code);
     json_add_text(error, "message", failure->message);
-    reply(session, id, "error", error);
+    if (code == RPC_FAILED)
+        json_add_integer(cJSON_AddObjectToObject(error, "data"), "status", error_status(failure));
+    send_message(session, "id", copy_id(id), "error", error);
 }
 
-/* Returns 0, or the code of the failure. */
-static enum rpc_code run(struct session *session, const char *name, const cJSON *params, cJSON **ret,
-                         struct error *err)
+void rpc_refuse_message(struct session *session, const char *cause)
 {
-    rpc_method *method = find_method(name);
-    if (!method) {
-        error_describe(err, ENOSYS, "unknown method \"%.100s\"", name);
-        return RPC_UNKNOWN_METHOD;
+    struct error err;
+    error_describe(&err, EINVAL, "%s", cause);
+    reply_error(session, NULL, RPC_INVALID_REQUEST, &err);
+}
+
+static struct request *request_of(struct call *call)
+{
+    return container_of(call, struct request, call);
+}
+
+struct session *call_session(struct call *call)
+{
+    return request_of(call)->session;
+}
+
+static void finish(struct request *request)
+{
+    list_remove(&request->link);
+    request->session->request_count--;
+    cJSON_Delete(request->id);
+    call_hand_over(&request->call);
+}
+
+void rpc_drop_requests(struct session *session)
+{
+    list_for_each (struct request, request, &session->requests, link)
+        finish(request);
+}
+
+static void send_result(struct call *call, cJSON *json)
+{
+    struct request *request = request_of(call);
+    if (request->id)
+        send_message(request->session, "id", copy_id(request->id), "result",
+                     json ? json : cJSON_CreateObject());
+    else
+        cJSON_Delete(json);
+    finish(request);
+}
+
+static void send_error(struct call *call, int status, const struct error *failure)
+{
+    struct request *request = request_of(call);
+    bool is_invalid = status == 400 || failure->code == ERROR_UNKNOWN_USER;
+    if (request->id)
+        reply_error(request->session, request->id, is_invalid ? RPC_INVALID_PARAMS : RPC_FAILED, failure);
+    finish(request);
+}
+
+/* Moves the ID out of the params, which are then what a REST body would be. */
+static int take_id_param(struct call *call, const char *name, struct error *err)
+{
+    struct fields fields = call_fields(call, err);
+    call->id = xstrdup(fields_text(&fields, name, REQUIRED));
+    if (err->code)
+        return error_result(err);
+    cJSON_DeleteItemFromObjectCaseSensitive(call->json, name);
+    return 0;
+}
+
+/* Takes the params. */
+static void start(struct session *session, const struct method *method, const cJSON *id, cJSON *params)
+{
+    static const struct dialect dialect = {.send_error = send_error, .send_result = send_result};
+    struct request *request = xcalloc(1, sizeof *request);
+    struct call *call = &request->call;
+    *call = (struct call){.api = session->api, .dialect = &dialect, .route = &method->route, .json = params};
+    call->view_only = session->view_only;
+    request->session = session;
+    request->id = cJSON_Duplicate(id, false);
+    list_append(&session->requests, &request->link);
+
+    struct error err;
+    if (++session->request_count > MAX_PENDING_REQUESTS) {
+        error_describe(&err, EAGAIN, "a connection can have at most %d requests under way",
+                       MAX_PENDING_REQUESTS);
+        call_fail(call, &err);
+    } else if (call_check_access(call, &err) < 0 ||
+               (method->id_param && take_id_param(call, method->id_param, &err) < 0)) {
+        call_fail(call, &err);
+    } else {
+        call_run(call);
     }
-    struct fields fields = fields_open(params, "\"params\"", err);
-    int r = method(session, &fields, ret);
-    if (r == -EINVAL)
-        return RPC_INVALID_PARAMS;
-    return r < 0 ? RPC_FAILED : 0;
+}
+
+static const cJSON *read_id(struct fields *fields)
+{
+    const cJSON *id = fields_value(fields, "id");
+    if (!id || cJSON_IsNumber(id) || (cJSON_IsString(id) && strlen(id->valuestring) <= MAX_ID_LENGTH))
+        return id;
+    fields_reject(fields, "id", "must be a number, or a string of at most 256 bytes");
+    return NULL;
 }
 
 void rpc_receive(struct session *session, const char *text, size_t length)
 {
     struct error err;
-    scoped_json cJSON *request = NULL;
-    if (json_parse(text, length, &request, &err) < 0) {
+    scoped_json cJSON *message = NULL;
+    if (json_parse(text, length, &message, &err) < 0) {
         reply_error(session, NULL, RPC_PARSE_ERROR, &err);
         return;
     }
 
-    struct fields fields = fields_open(request, "a request", &err);
-    const cJSON *id = fields_value(&fields, "id"), *params = fields_value(&fields, "params");
-    if (id && !cJSON_IsString(id) && !cJSON_IsNumber(id)) {
-        fields_reject(&fields, "id", "must be a string or a number");
-        id = NULL;
-    }
+    struct fields fields = fields_open(message, "a request", &err);
+    const cJSON *id = read_id(&fields), *params = fields_value(&fields, "params");
     if (!text_equal(fields_text(&fields, "jsonrpc", REQUIRED), "2.0"))
         fields_reject(&fields, "jsonrpc", "must be \"2.0\"");
-    const char *method = fields_text(&fields, "method", REQUIRED);
+    const char *name = fields_text(&fields, "method", REQUIRED);
     if (fields_close(&fields) < 0) {
         reply_error(session, id, RPC_INVALID_REQUEST, &err);
         return;
     }
 
-    scoped_json cJSON *result = NULL;
-    enum rpc_code code = run(session, method, params, &result, &err);
-    if (id && code)
-        reply_error(session, id, code, &err);
-    else if (id)
-        reply(session, id, "result", result ? take_pointer(&result) : cJSON_CreateObject());
+    const struct method *method = method_find(name);
+    if (method) {
+        start(session, method, id,
+              params ? cJSON_DetachItemFromObjectCaseSensitive(message, "params") : NULL);
+    } else if (id) {
+        error_describe(&err, ENOSYS, "unknown method \"%.100s\"", name);
+        reply_error(session, id, RPC_UNKNOWN_METHOD, &err);
+    }
 }

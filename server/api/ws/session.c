@@ -11,23 +11,31 @@ static void on_message(void *context, const char *text, size_t length)
     rpc_receive(context, text, length);
 }
 
+static void on_unusable(void *context, const char *cause)
+{
+    rpc_refuse_message(context, cause);
+}
+
 static void on_drained(void *context)
 {
-    subscriptions_resume(context);
+    flows_resume(context);
 }
 
 static void on_closed(void *context)
 {
-    subscriptions_end(context);
+    rpc_drop_requests(context);
+    flows_end(context);
     free(context);
 }
 
 static int open_session(struct call *call, struct error *err)
 {
-    static const struct websocket_events events = {on_message, on_drained, on_closed};
+    static const struct websocket_events events = {on_message, on_unusable, on_drained, on_closed};
     struct session *session = xcalloc(1, sizeof *session);
-    session->core = call->api->core;
-    list_init(&session->outputs);
+    session->api = call->api;
+    session->view_only = call->view_only;
+    list_init(&session->requests);
+    list_init(&session->flows);
     int r = websocket_accept(call->http, &events, session, &session->websocket, err);
     if (r < 0)
         free(session);
@@ -57,8 +65,8 @@ static int authenticate(struct call *call, struct error *err)
 }
 
 static const struct route routes[] = {
-    {"GET", "/v1/ws", open_session, BODY_NONE, GUARDED},
+    {"GET", "/v1/ws", open_session, BODY_NONE, VIEWING},
     {0},
 };
 
-const struct dialect ws_dialect = {routes, authenticate, native_send_error};
+const struct dialect ws_dialect = {routes, authenticate, native_send_error, NULL};

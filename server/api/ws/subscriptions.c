@@ -1,120 +1,228 @@
 /* The tree and sandboxes' output, pushed to a session. Nothing here can hold a sandbox back. */
 #include "api/tree.h"
 #include "api/ws/session.h"
+#include "coppice/feed.h"
 #include "coppice/memory.h"
 #include "coppice/text.h"
 
-#define MAX_OUTPUTS 1000
-/* Room for the largest stored backlog, which arrives all at once. */
-#define MAX_QUEUED_OUTPUT_BYTES (8 * MIB)
+#include <inttypes.h>
+#include <string.h>
 
-struct output {
-    struct list link;
-    struct session *session;
-    struct operation *operation;
-    char *sandbox_id;
-    bool dropping; /* a gap has been announced, and lasts until the client has caught up */
+/* What a request chooses, and a name that the same choice always has. */
+struct selection {
+    struct feed_scope scope;
+    struct buffer name;
 };
+
+static void selection_free(struct selection *selection)
+{
+    free((void *)selection->scope.sandbox_ids);
+    buffer_free(&selection->name);
+}
+
+static void select_tree(struct fields *fields, struct selection *selection)
+{
+    const char *root_id = selection->scope.root_id = fields_text(fields, "root_id", OPTIONAL);
+    buffer_printf(&selection->name, "tree %s", root_id ? root_id : "");
+}
+
+static void select_output(struct fields *fields, struct selection *selection)
+{
+    struct feed_scope *scope = &selection->scope;
+    scope->output = true;
+    scope->root_id = fields_text(fields, "root_id", OPTIONAL);
+    const char *one = fields_text(fields, "sandbox_id", OPTIONAL);
+    const char **ids = fields_texts(fields, "sandbox_ids", one != NULL, &scope->sandbox_count);
+    scope->sandbox_ids = ids;
+    if (one)
+        ids[0] = one;
+    bool has_list = fields_value(fields, "sandbox_ids");
+    if ((one != NULL) + has_list + (scope->root_id != NULL) != 1)
+        fields_reject(fields, "sandbox_id",
+                      "or else \"sandbox_ids\" or \"root_id\" is required, and only one");
+    if (has_list && (!scope->sandbox_count || scope->sandbox_count > FEED_MAX_SANDBOXES))
+        fields_reject(fields, "sandbox_ids", "must have 1 to 1000 entries; \"root_id\" follows any number");
+
+    buffer_printf(&selection->name, "output %s", scope->root_id ? scope->root_id : "");
+    for (size_t i = 0; i < scope->sandbox_count; i++)
+        buffer_printf(&selection->name, " %s", ids[i]);
+}
+
+static cJSON *new_params(const struct flow *flow, const struct event *event)
+{
+    cJSON *params = cJSON_CreateObject();
+    json_add_integer(params, "subscription", flow->number);
+    json_add_integer(params, "seq", (int64_t)event->sequence);
+    return params;
+}
 
 static void on_tree_event(void *context, const struct event *event)
 {
-    if (event->kind != EVENT_NODE_ADDED && event->kind != EVENT_NODE_CHANGED)
-        return;
-    cJSON *params = cJSON_CreateObject();
-    json_add_integer(params, "seq", (int64_t)event->sequence);
-    cJSON_AddItemToObject(params, "node", node_json(event->node));
-    rpc_notify(context, "tree.node", params);
+    struct flow *flow = context;
+    cJSON *params = new_params(flow, event);
+    const char *method = "tree.gap";
+    if (event->node) {
+        method = "tree.node";
+        cJSON_AddItemToObject(params, "node", node_json(event->node));
+    } else if (event->kind != EVENT_OUTPUT_TRUNCATED) {
+        method = "tree.command";
+        cJSON_AddItemToObject(params, "command", command_json(event));
+    }
+    rpc_notify(flow->session, method, params);
+    flow_sent(flow);
 }
 
-int tree_subscribe(struct session *session, struct fields *params, cJSON **ret)
+static void on_activity(void *context, const struct node *const *nodes, size_t count)
 {
-    int r = fields_close(params);
-    if (r < 0)
-        return r;
-    if (!session->tree)
-        session->tree = events_subscribe(session->core, on_tree_event, session);
-    *ret = tree_json(session->core);
-    return 0;
+    struct flow *flow = context;
+    cJSON *params = cJSON_CreateObject();
+    json_add_integer(params, "subscription", flow->number);
+    cJSON *list = cJSON_AddArrayToObject(params, "nodes");
+    for (size_t i = 0; i < count; i++) {
+        cJSON *json = cJSON_CreateObject();
+        json_add_text(json, "id", nodes[i]->id);
+        json_add_text(json, "line", nodes[i]->last_line ? nodes[i]->last_line : "");
+        cJSON_AddItemToArray(list, json);
+    }
+    rpc_notify(flow->session, "tree.activity", params);
+    flow_sent(flow);
+}
+
+/* The server's busiest message, so it is printed without building it first. */
+static void send_output(struct flow *flow, const struct event *event)
+{
+    scoped_buffer struct buffer text = {0};
+    buffer_reserve(&text, 256 + event->output.length / 3 * 4);
+    buffer_printf(&text,
+                  "{\"jsonrpc\":\"2.0\",\"method\":\"output.data\",\"params\":{\"subscription\":%" PRId64
+                  ",\"seq\":%" PRIu64 ",\"time\":%" PRId64
+                  ".%03d,\"pid\":%d,\"stream\":\"%s\",\"sandbox_id\":",
+                  flow->number, event->sequence, event->time_ms / 1000, (int)(event->time_ms % 1000),
+                  event->command.pid, output_stream_name(event->output.stream));
+    json_quote(&text, event->node_id, strlen(event->node_id));
+    buffer_append_text(&text, ",\"data\":\"");
+    base64_encode(&text, event->output.bytes, event->output.length);
+    buffer_append_text(&text, "\"}}");
+    rpc_send(flow->session, &text);
 }
 
 static void on_output_event(void *context, const struct event *event)
 {
-    struct output *output = context;
-    if (output->dropping)
-        return;
-    output->dropping = websocket_queued_bytes(output->session->websocket) > MAX_QUEUED_OUTPUT_BYTES;
-
-    cJSON *params = cJSON_CreateObject();
-    json_add_text(params, "sandbox_id", output->sandbox_id);
-    if (output->dropping || event->kind != EVENT_OUTPUT) {
-        rpc_notify(output->session, "output.gap", params);
-        return;
+    struct flow *flow = context;
+    if (event->kind == EVENT_OUTPUT) {
+        send_output(flow, event);
+    } else {
+        cJSON *params = new_params(flow, event);
+        json_add_text(params, "sandbox_id", event->node_id);
+        rpc_notify(flow->session, "output.gap", params);
     }
-    json_add_integer(params, "seq", (int64_t)event->sequence);
-    json_add_text(params, "stream", output_stream_name(event->output.stream));
-    json_add_base64(params, "data", event->output.bytes, event->output.length);
-    rpc_notify(output->session, "output.data", params);
+    flow_sent(flow);
 }
 
-static struct output *find_output(struct session *session, const char *sandbox_id)
+static struct flow *subscribe(struct call *call, const struct selection *selection, uint64_t after_sequence,
+                              const struct feed_reader *reader, struct error *err)
 {
-    list_for_each (struct output, output, &session->outputs, link)
-        if (text_equal(output->sandbox_id, sandbox_id))
-            return output;
+    struct flow *flow = flow_new(sizeof *flow, call_session(call), selection->name.data, err);
+    if (!flow)
+        return NULL;
+    flow->operation = feed_open(call->api->core, &selection->scope, after_sequence, reader, flow, err);
+    if (flow->operation)
+        return flow;
+    flow_end(flow);
     return NULL;
 }
 
-static void end_output(struct output *output)
+int ws_subscribe_tree(struct call *call, struct error *err)
 {
-    operation_cancel(output->operation);
-    list_remove(&output->link);
-    output->session->output_count--;
-    free(output->sandbox_id);
-    free(output);
-}
+    static const struct feed_reader plain = {on_tree_event, NULL}, lively = {on_tree_event, on_activity};
+    struct core *core = call->api->core;
+    struct fields fields = call_fields(call, err);
+    scoped(selection_free) struct selection selection = {0};
+    select_tree(&fields, &selection);
+    int64_t after = fields_integer(&fields, "after_seq", 0, EVENTS_MAX_SEQUENCE, -1);
+    const struct feed_reader *reader = fields_boolean(&fields, "activity", false) ? &lively : &plain;
+    if (fields_close(&fields) < 0)
+        return error_result(err);
 
-int output_subscribe(struct session *session, struct fields *params, cJSON **ret)
-{
-    (void)ret;
-    const char *id = fields_text(params, "sandbox_id", REQUIRED);
-    int r = fields_close(params);
-    if (r < 0)
-        return r;
-    const struct node *node = tree_find(session->core, id);
-    if (!node || node->kind != NODE_SANDBOX)
-        return error_set(params->err, ENOENT, "sandbox \"%.100s\" was not found", id);
-    if (find_output(session, id))
-        return error_set(params->err, EEXIST, "already subscribed to the output of %s", id);
-    if (session->output_count == MAX_OUTPUTS)
-        return error_set(params->err, EAGAIN, "a connection can follow at most %d sandboxes", MAX_OUTPUTS);
+    uint64_t now = events_last_sequence(core);
+    bool resumed = after >= 0 && events_can_resume(core, (uint64_t)after);
+    if (!resumed && !feed_scope_is_in_tree(core, &selection.scope))
+        return error_set(err, ENOENT, "node \"%.100s\" was not found in the tree", selection.scope.root_id);
+    struct flow *earlier = flow_find(call_session(call), selection.name.data);
+    struct flow *flow = subscribe(call, &selection, resumed ? (uint64_t)after : now, reader, err);
+    if (!flow)
+        return error_result(err);
+    flow_end(earlier);
 
-    struct output *output = xcalloc(1, sizeof *output);
-    *output = (struct output){.session = session, .sandbox_id = xstrdup(id)};
-    output->operation = output_follow(session->core, id, on_output_event, output);
-    list_append(&session->outputs, &output->link);
-    session->output_count++;
+    cJSON *json = resumed ? cJSON_CreateObject() : tree_json(core, selection.scope.root_id);
+    if (resumed) {
+        json_add_integer(json, "seq", after);
+        cJSON_AddArrayToObject(json, "nodes");
+    }
+    cJSON_AddBoolToObject(json, "resumed", resumed);
+    json_add_integer(json, "subscription", flow->number);
+    call_reply(call, 200, json);
     return 0;
 }
 
-int output_unsubscribe(struct session *session, struct fields *params, cJSON **ret)
+static done_callback on_found_in_store;
+
+static int subscribe_output(struct call *call, bool is_in_store, struct error *err)
 {
-    (void)ret;
-    struct output *output = find_output(session, fields_text(params, "sandbox_id", REQUIRED));
-    int r = fields_close(params);
-    if (r == 0 && output)
-        end_output(output);
-    return r;
+    static const struct feed_reader reader = {on_output_event, NULL};
+    struct fields fields = call_fields(call, err);
+    scoped(selection_free) struct selection selection = {0};
+    select_output(&fields, &selection);
+    int64_t after = fields_integer(&fields, "after_seq", 0, EVENTS_MAX_SEQUENCE, 0);
+    if (fields_close(&fields) < 0)
+        return error_result(err);
+    struct core *core = call->api->core;
+    if (!is_in_store && !feed_scope_is_in_tree(core, &selection.scope))
+        return call_await(call, feed_check_scope(core, &selection.scope, on_found_in_store, call), err);
+    if (flow_find(call_session(call), selection.name.data))
+        return error_set(err, EEXIST, "already subscribed to this output");
+    struct flow *flow = subscribe(call, &selection, (uint64_t)after, &reader, err);
+    if (!flow)
+        return error_result(err);
+
+    cJSON *json = cJSON_CreateObject();
+    json_add_integer(json, "subscription", flow->number);
+    json_add_integer(json, "seq", (int64_t)events_last_sequence(core));
+    call_reply(call, 200, json);
+    return 0;
 }
 
-void subscriptions_resume(struct session *session)
+static void on_found_in_store(void *context, const struct error *failure)
 {
-    list_for_each (struct output, output, &session->outputs, link)
-        output->dropping = false;
+    struct error err;
+    if (call_settle(context, failure) && subscribe_output(context, true, &err) < 0)
+        call_fail(context, &err);
 }
 
-void subscriptions_end(struct session *session)
+int ws_subscribe_output(struct call *call, struct error *err)
 {
-    operation_cancel(session->tree);
-    list_for_each (struct output, output, &session->outputs, link)
-        end_output(output);
+    return subscribe_output(call, false, err);
+}
+
+static int unsubscribe(struct call *call, void (*choose)(struct fields *, struct selection *),
+                       struct error *err)
+{
+    struct fields fields = call_fields(call, err);
+    scoped(selection_free) struct selection selection = {0};
+    choose(&fields, &selection);
+    if (fields_close(&fields) < 0)
+        return error_result(err);
+    flow_end(flow_find(call_session(call), selection.name.data));
+    call_reply(call, 200, NULL);
+    return 0;
+}
+
+int ws_unsubscribe_tree(struct call *call, struct error *err)
+{
+    return unsubscribe(call, select_tree, err);
+}
+
+int ws_unsubscribe_output(struct call *call, struct error *err)
+{
+    return unsubscribe(call, select_output, err);
 }

@@ -1,0 +1,99 @@
+/* No sequence is given out twice, even one whose event was never stored: output beyond the cap, or the last
+ * moments before a crash. So a run reserves numbers in a file, and hands back the rest if it stops cleanly.
+ */
+#include "coppice/fs.h"
+#include "coppice/log.h"
+#include "coppice/memory.h"
+#include "core/state.h"
+
+#include <fcntl.h>
+
+#define FILE_NAME "sequence"
+#define FILE_VERSION 1
+#define RESERVATION 1000000000
+
+struct saving {
+    int dir_fd;
+    struct buffer bytes;
+};
+
+static void save(void *job)
+{
+    struct saving *saving = job;
+    struct error err;
+    if (replace_file_at(saving->dir_fd, FILE_NAME, saving->bytes.data, saving->bytes.length, &err) < 0)
+        log_error("%s; sequence numbers may repeat after a restart", err.message);
+    buffer_free(&saving->bytes);
+    free(saving);
+}
+
+static struct saving *reserve(struct core *core, uint64_t count)
+{
+    struct sequence_record *record = &core->sequences;
+    record->reserved = core->last_sequence + count;
+    struct saving *saving = xcalloc(1, sizeof *saving);
+    saving->dir_fd = record->dir_fd;
+    const uint64_t numbers[] = {FILE_VERSION, record->reserved, count > 0, record->lost_after,
+                                record->lost_until};
+    buffer_append(&saving->bytes, numbers, sizeof numbers);
+    return saving;
+}
+
+static int load(struct core *core, struct error *err)
+{
+    struct sequence_record *record = &core->sequences;
+    scoped_buffer struct buffer file = {0};
+    int r = read_file_at(record->dir_fd, FILE_NAME, KIB, &file, err);
+    if (r < 0)
+        return r == -ENOENT ? 0 : r;
+    struct wire_reader in = {.next = file.data, .left = file.length};
+    bool is_known = wire_get_number(&in, UINT64_MAX) == FILE_VERSION;
+    uint64_t reserved = wire_get_number(&in, EVENTS_MAX_SEQUENCE);
+    bool crashed = wire_get_number(&in, 1);
+    record->lost_after = wire_get_number(&in, EVENTS_MAX_SEQUENCE);
+    record->lost_until = wire_get_number(&in, EVENTS_MAX_SEQUENCE);
+    if (!is_known || !wire_is_complete(&in))
+        return error_set(err, EBADMSG, "the data folder's file \"" FILE_NAME "\" is damaged; remove it");
+
+    if (crashed && !record->lost_until)
+        record->lost_after = core->last_sequence;
+    if (crashed)
+        record->lost_until = reserved;
+    if (reserved > core->last_sequence)
+        core->last_sequence = reserved;
+    return 0;
+}
+
+int sequence_open(struct core *core, const char *data_dir, struct error *err)
+{
+    core->sequences.dir_fd = open(data_dir, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
+    if (core->sequences.dir_fd < 0)
+        return error_errno(err, "open %s", data_dir);
+    if (load(core, err) < 0) {
+        close_fd(&core->sequences.dir_fd);
+        return error_result(err);
+    }
+    core->sequences.before_this_run = core->last_sequence;
+    save(reserve(core, RESERVATION));
+    return 0;
+}
+
+uint64_t sequence_next(struct core *core)
+{
+    if (core->sequences.reserved - core->last_sequence == RESERVATION / 2)
+        workers_submit(core->teardowns, save, NULL, reserve(core, RESERVATION));
+    return ++core->last_sequence;
+}
+
+void sequence_close(struct core *core)
+{
+    save(reserve(core, 0));
+    close_fd(&core->sequences.dir_fd);
+}
+
+bool events_can_resume(const struct core *core, uint64_t sequence)
+{
+    const struct sequence_record *record = &core->sequences;
+    return sequence <= core->last_sequence &&
+           (sequence <= record->lost_after || sequence > record->lost_until);
+}
