@@ -24,6 +24,8 @@ struct feed_reader {
     event_callback *on_event;
     /* The nodes that have printed since the last call. May be NULL. */
     void (*on_activity)(void *context, const struct node *const *nodes, size_t count);
+    /* It has been given every event so far. Repeated as events, in its scope or not, follow. May be NULL. */
+    void (*on_caught_up)(void *context);
 };
 
 /* Gives the events after a sequence. It never ends: cancel it before core_close. A pause takes effect at

@@ -147,6 +147,8 @@ static void advance(struct feed *feed)
         if (is_output == feed->scope.output && covers(feed, recent->entry))
             deliver(feed, event);
     }
+    if (feed->reader->on_caught_up && is_flowing(feed) && !feed->is_starting && !list_is_linked(&feed->turn))
+        feed->reader->on_caught_up(feed->operation.context);
 }
 
 void feeds_advance(struct core *core)

@@ -64,6 +64,7 @@ void flow_end(struct flow *flow)
     list_remove(&flow->link);
     flow->session->flow_count--;
     free(flow->name);
+    free(flow->awaited_id);
     free(flow);
 }
 

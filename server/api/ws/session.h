@@ -45,7 +45,8 @@ struct flow {
     struct session *session;
     struct operation *operation; /* cancelled when the flow ends; clear it in its last callback */
     int64_t number;
-    char *name; /* no two of a session's flows follow the same thing; may be NULL */
+    char *name;       /* no two of a session's flows follow the same thing; may be NULL */
+    char *awaited_id; /* the sandbox whose end is also the flow's; may be NULL */
 };
 
 /* Allocates a zeroed owner of this size, or gives NULL. */

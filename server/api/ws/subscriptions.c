@@ -119,6 +119,18 @@ static void on_output_event(void *context, const struct event *event)
     flow_sent(flow);
 }
 
+static void on_output_caught_up(void *context)
+{
+    struct flow *flow = context;
+    struct core *core = flow->session->api->core;
+    const struct node *awaited = flow->awaited_id ? tree_find(core, flow->awaited_id) : NULL;
+    if (awaited && !awaited->ended_at_ms)
+        return;
+    rpc_notify(flow->session, "output.end",
+               new_params(flow, &(struct event){.sequence = events_last_sequence(core)}));
+    flow_end(flow);
+}
+
 static struct flow *subscribe(struct call *call, const struct selection *selection, uint64_t after_sequence,
                               const struct feed_reader *reader, struct error *err)
 {
@@ -134,7 +146,8 @@ static struct flow *subscribe(struct call *call, const struct selection *selecti
 
 int ws_subscribe_tree(struct call *call, struct error *err)
 {
-    static const struct feed_reader plain = {on_tree_event, NULL}, lively = {on_tree_event, on_activity};
+    static const struct feed_reader plain = {.on_event = on_tree_event},
+                                    lively = {on_tree_event, .on_activity = on_activity};
     struct core *core = call->api->core;
     struct fields fields = call_fields(call, err);
     scoped(selection_free) struct selection selection = {0};
@@ -169,11 +182,16 @@ static done_callback on_found_in_store;
 
 static int subscribe_output(struct call *call, bool is_in_store, struct error *err)
 {
-    static const struct feed_reader reader = {on_output_event, NULL};
+    static const struct feed_reader endless = {.on_event = on_output_event},
+                                    finite = {on_output_event, .on_caught_up = on_output_caught_up};
     struct fields fields = call_fields(call, err);
     scoped(selection_free) struct selection selection = {0};
     select_output(&fields, &selection);
     int64_t after = fields_integer(&fields, "after_seq", 0, EVENTS_MAX_SEQUENCE, 0);
+    const char *until = fields_text(&fields, "until", OPTIONAL);
+    bool awaits_end = text_equal(until, "ended") && selection.scope.sandbox_count == 1;
+    if (until && !awaits_end && !text_equal(until, "caught_up"))
+        fields_reject(&fields, "until", "must be \"caught_up\" or, for one sandbox, \"ended\"");
     if (fields_close(&fields) < 0)
         return error_result(err);
     struct core *core = call->api->core;
@@ -181,9 +199,10 @@ static int subscribe_output(struct call *call, bool is_in_store, struct error *e
         return call_await(call, feed_check_scope(core, &selection.scope, on_found_in_store, call), err);
     if (flow_find(call_session(call), selection.name.data))
         return error_set(err, EEXIST, "already subscribed to this output");
-    struct flow *flow = subscribe(call, &selection, (uint64_t)after, &reader, err);
+    struct flow *flow = subscribe(call, &selection, (uint64_t)after, until ? &finite : &endless, err);
     if (!flow)
         return error_result(err);
+    flow->awaited_id = awaits_end ? xstrdup(selection.scope.sandbox_ids[0]) : NULL;
 
     cJSON *json = cJSON_CreateObject();
     json_add_integer(json, "subscription", flow->number);
