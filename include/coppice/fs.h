@@ -5,6 +5,7 @@
 #include "coppice/error.h"
 
 #include <dirent.h>
+#include <stdbool.h>
 #include <sys/types.h>
 
 int write_all(int fd, const void *bytes, size_t length);
@@ -20,6 +21,9 @@ int write_file_at(int dir_fd, const char *path, const void *bytes, size_t length
 
 /* Durably, and all at once: the file is always the old one or the new one. Its mode is 0600. */
 int replace_file_at(int dir_fd, const char *name, const void *bytes, size_t length, struct error *err);
+
+/* Whether a program is in one of these folders, which colons separate. NULL means the usual ones. */
+bool is_on_path(const char *program, const char *folders);
 
 /* Like mkdir -p. */
 int make_directories(const char *path, mode_t mode, struct error *err);

@@ -17,5 +17,8 @@ int image_check_packages(const char *packages, struct error *err);
 int image_ensure(const char *cache_dir, const char *packages, uid_t first_id, char **ret_image_dir,
                  struct error *err);
 
+/* Whether image_ensure would find that image, or the means to build it. A failure reads as in host.h. */
+int image_check_available(const char *cache_dir, const char *packages, struct error *err);
+
 /* Makes a build that is running on another thread fail soon, leaving nothing behind. */
 void image_cancel(void);

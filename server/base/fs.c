@@ -91,6 +91,17 @@ int replace_file_at(int dir_fd, const char *name, const void *bytes, size_t leng
     return 0;
 }
 
+bool is_on_path(const char *program, const char *folders)
+{
+    scoped_free char *copy = xstrdup(folders ? folders : "/usr/sbin:/usr/bin:/sbin:/bin");
+    for (char *rest = copy, *folder; (folder = strsep(&rest, ":"));) {
+        scoped_free char *path = xasprintf("%s/%s", *folder ? folder : ".", program);
+        if (access(path, X_OK) == 0)
+            return true;
+    }
+    return false;
+}
+
 int make_directories(const char *path, mode_t mode, struct error *err)
 {
     scoped_free char *prefix = xstrdup(path);

@@ -1,23 +1,70 @@
+/* The command line. main.c has the table of subcommands, and settings.c that of their flags. */
 #pragma once
 
-#include "coppice/error.h"
+#include "coppice/buffer.h"
+#include "coppice/pairs.h"
 
 #include <stdbool.h>
+#include <stdint.h>
 
-/* Each comes from a flag, else from its COPPICE_ variable, else from its default. Folders are absolute. */
+/* The failures that have an exit status of their own. */
+#define ERROR_USAGE EBADRQC
+#define ERROR_UNREACHABLE ECONNREFUSED
+#define ERROR_KEY_REFUSED EKEYREJECTED
+#define ERROR_NOT_FOUND ENXIO
+
+/* Each comes from a flag, else from its COPPICE_ variable, else from its default. Folders are absolute. Text
+ * that has no default may be NULL. */
 struct settings {
     char *listen;
     char *engine;
     char *data_dir;
     char *cache_dir;
-    char *packages; /* may be NULL */
-    bool wants_help;
+    char *packages;
+    char *url;
+
+    char *cwd;
+    char *user;
+    struct pairs env;
+    struct pairs metadata;
+    int64_t count;
+    int64_t timeout_secs;
+    int64_t step_ms; /* -1 if it was not given, as for the two above */
+    bool wants_help, json, forwards_stdin, keep, follow, files_only, subtree, snapshots, live, patch;
+
+    char **operands; /* the strings are borrowed */
+    size_t operand_count;
 };
 
-/* Reads a subcommand's arguments; argv[0] is its name. `accepted` has the first letter of each flag that it
- * takes. The caller frees a zeroed *settings whatever the outcome. */
-int settings_read(struct settings *settings, int argc, char **argv, const char *accepted, struct error *err);
+enum subcommand_kind {
+    SUBCOMMAND_LOCAL,
+    SUBCOMMAND_CLIENT, /* talks to a server, so it also takes --url and --data */
+    SUBCOMMAND_RUNNER, /* a client whose second operand starts a command, and whose status is that command's
+                        */
+};
+
+struct client;
+
+/* Returns an exit status, or a failure. `client` is NULL for a local subcommand. */
+typedef int subcommand_handler(const struct settings *settings, struct client *client, struct error *err);
+
+struct subcommand {
+    const char *name;
+    subcommand_handler *run;
+    enum subcommand_kind kind;
+    const char *operands; /* as the help shows them */
+    size_t min_operands, max_operands;
+    const char *flags; /* their names, separated by spaces */
+    const char *summary;
+    const char *example;
+};
+
+/* Reads a subcommand's arguments; argv[0] is its name. The caller frees a zeroed *settings whatever the
+ * outcome. */
+int settings_read(struct settings *settings, const struct subcommand *subcommand, int argc, char **argv,
+                  struct error *err);
 void settings_free(struct settings *settings);
+void settings_describe(const struct subcommand *subcommand, struct buffer *out);
 
 /* The API key and the address, which a server leaves in its data folder for clients. The caller frees *ret.
  */
@@ -25,8 +72,9 @@ void settings_free(struct settings *settings);
 #define URL_FILE "url"
 /* COPPICE_API_KEY, else the one in the data folder, else a new one if `create` is set. */
 int key_find(const char *data_dir, bool create, char **ret, struct error *err);
+int url_find(const char *data_dir, char **ret, struct error *err);
 int data_file_read(const char *data_dir, const char *name, char **ret, struct error *err);
 int data_file_write(const char *data_dir, const char *name, const char *line, struct error *err);
 
-int command_serve(const struct settings *settings, struct error *err);
-int command_env(const struct settings *settings, struct error *err);
+subcommand_handler cli_serve, cli_env, cli_doctor, cli_demo, cli_ls, cli_tree, cli_run, cli_exec, cli_shell;
+subcommand_handler cli_fork, cli_branch, cli_kill, cli_logs, cli_diff, cli_sql;

@@ -75,3 +75,12 @@ int key_find(const char *data_dir, bool create, char **ret, struct error *err)
     *ret = take_pointer(&key);
     return 0;
 }
+
+int url_find(const char *data_dir, char **ret, struct error *err)
+{
+    int r = data_file_read(data_dir, URL_FILE, ret, err);
+    if (r == -ENOENT)
+        return error_set(err, ERROR_UNREACHABLE,
+                         "no server is running on %s: start `coppice serve`, or give its --data", data_dir);
+    return r;
+}

@@ -1,5 +1,6 @@
 /* coppice env: shell commands that point the SDKs at the server. */
 #include "cli/cli.h"
+#include "cli/display.h"
 #include "coppice/memory.h"
 #include "coppice/scope.h"
 
@@ -18,25 +19,28 @@ static void print_export(const char *name, const char *value)
     puts("'");
 }
 
-int command_env(const struct settings *settings, struct error *err)
+int cli_env(const struct settings *settings, struct client *client, struct error *err)
 {
+    (void)client;
     scoped_free char *url = NULL, *key = NULL;
-    int r = data_file_read(settings->data_dir, URL_FILE, &url, err);
-    if (r == -ENOENT)
-        return error_set(err, ENOENT, "no server is running on %s: start `coppice serve`, or give its --data",
-                         settings->data_dir);
-    if (r < 0 || key_find(settings->data_dir, false, &key, err) < 0)
+    if (url_find(settings->data_dir, &url, err) < 0 || key_find(settings->data_dir, false, &key, err) < 0)
         return error_result(err);
 
     /* An SDK builds any address that is left unset from the domain, which defaults to E2B's cloud. */
     const char *port = strrchr(url, ':');
     scoped_free char *domain = xasprintf("sbx.localhost%s", port ? port : "");
-    print_export("E2B_API_URL", url);
-    print_export("E2B_SANDBOX_URL", url);
-    print_export("E2B_VOLUME_API_URL", url);
-    print_export("E2B_DOMAIN", domain);
-    print_export("E2B_API_KEY", key);
-    print_export("COPPICE_URL", url);
-    print_export("COPPICE_API_KEY", key);
-    return fflush(stdout) ? error_errno(err, "write to stdout") : 0;
+    const struct pair variables[] = {
+        {"E2B_API_URL", url}, {"E2B_SANDBOX_URL", url}, {"E2B_VOLUME_API_URL", url}, {"E2B_DOMAIN", domain},
+        {"E2B_API_KEY", key}, {"COPPICE_URL", url},     {"COPPICE_API_KEY", key},
+    };
+    scoped_json cJSON *json = cJSON_CreateObject();
+    for (size_t i = 0; i < ARRAY_LENGTH(variables); i++) {
+        if (settings->json)
+            json_add_text(json, variables[i].key, variables[i].value);
+        else
+            print_export(variables[i].key, variables[i].value);
+    }
+    if (settings->json)
+        print_json(json);
+    return 0;
 }

@@ -1,61 +1,127 @@
 #include "cli/cli.h"
-#include "coppice/log.h"
+#include "cli/client.h"
+#include "cli/display.h"
 #include "coppice/query.h"
-#include "coppice/scope.h"
 #include "coppice/text.h"
 #include "coppice/version.h"
 
+#include <signal.h>
 #include <stdio.h>
 
 #define EXIT_USAGE 2
+#define EXIT_UNREACHABLE 3
+#define EXIT_KEY_REFUSED 4
+#define EXIT_NOT_FOUND 5
+#define EXIT_NOT_RUN 125
 
-static const char usage[] =
-    "Coppice forks warm sandboxes for AI agents.\n"
-    "\n"
-    "Usage:\n"
-    "  coppice serve [--listen HOST:PORT] [--data DIR] [--cache DIR] [--packages A,B] [--engine process]\n"
-    "      Run the server until SIGTERM or SIGINT.\n"
-    "  coppice env [--data DIR]\n"
-    "      Print the variables that point E2B's SDKs at it: eval \"$(coppice env)\"\n"
-    "  coppice --help | --version\n"
-    "\n"
-    "Settings (a flag wins over its variable):\n"
-    "  --listen    COPPICE_LISTEN    default 127.0.0.1:7862; port 0 picks a free one\n"
-    "  --data      COPPICE_DATA      snapshots, lineage and key; default ~/.local/share/coppice\n"
-    "  --cache     COPPICE_CACHE     root images; default ~/.cache/coppice\n"
-    "  --packages  COPPICE_PACKAGES  Debian packages to add to the image; default none\n"
-    "  --engine    COPPICE_ENGINE    default process\n"
-    "              COPPICE_API_KEY   default: generated, and kept in the data folder\n";
+#define ANY SIZE_MAX
+#define SERVER_FLAGS "listen data cache packages engine"
 
-static const struct subcommand {
-    const char *name;
-    const char *flags;
-    int (*run)(const struct settings *settings, struct error *err);
-} subcommands[] = {
-    {"serve", "ldcpe", command_serve},
-    {"env", "d", command_env},
+static const struct subcommand subcommands[] = {
+    {"serve", cli_serve, SUBCOMMAND_LOCAL, "", 0, 0, SERVER_FLAGS, "Run the server until SIGTERM or SIGINT",
+     "coppice serve --packages gcc,make"},
+    {"env", cli_env, SUBCOMMAND_LOCAL, "", 0, 0, "data",
+     "Print the variables that point the SDKs at the server", "eval \"$(coppice env)\""},
+    {"doctor", cli_doctor, SUBCOMMAND_LOCAL, "", 0, 0, SERVER_FLAGS,
+     "Check that this user can serve on this host, and say how to fix what is missing",
+     "coppice doctor --data /srv/coppice"},
+    {"demo", cli_demo, SUBCOMMAND_CLIENT, "", 0, 0, "step-ms",
+     "Watch a tree search repair a repository with failing tests", "coppice demo --step-ms 2000"},
+    {"ls", cli_ls, SUBCOMMAND_CLIENT, "", 0, 0, "snapshots", "List the running and paused sandboxes",
+     "coppice ls --json | jq -r '.[].id'"},
+    {"tree", cli_tree, SUBCOMMAND_CLIENT, "[NODE]", 0, 1, "live",
+     "Draw the lineage, or the part under a node", "coppice tree --live python"},
+    {"run", cli_run, SUBCOMMAND_RUNNER, "TEMPLATE [COMMAND...]", 1, ANY,
+     "stdin keep env metadata cwd user timeout",
+     "Run a command in a new sandbox; with no command, start one and print its ID",
+     "coppice run python python3 -c 'print(6 * 7)'"},
+    {"exec", cli_exec, SUBCOMMAND_RUNNER, "SANDBOX COMMAND...", 2, ANY, "stdin env cwd user timeout",
+     "Run a command in a sandbox", "tar c src | coppice exec -i $id tar x"},
+    {"shell", cli_shell, SUBCOMMAND_RUNNER, "SANDBOX [COMMAND...]", 1, ANY, "env cwd user",
+     "Open a terminal in a sandbox", "coppice shell --user root $id"},
+    {"fork", cli_fork, SUBCOMMAND_CLIENT, "NODE", 1, 1, "count env metadata timeout",
+     "Start children of a running sandbox, a snapshot or a template", "coppice fork -n 100 $id"},
+    {"branch", cli_branch, SUBCOMMAND_CLIENT, "SANDBOX [TAG]", 1, 2, "files-only",
+     "Keep a snapshot of a sandbox, which runs on", "coppice branch $id before-upgrade"},
+    {"logs", cli_logs, SUBCOMMAND_CLIENT, "SANDBOX", 1, 1, "follow", "Print a sandbox's output",
+     "coppice logs -f $id"},
+    {"diff", cli_diff, SUBCOMMAND_CLIENT, "SANDBOX [PATH...]", 1, ANY, "patch",
+     "List the files changed since a sandbox's parent, or show how some changed",
+     "coppice diff $id /home/user/main.py"},
+    {"sql", cli_sql, SUBCOMMAND_CLIENT, "QUERY [PARAMETER...]", 1, ANY, "",
+     "Query the lineage; a QUERY of - is read from stdin",
+     "coppice sql 'SELECT id, state FROM nodes WHERE depth > ?' 2"},
+    {"kill", cli_kill, SUBCOMMAND_CLIENT, "SANDBOX...", 1, ANY, "subtree", "End sandboxes",
+     "coppice kill --subtree $id"},
 };
 
-static int print(const char *text)
+static void describe_all(FILE *to)
 {
-    return fputs(text, stdout) < 0 || fflush(stdout) ? EXIT_FAILURE : EXIT_SUCCESS;
+    fputs("Coppice forks warm sandboxes for AI agents.\n\nUsage:\n", to);
+    for (size_t i = 0; i < ARRAY_LENGTH(subcommands); i++)
+        fprintf(to, "  coppice %-7s %s\n", subcommands[i].name, subcommands[i].summary);
+    fputs("  coppice --help | --version\n\n"
+          "Every command takes --help and --json. Any unique beginning of an ID will do for it.\n"
+          "Clients find the server through COPPICE_URL and COPPICE_API_KEY, or else its data folder.\n\n"
+          "Exit status: 0 done, 1 failed, 2 bad usage, 3 no server, 4 key refused, 5 not found.\n"
+          "run, exec and shell give their command's status, 124 after --timeout, or 125 if they fail.\n",
+          to);
+}
+
+static void describe(const struct subcommand *subcommand)
+{
+    scoped_buffer struct buffer flags = {0};
+    settings_describe(subcommand, &flags);
+    printf("%s.\n\nUsage: coppice %s [OPTION...]%s%s\n\n%s\nExample: %s\n", subcommand->summary,
+           subcommand->name, *subcommand->operands ? " " : "", subcommand->operands, flags.data,
+           subcommand->example);
+}
+
+static int report(enum subcommand_kind kind, const struct error *failure)
+{
+    if (failure->code == EPIPE && kind != SUBCOMMAND_LOCAL)
+        return 128 + SIGPIPE; /* as after `| head`, which needs no comment */
+    print_failure(failure->message);
+    if (failure->code == ERROR_USAGE)
+        return EXIT_USAGE;
+    if (kind != SUBCOMMAND_CLIENT)
+        return kind == SUBCOMMAND_RUNNER ? EXIT_NOT_RUN : EXIT_FAILURE;
+    switch (failure->code) {
+    case ERROR_UNREACHABLE:
+        return EXIT_UNREACHABLE;
+    case ERROR_KEY_REFUSED:
+        return EXIT_KEY_REFUSED;
+    case ERROR_NOT_FOUND:
+        return EXIT_NOT_FOUND;
+    default:
+        return EXIT_FAILURE;
+    }
+}
+
+static int finish(enum subcommand_kind kind, int status)
+{
+    struct error err;
+    return flush_output(&err) < 0 ? report(kind, &err) : status;
 }
 
 static int run(const struct subcommand *subcommand, int argc, char **argv)
 {
     struct error err;
     scoped(settings_free) struct settings settings = {0};
-    if (settings_read(&settings, argc, argv, subcommand->flags, &err) < 0) {
-        log_error("%s (see coppice --help)", err.message);
-        return EXIT_USAGE;
+    if (settings_read(&settings, subcommand, argc, argv, &err) < 0) {
+        struct error usage;
+        error_describe(&usage, ERROR_USAGE, "%s (see coppice %s --help)", err.message, subcommand->name);
+        return report(subcommand->kind, &usage);
     }
-    if (settings.wants_help)
-        return print(usage);
-    if (subcommand->run(&settings, &err) < 0) {
-        log_error("%s", err.message);
-        return EXIT_FAILURE;
+    if (settings.wants_help) {
+        describe(subcommand);
+        return finish(subcommand->kind, EXIT_SUCCESS);
     }
-    return EXIT_SUCCESS;
+    scoped(client_free) struct client *client = NULL;
+    if (subcommand->kind != SUBCOMMAND_LOCAL && client_open(&settings, &client, &err) < 0)
+        return report(subcommand->kind, &err);
+    int status = subcommand->run(&settings, client, &err);
+    return status < 0 ? report(subcommand->kind, &err) : finish(subcommand->kind, status);
 }
 
 int main(int argc, char **argv)
@@ -63,17 +129,29 @@ int main(int argc, char **argv)
     if (argc == 3 && text_equal(argv[1], QUERY_PROCESS_WORD))
         return query_process_main(argv[2]);
     if (argc < 2) {
-        fputs(usage, stderr);
+        describe_all(stderr);
         return EXIT_USAGE;
     }
-    if (text_equal(argv[1], "--help") || text_equal(argv[1], "-h") || text_equal(argv[1], "help"))
-        return print(usage);
-    if (text_equal(argv[1], "--version"))
-        return print("coppice " COPPICE_VERSION "\n");
-    for (size_t i = 0; i < ARRAY_LENGTH(subcommands); i++)
-        if (text_equal(argv[1], subcommands[i].name))
+    bool asks_for_help =
+        text_equal(argv[1], "--help") || text_equal(argv[1], "-h") || text_equal(argv[1], "help");
+    if (asks_for_help && argc == 2) {
+        describe_all(stdout);
+        return finish(SUBCOMMAND_LOCAL, EXIT_SUCCESS);
+    }
+    if (text_equal(argv[1], "--version")) {
+        puts("coppice " COPPICE_VERSION);
+        return finish(SUBCOMMAND_LOCAL, EXIT_SUCCESS);
+    }
+    const char *name = argv[asks_for_help ? 2 : 1];
+    for (size_t i = 0; i < ARRAY_LENGTH(subcommands); i++) {
+        if (!text_equal(name, subcommands[i].name))
+            continue;
+        if (!asks_for_help)
             return run(&subcommands[i], argc - 1, argv + 1);
-
-    log_error("unknown command \"%s\" (see coppice --help)", argv[1]);
-    return EXIT_USAGE;
+        describe(&subcommands[i]);
+        return finish(SUBCOMMAND_LOCAL, EXIT_SUCCESS);
+    }
+    struct error err;
+    error_describe(&err, ERROR_USAGE, "unknown command \"%s\" (see coppice --help)", name);
+    return report(SUBCOMMAND_LOCAL, &err);
 }

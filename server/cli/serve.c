@@ -1,6 +1,7 @@
 /* coppice serve. It stops in the reverse order of starting: clients first, so that none is using the core. */
 #include "api/api.h"
 #include "cli/cli.h"
+#include "cli/display.h"
 #include "coppice/core.h"
 #include "coppice/demo.h"
 #include "coppice/engine.h"
@@ -61,14 +62,24 @@ static void on_signal(uv_signal_t *handle, int number)
     uv_stop(handle->loop);
 }
 
-static int announce(const struct server *server, const char *data_dir, struct error *err)
+static int announce(const struct server *server, const struct settings *settings, struct error *err)
 {
     scoped_free char *url = xasprintf("http://%s", net_authority(server->net));
-    int r = data_file_write(data_dir, URL_FILE, url, err);
+    int r = data_file_write(settings->data_dir, URL_FILE, url, err);
     if (r < 0)
         return r;
-    printf("dashboard: %s/#key=%s\n", url, server->api.key);
+    scoped_free char *dashboard = xasprintf("%s/#key=%s", url, server->api.key);
+    if (settings->json) {
+        scoped_json cJSON *json = cJSON_CreateObject();
+        json_add_text(json, "url", url);
+        json_add_text(json, "key", server->api.key);
+        json_add_text(json, "dashboard", dashboard);
+        print_json(json);
+    } else {
+        printf("dashboard: %s\n", dashboard);
+    }
     fflush(stdout);
+    clearerr(stdout); /* nobody need be reading */
     return 0;
 }
 
@@ -83,7 +94,7 @@ static int serve_clients(struct server *server, const struct settings *settings,
     api_set_key(&server->api, key);
     measure_machine(&server->api, settings->data_dir);
 
-    int r = announce(server, settings->data_dir, err);
+    int r = announce(server, settings, err);
     if (r == 0)
         uv_run(&server->loop, UV_RUN_DEFAULT);
     if (server->failure.code)
@@ -103,8 +114,9 @@ static void on_core_closed(void *context, const struct error *failure)
     server->api.core = NULL;
 }
 
-int command_serve(const struct settings *settings, struct error *err)
+int cli_serve(const struct settings *settings, struct client *client, struct error *err)
 {
+    (void)client;
     if (engine_enter(err) < 0 || raise_descriptor_limit(err) < 0 ||
         make_directories(settings->data_dir, 0700, err) < 0 ||
         make_directories(settings->cache_dir, 0700, err) < 0)

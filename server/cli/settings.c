@@ -1,15 +1,84 @@
+/* Flags and their variables. A new one is a field of struct settings, a row here, and its name in the rows of
+ * main.c that take it. */
 #include "cli/cli.h"
+#include "coppice/demo.h"
 #include "coppice/image.h"
 #include "coppice/memory.h"
-#include "coppice/scope.h"
+#include "coppice/sandbox.h"
 #include "coppice/text.h"
 
 #include <getopt.h>
+#include <inttypes.h>
 #include <pwd.h>
+#include <stdio.h>
 #include <string.h>
 
-#define DEFAULT_LISTEN "127.0.0.1:7862"
 #define DEFAULT_ENGINE "process"
+#define FIRST_LONG_FLAG 256 /* above getopt's letters */
+#define OPERAND 1           /* what getopt returns for one */
+
+enum flag_kind {
+    FLAG_SWITCH,
+    FLAG_TEXT,
+    FLAG_NUMBER,
+    FLAG_PAIR, /* may be repeated */
+};
+
+#define FIELD(name) .offset = offsetof(struct settings, name)
+
+static const struct flag {
+    const char *name;
+    const char *value_name;
+    const char *help;
+    enum flag_kind kind;
+    char letter;
+    size_t offset;
+    const char *variable, *fallback; /* for text */
+    int64_t min, max;                /* for a number */
+} flags[] = {
+    {"count", "N", "How many children; default 1", FLAG_NUMBER, 'n', FIELD(count), .min = 1,
+     .max = SANDBOX_MAX_BATCH},
+    {"stdin", NULL, "Send stdin to the command", FLAG_SWITCH, 'i', FIELD(forwards_stdin)},
+    {"keep", NULL, "Leave the sandbox running, and print its ID on stderr", FLAG_SWITCH, FIELD(keep)},
+    {"env", "NAME=VALUE", "Set a variable; may be repeated", FLAG_PAIR, 'e', FIELD(env)},
+    {"metadata", "KEY=VALUE", "Label the new sandboxes; may be repeated", FLAG_PAIR, 'm', FIELD(metadata)},
+    {"cwd", "DIR", "Where the command starts; default the user's home", FLAG_TEXT, FIELD(cwd)},
+    {"user", "NAME", "Who runs the command; default user", FLAG_TEXT, 'u', FIELD(user)},
+    {"timeout", "SECONDS", "Kill it after this long; default never", FLAG_NUMBER, FIELD(timeout_secs),
+     .min = 1, .max = SANDBOX_MAX_TIMEOUT_MS / 1000},
+    {"follow", NULL, "Keep printing until the sandbox ends", FLAG_SWITCH, 'f', FIELD(follow)},
+    {"files-only", NULL, "Leave out memory and processes", FLAG_SWITCH, FIELD(files_only)},
+    {"subtree", NULL, "Also end every descendant; any node will do", FLAG_SWITCH, 'r', FIELD(subtree)},
+    {"snapshots", NULL, "List templates and snapshots instead", FLAG_SWITCH, 's', FIELD(snapshots)},
+    {"live", NULL, "Leave out the branches in which everything has ended", FLAG_SWITCH, FIELD(live)},
+    {"patch", NULL, "Show how every file changed", FLAG_SWITCH, 'p', FIELD(patch)},
+    {"step-ms", "MS", "How long to rest before each fork; default 700", FLAG_NUMBER, FIELD(step_ms),
+     .max = DEMO_MAX_STEP_MS},
+    {"listen", "HOST:PORT", "Default 127.0.0.1:7862; port 0 picks a free one", FLAG_TEXT, FIELD(listen),
+     "COPPICE_LISTEN", "127.0.0.1:7862"},
+    {"url", "URL", "The server; default the one on the data folder", FLAG_TEXT, FIELD(url), "COPPICE_URL"},
+    {"data", "DIR", "Snapshots, lineage and key; default ~/.local/share/coppice", FLAG_TEXT, FIELD(data_dir),
+     "COPPICE_DATA"},
+    {"cache", "DIR", "Root images; default ~/.cache/coppice", FLAG_TEXT, FIELD(cache_dir), "COPPICE_CACHE"},
+    {"packages", "A,B", "Debian packages to add to the image", FLAG_TEXT, FIELD(packages),
+     "COPPICE_PACKAGES"},
+    {"engine", "NAME", "Default " DEFAULT_ENGINE, FLAG_TEXT, FIELD(engine), "COPPICE_ENGINE", DEFAULT_ENGINE},
+    {"json", NULL, "Print JSON", FLAG_SWITCH, FIELD(json)},
+    {"help", NULL, "Print this", FLAG_SWITCH, 'h', FIELD(wants_help)},
+};
+
+static bool takes(const struct subcommand *subcommand, const char *name)
+{
+    scoped_free char *word = xasprintf(" %s ", name);
+    scoped_free char *words = xasprintf(" %s json help %s", subcommand->flags,
+                                        subcommand->kind == SUBCOMMAND_LOCAL ? "" : "url data ");
+    return strstr(words, word) != NULL;
+}
+
+static void *field_of(struct settings *settings, const struct flag *flag)
+{
+    return (char *)settings + flag->offset;
+}
 
 static void set(char **setting, const char *value)
 {
@@ -17,42 +86,82 @@ static void set(char **setting, const char *value)
     *setting = xstrdup(value);
 }
 
-static int read_flags(struct settings *settings, int argc, char **argv, const char *accepted,
-                      struct error *err)
+static int store(struct settings *settings, const struct flag *flag, const char *value, struct error *err)
 {
-    static const struct option flags[] = {
-        {"listen", required_argument, NULL, 'l'},
-        {"data", required_argument, NULL, 'd'},
-        {"cache", required_argument, NULL, 'c'},
-        {"engine", required_argument, NULL, 'e'},
-        {"packages", required_argument, NULL, 'p'},
-        {"help", no_argument, NULL, 'h'},
-        {0},
-    };
-    optind = 0;
-    for (int flag, index = 0; (flag = getopt_long(argc, argv, ":h", flags, &index)) != -1;) {
-        if (flag == '?')
-            return error_set(err, EINVAL, "unknown option \"%s\"", argv[optind - 1]);
-        if (flag == ':')
-            return error_set(err, EINVAL, "%s needs a value", argv[optind - 1]);
-        if (flag == 'h')
-            settings->wants_help = true;
-        else if (!strchr(accepted, flag))
-            return error_set(err, EINVAL, "%s does not take --%s", argv[0], flags[index].name);
-        else if (!*optarg)
-            return error_set(err, EINVAL, "--%s needs a value", flags[index].name);
-        else if (flag == 'l')
-            set(&settings->listen, optarg);
-        else if (flag == 'd')
-            set(&settings->data_dir, optarg);
-        else if (flag == 'c')
-            set(&settings->cache_dir, optarg);
-        else if (flag == 'p')
-            set(&settings->packages, optarg);
-        else
-            set(&settings->engine, optarg);
+    void *field = field_of(settings, flag);
+    if (flag->kind == FLAG_SWITCH) {
+        *(bool *)field = true;
+        return 0;
     }
-    return optind < argc ? error_set(err, EINVAL, "unexpected argument \"%s\"", argv[optind]) : 0;
+    if (!*value)
+        return error_set(err, EINVAL, "--%s needs a value", flag->name);
+    if (flag->kind == FLAG_TEXT)
+        set(field, value);
+    if (flag->kind == FLAG_NUMBER && !parse_integer(value, flag->min, flag->max, field))
+        return error_set(err, EINVAL,
+                         "--%s must be a whole number from %" PRId64 " to %" PRId64 ", not \"%s\"",
+                         flag->name, flag->min, flag->max, value);
+    if (flag->kind == FLAG_PAIR) {
+        scoped_free char *key = xstrndup(value, strcspn(value, "="));
+        if (!*key || !value[strlen(key)])
+            return error_set(err, EINVAL, "--%s must be %s, not \"%s\"", flag->name, flag->value_name, value);
+        pairs_set(field, key, value + strlen(key) + 1);
+    }
+    return 0;
+}
+
+static const struct flag *flag_for(int code)
+{
+    for (size_t i = 0; i < ARRAY_LENGTH(flags); i++)
+        if (code == FIRST_LONG_FLAG + (int)i || code == flags[i].letter)
+            return &flags[i];
+    return NULL;
+}
+
+static int read_arguments(struct settings *settings, const struct subcommand *subcommand, int argc,
+                          char **argv, struct error *err)
+{
+    struct option options[ARRAY_LENGTH(flags) + 1] = {0};
+    scoped_buffer struct buffer letters = {0};
+    buffer_append_text(&letters, "-:");
+    for (size_t i = 0; i < ARRAY_LENGTH(flags); i++) {
+        bool has_value = flags[i].kind != FLAG_SWITCH;
+        options[i] = (struct option){flags[i].name, has_value, NULL, FIRST_LONG_FLAG + (int)i};
+        if (flags[i].letter)
+            buffer_printf(&letters, "%c%s", flags[i].letter, has_value ? ":" : "");
+    }
+
+    settings->operands = xcalloc((size_t)argc, sizeof *settings->operands);
+    optind = 0;
+    for (int code, at = 1; (code = getopt_long(argc, argv, letters.data, options, NULL)) != -1; at = optind) {
+        const struct flag *flag = flag_for(code);
+        if (code == OPERAND) {
+            settings->operands[settings->operand_count++] = optarg;
+            if (subcommand->kind == SUBCOMMAND_RUNNER && settings->operand_count == 2)
+                break; /* the rest is the command's */
+        } else if (!flag) {
+            return error_set(err, EINVAL, code == ':' ? "%s needs a value" : "unknown option \"%s\"",
+                             argv[at]);
+        } else if (!takes(subcommand, flag->name)) {
+            return error_set(err, EINVAL, "%s does not take --%s", subcommand->name, flag->name);
+        } else if (store(settings, flag, optarg, err) < 0) {
+            return error_result(err);
+        }
+    }
+    while (optind < argc)
+        settings->operands[settings->operand_count++] = argv[optind++];
+    return 0;
+}
+
+static int check_operands(const struct settings *settings, const struct subcommand *subcommand,
+                          struct error *err)
+{
+    if (settings->operand_count > subcommand->max_operands)
+        return error_set(err, EINVAL, "unexpected argument \"%s\"",
+                         settings->operands[subcommand->max_operands]);
+    if (settings->operand_count < subcommand->min_operands)
+        return error_set(err, EINVAL, "%s needs %s", subcommand->name, subcommand->operands);
+    return 0;
 }
 
 /* An empty variable counts as unset. */
@@ -62,11 +171,16 @@ static const char *variable(const char *name, const char *fallback)
     return value && *value ? value : fallback;
 }
 
-static void fall_back(char **setting, const char *name, const char *fallback)
+static void fall_back(struct settings *settings)
 {
-    const char *value = variable(name, fallback);
-    if (!*setting && value)
-        set(setting, value);
+    /* --data names a server too, and a flag wins. */
+    bool keeps_url = settings->data_dir != NULL;
+    for (const struct flag *flag = flags; flag < flags + ARRAY_LENGTH(flags); flag++) {
+        const char *value = flag->variable ? variable(flag->variable, flag->fallback) : NULL;
+        char **setting = field_of(settings, flag);
+        if (value && !*setting && !(keeps_url && setting == &settings->url))
+            set(setting, value);
+    }
 }
 
 static int resolve_folder(char **folder, const char *xdg_name, const char *under_home, struct error *err)
@@ -92,18 +206,20 @@ static int resolve_folder(char **folder, const char *xdg_name, const char *under
     return 0;
 }
 
-int settings_read(struct settings *settings, int argc, char **argv, const char *accepted, struct error *err)
+int settings_read(struct settings *settings, const struct subcommand *subcommand, int argc, char **argv,
+                  struct error *err)
 {
-    if (read_flags(settings, argc, argv, accepted, err) < 0)
+    settings->count = settings->timeout_secs = settings->step_ms = -1;
+    if (read_arguments(settings, subcommand, argc, argv, err) < 0)
         return error_result(err);
-    fall_back(&settings->listen, "COPPICE_LISTEN", DEFAULT_LISTEN);
-    fall_back(&settings->engine, "COPPICE_ENGINE", DEFAULT_ENGINE);
-    fall_back(&settings->data_dir, "COPPICE_DATA", NULL);
-    fall_back(&settings->cache_dir, "COPPICE_CACHE", NULL);
-    fall_back(&settings->packages, "COPPICE_PACKAGES", NULL);
-    if (strchr(accepted, 'p') && image_check_packages(settings->packages, err) < 0)
+    if (settings->wants_help)
+        return 0;
+    if (check_operands(settings, subcommand, err) < 0)
         return error_result(err);
-    if (strchr(accepted, 'e') && !text_equal(settings->engine, DEFAULT_ENGINE))
+    fall_back(settings);
+    if (takes(subcommand, "packages") && image_check_packages(settings->packages, err) < 0)
+        return error_result(err);
+    if (takes(subcommand, "engine") && !text_equal(settings->engine, DEFAULT_ENGINE))
         return error_set(err, EINVAL, "the engine \"%s\" is not supported: use \"process\"",
                          settings->engine);
     if (resolve_folder(&settings->data_dir, "XDG_DATA_HOME", ".local/share", err) < 0)
@@ -113,9 +229,27 @@ int settings_read(struct settings *settings, int argc, char **argv, const char *
 
 void settings_free(struct settings *settings)
 {
-    free(settings->listen);
-    free(settings->engine);
-    free(settings->data_dir);
-    free(settings->cache_dir);
-    free(settings->packages);
+    for (const struct flag *flag = flags; flag < flags + ARRAY_LENGTH(flags); flag++) {
+        if (flag->kind == FLAG_TEXT)
+            free_pointer(field_of(settings, flag));
+        if (flag->kind == FLAG_PAIR)
+            pairs_free(field_of(settings, flag));
+    }
+    free(settings->operands);
+}
+
+void settings_describe(const struct subcommand *subcommand, struct buffer *out)
+{
+    for (const struct flag *flag = flags; flag < flags + ARRAY_LENGTH(flags); flag++) {
+        if (!takes(subcommand, flag->name))
+            continue;
+        scoped_free char *form = xasprintf("--%s %s", flag->name, flag->value_name ? flag->value_name : "");
+        char letter[] = {'-', flag->letter, ',', '\0'};
+        buffer_printf(out, "  %3s %-21s %s", flag->letter ? letter : "", form, flag->help);
+        if (flag->variable)
+            buffer_printf(out, " [%s]", flag->variable);
+        buffer_append_text(out, "\n");
+    }
+    if (takes(subcommand, "data"))
+        buffer_append_text(out, "\nThe key is COPPICE_API_KEY, or else the one in the data folder.\n");
 }

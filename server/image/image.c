@@ -24,6 +24,8 @@
 #include <sys/random.h>
 #include <sys/stat.h>
 
+#define TARBALL_PATH "%s/tarballs/%s.tar"
+
 struct build {
     const struct recipe *recipe;
     const char *cache_dir;
@@ -133,6 +135,44 @@ static int build_under_lock(const struct build *build, struct error *err)
     return r;
 }
 
+static bool apt_knows_debian(void)
+{
+    FILE *apt = popen("PATH=/usr/bin:/bin apt-get indextargets 'Origin: Debian' 'Identifier: Packages' "
+                      "'Component: main' 2>/dev/null",
+                      "re");
+    if (!apt)
+        return false;
+    bool lists_any = fgetc(apt) != EOF;
+    pclose(apt);
+    return lists_any;
+}
+
+int image_check_available(const char *cache_dir, const char *packages, struct error *err)
+{
+    scoped(recipe_free) struct recipe recipe = {0};
+    if (recipe_make(packages, &recipe, err) < 0)
+        return error_result(err);
+    scoped_free char *tarball = xasprintf(TARBALL_PATH, cache_dir, recipe.name);
+    if (exists(tarball))
+        return 0;
+    if (!is_on_path("apt-get", NULL))
+        return error_set(err, ENOENT,
+                         "no image is cached, and this host has no apt to build one; "
+                         "copy the tarballs folder of a Debian host's cache into %s",
+                         cache_dir);
+    if (!is_on_path("mmdebstrap", NULL))
+        return error_set(err, ENOENT,
+                         "no image is cached, and mmdebstrap is missing; "
+                         "install it with: sudo apt-get install mmdebstrap");
+    if (!apt_knows_debian())
+        return error_set(
+            err, ENOENT,
+            "no image is cached, and apt knows no Debian package source; add one under "
+            "/etc/apt and run apt-get update, or copy the tarballs folder of a Debian host's cache into %s",
+            cache_dir);
+    return 0;
+}
+
 int image_ensure(const char *cache_dir, const char *packages, uid_t first_id, char **ret_image_dir,
                  struct error *err)
 {
@@ -148,7 +188,7 @@ int image_ensure(const char *cache_dir, const char *packages, uid_t first_id, ch
     if (recipe_make(packages, &recipe, err) < 0)
         return error_result(err);
     scoped_free char *work_dir = xasprintf("%s/work", cache);
-    scoped_free char *tarball = xasprintf("%s/tarballs/%s.tar", cache, recipe.name);
+    scoped_free char *tarball = xasprintf(TARBALL_PATH, cache, recipe.name);
     scoped_free char *image_dir = xasprintf("%s/images/%s-%u", cache, recipe.name, first_id);
     struct build build = {&recipe, cache, work_dir, tarball, image_dir, first_id};
     if (!exists(image_dir) && build_under_lock(&build, err) < 0)

@@ -1,23 +1,30 @@
 """The command line and its settings."""
 
+import json
 import re
 import signal
 import subprocess
 
 import pytest
 
-from harness import CACHE
-from support import BINARY
-
-
-def coppice(*arguments, **variables):
-    env = {"COPPICE_CACHE": str(CACHE), "PATH": "/usr/bin:/usr/sbin"} | variables
-    return subprocess.run([BINARY, *arguments], env=env, capture_output=True, text=True, timeout=60)
+from command_line import COMMANDS, LOCAL, coppice
+from support import BINARY, REPOSITORY
 
 
 def test_help_and_version(server):
-    assert "coppice serve" in coppice("--help").stdout == coppice("serve", "--help").stdout
+    assert re.findall(r"^  coppice (\w+) ", coppice("--help").stdout, re.MULTILINE) == COMMANDS
     assert coppice("--version").stdout == f"coppice {server.call('GET', '/version')['version']}\n"
+
+
+@pytest.mark.parametrize("command", COMMANDS)
+def test_each_command_has_help_and_the_manual_has_its_flags(command):
+    run = coppice(command, "--help")
+    assert (run.returncode, run.stderr) == (0, "")
+    assert f"Usage: coppice {command} " in run.stdout == coppice("help", command).stdout
+    flags = re.findall(r"^ .{5}(--[\w-]+)", run.stdout, re.MULTILINE)
+    assert "--json" in flags
+    manual = (REPOSITORY / "docs/cli.md").read_text()
+    assert [word for word in [f"`{command}", *flags] if word not in manual] == []
 
 
 @pytest.mark.parametrize(
@@ -34,6 +41,14 @@ def test_help_and_version(server):
         (["serve", "--packages", ",".join(["gcc"] * 257)], "at most 256 packages"),
         (["serve", "now"], 'unexpected argument "now"'),
         (["env", "--listen", "a:1"], "env does not take --listen"),
+        (["exec", "i1"], "exec needs SANDBOX COMMAND..."),
+        (["ls", "-f"], "ls does not take --follow"),
+        (["ls", "-sZs"], 'unknown option "-sZs"'),
+        (["fork", "i1", "-n", "0"], "--count must be a whole number from 1 to 1000"),
+        (["fork", "i1", "-n", "2x"], 'not "2x"'),
+        (["run", "-e", "HOME", "base"], "--env must be NAME=VALUE"),
+        (["ls", "--url", "127.0.0.1:1"], "must be like http://HOST:PORT"),
+        (["ls", "--url", "http://127.0.0.1:1/#key=a"], "must be like http://HOST:PORT"),
     ],
 )
 def test_bad_usage_is_named(arguments, cause):
@@ -49,6 +64,18 @@ def test_env_prints_what_a_shell_can_evaluate(server):
     ).stdout
     variables = dict(re.findall(r"^((?:E2B|COPPICE)_\w+)=(.*)$", printed, re.MULTILINE))
     assert variables == server.e2b_env | {"COPPICE_URL": server.url, "COPPICE_API_KEY": server.key}
+    assert json.loads(coppice("env", "--json", "--data", server.data_dir).stdout) == variables
+
+
+def test_serve_can_announce_itself_in_json(server, scratch):
+    command = [BINARY, "serve", "--json", "--data", scratch, "--listen", "127.0.0.1:0"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, env=LOCAL) as serve:
+        try:
+            announced = json.loads(serve.stdout.readline())
+            url, key = ((scratch / name).read_text().strip() for name in ("url", "api-key"))
+        finally:
+            serve.terminate()
+    assert announced == {"url": url, "key": key, "dashboard": f"{url}/#key={key}"}
 
 
 def test_env_without_a_server_says_so(tmp_path):

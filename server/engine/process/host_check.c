@@ -1,4 +1,5 @@
 /* Tries what the engine needs from the host, so that a lack is named at start-up with its remedy. */
+#include "coppice/host.h"
 #include "engine/process/process_engine.h"
 
 #include <fcntl.h>
@@ -8,6 +9,7 @@
 #include <signal.h>
 #include <stdio.h>
 #include <sys/mount.h>
+#include <sys/prctl.h>
 #include <sys/syscall.h>
 #include <sys/utsname.h>
 #include <sys/vfs.h>
@@ -16,7 +18,7 @@
 #define OLDEST_MAJOR 5
 #define OLDEST_MINOR 19
 
-static int check_version(struct error *err)
+int host_check_kernel(struct error *err)
 {
     struct utsname system;
     uname(&system);
@@ -36,11 +38,12 @@ static int try_namespaces(int flags)
     return pid < 0 ? -1 : waitpid(pid, NULL, 0);
 }
 
-static int check_namespaces(struct error *err)
+int host_check_namespaces(struct error *err)
 {
     if (try_namespaces(CLONE_NEWNS) < 0)
-        return error_errno(err, "the server lacks CAP_SYS_ADMIN; run it as full root (in a container, with "
-                                "--privileged) or as an ordinary user");
+        return error_set(err, errno,
+                         "the server lacks CAP_SYS_ADMIN (%m); run it as full root (in a container, with "
+                         "--privileged) or as an ordinary user");
     static const struct {
         int flag;
         const char *name;
@@ -48,27 +51,43 @@ static int check_namespaces(struct error *err)
                  {CLONE_NEWIPC, "ipc"}, {CLONE_NEWUTS, "uts"}, {CLONE_NEWCGROUP, "cgroup"}};
     for (size_t i = 0; i < ARRAY_LENGTH(kinds); i++)
         if (try_namespaces(CLONE_NEWUSER | kinds[i].flag) < 0)
-            return error_errno(err, "%s namespaces are off; raise the setting user.max_%s_namespaces",
-                               kinds[i].name, kinds[i].name);
+            return error_set(err, errno,
+                             "%s namespaces are off (%m); raise the setting user.max_%s_namespaces",
+                             kinds[i].name, kinds[i].name);
     return 0;
 }
 
-static int check_file_system(const struct engine *engine, struct error *err)
+int host_check_overlay(struct error *err)
 {
     scoped_fd int context = fsopen("overlay", FSOPEN_CLOEXEC);
     if (context < 0)
-        return error_errno(err, "the overlay file system is missing; load it with: sudo modprobe overlay");
+        return error_set(err, errno,
+                         "the overlay file system is missing (%m); load it with: sudo modprobe overlay");
+    return 0;
+}
+
+int host_check_file_system(const char *dir, struct error *err)
+{
     struct statfs system;
-    if (fstatfs(engine->objects_fd, &system) == 0 &&
+    if (statfs(dir, &system) == 0 &&
         (system.f_type == OVERLAYFS_SUPER_MAGIC || system.f_type == NFS_SUPER_MAGIC))
         return error_set(err, ENOTSUP,
                          "%s is on overlayfs or NFS, which cannot hold an overlay's changes; "
                          "point --data at ext4, XFS or Btrfs",
-                         engine->dir);
+                         dir);
     return 0;
 }
 
-static int check_capture_support(struct error *err)
+int host_check_seccomp(struct error *err)
+{
+    if (prctl(PR_GET_SECCOMP) < 0)
+        return error_set(err, ENOTSUP,
+                         "this kernel cannot filter system calls; use one that was built with "
+                         "CONFIG_SECCOMP_FILTER, as Debian's is");
+    return 0;
+}
+
+int host_check_capture(struct error *err)
 {
     if (syscall(SYS_kcmp, getpid(), getpid(), KCMP_VM, 0, 0) < 0 ||
         access("/proc/thread-self/children", R_OK) < 0 || access("/proc/sys/kernel/ns_last_pid", F_OK) < 0)
@@ -81,8 +100,9 @@ static int check_capture_support(struct error *err)
 int host_check(const struct engine *engine, struct error *err)
 {
     int r;
-    if ((r = check_version(err)) < 0 || (r = check_namespaces(err)) < 0 ||
-        (r = check_file_system(engine, err)) < 0)
+    if ((r = host_check_kernel(err)) < 0 || (r = host_check_namespaces(err)) < 0 ||
+        (r = host_check_overlay(err)) < 0 || (r = host_check_file_system(engine->dir, err)) < 0 ||
+        (r = host_check_seccomp(err)) < 0)
         return r;
-    return check_capture_support(err);
+    return host_check_capture(err);
 }

@@ -1,6 +1,7 @@
 /* Root runs the engine as it is. An ordinary user becomes root of a user namespace in which 0 is that user
  * and the next 65,536 IDs are its subordinate ones; from there on the engine works the same way. */
 #include "coppice/fs.h"
+#include "coppice/host.h"
 #include "coppice/memory.h"
 #include "engine/process/process_engine.h"
 
@@ -62,14 +63,55 @@ static bool succeeded(pid_t pid)
     return pid > 0 && waitpid(pid, &status, 0) == pid && status == 0;
 }
 
-static int enter_user_namespace(struct error *err)
+static int find_ranges(unsigned long *ret_uids, unsigned long *ret_gids, struct error *err)
 {
     const struct passwd *entry = getpwuid(getuid());
     scoped_free char *user = entry ? xstrdup(entry->pw_name) : xasprintf("%u", getuid());
+    int r = find_range("/etc/subuid", user, ret_uids, err);
+    return r < 0 ? r : find_range("/etc/subgid", user, ret_gids, err);
+}
+
+int host_check_id_ranges(struct error *err)
+{
+    unsigned long uids, gids;
+    return geteuid() == 0 ? 0 : find_ranges(&uids, &gids, err);
+}
+
+int host_check_id_mappers(struct error *err)
+{
+    const char *path = getenv("PATH");
+    if (geteuid() == 0 || (is_on_path("newuidmap", path) && is_on_path("newgidmap", path)))
+        return 0;
+    return error_set(err, ENOENT, "newuidmap or newgidmap is missing; install the uidmap package");
+}
+
+/* Ubuntu lets the namespace be made, and then denies every capability in it, unless the program has a profile
+ * that allows them. So the setting alone does not decide. */
+int host_check_apparmor(struct error *err)
+{
+    scoped_buffer struct buffer setting = {0};
+    if (geteuid() == 0 ||
+        read_file_at(AT_FDCWD, "/proc/sys/kernel/apparmor_restrict_unprivileged_userns", KIB, &setting, err) <
+            0 ||
+        !setting.length || setting.data[0] == '0')
+        return 0;
+    pid_t probe = fork();
+    if (probe == 0)
+        _exit(unshare(CLONE_NEWUSER) < 0 || unshare(CLONE_NEWNS) < 0);
+    if (succeeded(probe))
+        return 0;
+    return error_set(
+        err, EPERM,
+        "AppArmor keeps ordinary users from using user namespaces, as Ubuntu does since 23.10; run "
+        "the server as root, give coppice a profile with the rule \"userns,\", or lift it for everyone "
+        "with: sudo sysctl kernel.apparmor_restrict_unprivileged_userns=0");
+}
+
+static int enter_user_namespace(struct error *err)
+{
     unsigned long uids, gids;
     int r, go[2];
-    if ((r = find_range("/etc/subuid", user, &uids, err)) < 0 ||
-        (r = find_range("/etc/subgid", user, &gids, err)) < 0)
+    if ((r = find_ranges(&uids, &gids, err)) < 0 || (r = host_check_apparmor(err)) < 0)
         return r;
     if (pipe2(go, O_CLOEXEC) < 0)
         return error_errno(err, "create a pipe");
@@ -77,10 +119,10 @@ static int enter_user_namespace(struct error *err)
     pid_t uid_mapper = start_mapper("newuidmap", getuid(), uids, go);
     pid_t gid_mapper = start_mapper("newgidmap", getgid(), gids, go);
     if (unshare(CLONE_NEWUSER | CLONE_NEWNS) < 0 || write_all(go[1], "ug", 2) < 0)
-        r = error_errno(err,
-                        "this host does not let ordinary users create user namespaces; run the server as "
-                        "root, or see the settings user.max_user_namespaces, "
-                        "kernel.unprivileged_userns_clone and kernel.apparmor_restrict_unprivileged_userns");
+        r = error_set(err, errno,
+                      "this host does not let ordinary users create user namespaces (%m); run the server as "
+                      "root, or see the settings user.max_user_namespaces, "
+                      "kernel.unprivileged_userns_clone and kernel.apparmor_restrict_unprivileged_userns");
     close(go[0]);
     close(go[1]);
     bool uids_mapped = succeeded(uid_mapper), gids_mapped = succeeded(gid_mapper);

@@ -1,0 +1,20 @@
+/* What the server needs from its host, one thing at a time, for start-up and for `coppice doctor`. A failure
+ * reads "what is missing; its remedy". Nothing is left changed. */
+#pragma once
+
+#include "coppice/error.h"
+
+int host_check_kernel(struct error *err);
+int host_check_capture(struct error *err);
+int host_check_seccomp(struct error *err);
+/* Of a folder that exists. */
+int host_check_file_system(const char *dir, struct error *err);
+
+/* What engine_enter needs. Root passes them all. */
+int host_check_id_ranges(struct error *err);
+int host_check_id_mappers(struct error *err);
+int host_check_apparmor(struct error *err);
+
+/* These follow engine_enter. */
+int host_check_namespaces(struct error *err);
+int host_check_overlay(struct error *err);

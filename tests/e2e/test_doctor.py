@@ -1,0 +1,101 @@
+"""coppice doctor, on hosts that are made to lack things inside a private mount namespace."""
+
+import json
+import os
+import shutil
+import socket
+import subprocess
+
+import pytest
+
+from command_line import LOCAL, coppice
+from support import BINARY
+
+AS_NOBODY = "setpriv --reuid 65534 --regid 65534 --clear-groups"
+needs_root = pytest.mark.skipif(os.geteuid() != 0, reason="only root can change what another user sees")
+
+
+@pytest.fixture
+def diagnose(scratch):
+    """Runs set-up commands, then the doctor under a prefix. Gives each check that is not ok."""
+    scratch.chmod(0o777)
+    binary = shutil.copy(BINARY, scratch)
+    (scratch / "ranges").write_text("nobody:200000:65536\n")
+    ranges = "mount --bind ranges /etc/subuid; mount --bind ranges /etc/subgid"
+
+    def run(set_up=":", prefix="", flags=""):
+        doctor = f"{binary} doctor --json --listen 127.0.0.1:0 --data data --cache cache {flags}"
+        command = ["unshare", "--mount", "sh", "-ec", f"{ranges}; {set_up}; exec {prefix} {doctor}"]
+        result = subprocess.run(command, env=LOCAL, cwd=scratch, capture_output=True, text=True)
+        assert result.stdout, result.stderr
+        report = json.loads(result.stdout)
+        found = {check["name"]: check for check in report["checks"] if check["status"] != "ok"}
+        assert result.returncode == (not report["ok"]) == any(c["status"] == "failed" for c in found.values())
+        assert all(c["problem"] and (c["remedy"] or c["status"] == "skipped") for c in found.values()), found
+        assert not (scratch / "data").exists()
+        return {name: " ".join(map(str, check.values())) for name, check in found.items()}
+
+    return run
+
+
+def test_a_host_that_serves_passes(server):
+    run = coppice("doctor", "--data", server.data_dir, "--listen", server.address)
+    assert (run.returncode, run.stdout.splitlines()[-1]) == (0, "This host can serve."), run.stdout
+
+
+def test_every_problem_is_shown_with_its_remedy(tmp_path):
+    (tmp_path / "file").touch()
+    with socket.create_server(("127.0.0.1", 0)) as occupant:
+        address = f"127.0.0.1:{occupant.getsockname()[1]}"
+        run = coppice("doctor", "--listen", address, "--data", tmp_path / "file/data", COPPICE_API_KEY="a b")
+    lines = run.stdout.splitlines()
+    failed = {line.split()[1]: lines[i + 1] for i, line in enumerate(lines) if line.startswith("failed")}
+    assert (run.returncode, set(failed)) == (1, {"data-folder:", "key:", "address:"})
+    assert all(remedy.lstrip().startswith("remedy: ") for remedy in failed.values())
+
+
+@needs_root
+@pytest.mark.parametrize(
+    ("set_up", "prefix", "flags", "check", "words"),
+    [
+        (":", "setarch --uname-2.6", "", "kernel", "upgrade to 5.19"),
+        ("mount -t tmpfs none /proc/sys/kernel", "", "", "capture", "CONFIG_CHECKPOINT_RESTORE"),
+        ("mount --bind /dev/null /etc/subgid", AS_NOBODY, "", "subordinate-ids", "usermod --add-subuids"),
+        ("mount --bind /dev/null /usr/bin/newuidmap", AS_NOBODY, "", "uidmap", "install the uidmap package"),
+        (":", "setpriv --bounding-set -sys_admin", "", "namespaces", "--privileged"),
+        ("mount --bind /dev/null /usr/bin/mmdebstrap", "", "", "image", "apt-get install mmdebstrap"),
+        ("mount -t tmpfs none /var/lib/apt/lists", "", "", "image", "apt-get update"),
+        ("mkdir -m 755 cache", AS_NOBODY, "", "cache-folder", "change its owner"),
+        (
+            "mkdir a b c; mount -t overlay -o lowerdir=/etc,upperdir=a,workdir=b none c",
+            "",
+            "--data c/d",
+            "data-folder",
+            "ext4",
+        ),
+        ("mkdir cache; mount -t tmpfs -o size=1m none cache", "", "", "disk-space", "warning"),
+        ("ulimit -n 1024", "", "", "descriptors", "LimitNOFILE"),
+        ("mount --bind /dev/null /usr/lib/*/libwebsockets-evlib_uv.so", "", "", "libwebsockets", "evlib-uv"),
+    ],
+)
+def test_a_missing_prerequisite_is_named(diagnose, set_up, prefix, flags, check, words):
+    assert words in diagnose(set_up, prefix, flags)[check]
+
+
+@needs_root
+def test_ubuntus_restriction_is_named_only_when_it_bites(diagnose):
+    """The setting is a stand-in. The refusal comes from a chroot, in which no user namespace can be made."""
+    setting = (
+        "mount -t tmpfs none /proc/sys/kernel; echo 1 >/proc/sys/kernel/apparmor_restrict_unprivileged_userns"
+    )
+    assert not {"apparmor", "privilege", "namespaces"} & set(diagnose(setting, AS_NOBODY))
+
+    confine = "mkdir -p root; mount --rbind / root"
+    confined = f'chroot root env -C "$PWD" {AS_NOBODY}'
+    found = diagnose(f"{setting}; {confine}", confined)
+    assert "sysctl kernel.apparmor_restrict_unprivileged_userns=0" in found["apparmor"]
+    assert "skipped" in found["namespaces"]
+
+    found = diagnose(confine, confined)
+    assert "apparmor" not in found
+    assert "user.max_user_namespaces" in found["privilege"]
