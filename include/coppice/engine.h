@@ -12,6 +12,7 @@
 
 #include "coppice/error.h"
 #include "coppice/inspection.h"
+#include "coppice/limits.h"
 
 #include <stdbool.h>
 #include <stddef.h>
@@ -30,9 +31,9 @@ struct engine_snapshot;
 struct parked_agent {
     const void *table; /* opaque here; kept with the snapshot */
     size_t table_size;
-    bool files_only;       /* no process is saved, so a child starts with a new agent and the files alone */
-    bool restores_at_once; /* children are about to start, so storing may go on behind them */
-    const int32_t *fds;    /* the descriptors that a child's agent needs, all above the channel */
+    bool files_only;    /* no process is saved, so a child starts with a new agent and the files alone */
+    size_t children;    /* about to be restored, if known; storing may then go on behind them */
+    const int32_t *fds; /* the descriptors that a child's agent needs, all above the channel */
     size_t fd_count;
     int32_t last_pid; /* the PID most recently given out in the sandbox */
     /* Optional. A capture that still has much to write once the processes run again calls this, on another
@@ -57,7 +58,9 @@ uid_t engine_first_id(void);
 
 /* Checks the kernel's features, naming any that is missing and the remedy, and clears away what an earlier
  * run left in data_dir, except its snapshots. */
-int engine_open(const char *data_dir, struct engine **ret, struct error *err);
+int engine_open(const char *data_dir, const struct limits *limits, struct engine **ret, struct error *err);
+/* The limits that this host cannot enforce, with the remedy; or NULL. Does not block. */
+const char *engine_shortfall(const struct engine *engine);
 /* Every sandbox must have been destroyed, and every snapshot closed or deleted. */
 void engine_close(struct engine *engine);
 
@@ -77,6 +80,8 @@ int engine_capture(struct engine_sandbox *sandbox, const char *snapshot_id, cons
 
 /* The agent's PID on the host. Does not block. */
 pid_t engine_sandbox_pid(const struct engine_sandbox *sandbox);
+/* How many of its processes were killed for want of memory. Does not block. */
+uint64_t engine_sandbox_memory_kills(const struct engine_sandbox *sandbox);
 /* Starts the end of every process. Does not block, and may be called during a capture. */
 void engine_sandbox_kill(struct engine_sandbox *sandbox);
 /* Kills, waits until every process is gone, removes the files and frees the sandbox. */

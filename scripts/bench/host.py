@@ -6,7 +6,8 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
-QUIET_WINDOW_S = 0.3
+# Longer than the server waits before it makes namespaces ahead, so that their memory counts.
+QUIET_WINDOW_S = 0.45
 QUIET_CORES = 0.15
 SETTLE_LIMIT_S = 5
 

@@ -303,7 +303,7 @@ struct operation *sandbox_fork(struct sandbox *source, const struct sandbox_opti
     struct batch *batch = new_batch(source->core, &source->info, options, done, context, err);
     if (!batch)
         return NULL;
-    if (capture_start(source, CAPTURE_FOR_FORK, on_captured, batch, err) < 0) {
+    if (capture_start(source, 0, batch->count, on_captured, batch, err) < 0) {
         operation_end(&batch->operation);
         free_contents(batch);
         return NULL;

@@ -114,7 +114,8 @@ struct operation *sandbox_branch(struct sandbox *source, const struct branch_opt
     branch->move_name = options->move_name;
     if (options->name)
         memcpy(branch->name, options->name, strlen(options->name) + 1);
-    if (capture_start(source, options->files_only ? CAPTURE_FILES_ONLY : 0, on_captured, branch, err) < 0) {
+    if (capture_start(source, options->files_only ? CAPTURE_FILES_ONLY : 0, 0, on_captured, branch, err) <
+        0) {
         operation_end(&branch->operation);
         return NULL;
     }

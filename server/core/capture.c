@@ -184,7 +184,6 @@ static bool on_parked(struct exchange *exchange, struct wire_frame *frame)
         capture->parked.thawed = announce_thaw;
         capture->parked.context = &capture->thawed;
     }
-    capture->parked.restores_at_once = capture->flags & CAPTURE_FOR_FORK;
     capture->source->in_engine_capture = true;
     workers_submit(capture->source->core->captures, run_in_engine, on_engine_done, capture);
     return true;
@@ -212,8 +211,8 @@ static void begin(struct capture *capture)
     uv_timer_start(&capture->deadline, on_park_deadline, PARK_DEADLINE_MS, 0);
 }
 
-int capture_start(struct sandbox *source, unsigned flags, capture_callback *done, void *context,
-                  struct error *err)
+int capture_start(struct sandbox *source, unsigned flags, size_t children, capture_callback *done,
+                  void *context, struct error *err)
 {
     if (sandbox_check_available(source, err) < 0)
         return error_result(err);
@@ -226,7 +225,8 @@ int capture_start(struct sandbox *source, unsigned flags, capture_callback *done
                          source->id, TREE_MAX_DEPTH);
 
     struct capture *capture = xcalloc(1, sizeof *capture);
-    *capture = (struct capture){.source = source, .flags = flags, .done = done, .context = context};
+    *capture = (struct capture){
+        .source = source, .flags = flags, .parked.children = children, .done = done, .context = context};
     make_id('s', capture->result.id);
     uv_timer_init(source->core->loop, &capture->deadline);
     uv_async_init(source->core->loop, &capture->thawed, on_thawed);

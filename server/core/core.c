@@ -1,5 +1,6 @@
 /* Start-up and shutdown. */
 #include "coppice/image.h"
+#include "coppice/log.h"
 #include "coppice/memory.h"
 #include "core/state.h"
 
@@ -13,7 +14,7 @@
 #define TEARDOWN_THREADS 4
 /* Its channel, the engine's handles and a client's connection. */
 #define DESCRIPTORS_PER_SANDBOX 5
-#define SPARE_DESCRIPTORS 256
+#define SPARE_DESCRIPTORS 384
 #define UPKEEP_PERIOD_MS 2000
 
 void make_id(char prefix, char out[static ID_LENGTH + 1])
@@ -79,8 +80,10 @@ static int open_parts(struct core *core, const char *data_dir, struct error *err
     /* The lock comes first, since the engine clears away whatever it finds. */
     if (lock_data_dir(data_dir, &core->lock_fd, err) < 0 || tokens_load_secret(core, data_dir, err) < 0 ||
         store_open(core->loop, data_dir, &core->store, err) < 0 ||
-        engine_open(data_dir, &core->engine, err) < 0)
+        engine_open(data_dir, &DEFAULT_LIMITS, &core->engine, err) < 0)
         return error_result(err);
+    if (engine_shortfall(core->engine))
+        log_info("%s", engine_shortfall(core->engine));
     return tree_load(core, data_dir, err);
 }
 

@@ -103,7 +103,7 @@ static void begin(struct change *change)
     else if (sandbox->core->paused_count > SANDBOX_MAX_PAUSED)
         error_describe(&change->failure, EAGAIN, "sandbox %s cannot be paused: %d already are; kill some",
                        sandbox->id, SANDBOX_MAX_PAUSED);
-    else if (capture_start(sandbox, flags, on_captured, pause, &change->failure) == 0)
+    else if (capture_start(sandbox, flags, 0, on_captured, pause, &change->failure) == 0)
         return;
     finish(pause);
 }

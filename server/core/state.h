@@ -304,11 +304,11 @@ enum capture_flag {
     CAPTURE_FILES_ONLY = 1 << 0,
     /* After a success the agent stays parked, and later captures wait, until capture_let_go. */
     CAPTURE_STAY_PARKED = 1 << 1,
-    CAPTURE_FOR_FORK = 1 << 2,
 };
 
-int capture_start(struct sandbox *source, unsigned flags, capture_callback *done, void *context,
-                  struct error *err);
+/* `children` is how many will be restored from it at once; 0 for a snapshot that is kept. */
+int capture_start(struct sandbox *source, unsigned flags, size_t children, capture_callback *done,
+                  void *context, struct error *err);
 /* Due even if the source has ended. */
 void capture_let_go(struct sandbox *source);
 

@@ -173,7 +173,7 @@ static void advance(struct build *build)
     const char *code = recipe->warm_up[build->runs % ARRAY_LENGTH(recipe->warm_up)];
     bool under_way;
     if (!recipe->prelude || build->runs > WARM_UP_RUNS)
-        under_way = capture_start(build->builder, 0, on_captured, build, &build->failure) == 0;
+        under_way = capture_start(build->builder, 0, 0, on_captured, build, &build->failure) == 0;
     else if (build->runs == WARM_UP_RUNS)
         under_way = interpreter_settle(build->builder, &watcher, build, &build->failure);
     else

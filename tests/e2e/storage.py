@@ -8,13 +8,18 @@ from pathlib import Path
 from harness import AS_ROOT
 
 
+def name_of(pid):
+    with suppress(FileNotFoundError, ProcessLookupError):
+        return Path(f"/proc/{pid}/comm").read_text().strip()
+
+
 def processes_of(server):
-    """The PIDs of the server's children: an agent for each sandbox, and the holders."""
+    """The PIDs of the server's children: an agent for each sandbox, and the holders. Not the berths' founders."""
     pids = set()
     for children in Path(f"/proc/{server.pid}/task").glob("*/children"):
         with suppress(FileNotFoundError, ProcessLookupError):
             pids.update(children.read_text().split())
-    return pids
+    return {pid for pid in pids if name_of(pid) not in {"berths", None}}
 
 
 def stored(server, folder):

@@ -59,7 +59,8 @@ new_user_namespace = struct.pack("8Q", 0x10000000, 0, 0, 0, 17, 0, 0, 0)
 for name, *call in [
     ("io_uring", 425, 1, bytes(120)), ("bpf", 321, 0, 0, 0), ("userfaultfd", 323, 1),
     ("keyctl", 250, 0, -3, 1),
-    ("seccomp", 317, 0, 0, 0), ("unshare", 272, 0x10000000), ("clone3", 435, new_user_namespace, 64),
+    ("seccomp", 317, 0, 0, 0), ("setns", 308, os.open("/proc/self/ns/net", 0), 0),
+    ("unshare", 272, 0x10000000), ("clone3", 435, new_user_namespace, 64),
     ("mount", 165, b"x", b"/tmp", b"tmpfs", 0, 0), ("mknod", 133, b"/tmp/disk", 0o60600, 0x800),
     ("sethostname", 170, b"x", 1), ("vsock", 41, 40, 1, 0), ("sysctl", 2, b"/proc/sys/kernel/shmmax", 1),
 ]:
@@ -73,7 +74,7 @@ for name, *call in [
 
     assert results == {
         **dict.fromkeys(["io_uring", "bpf", "userfaultfd", "keyctl", "seccomp"], "ENOSYS"),
-        **dict.fromkeys(["unshare", "mount", "mknod", "sethostname"], "EPERM"),
+        **dict.fromkeys(["setns", "unshare", "mount", "mknod", "sethostname"], "EPERM"),
         "clone3": "ENOSPC",
         "vsock": "EAFNOSUPPORT",
         "sysctl": "EROFS",

@@ -4,13 +4,12 @@ import os
 import signal
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from pathlib import Path
 
 from e2b_code_interpreter import Sandbox
 
 from forking import fork_one
 from harness import wait_until
-from storage import processes_of, stored
+from storage import name_of, processes_of, stored
 
 HELD_MIB = 160
 HOLD = f"""
@@ -60,8 +59,8 @@ def test_the_memory_file_is_finished_without_the_source_and_is_shared_by_later_s
 
 def kill_writer(server):
     for pid in processes_of(server):
-        with suppress(FileNotFoundError, ProcessLookupError):
-            if Path(f"/proc/{pid}/comm").read_text() == "coppice-writer\n":
+        with suppress(ProcessLookupError):
+            if name_of(pid) == "coppice-writer":
                 os.kill(int(pid), signal.SIGKILL)
                 return True
     return False

@@ -27,13 +27,16 @@ static int open_folders(struct engine *engine, const char *data_dir, struct erro
 {
     scoped_free char *dir = xasprintf("%s/engine", data_dir);
     scoped_free char *jail = xasprintf("%s/jail", dir), *sandboxes = xasprintf("%s/sandboxes", dir);
+    scoped_free char *berths = xasprintf("%s/berths", dir);
     int r;
-    if ((r = make_directories(jail, 0700, err)) < 0 || (r = remove_tree_at(AT_FDCWD, sandboxes, err)) < 0)
+    if ((r = make_directories(jail, 0700, err)) < 0 || (r = remove_tree_at(AT_FDCWD, berths, err)) < 0 ||
+        (r = remove_tree_at(AT_FDCWD, sandboxes, err)) < 0)
         return r;
     if (!(engine->dir = realpath(dir, NULL)))
         return error_errno(err, "resolve %s", dir);
     if ((r = open_folder(engine, "objects", &engine->objects_fd, err)) < 0 ||
         (r = open_folder(engine, "baselines", &engine->baselines_fd, err)) < 0 ||
+        (r = open_folder(engine, "berths", &engine->berths_fd, err)) < 0 ||
         (r = open_folder(engine, "snapshots", &engine->snapshots_fd, err)) < 0)
         return r;
     return open_folder(engine, "sandboxes", &engine->sandboxes_fd, err);
@@ -47,12 +50,14 @@ static unsigned count_lanes(void)
     return 2 * count < HOLDER_MAX_LANES ? 2 * (unsigned)count : HOLDER_MAX_LANES;
 }
 
-int engine_open(const char *data_dir, struct engine **ret, struct error *err)
+int engine_open(const char *data_dir, const struct limits *limits, struct engine **ret, struct error *err)
 {
     struct engine *engine = xcalloc(1, sizeof *engine);
-    engine->objects_fd = engine->snapshots_fd = engine->baselines_fd = engine->sandboxes_fd = -1;
+    engine->objects_fd = engine->snapshots_fd = engine->baselines_fd = engine->berths_fd =
+        engine->sandboxes_fd = -1;
     engine->agent_program_fd = engine->holder_program_fd = engine->filter_fd = -1;
     engine->lanes = count_lanes();
+    engine->cgroups = cgroups_open(limits);
     pthread_mutex_init(&engine->objects_lock, NULL);
 
     int r;
@@ -60,7 +65,8 @@ int engine_open(const char *data_dir, struct engine **ret, struct error *err)
         (r = engine->agent_program_fd = program_open_agent(err)) < 0 ||
         (r = engine->holder_program_fd = program_open_holder(err)) < 0 ||
         (r = engine->filter_fd = filter_compile(err)) < 0 || (r = snapshots_scan(engine, err)) < 0 ||
-        (r = baselines_scan(engine, err)) < 0 || (r = objects_remove_unused(engine, err)) < 0) {
+        (r = baselines_scan(engine, err)) < 0 || (r = objects_remove_unused(engine, err)) < 0 ||
+        (r = berths_open(engine, &engine->berths, err)) < 0) {
         engine_close(engine);
         return r;
     }
@@ -68,13 +74,21 @@ int engine_open(const char *data_dir, struct engine **ret, struct error *err)
     return 0;
 }
 
+const char *engine_shortfall(const struct engine *engine)
+{
+    return cgroups_shortfall(engine->cgroups);
+}
+
 void engine_close(struct engine *engine)
 {
+    berths_close(engine->berths);
+    cgroups_close(engine->cgroups);
     objects_forget(engine);
     pthread_mutex_destroy(&engine->objects_lock);
     close_fd(&engine->objects_fd);
     close_fd(&engine->snapshots_fd);
     close_fd(&engine->baselines_fd);
+    close_fd(&engine->berths_fd);
     close_fd(&engine->sandboxes_fd);
     close_fd(&engine->agent_program_fd);
     close_fd(&engine->holder_program_fd);

@@ -45,11 +45,13 @@ static const int ABSENT_CALLS[] = {
     SYS_uselib,
 };
 
+/* A restore needs setns and mount. A sandbox lacks the capability for them. */
 static const int FORBIDDEN_CALLS[] = {
-    SYS_unshare,      SYS_setns,         SYS_open_by_handle_at, SYS_syslog,
-    SYS_acct,         SYS_quotactl,      SYS_quotactl_fd,       SYS_init_module,
-    SYS_finit_module, SYS_delete_module, SYS_kexec_load,        SYS_kexec_file_load,
-    SYS_reboot,       SYS_swapon,        SYS_swapoff,           SYS_iopl,
+    SYS_unshare,     SYS_open_by_handle_at, SYS_syslog,
+    SYS_acct,        SYS_quotactl,          SYS_quotactl_fd,
+    SYS_init_module, SYS_finit_module,      SYS_delete_module,
+    SYS_kexec_load,  SYS_kexec_file_load,   SYS_reboot,
+    SYS_swapon,      SYS_swapoff,           SYS_iopl,
     SYS_ioperm,
 };
 

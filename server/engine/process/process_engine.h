@@ -4,12 +4,15 @@
  *   objects/NAME.memory     immutable pages
  *   snapshots/ID/           only for durable snapshots: `state`, and `uses`, which lists its objects
  *   baselines/ID            the layers that a paused or rolled-back sandbox started with
+ *   berths/SERIAL/          empty folders for a sandbox to come
  *   sandboxes/ID.SERIAL/    a running sandbox's upper and work folders
  *
  * A sandbox refers to snapshots and a snapshot to objects; whatever loses its last reference is removed. */
 #pragma once
 
 #include "coppice/engine.h"
+#include "engine/cgroups.h"
+#include "engine/process/berths.h"
 #include "engine/process/shared/holder_protocol.h"
 #include "engine/process/shared/state.h"
 
@@ -20,10 +23,12 @@
 
 struct engine {
     char *dir;
-    int objects_fd, snapshots_fd, baselines_fd, sandboxes_fd;
+    int objects_fd, snapshots_fd, baselines_fd, berths_fd, sandboxes_fd;
     int agent_program_fd, holder_program_fd, filter_fd;
     unsigned lanes;
-    atomic_uint sandbox_serial, folder_serial;
+    atomic_uint sandbox_serial;
+    struct cgroups *cgroups;
+    struct berths *berths;
 
     pthread_mutex_t objects_lock;
     void *objects; /* a tsearch tree */
@@ -36,6 +41,7 @@ struct engine_snapshot {
     struct state state;
 
     pthread_mutex_t holder_lock;
+    unsigned lane_count;
     int holder_fd; /* -1 while cold */
     pid_t lanes[HOLDER_MAX_LANES + 1];
 };
@@ -43,6 +49,7 @@ struct engine_snapshot {
 struct engine_sandbox {
     struct engine *engine;
     char id[SANDBOX_FOLDER_SIZE]; /* ID.SERIAL, since the caller's IDs may repeat */
+    char cgroup[BERTH_NAME_SIZE];
     pid_t pid;
     struct engine_snapshot *origin; /* whose layers lie under its overlay */
     struct engine_snapshot *latest; /* the origin or its own last capture: where unchanged pages are found */
@@ -107,9 +114,8 @@ int baselines_scan(struct engine *engine, struct error *err);
 /* Warms a snapshot that nobody else knows yet, and has its deferred files written in the background. */
 int holder_start_deferred(struct engine_snapshot *snapshot, const struct deferred_file *files, size_t count,
                           struct error *err);
-/* Has the snapshot's holder start a sandbox. *ret_pid is set whenever there is a process to reap. */
-int holder_start_child(struct engine_snapshot *snapshot, const char *id, int channel_fd, pid_t *ret_pid,
-                       struct error *err);
+/* Has the snapshot's holder start a sandbox. Its PID is set whenever there is a process to reap. */
+int holder_start_child(struct engine_sandbox *sandbox, int network_fd, int channel_fd, struct error *err);
 
 /* vdso.c: about this kernel's vDSO, which every process shares. */
 uint32_t vdso_checksum(void);

@@ -21,13 +21,19 @@ int engine_restore(struct engine_snapshot *snapshot, const char *id, struct engi
         return error_errno(err, "create the agent's channel");
     scoped_fd int channel_fd = ends[0], agent_fd = ends[1];
 
+    struct berth berth;
+    if ((r = berth_take(snapshot->engine->berths, id, &berth, err)) < 0)
+        return r;
+    scoped_fd int network_fd = berth.network_fd;
+
     struct engine_sandbox *sandbox = xcalloc(1, sizeof *sandbox);
     sandbox->engine = snapshot->engine;
     sandbox->origin = snapshot_ref(snapshot);
     sandbox->latest = snapshot_ref(snapshot);
-    snprintf(sandbox->id, sizeof sandbox->id, "%s.%u", id, sandbox->engine->folder_serial++);
+    snprintf(sandbox->id, sizeof sandbox->id, "%s.%s", id, berth.name);
+    snprintf(sandbox->cgroup, sizeof sandbox->cgroup, "%s", berth.name);
 
-    r = holder_start_child(snapshot, sandbox->id, agent_fd, &sandbox->pid, err);
+    r = holder_start_child(sandbox, network_fd, agent_fd, err);
     if (r < 0) {
         engine_sandbox_destroy(sandbox);
         return r;
@@ -54,6 +60,11 @@ pid_t engine_sandbox_pid(const struct engine_sandbox *sandbox)
     return sandbox->pid;
 }
 
+uint64_t engine_sandbox_memory_kills(const struct engine_sandbox *sandbox)
+{
+    return cgroup_memory_kills(sandbox->engine->cgroups, sandbox->cgroup);
+}
+
 /* PID 1 is the server's child, so its number cannot be reused before engine_sandbox_destroy reaps it. That
  * saves a descriptor for each sandbox. The kernel ends the rest of the namespace with it. */
 void engine_sandbox_kill(struct engine_sandbox *sandbox)
@@ -71,6 +82,7 @@ void engine_sandbox_destroy(struct engine_sandbox *sandbox)
     struct error err;
     if (remove_tree_at(sandbox->engine->sandboxes_fd, sandbox->id, &err) < 0)
         log_error("%s", err.message);
+    cgroup_remove(sandbox->engine->cgroups, sandbox->cgroup);
     snapshot_unref(sandbox->origin);
     snapshot_unref(sandbox->latest);
     free(sandbox->peeked_sockets.rows);

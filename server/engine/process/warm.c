@@ -11,9 +11,10 @@
 #include <sys/socket.h>
 #include <sys/wait.h>
 
-static int spawn_holder(const struct engine *engine, int requests_fd, int state_fd, size_t deferred_count,
-                        pid_t *ret_pid, struct error *err)
+static int spawn_holder(struct engine_snapshot *snapshot, int requests_fd, int state_fd,
+                        size_t deferred_count, struct error *err)
 {
+    const struct engine *engine = snapshot->engine;
     const int given[HOLDER_FD_END] = {
         [HOLDER_REQUESTS_FD] = requests_fd,
         [HOLDER_STATE_FD] = state_fd,
@@ -42,10 +43,10 @@ static int spawn_holder(const struct engine *engine, int requests_fd, int state_
     char program[32], first_id[16], lanes[16], deferred[24];
     snprintf(program, sizeof program, "/proc/self/fd/%d", HOLDER_PROGRAM_FD);
     snprintf(first_id, sizeof first_id, "%u", engine_first_id());
-    snprintf(lanes, sizeof lanes, "%u", engine->lanes);
+    snprintf(lanes, sizeof lanes, "%u", snapshot->lane_count);
     snprintf(deferred, sizeof deferred, "%zu", deferred_count);
     if (!failure)
-        failure = posix_spawn(ret_pid, program, &actions, &attributes,
+        failure = posix_spawn(&snapshot->lanes[0], program, &actions, &attributes,
                               (char *[]){"coppice-holder", engine->dir, first_id, lanes, deferred, NULL},
                               (char *[]){NULL});
 
@@ -96,11 +97,11 @@ int holder_start_deferred(struct engine_snapshot *snapshot, const struct deferre
 
     snapshot->holder_fd = ends[0];
     struct holder_reply reply = {0};
-    int r = spawn_holder(snapshot->engine, ends[1], state_fd, count, &snapshot->lanes[0], err);
+    int r = spawn_holder(snapshot, ends[1], state_fd, count, err);
     close(ends[1]);
     for (size_t i = 0; r == 0 && i < count; i++)
         if (message_send(snapshot->holder_fd, &files[i].row, sizeof files[i].row,
-                         (int[]){files[i].pages_fd, files[i].file_fd}, MESSAGE_MAX_FDS) < 0)
+                         (int[]){files[i].pages_fd, files[i].file_fd}, 2) < 0)
             r = error_errno(err, "hand the source's memory to the snapshot's holder");
     if (r == 0)
         r = receive_reply(snapshot->holder_fd, &reply, err);
@@ -138,30 +139,44 @@ void engine_snapshot_cool(struct engine_snapshot *snapshot)
 }
 
 static int send_request(struct engine_snapshot *snapshot, const struct holder_request *request,
-                        const int fds[MESSAGE_MAX_FDS], struct error *err)
+                        const int *fds, size_t fd_count, struct error *err)
 {
     int r = start_holder(snapshot, err);
-    if (r == 0 && message_send(snapshot->holder_fd, request, sizeof *request, fds, MESSAGE_MAX_FDS) < 0)
+    if (r == 0 && message_send(snapshot->holder_fd, request, sizeof *request, fds, fd_count) < 0)
         return error_errno(err, "ask the snapshot's holder for a child");
     return r;
 }
 
-int holder_start_child(struct engine_snapshot *snapshot, const char *id, int channel_fd, pid_t *ret_pid,
-                       struct error *err)
+int holder_start_child(struct engine_sandbox *sandbox, int network_fd, int channel_fd, struct error *err)
 {
-    struct holder_request request = {.serial = snapshot->engine->sandbox_serial++};
-    snprintf(request.sandbox_id, sizeof request.sandbox_id, "%s", id);
+    struct engine_snapshot *snapshot = sandbox->origin;
+    scoped(cgroup_close_doors) struct cgroup_doors doors = CGROUP_NO_DOORS;
     int ends[2];
+    int r = cgroup_open_doors(sandbox->engine->cgroups, sandbox->cgroup, &doors, err);
+    if (r < 0)
+        return r;
     if (socketpair(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0, ends) < 0)
         return error_errno(err, "create a socket pair");
     scoped_fd int reply_fd = ends[0];
 
+    struct holder_request request = {.serial = sandbox->engine->sandbox_serial++,
+                                     .has_unified_cgroup = doors.unified_fd >= 0};
+    snprintf(request.sandbox_id, sizeof request.sandbox_id, "%s", sandbox->id);
+    int fds[MESSAGE_MAX_FDS] = {
+        [REQUEST_REPLY_FD] = ends[1], [REQUEST_CHANNEL_FD] = channel_fd, [REQUEST_NETWORK_FD] = network_fd};
+    size_t count = REQUEST_CGROUP_FDS;
+    if (request.has_unified_cgroup)
+        fds[count++] = doors.unified_fd;
+    for (size_t i = 0; i < CGROUP_MAX_HIERARCHIES; i++)
+        if (doors.task_fds[i] >= 0)
+            fds[count++] = doors.task_fds[i];
+
     pthread_mutex_lock(&snapshot->holder_lock);
-    int r = send_request(snapshot, &request, (int[]){ends[1], channel_fd}, err);
+    r = send_request(snapshot, &request, fds, count, err);
     if (r == -EPIPE || r == -ECONNRESET) {
         /* It was killed while idle, perhaps for its memory. The snapshot itself is whole. */
         stop_holder(snapshot);
-        r = send_request(snapshot, &request, (int[]){ends[1], channel_fd}, err);
+        r = send_request(snapshot, &request, fds, count, err);
     }
     pthread_mutex_unlock(&snapshot->holder_lock);
     close(ends[1]);
@@ -169,6 +184,8 @@ int holder_start_child(struct engine_snapshot *snapshot, const char *id, int cha
     struct holder_reply reply = {0};
     if (r == 0)
         r = receive_reply(reply_fd, &reply, err);
-    *ret_pid = reply.pids[0];
+    sandbox->pid = reply.pids[0];
+    if (reply.pids[1] > 0)
+        TEMP_FAILURE_RETRY(waitpid(reply.pids[1], NULL, 0));
     return r;
 }

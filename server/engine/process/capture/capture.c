@@ -163,6 +163,8 @@ static int make_snapshot(struct capture *capture, const char *id, struct engine_
         capture->report.memory_bytes += extent->size;
 
     struct engine_snapshot *snapshot = snapshot_from_state(sandbox->engine, id, &capture->state);
+    if (capture->agent->children && capture->agent->children < snapshot->lane_count)
+        snapshot->lane_count = (unsigned)capture->agent->children;
     size_t deferred_count;
     const struct deferred_file *deferred = page_store_deferred(capture->pages, &deferred_count);
     if (deferred_count && holder_start_deferred(snapshot, deferred, deferred_count, err) < 0) {
@@ -181,8 +183,9 @@ static int make_snapshot(struct capture *capture, const char *id, struct engine_
     return 0;
 }
 
-int engine_capture(struct engine_sandbox *sandbox, const char *snapshot_id, const struct parked_agent *agent,
-                   struct engine_snapshot **ret, struct capture_report *ret_report, struct error *err)
+static int capture_in_attempts(struct engine_sandbox *sandbox, const char *snapshot_id,
+                               const struct parked_agent *agent, struct engine_snapshot **ret,
+                               struct capture_report *ret_report, struct error *err)
 {
     scoped(layer_draft_close) struct layer_draft *layer = NULL;
     int r = id_check(snapshot_id, err);
@@ -217,4 +220,16 @@ int engine_capture(struct engine_sandbox *sandbox, const char *snapshot_id, cons
         use_twins = r != -ESRCH && use_twins;
         usleep(200 * attempts);
     }
+}
+
+int engine_capture(struct engine_sandbox *sandbox, const char *snapshot_id, const struct parked_agent *agent,
+                   struct engine_snapshot **ret, struct capture_report *ret_report, struct error *err)
+{
+    const struct cgroups *cgroups = sandbox->engine->cgroups;
+    cgroup_allow_for_copy(cgroups, sandbox->cgroup, true);
+    int r = capture_in_attempts(sandbox, snapshot_id, agent, ret, ret_report, err);
+    if (cgroup_is_half_full(cgroups, sandbox->cgroup))
+        twins_await_earlier(sandbox->pid);
+    cgroup_allow_for_copy(cgroups, sandbox->cgroup, false);
+    return r;
 }

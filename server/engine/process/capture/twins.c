@@ -59,7 +59,7 @@ int twins_save(struct capture *capture, struct error *err)
     if (total_bytes >= DEFER_FROM_BYTES)
         page_store_await_earlier(capture->pages);
     table_for_each (twin, capture->twins) {
-        bool may_defer = capture->agent->restores_at_once && twin->private_bytes >= DEFER_FROM_BYTES;
+        bool may_defer = capture->agent->children && twin->private_bytes >= DEFER_FROM_BYTES;
         int r = memory_save(capture, twin->pid, twin->process, may_defer ? PAGES_ALL_OR_DEFERRED : PAGES_ALL,
                             err);
         /* Only a twin that is still there is sure to have been the one that was read, and whole. */

@@ -11,6 +11,7 @@
 #include <sys/stat.h>
 #include <sys/wait.h>
 
+#define MAX_LOADERS 4
 #define ASSISTANT_STACK_BYTES (64 * KIB)
 
 struct slice {
@@ -141,8 +142,10 @@ int contents_load_staged(const struct holder *holder, struct error *err)
         }
     }
 
-    scoped_free char *stacks = xreallocarray(NULL, HOLDER_MAX_LANES, ASSISTANT_STACK_BYTES);
-    for (size_t i = 1; i < holder->lanes / 2 && i < load.slices.count; i++)
+    scoped_free char *stacks = xreallocarray(NULL, MAX_LOADERS, ASSISTANT_STACK_BYTES);
+    cpu_set_t allowed;
+    size_t processors = sched_getaffinity(0, sizeof allowed, &allowed) < 0 ? 1 : (size_t)CPU_COUNT(&allowed);
+    for (size_t i = 1; i < MIN(processors, MAX_LOADERS) && i < load.slices.count; i++)
         clone(assist, stacks + i * ASSISTANT_STACK_BYTES, CLONE_VM, &load);
     int r = load_slices(&load, err);
     for (int status; waitpid(-1, &status, __WALL) > 0;)

@@ -8,10 +8,11 @@
  *   stage     map every private mapping and load its pages, at its final address if that is free
  *   compile   write each process's script
  * For each child, in a lane (a fork of the holder that serves one request at a time):
- *   lane      mount the overlay; clone PID 1 into new namespaces, sharing the lane's memory
- *   init      enter the root, open the saved files, fork the tree, exec the agent
- *   script    drop the holder's memory, start the threads, report, and wait
- *   lane      once all have reported, release them together
+ *   lane      mount the overlay
+ *   usher     enter the berth's cgroup and namespaces; clone PID 1 into the rest. Both share the lane's
+ * memory init      enter the root, open the saved files, fork the tree, exec the agent script    drop the
+ * holder's memory, start the threads, report, and wait lane      once all have reported, release them
+ * together
  *
  * No code of the sandbox runs before that release. From the clone on, nothing may allocate: PID 1 borrows the
  * lane's heap and never gives it back. */
@@ -53,7 +54,6 @@ struct holder {
     struct births births;
     uid_t first_id;
     bool rootless;
-    size_t lanes; /* two for each processor */
     char lower_folders[256];
 
     struct region *memory_files; /* mapped for reading, and left out of every child */
@@ -139,11 +139,16 @@ int compile_resume(struct compiler *compiler, const struct saved_thread *thread,
 /* lane.c */
 _Noreturn void lane_serve(struct holder *holder);
 
+/* usher.c: fills in the reply's PIDs, and returns a pidfd of PID 1. */
+struct init_arguments;
+int usher_start_init(const struct holder_request *request, const int fds[MESSAGE_MAX_FDS],
+                     struct init_arguments *arguments, struct holder_reply *reply);
+
 /* init.c */
 struct init_arguments {
     const struct holder *holder;
     const char *sandbox_id;
-    int root_mount_fd, mapped_fd, report_fd, release_fd, channel_fd;
+    int root_mount_fd, report_fd, release_fd, channel_fd;
     unsigned serial;
 };
 int init_main(void *opaque);

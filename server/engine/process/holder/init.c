@@ -5,13 +5,10 @@
 
 #include <fcntl.h>
 #include <linux/capability.h>
-#include <net/if.h>
 #include <stdio.h>
 #include <string.h>
-#include <sys/ioctl.h>
 #include <sys/mount.h>
 #include <sys/prctl.h>
-#include <sys/socket.h>
 #include <sys/stat.h>
 
 #define HOSTNAME "coppice"
@@ -92,11 +89,6 @@ static int configure_kernel(const struct init_arguments *arguments, struct error
     if (sethostname(HOSTNAME, strlen(HOSTNAME)) < 0 ||
         setdomainname(arguments->sandbox_id, strcspn(arguments->sandbox_id, ".")) < 0)
         return error_errno(err, "set the host name");
-
-    scoped_fd int fd = socket(AF_UNIX, SOCK_DGRAM | SOCK_CLOEXEC, 0);
-    struct ifreq loopback = {.ifr_name = "lo", .ifr_flags = IFF_UP | IFF_LOOPBACK | IFF_RUNNING};
-    if (fd < 0 || ioctl(fd, SIOCSIFFLAGS, &loopback) < 0)
-        return error_errno(err, "bring up the loopback interface");
     return 0;
 }
 
@@ -109,11 +101,10 @@ static int limit_capabilities(struct error *err)
     return 0;
 }
 
-static int become_sandbox_root(const struct init_arguments *arguments, struct error *err)
+static int become_sandbox_root(struct error *err)
 {
-    char mapped;
-    if (read(arguments->mapped_fd, &mapped, 1) != 1 || syscall(SYS_setgroups, 0, NULL) < 0 ||
-        syscall(SYS_setresgid, 0, 0, 0) < 0 || syscall(SYS_setresuid, 0, 0, 0) < 0)
+    if (syscall(SYS_setgroups, 0, NULL) < 0 || syscall(SYS_setresgid, 0, 0, 0) < 0 ||
+        syscall(SYS_setresuid, 0, 0, 0) < 0)
         return error_errno(err, "become the sandbox's root");
     return 0;
 }
@@ -154,7 +145,7 @@ int init_main(void *opaque)
     struct error err;
     if (move_fd(arguments->report_fd, holder->report_fd) < 0)
         _exit(127);
-    if (become_sandbox_root(arguments, &err) == 0 && enter_root(arguments, &err) == 0 &&
+    if (become_sandbox_root(&err) == 0 && enter_root(arguments, &err) == 0 &&
         keep_only_needed_fds(arguments, &err) == 0 && ipc_create(holder, &err) == 0 &&
         configure_kernel(arguments, &err) == 0 && limit_capabilities(&err) == 0 &&
         files_open(holder, arguments->serial, &err) == 0 && tree_fork_children(holder, 0, &err) == 0)

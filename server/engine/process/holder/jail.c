@@ -98,11 +98,11 @@ int jail_mount_snapshot(const struct holder *holder, struct error *err)
 }
 
 /* An overlay's root shows the attributes of the upper folder, whatever lies below. */
-static int create_upper(const struct holder *holder, const char *path)
+static int prepare_upper(const struct holder *holder, const char *path)
 {
     scoped(attributes_free) struct attributes attributes = {0};
     scoped_fd int top = open(holder->state.layers.count ? "0" : "image", O_RDONLY | O_DIRECTORY | O_CLOEXEC);
-    if (top < 0 || attributes_read(top, holder->rootless, &attributes) < 0 || mkdir(path, 0700) < 0)
+    if (top < 0 || attributes_read(top, holder->rootless, &attributes) < 0)
         return -1;
     struct saved_owner owner = holder->state.sandbox.rows->root_folder;
     attributes.status.st_mode = S_IFDIR | owner.mode;
@@ -119,8 +119,8 @@ int jail_mount_sandbox(const struct holder *holder, const char *sandbox_id, stru
     snprintf(upper, sizeof upper, "%s/upper", folder);
     snprintf(work, sizeof work, "%s/work", folder);
 
-    if (mkdir(folder, 0700) < 0 || mkdir(work, 0700) < 0 || create_upper(holder, upper) < 0)
-        return error_errno(err, "create the sandbox's folder");
+    if (prepare_upper(holder, upper) < 0)
+        return error_errno(err, "prepare the sandbox's folder");
 
     /* index keeps hard links together on a write. volatile keeps an unmount from syncing the host's disk. */
     scoped_fd int context = open_overlay(holder, holder->lower_folders);

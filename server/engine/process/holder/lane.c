@@ -4,20 +4,13 @@
 
 #include <fcntl.h>
 #include <poll.h>
-#include <sched.h>
 #include <signal.h>
-#include <stdio.h>
 #include <string.h>
 #include <sys/mman.h>
 #include <sys/pidfd.h>
 
-#define INIT_STACK_BYTES MIB
 /* A restore may have to copy large files, but one that reports nothing for this long is stuck. */
 #define REPORT_TIMEOUT_MS (120 * 1000)
-
-#define NAMESPACES \
-    (CLONE_NEWUSER | CLONE_NEWPID | CLONE_NEWNS | CLONE_NEWNET | CLONE_NEWIPC | CLONE_NEWUTS | \
-     CLONE_NEWCGROUP)
 
 struct pipe {
     int read_fd, write_fd;
@@ -35,21 +28,6 @@ static int pipe_create(struct pipe *pipe)
     if (pipe2(fds, O_CLOEXEC) < 0)
         return -1;
     *pipe = (struct pipe){fds[0], fds[1]};
-    return 0;
-}
-
-static int map_ids(const struct holder *holder, pid_t pid, struct error *err)
-{
-    char map[48];
-    int length = snprintf(map, sizeof map, "0 %u %u", holder->first_id, SANDBOX_ID_COUNT);
-    static const char *const files[] = {"uid_map", "gid_map"};
-    for (size_t i = 0; i < ARRAY_LENGTH(files); i++) {
-        char path[48];
-        snprintf(path, sizeof path, "/proc/%d/%s", pid, files[i]);
-        int r = write_file_at(AT_FDCWD, path, map, (size_t)length, 0, err);
-        if (r < 0)
-            return r;
-    }
     return 0;
 }
 
@@ -88,35 +66,30 @@ static int await_reports(const struct holder *holder, int fd, struct error *err)
     }
 }
 
-static int start_child(struct holder *holder, struct init_arguments *arguments, char *stack, pid_t *ret_pid,
-                       struct error *err)
+static int start_child(struct holder *holder, const struct holder_request *request,
+                       const int fds[MESSAGE_MAX_FDS], struct holder_reply *reply)
 {
-    scoped_fd int root_mount_fd = jail_mount_sandbox(holder, arguments->sandbox_id, err);
+    struct error *err = &reply->error;
+    scoped_fd int root_mount_fd = jail_mount_sandbox(holder, request->sandbox_id, err);
     if (root_mount_fd < 0)
         return root_mount_fd;
-    scoped(pipe_close) struct pipe mapped = {-1, -1}, report = {-1, -1}, release = {-1, -1};
-    if (pipe_create(&mapped) < 0 || pipe_create(&report) < 0 || pipe_create(&release) < 0)
+    scoped(pipe_close) struct pipe report = {-1, -1}, release = {-1, -1};
+    if (pipe_create(&report) < 0 || pipe_create(&release) < 0)
         return error_errno(err, "create a pipe");
-    arguments->root_mount_fd = root_mount_fd;
-    arguments->mapped_fd = mapped.read_fd;
-    arguments->report_fd = report.write_fd;
-    arguments->release_fd = release.read_fd;
+    struct init_arguments arguments = {.holder = holder,
+                                       .sandbox_id = request->sandbox_id,
+                                       .root_mount_fd = root_mount_fd,
+                                       .report_fd = report.write_fd,
+                                       .release_fd = release.read_fd,
+                                       .channel_fd = fds[REQUEST_CHANNEL_FD],
+                                       .serial = request->serial};
     atomic_store(holder->arrivals, 0);
 
-    /* Sharing memory saves a copy of the page tables that the agent's exec would only throw away. */
-    scoped_fd int pidfd = -1;
-    pid_t pid = clone(init_main, stack + INIT_STACK_BYTES,
-                      NAMESPACES | CLONE_VM | CLONE_PARENT | CLONE_PIDFD | SIGCHLD, arguments, &pidfd);
-    if (pid < 0)
-        return error_errno(err, "create the namespaces");
-    *ret_pid = pid;
+    scoped_fd int pidfd = usher_start_init(request, fds, &arguments, reply);
+    if (pidfd < 0)
+        return pidfd;
     close_fd(&report.write_fd);
-
-    int r = map_ids(holder, pid, err);
-    if (r == 0 && write(mapped.write_fd, "", 1) != 1)
-        r = error_errno(err, "start PID 1");
-    if (r == 0)
-        r = await_reports(holder, report.read_fd, err);
+    int r = await_reports(holder, report.read_fd, err);
     if (r < 0) {
         /* It must be gone before the rest is released, and before its stack is used again. */
         pidfd_send_signal(pidfd, SIGKILL, NULL, 0);
@@ -127,9 +100,8 @@ static int start_child(struct holder *holder, struct init_arguments *arguments, 
 
 _Noreturn void lane_serve(struct holder *holder)
 {
-    char *stack = mmap(NULL, INIT_STACK_BYTES, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     holder->arrivals = mmap(NULL, PAGE_BYTES, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
-    if (stack == MAP_FAILED || holder->arrivals == MAP_FAILED)
+    if (holder->arrivals == MAP_FAILED)
         _exit(1);
 
     for (;;) {
@@ -137,15 +109,12 @@ _Noreturn void lane_serve(struct holder *holder)
         int fds[MESSAGE_MAX_FDS];
         if (message_receive(HOLDER_REQUESTS_FD, &request, sizeof request, fds) != sizeof request)
             _exit(0);
-        struct init_arguments arguments = {.holder = holder,
-                                           .sandbox_id = request.sandbox_id,
-                                           .channel_fd = fds[1],
-                                           .serial = request.serial};
         struct holder_reply reply = {0};
-        if (start_child(holder, &arguments, stack, &reply.pids[0], &reply.error) == 0)
+        if (start_child(holder, &request, fds, &reply) == 0)
             reply.error.code = 0;
-        close(fds[1]);
-        message_send(fds[0], &reply, sizeof reply, NULL, 0);
-        close(fds[0]);
+        for (size_t i = REQUEST_CHANNEL_FD; i < MESSAGE_MAX_FDS; i++)
+            close_fd(&fds[i]);
+        message_send(fds[REQUEST_REPLY_FD], &reply, sizeof reply, NULL, 0);
+        close(fds[REQUEST_REPLY_FD]);
     }
 }

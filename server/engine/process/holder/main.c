@@ -87,13 +87,13 @@ int main(int argc, char **argv)
     static struct holder holder;
     holder.first_id = (uid_t)strtoul(argv[2], NULL, 10);
     holder.rootless = holder.first_id == ROOTLESS_FIRST_ID;
-    holder.lanes = MIN(strtoul(argv[3], NULL, 10), HOLDER_MAX_LANES);
+    size_t lanes = MIN(strtoul(argv[3], NULL, 10), HOLDER_MAX_LANES);
 
     struct holder_reply reply = {0};
     int r = deferred_receive(&holder, strtoul(argv[4], NULL, 10), &reply.error);
     if (r == 0 && (r = prepare(&holder, argv[1], &reply.error)) == 0)
         r = deferred_start_writers(&holder, reply.writers, &reply.error);
-    for (size_t i = 0; r == 0 && i + 1 < holder.lanes; i++) {
+    for (size_t i = 0; r == 0 && i + 1 < lanes; i++) {
         pid_t lane = (pid_t)syscall(SYS_clone, CLONE_PARENT | SIGCHLD, 0, 0, 0, 0);
         if (lane == 0)
             lane_serve(&holder);

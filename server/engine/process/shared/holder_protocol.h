@@ -37,22 +37,30 @@ struct deferred_file {
 /* An ID, a dot and a number. */
 #define SANDBOX_FOLDER_SIZE (ENGINE_MAX_ID_LENGTH + 17)
 
-/* Comes with two descriptors: where to reply, and the agent's end of its channel. */
+/* The descriptors that come with a request. */
+enum {
+    REQUEST_REPLY_FD,
+    REQUEST_CHANNEL_FD, /* the agent's end */
+    REQUEST_NETWORK_FD, /* the berth's namespace */
+    REQUEST_CGROUP_FDS, /* and up to two more: the doors that cgroups.h describes, the unified one first */
+};
+
 struct holder_request {
     char sandbox_id[SANDBOX_FOLDER_SIZE];
     unsigned serial; /* counts the sandboxes of this server */
+    bool has_unified_cgroup;
 };
 
 #define HOLDER_MAX_LANES 8
 
 /* Every process named here is a child of the server, which must reap it. */
 struct holder_reply {
-    pid_t pids[HOLDER_MAX_LANES]; /* the sandbox's PID 1, even after a failure; or the holder's other lanes */
+    pid_t pids[HOLDER_MAX_LANES];       /* PID 1 and its usher, even after a failure; or the other lanes */
     pid_t writers[HOLDER_MAX_DEFERRED]; /* one for each deferred file, which exits 0 once that is whole */
     struct error error;                 /* its code is 0 on success */
 };
 
-#define MESSAGE_MAX_FDS 2
+#define MESSAGE_MAX_FDS (REQUEST_CGROUP_FDS + 3)
 
 /* These return like sendmsg and recvmsg. Descriptors that did not arrive are -1. */
 ssize_t message_send(int socket, const void *bytes, size_t size, const int *fds, size_t fd_count);

@@ -15,5 +15,9 @@ const void *processor_script_interpreter(size_t *ret_size);
 /* Leaves C for good. A step that fails is reported on report_fd. */
 _Noreturn void processor_run_script(uint64_t interpreter, uint64_t steps, int report_fd);
 
+/* Like clone3, which has no wrapper, with a function for the child to exit by. Returns its PID, or -errno. */
+struct clone_args;
+long processor_clone(const struct clone_args *arguments, size_t size, int (*run)(void *), void *context);
+
 /* A bit for each instruction-set extension that a running program may have chosen to rely on. */
 uint64_t processor_features(void);

@@ -1,6 +1,7 @@
 #include "engine/process/shared/processor.h"
 
 #include <cpuid.h>
+#include <sys/syscall.h>
 
 /* rsp: the next step. r12: where to report a failure. */
 __asm__(".pushsection .rodata\n"
@@ -35,6 +36,19 @@ _Noreturn void processor_run_script(uint64_t interpreter, uint64_t steps, int re
                      : "d"((uint64_t)report_fd), "c"(steps), "a"(interpreter)
                      : "r12", "memory");
     __builtin_unreachable();
+}
+
+long processor_clone(const struct clone_args *arguments, size_t size, int (*run)(void *), void *context)
+{
+    long result = SYS_clone3;
+    __asm__ volatile("syscall; test %%rax, %%rax; jnz 1f\n"
+                     "mov %%rbx, %%rdi; call *%%rdx\n"
+                     "mov %%eax, %%edi; mov $60, %%eax; syscall\n" /* exit */
+                     "1:"
+                     : "+a"(result)
+                     : "D"(arguments), "S"(size), "d"(run), "b"(context)
+                     : "rcx", "r11", "memory");
+    return result;
 }
 
 uint64_t processor_features(void)

@@ -1,0 +1,28 @@
+/* The server's folder in one cgroup hierarchy. */
+#pragma once
+
+#include "coppice/error.h"
+
+#include <stdbool.h>
+
+enum controller {
+    CONTROLLER_MEMORY,
+    CONTROLLER_CPU,
+    CONTROLLER_PIDS,
+    CONTROLLER_COUNT,
+};
+
+struct cgroup_tree {
+    int own_fd; /* the cgroup that the server was started in */
+    int fd;     /* its folder there, locked */
+    char name[24];
+    bool unified;
+    bool controls[CONTROLLER_COUNT];
+};
+
+/* Has a controller apply to the folders beneath one of the trees, adding a tree if need be. */
+int cgroup_trees_add_controller(struct cgroup_tree *trees, size_t *count, enum controller controller,
+                                struct error *err);
+void cgroup_tree_close(struct cgroup_tree *tree);
+
+int cgroup_write(int dir_fd, const char *path, const char *text, struct error *err);

@@ -1,0 +1,45 @@
+/* A cgroup for each sandbox, which enforces its limits. They lie beneath the server's own cgroup, so whatever
+ * limits the server limits them too:
+ *
+ *   OWN/coppice.RANDOM/NAME    in the unified hierarchy, or in one hierarchy for each controller (version 1)
+ *
+ * A server holds a lock on its folder, by which the next one knows what a dead server has left. Every call
+ * may block briefly, and may be made on any thread. */
+#pragma once
+
+#include "coppice/error.h"
+#include "coppice/limits.h"
+
+#include <stdbool.h>
+
+#define CGROUP_MAX_HIERARCHIES 3
+
+struct cgroups;
+
+/* Enforces as much as this host allows. */
+struct cgroups *cgroups_open(const struct limits *limits);
+/* Accepts NULL. Every cgroup must have been removed. */
+void cgroups_close(struct cgroups *cgroups);
+/* The limits that are not enforced, with the cause and the remedy; or NULL. Borrowed. */
+const char *cgroups_shortfall(const struct cgroups *cgroups);
+
+int cgroup_create(const struct cgroups *cgroups, const char *name, struct error *err);
+/* It must be empty, or never have been created. */
+void cgroup_remove(const struct cgroups *cgroups, const char *name);
+
+/* The ways into a cgroup; those that are not used are -1. */
+struct cgroup_doors {
+    int unified_fd;                       /* for CLONE_INTO_CGROUP */
+    int task_fds[CGROUP_MAX_HIERARCHIES]; /* a thread enters by writing "0" to each */
+};
+#define CGROUP_NO_DOORS ((struct cgroup_doors){-1, {-1, -1, -1}})
+int cgroup_open_doors(const struct cgroups *cgroups, const char *name, struct cgroup_doors *ret,
+                      struct error *err);
+void cgroup_close_doors(struct cgroup_doors *doors);
+
+/* Doubles the memory limit, or puts it back: while a capture holds a copy of its pages, each one that a
+ * sandbox writes counts twice. */
+void cgroup_allow_for_copy(const struct cgroups *cgroups, const char *name, bool allow);
+bool cgroup_is_half_full(const struct cgroups *cgroups, const char *name);
+/* How many of its processes the kernel has killed for want of memory. */
+uint64_t cgroup_memory_kills(const struct cgroups *cgroups, const char *name);
