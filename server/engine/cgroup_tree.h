@@ -4,6 +4,7 @@
 #include "coppice/error.h"
 
 #include <stdbool.h>
+#include <stddef.h>
 
 enum controller {
     CONTROLLER_MEMORY,

@@ -10,6 +10,8 @@ from e2b import Sandbox
 from forking import Conversation, fork_one, install, output_of
 from support import fork_through_sdk, wait_until
 
+BERTHS_IN_STOCK = 128
+
 
 def test_a_counter_in_memory_continues_everywhere_then_diverges(server):
     parent = Sandbox.create()
@@ -133,6 +135,11 @@ def descendants(pid):
     return {*children, *(below for child in children for below in descendants(child))}
 
 
+def cgroup_folders(descriptors):
+    trees = [fd for fd in descriptors.iterdir() if "/coppice." in os.readlink(fd)]
+    return [path for tree in trees for path in tree.glob("*/cgroup.procs")]
+
+
 def footprint(server):
     """Sockets and pipes are counted by kind, since their numbers change."""
     engine, descriptors = server.data_dir / "engine", Path(f"/proc/{server.pid}/fd")
@@ -141,7 +148,9 @@ def footprint(server):
             "processes": descendants(server.pid),
             "descriptors": Counter(os.readlink(fd).partition(":")[0] for fd in descriptors.iterdir()),
             "mounts": set(Path(f"/proc/{server.pid}/mountinfo").read_text().splitlines()),
-            "files": {*engine.glob("*/*")},
+            "files": {path for path in engine.glob("*/*") if path.parent.name != "berths"},
+            "berths": Counter(path.parent for path in engine.glob("berths/*")),
+            "cgroups": Counter(path.parent.parent for path in cgroup_folders(descriptors)),
         }
     except (FileNotFoundError, ProcessLookupError):
         return footprint(server)
@@ -164,7 +173,9 @@ def test_nothing_is_left_after_all_are_killed(private_server):
         return not any((server.data_dir / "engine/sandboxes").iterdir())
 
     wait_until(holds_no_sandbox, "the template builders to go")
+    wait_until(lambda: footprint(server)["descriptors"]["net"] == BERTHS_IN_STOCK, "the berths to be made")
     before = footprint(server)
+    assert before["cgroups"] or "not enforced" in server.log()
     started = use_and_kill() - before["processes"]
 
     assert len(started) >= 26 * 3
