@@ -24,7 +24,9 @@ BASE := $(addprefix server/base/,buffer.c error.c fs.c memory.c)
 AGENT := $(call sources,server/agent)
 HOLDER := $(call sources,server/engine/process/holder)
 HOLDER_SHARES := $(call sources,server/engine/process/shared)
-SERVER := $(filter-out $(AGENT) $(HOLDER),$(call sources,server))
+# So is the one that answers users' SQL, which shares the host's SQLite.
+ANSWERER := $(call sources,server/store/answerer)
+SERVER := $(filter-out $(AGENT) $(HOLDER) $(ANSWERER),$(call sources,server))
 UNIT := $(call sources,tests/unit) $(filter-out server/cli/main.c,$(SERVER))
 
 WEB := $(addprefix $(BUILD)/web/,index.html app.js app.css)
@@ -46,6 +48,10 @@ $(BUILD)/coppice-agent: $(call objects,$(AGENT) $(BASE))
 $(BUILD)/coppice-holder: $(call objects,$(HOLDER) $(HOLDER_SHARES) $(BASE))
 	@echo "LD $@"
 	@$(CC) -static-pie -Wl,--gc-sections,--strip-debug -o $@ $^ -lz
+
+$(BUILD)/coppice-query: $(call objects,$(ANSWERER) $(sort $(BASE) server/base/json_text.c server/base/text.c))
+	@echo "LD $@"
+	@$(CC) $(CFLAGS) $(LDFLAGS) -pie -s -Wl,--gc-sections -o $@ $^ $(shell pkg-config --libs sqlite3 libcjson)
 
 $(BUILD)/unit-tests: $(call sanitized,$(UNIT))
 	@echo "LD $@"
@@ -72,6 +78,7 @@ $(call embedder,server/engine/process/programs.c): $(BUILD)/coppice-agent $(BUIL
 $(call embedder,server/image/bootstrap.c): server/image/bootstrap.sh
 $(call embedder,server/image/recipe.c): server/image/customize.sh server/image/packages.txt
 $(call embedder,server/api/page/page.c): $(WEB)
+$(call embedder,server/store/query.c): $(BUILD)/coppice-query
 $(call embedder,server/store/migrations.c): $(wildcard db/*.sql)
 $(call embedder,server/core/interpreter.c): server/core/interpreter.py
 $(call embedder,server/demo/search.c): $(wildcard server/demo/repository/*.py)

@@ -1,5 +1,5 @@
 -- Failures per branch: for each branch point at or below :id, how its children fared
-WITH child AS (
+WITH outcome AS (
     SELECT parent_id, state,
         (SELECT count(*) FROM commands WHERE sandbox_id = nodes.id AND exit_code <> 0) AS failed_commands
     FROM ancestry JOIN nodes ON id = descendant_id
@@ -9,6 +9,6 @@ SELECT parent_id AS branch_id,
     count(*) AS children,
     sum(state = 'failed' OR failed_commands > 0) AS failed_children,
     sum(failed_commands) AS failed_commands
-FROM child
+FROM outcome
 GROUP BY parent_id
 ORDER BY failed_children DESC, branch_id;

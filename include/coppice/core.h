@@ -37,6 +37,7 @@ struct core_config {
     /* Called once, when the templates can be started or never will be. Not called after core_close. */
     done_callback *on_ready;
     void *context;
+    int64_t retention_days; /* for the history of ended nodes; 0 keeps it for ever */
 };
 
 /* Locks the data folder and opens the engine and the lineage, then prepares the templates in the background.

@@ -2,6 +2,8 @@
  * The Makefile must list the file as a prerequisite of the object that embeds it. */
 #pragma once
 
+#include "coppice/error.h"
+
 #include <stddef.h>
 
 /* Defines `name`, the file's bytes followed by a NUL. */
@@ -12,3 +14,6 @@
     extern const char name##_end[] __attribute__((visibility("hidden")))
 
 #define EMBEDDED_SIZE(name) ((size_t)((__UINTPTR_TYPE__)name##_end - (__UINTPTR_TYPE__)(name)))
+
+/* Returns a sealed memfd from which an embedded program can be run. */
+int program_open(const char *name, const char *bytes, size_t size, struct error *err);

@@ -5,6 +5,7 @@
 #include "coppice/buffer.h"
 
 #include <stdatomic.h>
+#include <stdbool.h>
 
 #define QUERY_MAX_SECONDS 5
 #define QUERY_MAX_ROWS 10000
@@ -15,7 +16,3 @@
  * the query, its cost included, is EINVAL. */
 int query_run(const char *database_path, const struct buffer *request, const atomic_bool *cancelled,
               struct buffer *reply, struct error *err);
-
-/* That process is this program, run with this word and the database's path. Its main must call this. */
-#define QUERY_PROCESS_WORD "answer-query"
-int query_process_main(const char *database_path);

@@ -26,6 +26,8 @@ int store_load(struct store *store, size_t recent, node_visitor *visit, void *co
 void store_record(struct store *store, const struct event *event);
 /* Notes a measurement in the sandbox's row. */
 void store_record_usage(struct store *store, const char *sandbox_id, const struct usage *usage);
+/* Removes the nodes that ended before the cutoff and have no descendant left, with all their history. */
+void store_prune(struct store *store, int64_t cutoff_ms, done_callback *done, void *context);
 /* Whether so much is waiting that output should no longer be recorded. */
 bool store_is_backed_up(const struct store *store);
 /* Writes what has been recorded without waiting for more. */

@@ -21,6 +21,8 @@ struct settings {
     char *data_dir;
     char *cache_dir;
     char *packages;
+    char *retention;
+    int64_t retention_days; /* the same as a number; 0 if it is not set */
     char *url;
 
     char *cwd;

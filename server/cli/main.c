@@ -1,7 +1,6 @@
 #include "cli/cli.h"
 #include "cli/client.h"
 #include "cli/display.h"
-#include "coppice/query.h"
 #include "coppice/text.h"
 #include "coppice/version.h"
 
@@ -15,7 +14,7 @@
 #define EXIT_NOT_RUN 125
 
 #define ANY SIZE_MAX
-#define SERVER_FLAGS "listen data cache packages engine"
+#define SERVER_FLAGS "listen data cache packages engine retention-days"
 
 static const struct subcommand subcommands[] = {
     {"serve", cli_serve, SUBCOMMAND_LOCAL, "", 0, 0, SERVER_FLAGS, "Run the server until SIGTERM or SIGINT",
@@ -126,8 +125,6 @@ static int run(const struct subcommand *subcommand, int argc, char **argv)
 
 int main(int argc, char **argv)
 {
-    if (argc == 3 && text_equal(argv[1], QUERY_PROCESS_WORD))
-        return query_process_main(argv[2]);
     if (argc < 2) {
         describe_all(stderr);
         return EXIT_USAGE;

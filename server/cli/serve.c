@@ -132,8 +132,14 @@ int cli_serve(const struct settings *settings, struct client *client, struct err
         uv_signal_start(&server.signals[i], on_signal, stop_signals[i]);
     }
 
-    struct core_config config = {settings->data_dir, settings->cache_dir, settings->packages, on_ready,
-                                 &server};
+    struct core_config config = {
+        .data_dir = settings->data_dir,
+        .cache_dir = settings->cache_dir,
+        .packages = settings->packages,
+        .on_ready = on_ready,
+        .context = &server,
+        .retention_days = settings->retention_days,
+    };
     r = core_open(&server.loop, &config, &server.api.core, err);
     if (r == 0) {
         r = serve_clients(&server, settings, err);

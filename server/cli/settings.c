@@ -14,6 +14,7 @@
 #include <string.h>
 
 #define DEFAULT_ENGINE "process"
+#define MAX_RETENTION_DAYS 36500
 #define FIRST_LONG_FLAG 256 /* above getopt's letters */
 #define OPERAND 1           /* what getopt returns for one */
 
@@ -62,6 +63,8 @@ static const struct flag {
     {"cache", "DIR", "Root images; default ~/.cache/coppice", FLAG_TEXT, FIELD(cache_dir), "COPPICE_CACHE"},
     {"packages", "A,B", "Debian packages to add to the image", FLAG_TEXT, FIELD(packages),
      "COPPICE_PACKAGES"},
+    {"retention-days", "N", "Prune the history of nodes that ended this long ago; default never", FLAG_TEXT,
+     FIELD(retention), "COPPICE_RETENTION_DAYS"},
     {"engine", "NAME", "Default " DEFAULT_ENGINE, FLAG_TEXT, FIELD(engine), "COPPICE_ENGINE", DEFAULT_ENGINE},
     {"json", NULL, "Print JSON", FLAG_SWITCH, FIELD(json)},
     {"help", NULL, "Print this", FLAG_SWITCH, 'h', FIELD(wants_help)},
@@ -217,6 +220,10 @@ int settings_read(struct settings *settings, const struct subcommand *subcommand
     if (check_operands(settings, subcommand, err) < 0)
         return error_result(err);
     fall_back(settings);
+    if (takes(subcommand, "retention-days") && settings->retention &&
+        !parse_integer(settings->retention, 0, MAX_RETENTION_DAYS, &settings->retention_days))
+        return error_set(err, EINVAL, "--retention-days must be a whole number from 0 to %d, not \"%s\"",
+                         MAX_RETENTION_DAYS, settings->retention);
     if (takes(subcommand, "packages") && image_check_packages(settings->packages, err) < 0)
         return error_result(err);
     if (takes(subcommand, "engine") && !text_equal(settings->engine, DEFAULT_ENGINE))

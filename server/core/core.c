@@ -56,6 +56,7 @@ static size_t sandboxes_that_fit(void)
 
 static void keep_up(uv_timer_t *timer)
 {
+    retention_apply_if_due(timer->data);
     usage_start_round(timer->data);
 }
 
@@ -93,6 +94,7 @@ int core_open(uv_loop_t *loop, const struct core_config *config, struct core **r
     core->loop = loop;
     core->lock_fd = -1;
     core->max_sandboxes = sandboxes_that_fit();
+    core->retention_days = config->retention_days;
     core->on_ready = config->on_ready;
     core->ready_context = config->context;
     list_init(&core->deferred);

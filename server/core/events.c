@@ -56,6 +56,7 @@ static void remember(struct core *core, struct tree_node *entry, struct event *e
         event->command.id = event->sequence;
         event->command.started_at_ms = event->time_ms;
     }
+    metrics_count(core, event);
     struct event_copy *copy = event_copy(event);
     *slot_of(core, event->sequence) = (struct recent_event){copy, entry};
     core->recent.bytes += copy->size_bytes;

@@ -4,6 +4,7 @@
 #include "coppice/command.h"
 #include "coppice/engine.h"
 #include "coppice/events.h"
+#include "coppice/metrics.h"
 #include "coppice/sandbox.h"
 #include "coppice/snapshot.h"
 #include "coppice/store.h"
@@ -82,6 +83,10 @@ struct core {
         int64_t deadline_us;
     } round; /* of measurements */
 
+    int64_t retention_days;
+    uint64_t prune_at_ms; /* on the loop's clock */
+    struct totals totals;
+
     size_t building; /* the image, or the templates that are yet to be captured */
     bool build_failed;
     bool ready;
@@ -134,6 +139,8 @@ struct tree_node *tree_add(struct core *core, struct tree_node *parent, const st
 /* Makes room for the metadata of nodes to come. Release it just before each is added, or if it never is. */
 int tree_reserve_metadata(struct core *core, size_t bytes, struct error *err);
 void tree_release_metadata(struct core *core, size_t bytes);
+/* Unless they are held. */
+void tree_forget_ended_before(struct core *core, int64_t cutoff_ms);
 void tree_hold(struct core *core, struct tree_node *entry);
 void tree_release(struct core *core, struct tree_node *entry);
 /* Announces a change that the caller has made. */
@@ -259,6 +266,14 @@ void sandbox_release(struct sandbox *sandbox);
 /* Removes the baselines that no paused sandbox claims. Follows paused_load. */
 void baselines_load(struct core *core);
 void baseline_discard_if_ended(struct core *core, struct tree_node *entry);
+
+/* metrics.c */
+
+void metrics_count(struct core *core, const struct event *event);
+
+/* retention.c */
+
+void retention_apply_if_due(struct core *core);
 
 /* usage.c */
 

@@ -74,22 +74,40 @@ static struct tree_node *insert(struct core *core, struct tree_node *parent, con
     return entry;
 }
 
+static void evict(struct core *core, struct tree_node *entry)
+{
+    list_remove(&entry->evictable_link);
+    core->tree.evictable_count--;
+    core->tree.metadata_bytes -= strlen(entry->node.metadata);
+    events_forget(core, entry->last_sequence);
+    list_remove(&entry->link);
+    tdelete(entry, &core->tree.index, compare_ids);
+    if (entry->parent)
+        let_go(core, entry->parent);
+    free_entry(entry);
+}
+
 /* Only when nodes are added, so that ending nodes is safe during a walk of the tree. */
 static void evict_oldest(struct core *core)
 {
     while (core->tree.evictable_count > TREE_MAX_ENDED_NODES ||
            core->tree.metadata_bytes > TREE_MAX_METADATA_BYTES) {
-        struct tree_node *entry = list_pop(&core->tree.evictable, struct tree_node, evictable_link);
+        struct tree_node *entry = list_first(&core->tree.evictable, struct tree_node, evictable_link);
         if (!entry)
             return;
-        core->tree.evictable_count--;
-        core->tree.metadata_bytes -= strlen(entry->node.metadata);
-        events_forget(core, entry->last_sequence);
-        list_remove(&entry->link);
-        tdelete(entry, &core->tree.index, compare_ids);
-        if (entry->parent)
-            let_go(core, entry->parent);
-        free_entry(entry);
+        evict(core, entry);
+    }
+}
+
+void tree_forget_ended_before(struct core *core, int64_t cutoff_ms)
+{
+    list_for_each (struct tree_node, leaf, &core->tree.evictable, evictable_link) {
+        struct tree_node *entry = leaf;
+        while (entry && !entry->holds && entry->node.ended_at_ms && entry->node.ended_at_ms < cutoff_ms) {
+            struct tree_node *parent = entry->parent;
+            evict(core, entry);
+            entry = parent;
+        }
     }
 }
 

@@ -27,6 +27,7 @@ struct node sql_read_node(sqlite3_stmt *row);
 typedef int store_task(sqlite3 *connection, void *context, struct error *err);
 /* From the loop: has the store's thread run a task, after it has written what is recorded so far. */
 void store_run(struct store *store, store_task *task, done_callback *done, void *context);
+bool store_is_draining(const struct store *store);
 
 /* history.c */
 

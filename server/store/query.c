@@ -1,7 +1,8 @@
 /* The server's side of a query: it starts the process, and ends it if it takes too long. */
-#include "store/query.h"
+#include "store/answerer/answerer.h"
 
 #include "coppice/clock.h"
+#include "coppice/embed.h"
 #include "coppice/fs.h"
 #include "coppice/memory.h"
 
@@ -15,19 +16,24 @@
 #include <sys/wait.h>
 
 #define CANCEL_CHECK_MS 50
+#define PROGRAM_FD 3
+#define PROGRAM_PATH "/proc/self/fd/3"
 
-static int start(const char *database_path, int request_fd, int reply_fd, pid_t *ret_pid)
+EMBED_FILE(query_program, "coppice-query");
+
+static int start(int program_fd, const char *database_path, int request_fd, int reply_fd, pid_t *ret_pid)
 {
     posix_spawn_file_actions_t actions;
     posix_spawn_file_actions_init(&actions);
     posix_spawn_file_actions_adddup2(&actions, request_fd, STDIN_FILENO);
     posix_spawn_file_actions_adddup2(&actions, reply_fd, STDOUT_FILENO);
-    posix_spawn_file_actions_addclosefrom_np(&actions, STDERR_FILENO + 1);
-    char *argv[] = {"coppice", QUERY_PROCESS_WORD, (char *)database_path, NULL};
+    posix_spawn_file_actions_adddup2(&actions, program_fd, PROGRAM_FD);
+    posix_spawn_file_actions_addclosefrom_np(&actions, PROGRAM_FD + 1);
+    char *argv[] = {"coppice-query", (char *)database_path, NULL};
     /* Only what it may need in order to load. */
     const char *libraries = getenv("LD_LIBRARY_PATH");
     scoped_free char *variable = libraries ? xasprintf("LD_LIBRARY_PATH=%s", libraries) : NULL;
-    errno = posix_spawn(ret_pid, "/proc/self/exe", &actions, NULL, argv, (char *[]){variable, NULL});
+    errno = posix_spawn(ret_pid, PROGRAM_PATH, &actions, NULL, argv, (char *[]){variable, NULL});
     int result = errno ? -1 : 0;
     posix_spawn_file_actions_destroy(&actions);
     return result;
@@ -72,11 +78,15 @@ static int read_reply(int fd, int status, struct buffer *reply, struct error *er
 int query_run(const char *database_path, const struct buffer *request, const atomic_bool *cancelled,
               struct buffer *reply, struct error *err)
 {
+    scoped_fd int program_fd =
+        program_open("coppice-query", query_program, EMBEDDED_SIZE(query_program), err);
+    if (program_fd < 0)
+        return program_fd;
     scoped_fd int request_fd = memfd_create("query", MFD_CLOEXEC);
     scoped_fd int reply_fd = memfd_create("reply", MFD_CLOEXEC);
     pid_t pid = 0;
     if (request_fd < 0 || reply_fd < 0 || pwrite_all(request_fd, request->data, request->length, 0) < 0 ||
-        start(database_path, request_fd, reply_fd, &pid) < 0)
+        start(program_fd, database_path, request_fd, reply_fd, &pid) < 0)
         return error_set(err, EIO, "start the query: %s", strerror(errno));
 
     int r = await_exit(pid, cancelled, err), status = 0;

@@ -159,6 +159,11 @@ bool store_drain(struct store *store)
     return !store->busy && !has_work(store);
 }
 
+bool store_is_draining(const struct store *store)
+{
+    return store->draining;
+}
+
 static void free_store(uv_handle_t *timer)
 {
     free(timer->data);

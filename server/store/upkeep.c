@@ -1,8 +1,10 @@
 /* Changes to the lineage that are not events: measurements, and the pruning of old history. */
 #include "coppice/clock.h"
-#include "coppice/log.h"
 #include "coppice/memory.h"
 #include "store/database.h"
+
+/* Pruning goes in slices, so that events never wait long. */
+#define SLICE_US 20000
 
 struct measured {
     char *id;
@@ -46,4 +48,71 @@ void store_record_usage(struct store *store, const char *sandbox_id, const struc
     struct measured *measured = xcalloc(1, sizeof *measured);
     *measured = (struct measured){xstrdup(sandbox_id), *usage, unix_time_ms()};
     store_run(store, write_usage, free_measured, measured);
+}
+
+/* One pass over the nodes, newest first, so that a node's children are gone before its own turn. */
+struct pruning {
+    struct store *store;
+    int64_t cutoff_ms;
+    int64_t below_key; /* where it goes on; 0 at the end */
+    done_callback *done;
+    void *context;
+};
+
+static const char find_next[] =
+    "SELECT key, ended_at_ms < ?2 AND NOT EXISTS (SELECT 1 FROM node WHERE parent_id = old.id) "
+    "FROM node AS old WHERE key < ?1 ORDER BY key DESC LIMIT 1";
+
+static int prune_nodes(sqlite3_stmt *next, sqlite3_stmt *removal, struct pruning *pruning, struct error *err)
+{
+    sqlite3_bind_int64(next, 2, pruning->cutoff_ms);
+    for (int64_t end_us = monotonic_us() + SLICE_US; pruning->below_key && monotonic_us() < end_us;) {
+        sqlite3_bind_int64(next, 1, pruning->below_key);
+        bool found = sqlite3_step(next) == SQLITE_ROW, expired = found && sqlite3_column_int(next, 1);
+        pruning->below_key = found ? sqlite3_column_int64(next, 0) : 0;
+        if (sqlite3_reset(next) != SQLITE_OK)
+            return sql_failure(sqlite3_db_handle(next), err);
+        if (!expired)
+            continue;
+        sqlite3_bind_int64(removal, 1, pruning->below_key);
+        sqlite3_step(removal);
+        if (sqlite3_reset(removal) != SQLITE_OK)
+            return sql_failure(sqlite3_db_handle(removal), err);
+    }
+    return 0;
+}
+
+static int prune_slice(sqlite3 *connection, void *context, struct error *err)
+{
+    sqlite3_stmt *next = NULL, *removal = NULL;
+    int r = sql_run(connection, "PRAGMA synchronous = NORMAL; BEGIN IMMEDIATE", err);
+    if (r == 0 &&
+        (sqlite3_prepare_v2(connection, find_next, -1, &next, NULL) != SQLITE_OK ||
+         sqlite3_prepare_v2(connection, "DELETE FROM node WHERE key = ?", -1, &removal, NULL) != SQLITE_OK))
+        r = sql_failure(connection, err);
+    if (r == 0 && (r = prune_nodes(next, removal, context, err)) == 0)
+        r = sql_run(connection, "COMMIT", err);
+    sqlite3_finalize(next);
+    sqlite3_finalize(removal);
+    if (!sqlite3_get_autocommit(connection))
+        sqlite3_exec(connection, "ROLLBACK", NULL, NULL, NULL);
+    return r;
+}
+
+static void on_slice_pruned(void *context, const struct error *failure)
+{
+    struct pruning *pruning = context;
+    if (!failure && pruning->below_key && !store_is_draining(pruning->store)) {
+        store_run(pruning->store, prune_slice, on_slice_pruned, pruning);
+        return;
+    }
+    pruning->done(pruning->context, failure);
+    free(pruning);
+}
+
+void store_prune(struct store *store, int64_t cutoff_ms, done_callback *done, void *context)
+{
+    struct pruning *pruning = xcalloc(1, sizeof *pruning);
+    *pruning = (struct pruning){store, cutoff_ms, INT64_MAX, done, context};
+    store_run(store, prune_slice, on_slice_pruned, pruning);
 }

@@ -44,7 +44,7 @@ NATIVE = [
     ("POST /v1/sandboxes/ID/eval", {"code": 1}, 400, '"code" must be a string'),
     ("POST /v1/sandboxes/ID/branch", {"tag": "../x"}, 400, '"tag" must be'),
     ("POST /v1/sandboxes/ID/branch", {"tag": "base"}, 409, "base"),
-    ("POST /v1/sandboxes/ID/branch", {"wait": False}, 400, "not supported"),
+    ("POST /v1/sandboxes/ID/branch", {"mode": "live", "diff": True}, 400, "cannot be given with"),
     ("POST /v1/sandboxes/ID/resume", {"timeout_secs": 0}, 400, '"timeout_secs" must be'),
     ("POST /v1/sandboxes/ID/rollback", {}, 400, '"snapshot_tag" is'),
     ("POST /v1/sandboxes/ID/rollback", {"snapshot_tag": "nope"}, 404, "was not found"),

@@ -1,6 +1,7 @@
 """The native REST API, directly and through forkd's unmodified Controller."""
 
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 from forkd import Controller
@@ -50,6 +51,41 @@ def test_controller_branches_and_the_snapshot_outlives_its_source(controller):
     controller.delete_snapshot(snapshot["tag"])
     assert [controller.eval_code(child["id"], "x += 1; x")["result"] for child in children] == ["42", "42"]
     assert snapshot["tag"] not in [each["tag"] for each in controller.list_snapshots()]
+
+
+def test_controller_takes_every_hint_and_is_refused_a_memory_limit(controller):
+    [source] = controller.spawn_sandboxes("python", prewarm=True, live_fork=True, hugepages=True)
+    modes = [{"mode": "full"}, {"mode": "diff"}, {"mode": "live", "wait": False}]
+    for turn, options in enumerate([*modes, {"diff": True}, {"measure_diff": True}]):
+        controller.eval_code(source["id"], f"turn = {turn}")
+        snapshot = controller.branch_sandbox(source["id"], **options)
+        assert snapshot["status"] == "ready"
+        [child] = controller.spawn_sandboxes(snapshot["tag"])
+        controller.delete_snapshot(snapshot["tag"])
+        assert controller.eval_code(child["id"], "turn")["result"] == str(turn)
+    with pytest.raises(ControllerError, match="cannot be given with"):
+        controller.branch_sandbox(source["id"], diff=True, measure_diff=True)
+    with pytest.raises(ControllerError, match=r"memory_limit_mib.* is not supported"):
+        controller.spawn_sandboxes("python", memory_limit_mib=256)
+
+
+def test_every_method_of_the_controller_is_called_here():
+    methods = [name for name in vars(Controller) if not name.startswith("_")]
+    assert methods
+    assert [name for name in methods if f"controller.{name}(" not in Path(__file__).read_text()] == []
+
+
+def test_a_snapshot_has_no_dependents_so_a_cascade_takes_only_itself(server):
+    upper = server.call("POST", f"{spawn(server, 'python')}/branch")
+    lower = server.call("POST", f"{spawn(server, upper['tag'])}/branch")
+    info = server.call("GET", f"/v1/snapshots/{upper['tag']}/info")
+    assert info.items() >= upper.items()
+    assert (info["memory_logical_bytes"], info["dependents"]) == (upper["memory_bytes"], [])
+
+    server.call("DELETE", f"/v1/snapshots/{upper['tag']}?cascade=true")
+    assert server.request("GET", f"/v1/snapshots/{upper['tag']}/info").status == 404
+    assert server.call("POST", f"{spawn(server, lower['tag'])}/eval", {"code": "1"})["result"] == "1"
+    server.call("DELETE", f"/v1/snapshots/{lower['tag']}?force=true")
 
 
 def test_branch_without_a_tag_can_be_spawned_from(controller):

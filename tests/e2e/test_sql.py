@@ -1,6 +1,5 @@
 """POST /v1/sql, and the example queries in db/examples."""
 
-import base64
 import json
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
@@ -77,6 +76,14 @@ def test_the_example_queries_answer_for_a_known_tree(server):
     assert not untested
 
 
+@pytest.mark.parametrize("name", sorted(EXAMPLES))
+def test_no_example_reads_a_whole_table(server, name):
+    plan = query(server, f"EXPLAIN QUERY PLAN {EXAMPLES[name]}", {"id": "tbase", "other": "tbase"})["rows"]
+    assert any(step.startswith("SEARCH path") for *_, step in plan)
+    scanned = {step.split()[1] for *_, step in plan if step.startswith("SCAN")}
+    assert scanned <= {"CONSTANT", "outcome", "first", "second"}
+
+
 def test_a_query_sees_what_has_just_happened(server):
     sandbox = create(server)
     for score in range(20):
@@ -94,7 +101,7 @@ def test_values_keep_their_types_both_ways(server):
         ["integer", "x"],
     ]
     odd = query(server, "SELECT 9223372036854775807, 1e999, x'00ff', x'', CAST(x'61ff0062' AS TEXT)")
-    assert odd["rows"] == [[2**63 - 1, None, base64.b64encode(b"\0\xff").decode(), "", "a\ufffd\0b"]]
+    assert odd["rows"] == [[2**63 - 1, None, "00FF", "", "a\ufffd\0b"]]
 
 
 def test_every_view_can_be_read_counted_and_described(server):
@@ -204,7 +211,7 @@ def test_the_queue_is_limited_and_a_dropped_query_ends(start_server):
         full = server.request("POST", "/v1/sql", {"sql": "SELECT 1"})
         assert (full.status, full.json()["error"]) == (429, "128 queries are already waiting")
         process = Path(f"/proc/{wait_until(lambda: query_processes(server))[0]}")
-        wait_until(lambda: b"answer-query" in (process / "cmdline").read_bytes())
+        wait_until(lambda: b"coppice-query" in (process / "cmdline").read_bytes())
         assert server.key.encode() not in (process / "environ").read_bytes()
     # Left to run, they would take five minutes.
     wait_until(lambda: server.request("POST", "/v1/sql", {"sql": "SELECT 1"}).status == 200)

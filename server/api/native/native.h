@@ -8,13 +8,15 @@
 call_handler native_create, native_fork, native_list, native_get;
 call_handler native_pause, native_resume, native_roll_back;
 /* snapshots.c */
-call_handler native_branch, native_list_snapshots, native_delete_snapshot;
+call_handler native_branch, native_list_snapshots, native_describe_snapshot, native_delete_snapshot;
 /* inspect.c */
 call_handler native_diff, native_usage;
 /* lineage.c */
 call_handler native_update_node, native_query;
 /* demo.c */
 call_handler native_start_demo;
+/* metrics.c */
+call_handler native_metrics;
 /* run.c */
 call_handler native_exec, native_eval, native_ping;
 /* Reads what all commands take into a scoped_command. */

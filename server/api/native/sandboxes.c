@@ -65,9 +65,10 @@ int native_create(struct call *call, struct error *err)
     /* Every sandbox has a network namespace of its own, and can be branched live. */
     fields_boolean(&fields, "per_child_netns", true);
     fields_boolean(&fields, "live_fork", true);
+    /* Hints about speed, in matters that the engine decides for itself. */
+    fields_boolean(&fields, "prewarm", true);
+    fields_boolean(&fields, "hugepages", true);
     fields_unsupported(&fields, "memory_limit_mib");
-    fields_unsupported(&fields, "prewarm");
-    fields_unsupported(&fields, "hugepages");
     scoped_options struct sandbox_options options = {0};
     if (read_options(&fields, &options) < 0)
         return error_result(err);

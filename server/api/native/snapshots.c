@@ -53,10 +53,13 @@ int native_branch(struct call *call, struct error *err)
     const char *mode = fields_text(&fields, "mode", OPTIONAL);
     if (mode && !text_equal(mode, "full") && !text_equal(mode, "diff") && !text_equal(mode, "live"))
         fields_reject(&fields, "mode", "must be \"full\", \"diff\" or \"live\"");
-    fields_boolean(&fields, "diff", false);
-    fields_unsupported(&fields, "measure_diff");
-    if (!fields_boolean(&fields, "wait", true))
-        fields_reject(&fields, "wait", "set to false is not supported");
+    bool diff = fields_boolean(&fields, "diff", false);
+    /* Every reply has the size of the difference, in stored_bytes. */
+    bool measure_diff = fields_boolean(&fields, "measure_diff", false);
+    if (diff && (mode || measure_diff))
+        fields_reject(&fields, "diff", "cannot be given with \"mode\" or \"measure_diff\"");
+    /* A client that would poll until the snapshot is ready finds that it already is. */
+    fields_boolean(&fields, "wait", true);
     if (fields_close(&fields) < 0)
         return error_result(err);
 
@@ -71,6 +74,23 @@ int native_list_snapshots(struct call *call, struct error *err)
     for (struct snapshot *each = snapshot_first(call->api->core); each; each = snapshot_next(each))
         cJSON_AddItemToArray(list, snapshot_json(snapshot_info(each)));
     call_reply(call, 200, list);
+    return 0;
+}
+
+int native_describe_snapshot(struct call *call, struct error *err)
+{
+    struct snapshot *snapshot = call_snapshot(call, call->id, err);
+    if (!snapshot)
+        return error_result(err);
+    const struct snapshot_info *info = snapshot_info(snapshot);
+    cJSON *json = snapshot_json(info);
+    json_add_integer(json, "memory_logical_bytes", (int64_t)info->memory_bytes);
+    json_add_integer(json, "memory_physical_bytes", (int64_t)info->stored_bytes);
+    /* forkd's chains are of snapshots that break when their parent is deleted. None here does. */
+    json_add_integer(json, "chain_depth", 0);
+    cJSON_AddArrayToObject(json, "ancestors");
+    cJSON_AddArrayToObject(json, "dependents");
+    call_reply(call, 200, json);
     return 0;
 }
 

@@ -1,10 +1,8 @@
-/* The process that answers one query. */
-#include "store/query.h"
+#include "store/answerer/answerer.h"
 
 #include "coppice/clock.h"
 #include "coppice/fs.h"
 #include "coppice/json_text.h"
-#include "coppice/text.h"
 
 #include <cjson/cJSON.h>
 #include <fcntl.h>
@@ -98,6 +96,14 @@ static int bind_params(sqlite3_stmt *statement, const cJSON *params, struct erro
     return 0;
 }
 
+static void write_hex(struct buffer *out, const char *bytes, size_t length)
+{
+    buffer_append_text(out, "\"");
+    for (size_t i = 0; i < length; i++)
+        buffer_printf(out, "%02X", (unsigned char)bytes[i]);
+    buffer_append_text(out, "\"");
+}
+
 /* False if it is too large even to try. */
 static bool write_cell(struct buffer *out, sqlite3_stmt *row, int column)
 {
@@ -114,10 +120,7 @@ static bool write_cell(struct buffer *out, sqlite3_stmt *row, int column)
         if (out->length + length > QUERY_MAX_REPLY_BYTES ||
             sqlite3_errcode(sqlite3_db_handle(row)) == SQLITE_NOMEM)
             return false;
-        scoped_buffer struct buffer encoded = {0};
-        if (type == SQLITE_BLOB)
-            base64_encode(&encoded, bytes, length);
-        json_quote(out, encoded.length ? encoded.data : bytes, encoded.length ? encoded.length : length);
+        (type == SQLITE_BLOB ? write_hex : json_quote)(out, bytes, length);
     }
     return true;
 }
@@ -186,15 +189,17 @@ static int answer(sqlite3 *connection, struct buffer *reply, struct error *err)
     return failed ? error_result(err) : 0;
 }
 
-int query_process_main(const char *database_path)
+int main(int argc, char **argv)
 {
+    if (argc != 2)
+        return EXIT_FAILURE;
     prctl(PR_SET_PDEATHSIG, SIGKILL);
     setpriority(PRIO_PROCESS, 0, NICENESS);
 
     struct error err;
     scoped_buffer struct buffer reply = {0};
     sqlite3 *connection = NULL;
-    int r = query_connect(database_path, &connection) == SQLITE_OK
+    int r = query_connect(argv[1], &connection) == SQLITE_OK
                 ? answer(connection, &reply, &err)
                 : error_set(&err, EIO, "%s", sqlite3_errmsg(connection));
     sqlite3_close(connection);

@@ -1,5 +1,5 @@
-/* A query's process reads its request from standard input. Its exit status says what standard output holds.
- */
+/* The program that answers one query, carried inside the server. It takes the database's path as its argument
+ * and the request on standard input. Its exit status says what standard output holds. */
 #pragma once
 
 #include "coppice/query.h"
@@ -12,5 +12,5 @@ enum query_status {
     QUERY_BROKEN = 11,  /* what is wrong with the database */
 };
 
-/* query_guard.c: opens a connection that can only read the views. Returns SQLite's code. */
+/* guard.c: opens a connection that can only read the views. Returns SQLite's code. */
 int query_connect(const char *database_path, sqlite3 **ret);

@@ -1,5 +1,5 @@
 /* What users' SQL may do. Everything is denied unless it is named here. */
-#include "store/query.h"
+#include "store/answerer/answerer.h"
 
 #include <stdbool.h>
 #include <strings.h>
