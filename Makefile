@@ -20,7 +20,7 @@ sanitized = $(patsubst %.c,$(BUILD)/sanitized/%.o,$(1))
 embedder = $(call objects,$(1)) $(call sanitized,$(1))
 
 # The agent and the holder are static programs of their own, carried inside the server.
-BASE := $(addprefix server/base/,buffer.c error.c fs.c memory.c)
+BASE := $(addprefix server/base/,buffer.c error.c fs.c memory.c pairs.c)
 AGENT := $(call sources,server/agent)
 HOLDER := $(call sources,server/engine/process/holder)
 HOLDER_SHARES := $(call sources,server/engine/process/shared)

@@ -35,3 +35,5 @@ struct dirent *next_entry(DIR *dir);
 
 /* Like rm -rf, at any depth, following no links. A missing path succeeds. */
 int remove_tree_at(int dir_fd, const char *path, struct error *err);
+/* The same, calling `between` before each name. */
+int remove_tree_in_steps(int dir_fd, const char *path, void (*between)(void), struct error *err);

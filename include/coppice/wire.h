@@ -32,17 +32,18 @@
 
 enum wire_type {
     /* From the server. */
-    WIRE_HELLO = 1,  /* version, env pairs, user, workdir, table blob (empty at boot); first; unanswered */
-    WIRE_START,      /* flags, timeout_ms, config blob, a terminal's size -> REPLY pid, OUTPUT..., EXIT */
-    WIRE_CREDIT,     /* a number of output bytes that have been dealt with */
-    WIRE_INPUT,      /* command ID, whether to close afterwards, bytes -> REPLY */
-    WIRE_SIGNAL,     /* command ID, signal -> REPLY */
-    WIRE_OPEN_READ,  /* user, path -> REPLY size */
-    WIRE_READ,       /* -> DATA, which is empty at the end of the file and then ends the exchange */
-    WIRE_OPEN_WRITE, /* user, path */
-    WIRE_WRITE,      /* bytes -> WRITTEN */
-    WIRE_CLOSE,      /* ends a transfer -> REPLY path */
-    WIRE_PARK,       /* -> REPLY last PID, table blob, descriptors. The next frame must be RESUME */
+    WIRE_HELLO = 1,    /* version, env pairs, user, workdir, table blob (empty at boot); first; unanswered */
+    WIRE_START,        /* flags, timeout_ms, config blob, a terminal's size -> REPLY pid, OUTPUT..., EXIT */
+    WIRE_CREDIT,       /* a number of output bytes that have been dealt with */
+    WIRE_INPUT,        /* command ID, whether to close afterwards, bytes -> REPLY */
+    WIRE_SIGNAL,       /* command ID, signal -> REPLY */
+    WIRE_OPEN_READ,    /* user, path, offset -> REPLY size, modified_ms */
+    WIRE_READ,         /* -> DATA, which is empty at the end of the file and then ends the exchange */
+    WIRE_OPEN_WRITE,   /* user, path, mode, whether it needs its folder, metadata pairs */
+    WIRE_WRITE,        /* bytes -> WRITTEN */
+    WIRE_CLOSE,        /* whether to publish a write, -> REPLY path; otherwise unanswered */
+    WIRE_FILE_REQUEST, /* see wire_files.h -> DATA..., then REPLY */
+    WIRE_PARK,         /* -> REPLY last PID, table blob, descriptors. The next frame must be RESUME */
     WIRE_RESUME,
     WIRE_RESIZE, /* command ID, a terminal's size -> REPLY */
 

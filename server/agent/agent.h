@@ -80,8 +80,12 @@ int commands_expire(void);
 void commands_save(struct buffer *out);
 void commands_restore(struct wire_reader table);
 
-/* transfers.c */
+/* files/: the only work that has threads of its own */
 
+/* Waits for the changes under way, and holds back the rest until files_resume. */
+void files_park(void);
+void files_resume(void);
+void files_request(struct wire_frame *frame);
 void transfers_open(struct wire_frame *frame);
 void transfers_read(struct wire_frame *frame);
 void transfers_write(struct wire_frame *frame);

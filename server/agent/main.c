@@ -2,7 +2,7 @@
  *
  * NEW -> SERVING <-> PARKED
  * NEW: waits for WIRE_HELLO. It must not reap yet, since it does not know its commands.
- * PARKED: touches no pipe and reaps nothing, so the table that it sent stays true through the capture.
+ * PARKED: touches no pipe or file and reaps nothing, so its table stays true through the capture.
  *
  * Writes to the channel block: the server always reads, and credit bounds what there is to write. */
 #include "agent/agent.h"
@@ -89,6 +89,7 @@ static void greet(struct wire_frame *frame)
 static void park(uint64_t id)
 {
     state = PARKED;
+    files_park();
     struct error err;
     scoped_buffer struct buffer last_pid = {0};
     if (read_file_at(AT_FDCWD, "/proc/sys/kernel/ns_last_pid", 32, &last_pid, &err) < 0) {
@@ -104,15 +105,18 @@ static void park(uint64_t id)
 static void serve(struct wire_frame *frame)
 {
     static void (*const handlers[])(struct wire_frame *) = {
-        [WIRE_START] = commands_start,      [WIRE_CREDIT] = commands_credit,   [WIRE_INPUT] = commands_input,
-        [WIRE_SIGNAL] = commands_signal,    [WIRE_OPEN_READ] = transfers_open, [WIRE_READ] = transfers_read,
-        [WIRE_OPEN_WRITE] = transfers_open, [WIRE_WRITE] = transfers_write,    [WIRE_CLOSE] = transfers_close,
+        [WIRE_START] = commands_start,      [WIRE_CREDIT] = commands_credit,
+        [WIRE_INPUT] = commands_input,      [WIRE_SIGNAL] = commands_signal,
+        [WIRE_OPEN_READ] = transfers_open,  [WIRE_READ] = transfers_read,
+        [WIRE_OPEN_WRITE] = transfers_open, [WIRE_WRITE] = transfers_write,
+        [WIRE_CLOSE] = transfers_close,     [WIRE_FILE_REQUEST] = files_request,
         [WIRE_RESIZE] = commands_resize,
     };
     if (state == NEW) {
         greet(frame);
     } else if (state == PARKED) {
         require(frame->type == WIRE_RESUME);
+        files_resume();
         state = SERVING;
     } else if (frame->type == WIRE_PARK) {
         park(frame->id);

@@ -5,14 +5,12 @@
 
 #include <fcntl.h>
 #include <grp.h>
-#include <sched.h>
 #include <signal.h>
 #include <stdio.h>
 #include <sys/ioctl.h>
 #include <sys/resource.h>
 #include <sys/socket.h>
 #include <sys/stat.h>
-#include <sys/syscall.h>
 
 #define DEFAULT_PATH "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 /* select() breaks above this, and some programs close every possible descriptor. */
@@ -28,6 +26,7 @@ struct launch {
     bool has_terminal;
     uint64_t terminal_size;
     int fds[WIRE_PORT_COUNT]; /* the command's ends; -1 keeps the agent's /dev/null */
+    int until_exec_fd;
 };
 
 static struct buffer sandbox_env;
@@ -69,7 +68,9 @@ static void leave_agent_behind(const struct launch *launch)
         if (launch->fds[port] >= 0)
             check_step(dup2(launch->fds[port], port) >= 0, "set up", "the streams");
     unsigned first_unused = launch->fds[WIRE_CONTROL] >= 0 ? WIRE_CONTROL + 1 : WIRE_CONTROL;
-    check_step(close_range(first_unused, ~0U, 0) == 0, "close", "the agent's descriptors");
+    check_step(dup3(launch->until_exec_fd, (int)first_unused, O_CLOEXEC) >= 0 &&
+                   close_range(first_unused + 1, ~0U, 0) == 0,
+               "close", "the agent's descriptors");
     check_step(setsid() >= 0, "start", "a session");
     if (launch->has_terminal)
         check_step(dup2(STDIN_FILENO, STDOUT_FILENO) >= 0 && dup2(STDIN_FILENO, STDERR_FILENO) >= 0 &&
@@ -182,11 +183,21 @@ static int start_process(struct launch *launch, struct wire_command *command, st
     if ((launch->has_terminal ? open_terminal : open_pipes)(launch, command, err) < 0)
         return error_result(err);
 
-    /* A fork that waits for the exec, so that no capture meets a copy of the agent. */
-    command->pid = (int32_t)syscall(SYS_clone, CLONE_VFORK | SIGCHLD, 0, 0, 0, 0);
+    /* This waits for the exec, so that no capture meets a copy of the agent. It has to be the library's fork:
+     * after a bare clone, the child could meet a lock that a thread of the file work held. */
+    int ends[2];
+    if (pipe2(ends, O_CLOEXEC) < 0)
+        return error_errno(err, "start a process");
+    scoped_fd int exec_news = ends[0];
+    launch->until_exec_fd = ends[1];
+    command->pid = fork();
     if (command->pid == 0)
         become_command(launch);
-    return command->pid < 0 ? error_errno(err, "start a process") : 0;
+    close_fd(&launch->until_exec_fd);
+    if (command->pid < 0)
+        return error_errno(err, "start a process");
+    require(read(exec_news, &(char){0}, 1) >= 0);
+    return 0;
 }
 
 int spawn(struct wire_command *command, uint64_t terminal_size, struct error *err)

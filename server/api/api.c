@@ -25,7 +25,7 @@ static const struct dialect *dialect_for(const char *path)
         return &native_dialect;
     if (dialect_has_path(&page_dialect, path))
         return &page_dialect;
-    return &e2b_control_dialect;
+    return text_equal(path, "/files") ? &e2b_signed_dialect : &e2b_control_dialect;
 }
 
 void api_handle(struct http_request *request, void *context)

@@ -3,6 +3,7 @@
 #include "api/call.h"
 
 extern const struct dialect e2b_control_dialect;
+extern const struct dialect e2b_signed_dialect; /* /files, where the request names no sandbox */
 extern const struct dialect native_dialect;
 extern const struct dialect ws_dialect;
 extern const struct dialect page_dialect;

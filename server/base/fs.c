@@ -139,6 +139,7 @@ struct dirent *next_entry(DIR *dir)
 struct removal {
     int top_fd;
     unsigned long hoisted;
+    void (*between)(void);
 };
 
 static int hoist(struct removal *removal, int dir_fd, const char *name)
@@ -154,6 +155,8 @@ static int hoist(struct removal *removal, int dir_fd, const char *name)
 
 static int remove_entry(struct removal *removal, int dir_fd, const char *name, unsigned depth)
 {
+    if (removal->between)
+        removal->between();
     if (unlinkat(dir_fd, name, 0) == 0 || errno == ENOENT)
         return 0;
     if (errno != EISDIR)
@@ -180,7 +183,12 @@ static int remove_entry(struct removal *removal, int dir_fd, const char *name, u
 
 int remove_tree_at(int dir_fd, const char *path, struct error *err)
 {
-    struct removal removal = {.top_fd = -1};
+    return remove_tree_in_steps(dir_fd, path, NULL, err);
+}
+
+int remove_tree_in_steps(int dir_fd, const char *path, void (*between)(void), struct error *err)
+{
+    struct removal removal = {.top_fd = -1, .between = between};
     if (remove_entry(&removal, dir_fd, path, 0) < 0)
         return error_errno(err, "remove %s", path);
     return 0;

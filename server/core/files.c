@@ -1,10 +1,14 @@
 /* File transfers. A read keeps a few chunks asked for; a write counts the bytes that are not yet written. */
 #include "coppice/files.h"
 
+#include "coppice/wire_files.h"
+#include "core/file_requests.h"
 #include "core/state.h"
 
 #include <limits.h>
+#include <sys/stat.h>
 
+#define MAX_METADATA_KEY_BYTES 246 /* what Linux leaves of an attribute's name */
 #define READS_AHEAD 3
 #define WRITE_HIGH_WATER_BYTES (4 * WIRE_FILE_CHUNK_BYTES)
 
@@ -14,6 +18,7 @@ struct transfer {
 
     const struct file_reader *reader;
     bool opened;
+    int64_t modified_ms;
     size_t reads_asked;
 
     const struct file_writer *writer;
@@ -38,10 +43,16 @@ static void on_failure(struct exchange *exchange, const struct error *failure)
     end(container_of(exchange, struct transfer, exchange), NULL, failure);
 }
 
+static void send_close(struct transfer *transfer, bool publish)
+{
+    wire_put_number(channel_begin(transfer->exchange.channel, WIRE_CLOSE, transfer->exchange.id), publish);
+    channel_send(transfer->exchange.channel);
+}
+
 static void on_cancel(struct operation *operation)
 {
     struct transfer *transfer = (struct transfer *)operation;
-    channel_send_empty(transfer->exchange.channel, WIRE_CLOSE, transfer->exchange.id);
+    send_close(transfer, false);
     end(transfer, NULL, NULL);
 }
 
@@ -59,6 +70,7 @@ static bool on_read_frame(struct exchange *exchange, struct wire_frame *frame)
     struct wire_reader *in = &frame->payload;
     if (!transfer->opened) {
         uint64_t size_bytes = wire_get_number(in, INT64_MAX);
+        transfer->modified_ms = (int64_t)wire_get_number(in, WIRE_MAX_MODIFIED_MS);
         if (frame->type != WIRE_REPLY || !wire_is_complete(in))
             return false;
         transfer->opened = true;
@@ -100,22 +112,15 @@ static bool on_write_frame(struct exchange *exchange, struct wire_frame *frame)
 }
 
 static struct transfer *open_transfer(struct sandbox *sandbox, enum wire_type type, const char *path,
-                                      const char *user, void *context, struct error *err)
+                                      const char *user, const struct buffer *details, void *context,
+                                      struct error *err)
 {
     static const struct operation_type reading = {on_cancel, ask_for_more};
     static const struct operation_type writing = {on_cancel, NULL};
     static const struct exchange_type read_exchange = {on_read_frame, on_failure};
     static const struct exchange_type write_exchange = {on_write_frame, on_failure};
-    if (sandbox_check_available(sandbox, err) < 0)
+    if (file_request_check(sandbox, path, user, err) < 0)
         return NULL;
-    if (strlen(path) >= PATH_MAX) {
-        error_describe(err, EINVAL, "the path is longer than %d bytes", PATH_MAX - 1);
-        return NULL;
-    }
-    if (user && strlen(user) >= LOGIN_NAME_MAX) {
-        error_describe(err, ERROR_UNKNOWN_USER, "unknown user '%.100s...'", user);
-        return NULL;
-    }
 
     bool reads = type == WIRE_OPEN_READ;
     struct transfer *transfer =
@@ -124,6 +129,7 @@ static struct transfer *open_transfer(struct sandbox *sandbox, enum wire_type ty
     struct buffer *out = channel_begin(&sandbox->channel, type, transfer->exchange.id);
     wire_put_text(out, user);
     wire_put_text(out, path);
+    buffer_append(out, details->data, details->length);
     channel_send(&sandbox->channel);
     return transfer;
 }
@@ -131,7 +137,15 @@ static struct transfer *open_transfer(struct sandbox *sandbox, enum wire_type ty
 struct operation *file_read(struct sandbox *sandbox, const char *path, const char *user,
                             const struct file_reader *reader, void *context, struct error *err)
 {
-    struct transfer *transfer = open_transfer(sandbox, WIRE_OPEN_READ, path, user, context, err);
+    return file_read_from(sandbox, path, user, 0, reader, context, err);
+}
+
+struct operation *file_read_from(struct sandbox *sandbox, const char *path, const char *user, int64_t offset,
+                                 const struct file_reader *reader, void *context, struct error *err)
+{
+    scoped_buffer struct buffer details = {0};
+    wire_put_number(&details, (uint64_t)offset);
+    struct transfer *transfer = open_transfer(sandbox, WIRE_OPEN_READ, path, user, &details, context, err);
     if (!transfer)
         return NULL;
     transfer->reader = reader;
@@ -139,10 +153,44 @@ struct operation *file_read(struct sandbox *sandbox, const char *path, const cha
     return &transfer->operation;
 }
 
+int64_t file_read_modified_ms(const struct operation *read)
+{
+    return ((const struct transfer *)read)->modified_ms;
+}
+
+static int check_metadata(const struct pairs *metadata, struct error *err)
+{
+    size_t bytes = 0;
+    for (size_t i = 0; i < metadata->count; i++) {
+        size_t key_bytes = strlen(metadata->items[i].key);
+        if (!key_bytes || key_bytes > MAX_METADATA_KEY_BYTES)
+            return error_set(err, EINVAL, "a key of file metadata must have 1 to %d bytes",
+                             MAX_METADATA_KEY_BYTES);
+        bytes += key_bytes + strlen(metadata->items[i].value);
+    }
+    if (bytes > FILES_MAX_METADATA_BYTES || metadata->count > WIRE_MAX_METADATA_PAIRS)
+        return error_set(err, EINVAL, "a file's metadata is limited to %d bytes and %d keys",
+                         FILES_MAX_METADATA_BYTES, WIRE_MAX_METADATA_PAIRS);
+    return 0;
+}
+
 struct operation *file_write(struct sandbox *sandbox, const char *path, const char *user,
                              const struct file_writer *writer, void *context, struct error *err)
 {
-    struct transfer *transfer = open_transfer(sandbox, WIRE_OPEN_WRITE, path, user, context, err);
+    return file_write_with(sandbox, path, user, &(struct file_write_options){0}, writer, context, err);
+}
+
+struct operation *file_write_with(struct sandbox *sandbox, const char *path, const char *user,
+                                  const struct file_write_options *options, const struct file_writer *writer,
+                                  void *context, struct error *err)
+{
+    if (check_metadata(&options->metadata, err) < 0)
+        return NULL;
+    scoped_buffer struct buffer details = {0};
+    wire_put_number(&details, options->mode & ALLPERMS);
+    wire_put_number(&details, options->needs_folder);
+    pairs_encode(&details, &options->metadata);
+    struct transfer *transfer = open_transfer(sandbox, WIRE_OPEN_WRITE, path, user, &details, context, err);
     if (!transfer)
         return NULL;
     transfer->writer = writer;
@@ -168,5 +216,5 @@ void file_write_finish(struct operation *write)
 {
     struct transfer *transfer = (struct transfer *)write;
     transfer->finishing = true;
-    channel_send_empty(transfer->exchange.channel, WIRE_CLOSE, transfer->exchange.id);
+    send_close(transfer, true);
 }

@@ -32,6 +32,7 @@ struct http_request {
     unsigned keepalive_seconds;
     unsigned quiet_seconds;
     unsigned references;
+    bool is_sized;
     bool wants_body;
     bool body_may_pause;
     bool continue_sent;
@@ -60,6 +61,8 @@ void http_respond(struct http_request *request, int status, const char *content_
 
 /* A streamed reply: begin, write any number of times, then end or abort. */
 void http_begin(struct http_request *request, int status, const char *content_type);
+/* The same, for a writer that will write exactly so much or abort. */
+void http_begin_sized(struct http_request *request, int status, const char *content_type, uint64_t length);
 void http_write(struct http_request *request, const void *bytes, size_t length);
 /* True when the writer should hold its source back until `drained`. */
 bool http_is_congested(const struct http_request *request);

@@ -92,11 +92,18 @@ void http_begin(struct http_request *request, int status, const char *content_ty
     send_head(request, status, content_type);
 }
 
+void http_begin_sized(struct http_request *request, int status, const char *content_type, uint64_t length)
+{
+    request->streaming = request->is_sized = true;
+    buffer_printf(&request->reply_headers, "Content-Length: %llu\r\n", (unsigned long long)length);
+    send_head(request, status, content_type);
+}
+
 static void send_chunk(struct http_request *request, const void *bytes, size_t length)
 {
     if (!reply_has_body(request))
         return;
-    if (request->head.is_http_1_0) {
+    if (request->head.is_http_1_0 || request->is_sized) {
         send_bytes(request, bytes, length);
         return;
     }

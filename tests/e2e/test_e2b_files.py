@@ -1,10 +1,13 @@
-"""Reading and writing files through the unmodified Python SDK."""
+"""Files and folders through the unmodified Python SDK."""
 
 import io
 import os
+from datetime import UTC, datetime
 
 import pytest
-from e2b import FileNotFoundException, InvalidArgumentException, Sandbox, SandboxException
+from e2b import FileNotFoundException, FileType, InvalidArgumentException, Sandbox, SandboxException
+
+from forking import fork_one, output_of
 
 
 @pytest.fixture
@@ -51,9 +54,108 @@ def test_failures_become_the_sdks_exceptions(sandbox):
         sandbox.files.write("/etc", "x")
 
 
-@pytest.mark.parametrize("option", [{"gzip": True}, {"metadata": {"a": "b"}}], ids=["gzip", "metadata"])
-def test_unsupported_option_writes_nothing(sandbox, option):
-    with pytest.raises(SandboxException, match="not supported"):
-        sandbox.files.write("file", "text", **option)
+@pytest.mark.parametrize("data", [b"", b"text " * 4_000_000, os.urandom(1_000_000)], ids=len)
+def test_gzip_works_both_ways(sandbox, data):
+    sandbox.files.write("file", data, gzip=True)
+    assert sandbox.files.get_info("file").size == len(data)
+    assert sandbox.files.read("file", format="bytes", gzip=True) == data
+
+
+@pytest.mark.parametrize("size", [10, 17_000_000], ids=["overwritten", "replaced"])
+def test_metadata_follows_a_file_until_the_next_write(sandbox, size):
+    written = sandbox.files.write("a/file", bytes(size), metadata={"Author": "me, too", "empty": ""})
+    expected = {"author": "me, too", "empty": ""}
+    assert written.metadata == sandbox.files.rename("a/file", "a/moved").metadata == expected
+    assert [entry.metadata for entry in fork_one(sandbox).files.list("a")] == [expected]
+    sandbox.files.write("a/moved", bytes(size), metadata={"next": "1"})
+    assert sandbox.files.get_info("a/moved").metadata == {"next": "1"}
+    sandbox.files.write("a/moved", bytes(size))
+    assert not sandbox.files.get_info("a/moved").metadata
+
+
+@pytest.mark.parametrize("metadata", [{"a": "x" * 5000}, {"k" * 300: "x"}], ids=["value", "key"])
+def test_oversized_metadata_leaves_the_file_alone(sandbox, metadata):
+    sandbox.files.write("file", "old")
+    with pytest.raises(InvalidArgumentException, match="metadata"):
+        sandbox.files.write("file", "new", metadata=metadata)
+    assert sandbox.files.read("file") == "old"
+
+
+def test_info_describes_files_folders_and_links(sandbox):
+    sandbox.commands.run(
+        "printf abc >file; chmod 640 file; chown user:4242 file; touch -d @1700000000.25 file;"
+        "ln -s file link; ln -s nowhere dangling",
+        user="root",
+        cwd="/home/user",
+    )
+    info = sandbox.files.get_info("file")
+    assert (info.name, info.path, info.type, info.size) == ("file", "/home/user/file", FileType.FILE, 3)
+    assert (info.mode, info.permissions, info.owner, info.group) == (0o640, "-rw-r-----", "user", "4242")
+    assert info.modified_time == datetime.fromtimestamp(1700000000.25, UTC)
+    link = sandbox.files.get_info("link")
+    assert (link.symlink_target, link.mode, link.permissions) == ("/home/user/file", 0o640, "Lrwxrwxrwx")
+    assert sandbox.files.get_info("dangling").symlink_target == "nowhere"
+    assert sandbox.files.get_info("/tmp").permissions == "dtrwxrwxrwx"
+    assert sandbox.files.get_info("/").type == FileType.DIR
+    assert [sandbox.files.exists(path) for path in ("file", "missing", "file/below")] == [True, False, False]
+
+
+def test_list_is_sorted_and_depth_first_and_follows_only_its_root(sandbox):
+    sandbox.commands.run("mkdir -p t/b/c/d t/a; touch t/a/z t/B t/$'new\\nline'; ln -s b t/link; ln -s t root")
+
+    def listed(depth):
+        entries = sandbox.files.list("root", depth=depth)
+        return [entry.path.removeprefix("/home/user/root/") for entry in entries]
+
+    assert listed(1) == ["B", "a", "b", "link", "new\nline"]
+    assert listed(2) == ["B", "a", "a/z", "b", "b/c", "link", "new\nline"]
+    assert listed(99) == ["B", "a", "a/z", "b", "b/c", "b/c/d", "link", "new\nline"]
+    assert sandbox.files.list("t/b/c/d") == []
+    assert "1" in [entry.name for entry in sandbox.files.list("/proc", depth=2)]
     with pytest.raises(FileNotFoundException):
-        sandbox.files.read("file")
+        sandbox.files.list("missing")
+    with pytest.raises(InvalidArgumentException, match="not a directory"):
+        sandbox.files.list("t/B")
+
+
+def test_long_listing_is_whole_and_one_over_the_limit_is_refused(sandbox):
+    sandbox.commands.run("mkdir many; cd many; seq -w 10000 | xargs touch; touch $'\\xff'")
+    names = [entry.name for entry in sandbox.files.list("many")]
+    assert names == [f"{number:05}" for number in range(1, 10001)] + ["\ufffd"]
+    deep = "/".join(["d" * 250] * 15)
+    sandbox.files.rename("many", deep)
+    with pytest.raises(SandboxException, match="limit of 32 MiB"):
+        sandbox.files.list(deep)
+
+
+def test_folders_are_made_moved_and_removed(sandbox):
+    files = sandbox.files
+    assert (files.make_dir("a/b/c"), files.make_dir("a/b/c")) == (True, False)
+    files.write("a/b/file", "text")
+    assert files.rename("a/b", "x/y/z").path == "/home/user/x/y/z"
+    assert output_of(sandbox, "stat -c %U a x x/y x/y/z/c; cat x/y/z/file").split() == ["user"] * 4 + ["text"]
+    for refused in (
+        lambda: files.make_dir("x/y/z/file"),
+        lambda: files.rename("x", "x/new/inside"),
+        lambda: files.rename("a", "x"),
+        lambda: files.remove("/"),
+        lambda: files.remove(""),
+    ):
+        with pytest.raises(InvalidArgumentException):
+            refused()
+    with pytest.raises(FileNotFoundException):
+        files.rename("missing", "new/name")
+
+    sandbox.commands.run("ln -s ~/x a/link")
+    for path in ("a", "missing", "x/y/z/file/below"):
+        files.remove(path)
+    assert output_of(sandbox, "ls; ls x x/y/z").split() == ["x", "x:", "y", "x/y/z:", "c", "file"]
+
+
+def test_inherited_folders_are_moved_and_removed(sandbox):
+    sandbox.files.write_files([{"path": f"{folder}/deep/file", "data": folder} for folder in "ab"])
+    child = fork_one(sandbox)
+    child.files.rename("a", "c")
+    child.files.remove("b")
+    assert output_of(fork_one(child), "ls; cat c/deep/file") == "c\na"
+    assert output_of(sandbox, "ls") == "a\nb\n"

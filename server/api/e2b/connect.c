@@ -1,7 +1,11 @@
 /* Replies in the Connect protocol, with the JSON codec that every E2B SDK uses. */
 #include "api/e2b/e2b.h"
 #include "api/envelope.h"
+#include "coppice/text.h"
 
+#include <string.h>
+
+#define DEFAULT_KEEPALIVE_SECONDS 90
 #define STREAM_TYPE "application/connect+json"
 
 struct connect_code {
@@ -13,6 +17,10 @@ static struct connect_code code_of(const struct error *failure)
 {
     if (failure->code == ERROR_SANDBOX_ENDED)
         return (struct connect_code){"unavailable", 503};
+    if (failure->code == EEXIST)
+        return (struct connect_code){"already_exists", 409};
+    if (failure->code == EOVERFLOW || failure->code == ENOSPC || failure->code == EDQUOT)
+        return (struct connect_code){"resource_exhausted", 429};
     if (failure->code == EPIPE)
         return (struct connect_code){"failed_precondition", 400};
 
@@ -40,6 +48,27 @@ static struct connect_code code_of(const struct error *failure)
     }
 }
 
+int connect_read_user(const struct call *call, struct buffer *user, struct error *err)
+{
+    const char *encoded = call_authorization(call, "Basic");
+    if (!encoded)
+        return 0;
+    if (!base64_decode(user, encoded, strlen(encoded)) || strlen(user->data) != user->length)
+        return error_set(err, EINVAL, "Basic authorization must be a user's name and a colon, in base64");
+    user->data[strcspn(user->data, ":")] = '\0';
+    return 0;
+}
+
+int connect_read_deadline(const struct call *call, int64_t *ret_ms, struct error *err)
+{
+    const char *text = http_header(call->http, "Connect-Timeout-Ms");
+    if (text && !parse_integer(text, 0, INT64_MAX, ret_ms))
+        return error_set(err, EINVAL, "Connect-Timeout-Ms must be a whole number of milliseconds");
+    if (*ret_ms > SANDBOX_MAX_TIMEOUT_MS)
+        *ret_ms = SANDBOX_MAX_TIMEOUT_MS;
+    return 0;
+}
+
 static void send_frame(struct call *call, enum envelope_flag flag, cJSON *json)
 {
     scoped_buffer struct buffer frame = {0};
@@ -55,6 +84,17 @@ void connect_begin(struct call *call)
 void connect_send(struct call *call, cJSON *message)
 {
     send_frame(call, ENVELOPE_MESSAGE, message);
+}
+
+void connect_keep_alive(struct call *call, cJSON *message)
+{
+    int64_t seconds = DEFAULT_KEEPALIVE_SECONDS;
+    const char *wanted = http_header(call->http, "Keepalive-Ping-Interval");
+    if (wanted)
+        parse_integer(wanted, 1, DEFAULT_KEEPALIVE_SECONDS, &seconds);
+    scoped_buffer struct buffer ping = {0};
+    envelope_wrap(&ping, ENVELOPE_MESSAGE, message);
+    http_keep_alive(call->http, (unsigned)seconds, ping.data, ping.length);
 }
 
 void connect_end(struct call *call)

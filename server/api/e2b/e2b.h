@@ -33,11 +33,27 @@ cJSON *e2b_snapshot_json(const struct snapshot_info *snapshot);
 /* listing.c */
 call_handler e2b_list_v1, e2b_list_v2, e2b_list_snapshots;
 
-/* connect.c: the Connect protocol, which carries the process service. */
+/* connect.c: the Connect protocol, which carries the process and filesystem services. */
 void connect_send_error(struct call *call, const struct error *failure);
 void connect_begin(struct call *call);
-void connect_send(struct call *call, cJSON *message); /* takes the message */
+void connect_send(struct call *call, cJSON *message);       /* takes the message */
+void connect_keep_alive(struct call *call, cJSON *message); /* takes it, to send when the stream is quiet */
 void connect_end(struct call *call);
+/* The user to act as is the name in Basic authorization. Both leave their result alone without a header. */
+int connect_read_user(const struct call *call, struct buffer *user, struct error *err);
+int connect_read_deadline(const struct call *call, int64_t *ret_ms, struct error *err);
+
+/* filesystem.c */
+call_handler filesystem_stat, filesystem_list_dir, filesystem_make_dir, filesystem_move, filesystem_remove;
+call_handler filesystem_watch_dir, filesystem_create_watcher, filesystem_get_watcher_events,
+    filesystem_remove_watcher;
+
+/* signature.c */
+bool files_is_signed(const struct http_request *request);
+/* Gives the call the ID of the sandbox that signed, if it has none. */
+call_handler files_check_signature;
+void files_allow_any_origin(struct http_request *request);
+call_handler files_preflight;
 
 /* process.c and input.c */
 call_handler process_start, process_connect, process_list, process_send_signal, process_update;

@@ -25,6 +25,8 @@ static bool report_missing_sandbox(struct call *call, const struct error *failur
 
 static int check_access_token(struct call *call, struct error *err)
 {
+    if (files_is_signed(call->http))
+        return files_check_signature(call, err);
     struct sandbox *sandbox = call_any_sandbox(call, err);
     if (!sandbox)
         return error_result(err);
@@ -72,6 +74,16 @@ static const struct route envd_routes[] = {
     {"POST", "/process.Process/SendInput", process_send_input, BODY_LARGE_JSON, WAKING},
     {"POST", "/process.Process/StreamInput", process_stream_input, BODY_NONE, WAKING},
     {"POST", "/process.Process/CloseStdin", process_close_stdin, BODY_JSON, WAKING},
+    {"POST", "/filesystem.Filesystem/Stat", filesystem_stat, BODY_JSON, WAKING},
+    {"POST", "/filesystem.Filesystem/ListDir", filesystem_list_dir, BODY_JSON, WAKING},
+    {"POST", "/filesystem.Filesystem/MakeDir", filesystem_make_dir, BODY_JSON, WAKING},
+    {"POST", "/filesystem.Filesystem/Move", filesystem_move, BODY_JSON, WAKING},
+    {"POST", "/filesystem.Filesystem/Remove", filesystem_remove, BODY_JSON, WAKING},
+    {"POST", "/filesystem.Filesystem/WatchDir", filesystem_watch_dir, BODY_ENVELOPE, WAKING},
+    {"POST", "/filesystem.Filesystem/CreateWatcher", filesystem_create_watcher, BODY_JSON, WAKING},
+    {"POST", "/filesystem.Filesystem/GetWatcherEvents", filesystem_get_watcher_events, BODY_JSON, WAKING},
+    {"POST", "/filesystem.Filesystem/RemoveWatcher", filesystem_remove_watcher, BODY_JSON, WAKING},
+    {"OPTIONS", "/files", files_preflight, BODY_NONE, PUBLIC},
     {"GET", "/files", files_download, BODY_NONE, WAKING},
     {"POST", "/files", files_upload, BODY_NONE, WAKING},
     {"GET", "/health", get_health, BODY_NONE, PUBLIC},
@@ -79,6 +91,8 @@ static const struct route envd_routes[] = {
     {NULL, "/filesystem.Filesystem/+", route_not_implemented, BODY_NONE, GUARDED},
     {0},
 };
+
+const struct dialect e2b_signed_dialect = {envd_routes, files_check_signature, send_envd_error, NULL};
 
 static void send_interpreter_error(struct call *call, int status, const struct error *failure)
 {

@@ -1,6 +1,5 @@
 /* The process service: starting, watching, listing and signalling commands. */
 #include "api/e2b/e2b.h"
-#include "api/envelope.h"
 #include "coppice/command.h"
 #include "coppice/events.h"
 #include "coppice/memory.h"
@@ -9,8 +8,6 @@
 #include <ctype.h>
 #include <signal.h>
 #include <string.h>
-
-#define DEFAULT_KEEPALIVE_SECONDS 90
 
 /* {"event": {KIND: *ret_details}} */
 static cJSON *new_event(const char *kind, cJSON **ret_details)
@@ -27,14 +24,7 @@ static void on_start(void *context, int32_t pid)
     json_add_integer(details, "pid", pid);
     connect_begin(call);
     connect_send(call, event);
-
-    int64_t seconds = DEFAULT_KEEPALIVE_SECONDS;
-    const char *wanted = http_header(call->http, "Keepalive-Ping-Interval");
-    if (wanted)
-        parse_integer(wanted, 1, DEFAULT_KEEPALIVE_SECONDS, &seconds);
-    scoped_buffer struct buffer ping = {0};
-    envelope_wrap(&ping, ENVELOPE_MESSAGE, new_event("keepalive", &details));
-    http_keep_alive(call->http, (unsigned)seconds, ping.data, ping.length);
+    connect_keep_alive(call, new_event("keepalive", &details));
 }
 
 static void on_output(void *context, enum output_stream stream, const char *bytes, size_t length)
@@ -102,28 +92,6 @@ static struct terminal_size read_terminal_size(struct fields *fields)
     return size;
 }
 
-/* The user to run as travels as the name in Basic authorization. */
-static int read_user(const struct call *call, struct buffer *user, struct error *err)
-{
-    const char *encoded = call_authorization(call, "Basic");
-    if (!encoded)
-        return 0;
-    if (!base64_decode(user, encoded, strlen(encoded)) || strlen(user->data) != user->length)
-        return error_set(err, EINVAL, "Basic authorization must be a user's name and a colon, in base64");
-    user->data[strcspn(user->data, ":")] = '\0';
-    return 0;
-}
-
-static int read_deadline(const struct call *call, int64_t *ret_ms, struct error *err)
-{
-    const char *text = http_header(call->http, "Connect-Timeout-Ms");
-    if (text && !parse_integer(text, 0, INT64_MAX, ret_ms))
-        return error_set(err, EINVAL, "Connect-Timeout-Ms must be a whole number of milliseconds");
-    if (*ret_ms > SANDBOX_MAX_TIMEOUT_MS)
-        *ret_ms = SANDBOX_MAX_TIMEOUT_MS;
-    return 0;
-}
-
 int process_start(struct call *call, struct error *err)
 {
     struct fields fields = call_fields(call, err);
@@ -142,8 +110,8 @@ int process_start(struct call *call, struct error *err)
     config.terminal_size = read_terminal_size(&fields);
 
     scoped_buffer struct buffer user = {0};
-    if (fields_close(&fields) < 0 || read_user(call, &user, err) < 0 ||
-        read_deadline(call, &config.timeout_ms, err) < 0)
+    if (fields_close(&fields) < 0 || connect_read_user(call, &user, err) < 0 ||
+        connect_read_deadline(call, &config.timeout_ms, err) < 0)
         return error_result(err);
     config.user = user.data;
 

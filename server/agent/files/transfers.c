@@ -1,0 +1,173 @@
+/* File reads and writes, a chunk at a time. */
+#include "agent/files/files.h"
+
+#include "coppice/fs.h"
+#include "coppice/memory.h"
+
+#include <fcntl.h>
+
+struct transfer {
+    struct list link; /* unlinked while it is being published */
+    struct job publishing;
+    uint64_t id;
+    char path[PATH_MAX];
+    int read_fd;
+    struct draft draft;
+    struct error failure;
+    bool failed;
+};
+
+static struct list transfers = {&transfers, &transfers};
+static size_t transfer_count;
+
+static struct transfer *find(uint64_t id)
+{
+    list_for_each (struct transfer, transfer, &transfers, link)
+        if (transfer->id == id)
+            return transfer;
+    return NULL;
+}
+
+static void drop(struct transfer *transfer)
+{
+    list_remove(&transfer->link);
+    transfer_count--;
+    struct stat status;
+    if (transfer->read_fd >= 0 && fstat(transfer->read_fd, &status) == 0 && status.st_nlink)
+        close_fd(&transfer->read_fd);
+    job_close(&transfer->read_fd);
+    job_close(&transfer->draft.fd);
+    pairs_free(&transfer->draft.metadata);
+    free(transfer);
+}
+
+static void fail(struct transfer *transfer, const char *action)
+{
+    error_describe_errno(&transfer->failure, "%s '%s'", action, transfer->path);
+    send_failure(transfer->id, &transfer->failure);
+    drop(transfer);
+}
+
+static int open_for_reading(struct transfer *transfer, struct wire_reader *in, struct error *err)
+{
+    int64_t offset = (int64_t)wire_get_number(in, UINT64_MAX);
+    require(wire_is_complete(in));
+    struct stat status = {0};
+    transfer->read_fd = open(transfer->path, O_RDONLY | OPEN_FLAGS);
+    if (transfer->read_fd < 0 ? errno != ENXIO : fstat(transfer->read_fd, &status) < 0)
+        return path_error(err, "open", transfer->path);
+    if (check_regular(status.st_mode, transfer->path, err) < 0)
+        return error_result(err);
+    if (offset < 0)
+        offset = offset < -status.st_size ? 0 : status.st_size + offset;
+    if (offset && status.st_size)
+        lseek(transfer->read_fd, offset < status.st_size ? offset : status.st_size, SEEK_SET);
+
+    size_t reply = wire_begin(&outgoing, WIRE_REPLY, transfer->id);
+    wire_put_number(&outgoing, (uint64_t)status.st_size);
+    wire_put_number(&outgoing, (uint64_t)modified_ms(&status));
+    wire_end(&outgoing, reply);
+    return 0;
+}
+
+static int open_for_writing(struct transfer *transfer, struct wire_reader *in, struct error *err)
+{
+    struct draft *draft = &transfer->draft;
+    draft->mode = (mode_t)wire_get_number(in, ALLPERMS);
+    draft->needs_folder = wire_get_number(in, true);
+    for (uint64_t left = wire_get_number(in, WIRE_MAX_METADATA_PAIRS); left > 0; left--) {
+        const char *key = wire_get_text(in);
+        pairs_set(&draft->metadata, key, wire_get_text(in));
+    }
+    require(wire_is_complete(in));
+    return draft_open(draft, transfer->path, err);
+}
+
+static int open_transfer(struct transfer *transfer, struct wire_frame *frame, struct error *err)
+{
+    if (transfer_count > WIRE_MAX_TRANSFERS)
+        return error_set(err, EAGAIN, "%d files are already being transferred", WIRE_MAX_TRANSFERS);
+    struct wire_reader *in = &frame->payload;
+    struct user *user = &transfer->draft.user;
+    if (user_find(wire_get_text(in), user, err) < 0 ||
+        user_resolve_path(user, wire_get_text(in), transfer->path, err) < 0)
+        return error_result(err);
+    return frame->type == WIRE_OPEN_READ ? open_for_reading(transfer, in, err)
+                                         : open_for_writing(transfer, in, err);
+}
+
+void transfers_open(struct wire_frame *frame)
+{
+    struct transfer *transfer = xcalloc(1, sizeof *transfer);
+    transfer->id = frame->id;
+    transfer->read_fd = transfer->draft.fd = -1;
+    list_append(&transfers, &transfer->link);
+    transfer_count++;
+    if (open_transfer(transfer, frame, &transfer->failure) < 0) {
+        send_failure(frame->id, &transfer->failure);
+        drop(transfer);
+    }
+}
+
+void transfers_read(struct wire_frame *frame)
+{
+    struct transfer *transfer = find(frame->id);
+    if (!transfer)
+        return;
+    size_t data = wire_begin(&outgoing, WIRE_DATA, frame->id);
+    char *room = buffer_reserve(&outgoing, WIRE_FILE_CHUNK_BYTES);
+    ssize_t length = read(transfer->read_fd, room, WIRE_FILE_CHUNK_BYTES);
+    if (length < 0) {
+        outgoing.length = data;
+        fail(transfer, "read");
+        return;
+    }
+    buffer_commit(&outgoing, (size_t)length);
+    wire_end(&outgoing, data);
+    if (length == 0)
+        drop(transfer);
+}
+
+void transfers_write(struct wire_frame *frame)
+{
+    struct transfer *transfer = find(frame->id);
+    if (!transfer)
+        return;
+    if (write_all(transfer->draft.fd, frame->payload.next, frame->payload.left) < 0)
+        fail(transfer, "write");
+    else
+        send_number(WIRE_WRITTEN, frame->id, frame->payload.left);
+}
+
+static void publish(struct job *job)
+{
+    struct transfer *transfer = container_of(job, struct transfer, publishing);
+    transfer->failed = draft_publish(&transfer->draft, &transfer->failure) < 0;
+}
+
+static void on_published(struct job *job)
+{
+    struct transfer *transfer = container_of(job, struct transfer, publishing);
+    if (transfer->failed) {
+        send_failure(transfer->id, &transfer->failure);
+    } else {
+        size_t reply = wire_begin(&outgoing, WIRE_REPLY, transfer->id);
+        wire_put_text(&outgoing, transfer->path);
+        wire_end(&outgoing, reply);
+    }
+    drop(transfer);
+}
+
+void transfers_close(struct wire_frame *frame)
+{
+    struct transfer *transfer = find(frame->id);
+    if (!transfer)
+        return;
+    if (!wire_get_number(&frame->payload, true)) {
+        drop(transfer);
+        return;
+    }
+    list_remove(&transfer->link);
+    transfer->publishing = (struct job){.run = publish, .finish = on_published};
+    job_submit(&transfer->publishing);
+}
