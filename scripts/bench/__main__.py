@@ -4,7 +4,16 @@ import platform
 import sys
 from collections.abc import Callable
 
-from bench import fan_out, large_memory, lineage_queries, long_lineage, many_files, open_database, pause
+from bench import (
+    fan_out,
+    large_memory,
+    lineage_queries,
+    long_lineage,
+    many_files,
+    open_database,
+    pause,
+    streaming,
+)
 from bench.measure import BenchError, Row, format_table
 from harness import Server, ServerError, scratch_folder
 
@@ -19,6 +28,7 @@ BENCHMARKS: dict[str, Callable[[Server, int], list[Row]]] = {
     "repeated": long_lineage.run_repeated,
     "deep": long_lineage.run_deep,
     "sql": lineage_queries.run,
+    "streaming": streaming.run,
 }
 
 
