@@ -21,6 +21,7 @@
 #define TWO_BYTE_LENGTH 126
 #define MAX_REASON_LENGTH 123
 #define CLOSE_SECONDS 5
+#define GATHER_MS 3
 /* Small enough that a writable socket pair takes all of it. */
 #define FRAGMENT_BYTES (32 * KIB)
 
@@ -34,6 +35,8 @@ struct websocket {
     enum websocket_close_code close_code;
     const char *close_reason;
     bool is_open;
+    bool is_flushing;
+    uv_timer_t gathering;
 };
 
 static void queue_frame(struct buffer *queue, unsigned char kind, const char *bytes, size_t length)
@@ -86,6 +89,7 @@ static int on_writable(struct websocket *websocket)
             return 0;
         }
     }
+    websocket->is_flushing = false;
     websocket->events->drained(websocket->context);
     return 0;
 }
@@ -112,6 +116,11 @@ static void on_fragment(struct websocket *websocket, const char *bytes, size_t l
     buffer_free(incoming);
 }
 
+static void free_websocket(uv_handle_t *timer)
+{
+    free(timer->data);
+}
+
 static void on_closed(struct websocket *websocket)
 {
     lws_set_opaque_user_data(websocket->wsi, NULL);
@@ -119,7 +128,7 @@ static void on_closed(struct websocket *websocket)
     websocket->events->closed(websocket->context);
     buffer_free(&websocket->incoming);
     buffer_free(&websocket->queue);
-    free(websocket);
+    uv_close((uv_handle_t *)&websocket->gathering, free_websocket);
 }
 
 static int on_event(struct lws *wsi, enum lws_callback_reasons reason, void *user, void *bytes, size_t length)
@@ -195,6 +204,8 @@ int websocket_accept(struct http_request *request, const struct websocket_events
 
     struct websocket *websocket = xcalloc(1, sizeof *websocket);
     *websocket = (struct websocket){.wsi = wsi, .events = events, .context = context};
+    uv_timer_init(net->loops[0], &websocket->gathering);
+    websocket->gathering.data = websocket;
     lws_set_opaque_user_data(wsi, websocket);
 
     struct socket *client = connection_hijack(request->connection, &replay);
@@ -205,16 +216,27 @@ int websocket_accept(struct http_request *request, const struct websocket_events
     return 0;
 }
 
-void websocket_send(struct websocket *websocket, const char *text, size_t length)
+static void flush(uv_timer_t *timer)
+{
+    struct websocket *websocket = timer->data;
+    uv_timer_stop(timer);
+    if (websocket->is_open && !websocket->is_flushing)
+        lws_callback_on_writable(websocket->wsi);
+    websocket->is_flushing = true;
+}
+
+void websocket_send(struct websocket *websocket, const char *text, size_t length, enum websocket_haste haste)
 {
     if (websocket->close_reason)
         return;
-    if (websocket->is_open && !websocket->queue.length)
-        lws_callback_on_writable(websocket->wsi);
     unsigned char kind = TEXT_FRAME;
     for (; length > FRAGMENT_BYTES; text += FRAGMENT_BYTES, length -= FRAGMENT_BYTES, kind = 0)
         queue_frame(&websocket->queue, kind, text, FRAGMENT_BYTES);
     queue_frame(&websocket->queue, FINAL_FRAME | kind, text, length);
+    if (haste == WEBSOCKET_AT_ONCE || websocket->queue.length >= FRAGMENT_BYTES)
+        flush(&websocket->gathering);
+    else if (!websocket->is_flushing && !uv_is_active((uv_handle_t *)&websocket->gathering))
+        uv_timer_start(&websocket->gathering, flush, GATHER_MS, 0);
 }
 
 size_t websocket_queued_bytes(const struct websocket *websocket)

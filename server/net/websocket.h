@@ -9,6 +9,11 @@ enum websocket_close_code {
     WEBSOCKET_POLICY_VIOLATION = 1008,
 };
 
+enum websocket_haste {
+    WEBSOCKET_AT_ONCE,
+    WEBSOCKET_SOON, /* waits a few milliseconds, so that many messages share a write */
+};
+
 struct websocket;
 struct lws_protocols;
 
@@ -27,7 +32,7 @@ int websocket_accept(struct http_request *request, const struct websocket_events
                      struct websocket **ret, struct error *err);
 
 /* Always queues: the caller bounds the queue. */
-void websocket_send(struct websocket *websocket, const char *text, size_t length);
+void websocket_send(struct websocket *websocket, const char *text, size_t length, enum websocket_haste haste);
 size_t websocket_queued_bytes(const struct websocket *websocket);
 /* Drops the queue and closes. `reason` must outlive the WebSocket. */
 void websocket_close(struct websocket *websocket, enum websocket_close_code code, const char *reason);

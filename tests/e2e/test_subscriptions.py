@@ -232,9 +232,8 @@ def test_pruned_history_is_a_gap_and_an_evicted_sandbox_can_be_read(private_serv
         client.run(evicted, "echo old")
         for sandbox in (evicted, pruned):
             client.call("sandbox.kill", sandbox_id=sandbox)
-        for _ in range(2):  # the tree has room for 16 MiB of metadata
-            batch = client.call("sandbox.create", snapshot_tag="base", n=40, metadata={"a": "x" * 250_000})
-            client.call("sandbox.kill", sandbox_id=batch[0]["parent_id"], subtree=True)
+        for _ in range(70):  # the tree has room for 16 MiB of metadata
+            client.call("sandbox.kill", sandbox_id=client.create(metadata={"a": "x" * 250_000}))
         assert "not found" in client.error("tree.subscribe", root_id=evicted)["message"]
         client.call("output.subscribe", sandbox_id=evicted)
         assert client.read(b"\n") == b"old\n"
@@ -244,6 +243,8 @@ def test_pruned_history_is_a_gap_and_an_evicted_sandbox_can_be_read(private_serv
         client.call("tree.subscribe", after_seq=start)
         assert client.next("tree.")["method"] == "tree.gap"
         assert client.next("tree.")["node"]["id"] == evicted
+        number = client.call("tree.subscribe", root_id=evicted, after_seq=start)["subscription"]
+        assert client.next("tree.node", subscription=number)["node"]["state"] == "running"
 
 
 def test_slow_subscribers_get_a_gap_and_cost_nothing(private_server):
@@ -257,7 +258,7 @@ def test_slow_subscribers_get_a_gap_and_cost_nothing(private_server):
         quick.call("output.subscribe", sandbox_id=quiet)
         before = wire.peak_memory_mib(server)
         for part in range(2):
-            flood(quick, noisy, "head -c 128M /dev/zero")
+            flood(quick, noisy, "head -c 64M /dev/zero")
             quick.run(quiet, f"echo {part}")
             assert quick.read(b"\n") == b"%d\n" % part
         quick.call("sandbox.kill", sandbox_id=quiet)

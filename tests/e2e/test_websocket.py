@@ -66,6 +66,8 @@ def test_view_only_key_watches_and_cannot_act(server, client):
     for method, path, body, status in [
         ("GET", "/v1/tree", None, 200),
         ("POST", "/v1/sql", {"sql": "SELECT 1"}, 200),
+        ("GET", f"/v1/sandboxes/{sandbox}/diff", None, 200),
+        ("GET", f"/v1/sandboxes/{sandbox}/usage", None, 200),
         ("GET", "/v1/sandboxes", None, 403),
         ("POST", "/v1/demo", {}, 403),
         ("PATCH", f"/v1/nodes/{sandbox}", {"metadata": {}}, 403),
@@ -154,6 +156,14 @@ def test_command_outlives_its_connection_and_attaching_twice_is_once(server, cli
     assert client.finish(command)[0] == b"once"
 
 
+def test_attaching_many_times_amid_output_repeats_nothing(client):
+    command = start(client, client.create(), "seq 1000000")
+    for _ in range(200):
+        client.send("command.attach", **command)
+    output = b"".join(map(decode, client.until("command.", lambda event: "data" not in event)[:-1]))
+    assert output == b"".join(b"%d\n" % n for n in range(1, 1000001))
+
+
 def test_command_waits_for_its_slow_caller_and_loses_nothing(private_server):
     size = 100 << 20
     with Client(private_server, slow=True) as slow, Client(private_server) as other:
@@ -224,6 +234,7 @@ def request(method, **params):
         (request("command.signal", sandbox_id="x", pid=2, signal="STOP"), -32602, "SIGINT"),
         (request("terminal.open", sandbox_id="x", cols=80), -32602, "rows"),
         (request("tree.subscribe", root_id="x"), -32000, "not found"),
+        (request("tree.subscribe", root_id="x", after_seq=1), -32000, "not found"),
         (request("tree.subscribe", after_seq=-1), -32602, "after_seq"),
         (request("output.subscribe"), -32602, "sandbox_id"),
         (request("output.subscribe", sandbox_id="x", root_id="x"), -32602, "only one"),

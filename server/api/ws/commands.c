@@ -28,18 +28,21 @@ static cJSON *new_params(const struct attachment *attachment)
     return params;
 }
 
+static void reply_pid(struct call *call, int32_t pid)
+{
+    cJSON *json = cJSON_CreateObject();
+    json_add_integer(json, "pid", pid);
+    call_reply(call, 200, json);
+}
+
 static void on_start(void *context, int32_t pid)
 {
     struct attachment *attachment = context;
-    /* Attaching again must not double the output. */
-    char *name = attachment_name(attachment->sandbox_id, pid);
-    flow_end(flow_find(attachment->flow.session, name));
-    attachment->flow.name = name;
+    if (!attachment->call)
+        return;
+    attachment->flow.name = attachment_name(attachment->sandbox_id, pid);
     attachment->pid = pid;
-
-    cJSON *json = cJSON_CreateObject();
-    json_add_integer(json, "pid", pid);
-    call_reply(take_pointer(&attachment->call), 200, json);
+    reply_pid(take_pointer(&attachment->call), pid);
 }
 
 static void on_output(void *context, enum output_stream stream, const char *bytes, size_t length)
@@ -89,10 +92,13 @@ static int attach(struct call *call, struct command *command, const struct comma
     memcpy(attachment->sandbox_id, call->id, id_size);
     attachment->flow.operation = command ? command_watch(command, &watcher, attachment, err)
                                          : command_start(sandbox, config, &watcher, attachment, err);
-    if (attachment->flow.operation)
-        return 0;
-    flow_end(&attachment->flow);
-    return error_result(err);
+    if (!attachment->flow.operation) {
+        flow_end(&attachment->flow);
+        return error_result(err);
+    }
+    if (command)
+        on_start(attachment, command_info(command)->pid);
+    return 0;
 }
 
 int ws_start_command(struct call *call, struct error *err)
@@ -149,7 +155,13 @@ int ws_attach(struct call *call, struct error *err)
 {
     struct fields fields = call_fields(call, err);
     struct command *command = select_command(call, &fields);
-    return command ? attach(call, command, NULL, err) : error_result(err);
+    if (!command)
+        return error_result(err);
+    scoped_free char *name = attachment_name(call->id, command_info(command)->pid);
+    if (!flow_find(call_session(call), name))
+        return attach(call, command, NULL, err);
+    reply_pid(call, command_info(command)->pid);
+    return 0;
 }
 
 int ws_detach(struct call *call, struct error *err)

@@ -27,11 +27,11 @@ struct request {
     cJSON *id; /* NULL in a notification, which gets no reply */
 };
 
-void rpc_send(struct session *session, const struct buffer *text)
+void rpc_send(struct session *session, const struct buffer *text, enum websocket_haste haste)
 {
     if (websocket_queued_bytes(session->websocket) > MAX_QUEUED_BYTES)
         websocket_close(session->websocket, WEBSOCKET_POLICY_VIOLATION, "the client reads too slowly");
-    websocket_send(session->websocket, text->data, text->length);
+    websocket_send(session->websocket, text->data, text->length, haste);
 }
 
 static void send_message(struct session *session, const char *key, cJSON *label, const char *kind,
@@ -43,7 +43,7 @@ static void send_message(struct session *session, const char *key, cJSON *label,
     cJSON_AddItemToObject(message, kind, value);
     scoped_buffer struct buffer text = {0};
     json_print(&text, message);
-    rpc_send(session, &text);
+    rpc_send(session, &text, WEBSOCKET_AT_ONCE);
 }
 
 void rpc_notify(struct session *session, const char *method, cJSON *params)
@@ -101,7 +101,7 @@ static void finish(struct request *request)
 
 void rpc_drop_requests(struct session *session)
 {
-    list_for_each (struct request, request, &session->requests, link)
+    for (struct request *request; (request = list_pop(&session->requests, struct request, link));)
         finish(request);
 }
 

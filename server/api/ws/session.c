@@ -23,8 +23,8 @@ static void on_drained(void *context)
 
 static void on_closed(void *context)
 {
+    flows_end(context); /* first, since a flow may point to its request */
     rpc_drop_requests(context);
-    flows_end(context);
     free(context);
 }
 

@@ -31,7 +31,7 @@ const struct method *method_find(const char *name);
 
 void rpc_receive(struct session *session, const char *text, size_t length);
 void rpc_refuse_message(struct session *session, const char *cause);
-void rpc_send(struct session *session, const struct buffer *text);
+void rpc_send(struct session *session, const struct buffer *text, enum websocket_haste haste);
 void rpc_notify(struct session *session, const char *method, cJSON *params); /* takes the params */
 void rpc_drop_requests(struct session *session);
 struct session *call_session(struct call *call);

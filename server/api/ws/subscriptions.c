@@ -6,7 +6,13 @@
 #include "coppice/text.h"
 
 #include <inttypes.h>
+#include <stdio.h>
 #include <string.h>
+
+struct subscription {
+    struct flow flow;
+    char ending[24]; /* of its output.data messages */
+};
 
 /* What a request chooses, and a name that the same choice always has. */
 struct selection {
@@ -88,29 +94,45 @@ static void on_activity(void *context, const struct node *const *nodes, size_t c
     flow_sent(flow);
 }
 
-/* The server's busiest message, so it is printed without building it first. */
-static void send_output(struct flow *flow, const struct event *event)
+/* All of output.data but the subscription's number, which comes last. */
+static void print_output(struct buffer *text, const struct event *event)
 {
-    scoped_buffer struct buffer text = {0};
-    buffer_reserve(&text, 256 + event->output.length / 3 * 4);
-    buffer_printf(&text,
-                  "{\"jsonrpc\":\"2.0\",\"method\":\"output.data\",\"params\":{\"subscription\":%" PRId64
-                  ",\"seq\":%" PRIu64 ",\"time\":%" PRId64
-                  ".%03d,\"pid\":%d,\"stream\":\"%s\",\"sandbox_id\":",
-                  flow->number, event->sequence, event->time_ms / 1000, (int)(event->time_ms % 1000),
-                  event->command.pid, output_stream_name(event->output.stream));
-    json_quote(&text, event->node_id, strlen(event->node_id));
-    buffer_append_text(&text, ",\"data\":\"");
-    base64_encode(&text, event->output.bytes, event->output.length);
-    buffer_append_text(&text, "\"}}");
-    rpc_send(flow->session, &text);
+    char head[256];
+    snprintf(head, sizeof head,
+             "{\"jsonrpc\":\"2.0\",\"method\":\"output.data\",\"params\":{\"seq\":%" PRIu64
+             ",\"time\":%" PRId64 ".%03d,\"pid\":%d,\"stream\":\"%s\",\"sandbox_id\":",
+             event->sequence, event->time_ms / 1000, (int)(event->time_ms % 1000), event->command.pid,
+             output_stream_name(event->output.stream));
+    buffer_append_text(text, head);
+    json_quote(text, event->node_id, strlen(event->node_id));
+    buffer_append_text(text, ",\"data\":\"");
+    base64_encode(text, event->output.bytes, event->output.length);
+    buffer_append_text(text, "\",\"subscription\":");
+}
+
+/* The server's busiest message. Live subscribers get each event in a row, so it is printed once for all. */
+static void send_output(struct subscription *subscription, const struct event *event)
+{
+    static struct {
+        uint64_t sequence;
+        struct buffer text;
+    } latest;
+    if (latest.sequence != event->sequence) {
+        latest.sequence = event->sequence;
+        buffer_clear(&latest.text);
+        print_output(&latest.text, event);
+    }
+    size_t shared_length = latest.text.length;
+    buffer_append_text(&latest.text, subscription->ending);
+    rpc_send(subscription->flow.session, &latest.text, WEBSOCKET_SOON);
+    latest.text.length = shared_length;
 }
 
 static void on_output_event(void *context, const struct event *event)
 {
     struct flow *flow = context;
     if (event->kind == EVENT_OUTPUT) {
-        send_output(flow, event);
+        send_output(context, event);
     } else {
         cJSON *params = new_params(flow, event);
         json_add_text(params, "sandbox_id", event->node_id);
@@ -134,14 +156,37 @@ static void on_output_caught_up(void *context)
 static struct flow *subscribe(struct call *call, const struct selection *selection, uint64_t after_sequence,
                               const struct feed_reader *reader, struct error *err)
 {
-    struct flow *flow = flow_new(sizeof *flow, call_session(call), selection->name.data, err);
-    if (!flow)
+    struct subscription *subscription =
+        flow_new(sizeof *subscription, call_session(call), selection->name.data, err);
+    if (!subscription)
         return NULL;
+    struct flow *flow = &subscription->flow;
+    snprintf(subscription->ending, sizeof subscription->ending, "%" PRId64 "}}", flow->number);
     flow->operation = feed_open(call->api->core, &selection->scope, after_sequence, reader, flow, err);
     if (flow->operation)
         return flow;
     flow_end(flow);
     return NULL;
+}
+
+/* Nodes that have left the tree can still be followed. The handler runs again once the store has found them.
+ */
+static bool needs_search(const struct call *call, const struct selection *selection)
+{
+    return !call->state && !feed_scope_is_in_tree(call->api->core, &selection->scope);
+}
+
+static void on_searched(void *context, const struct error *failure)
+{
+    struct call *call = context;
+    call->state = call;
+    if (call_settle(call, failure))
+        call_run(call);
+}
+
+static int search_store(struct call *call, const struct selection *selection, struct error *err)
+{
+    return call_await(call, feed_check_scope(call->api->core, &selection->scope, on_searched, call), err);
 }
 
 int ws_subscribe_tree(struct call *call, struct error *err)
@@ -161,6 +206,8 @@ int ws_subscribe_tree(struct call *call, struct error *err)
     bool resumed = after >= 0 && events_can_resume(core, (uint64_t)after);
     if (!resumed && !feed_scope_is_in_tree(core, &selection.scope))
         return error_set(err, ENOENT, "node \"%.100s\" was not found in the tree", selection.scope.root_id);
+    if (needs_search(call, &selection))
+        return search_store(call, &selection, err);
     struct flow *earlier = flow_find(call_session(call), selection.name.data);
     struct flow *flow = subscribe(call, &selection, resumed ? (uint64_t)after : now, reader, err);
     if (!flow)
@@ -178,9 +225,7 @@ int ws_subscribe_tree(struct call *call, struct error *err)
     return 0;
 }
 
-static done_callback on_found_in_store;
-
-static int subscribe_output(struct call *call, bool is_in_store, struct error *err)
+int ws_subscribe_output(struct call *call, struct error *err)
 {
     static const struct feed_reader endless = {.on_event = on_output_event},
                                     finite = {on_output_event, .on_caught_up = on_output_caught_up};
@@ -195,8 +240,8 @@ static int subscribe_output(struct call *call, bool is_in_store, struct error *e
     if (fields_close(&fields) < 0)
         return error_result(err);
     struct core *core = call->api->core;
-    if (!is_in_store && !feed_scope_is_in_tree(core, &selection.scope))
-        return call_await(call, feed_check_scope(core, &selection.scope, on_found_in_store, call), err);
+    if (needs_search(call, &selection))
+        return search_store(call, &selection, err);
     if (flow_find(call_session(call), selection.name.data))
         return error_set(err, EEXIST, "already subscribed to this output");
     struct flow *flow = subscribe(call, &selection, (uint64_t)after, until ? &finite : &endless, err);
@@ -209,18 +254,6 @@ static int subscribe_output(struct call *call, bool is_in_store, struct error *e
     json_add_integer(json, "seq", (int64_t)events_last_sequence(core));
     call_reply(call, 200, json);
     return 0;
-}
-
-static void on_found_in_store(void *context, const struct error *failure)
-{
-    struct error err;
-    if (call_settle(context, failure) && subscribe_output(context, true, &err) < 0)
-        call_fail(context, &err);
-}
-
-int ws_subscribe_output(struct call *call, struct error *err)
-{
-    return subscribe_output(call, false, err);
 }
 
 static int unsubscribe(struct call *call, void (*choose)(struct fields *, struct selection *),
