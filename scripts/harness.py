@@ -203,6 +203,11 @@ class Server:
             raise ServerError(f"{method} {path}: {reply.status} {reply.body.decode(errors='replace')}")
         return reply.json() if reply.body else None
 
+    def metric(self, name: str) -> float:
+        """One sample of /metrics, by its name and labels."""
+        lines = self.request("GET", "/metrics").body.decode().splitlines()
+        return next(float(line.split()[-1]) for line in lines if line.startswith(f"{name} "))
+
     def sandbox_ids(self) -> set[str]:
         return {sandbox["id"] for sandbox in self.call("GET", "/v1/sandboxes")}
 

@@ -34,11 +34,14 @@ struct core_config {
     const char *data_dir; /* must exist */
     const char *cache_dir;
     const char *packages; /* added to the image, separated by commas; may be NULL */
+    const char *pools;    /* the warm pools, as TEMPLATE=N separated by commas; may be NULL */
     /* Called once, when the templates can be started or never will be. Not called after core_close. */
     done_callback *on_ready;
     void *context;
     int64_t retention_days; /* for the history of ended nodes; 0 keeps it for ever */
 };
+
+int core_check_pools(const char *sizes, struct error *err);
 
 /* Locks the data folder and opens the engine and the lineage, then prepares the templates in the background.
  * engine_enter must have been called, SIGPIPE must be ignored and the descriptor limit raised. */

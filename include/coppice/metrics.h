@@ -23,7 +23,7 @@ struct totals {
 
 struct metrics {
     struct totals totals;
-    size_t running, paused, max_running, snapshots;
+    size_t running, paused, max_running, pooled, snapshots;
     size_t restores, captures, teardowns, queries; /* queued or under way */
 };
 

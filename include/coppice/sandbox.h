@@ -43,6 +43,7 @@ struct sandbox_info {
     pid_t host_pid;     /* 0 if it is paused */
     struct lifecycle lifecycle;
     bool paused;
+    bool from_pool; /* it was restored ahead of its request */
 };
 
 struct sandbox_options {

@@ -20,6 +20,7 @@ struct settings {
     char *engine;
     char *data_dir;
     char *cache_dir;
+    char *pools;
     char *packages;
     char *retention;
     int64_t retention_days; /* the same as a number; 0 if it is not set */

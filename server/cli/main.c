@@ -14,7 +14,7 @@
 #define EXIT_NOT_RUN 125
 
 #define ANY SIZE_MAX
-#define SERVER_FLAGS "listen data cache packages engine retention-days"
+#define SERVER_FLAGS "listen data cache packages pool engine retention-days"
 
 static const struct subcommand subcommands[] = {
     {"serve", cli_serve, SUBCOMMAND_LOCAL, "", 0, 0, SERVER_FLAGS, "Run the server until SIGTERM or SIGINT",

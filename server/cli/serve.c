@@ -136,6 +136,7 @@ int cli_serve(const struct settings *settings, struct client *client, struct err
         .data_dir = settings->data_dir,
         .cache_dir = settings->cache_dir,
         .packages = settings->packages,
+        .pools = settings->pools,
         .on_ready = on_ready,
         .context = &server,
         .retention_days = settings->retention_days,

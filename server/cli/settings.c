@@ -65,6 +65,7 @@ static const struct flag {
      "COPPICE_PACKAGES"},
     {"retention-days", "N", "Prune the history of nodes that ended this long ago; default never", FLAG_TEXT,
      FIELD(retention), "COPPICE_RETENTION_DAYS"},
+    {"pool", "TEMPLATE=N,...", "Keep N children of a template ready; default none", FLAG_TEXT, FIELD(pools), "COPPICE_POOL"},
     {"engine", "NAME", "Default " DEFAULT_ENGINE, FLAG_TEXT, FIELD(engine), "COPPICE_ENGINE", DEFAULT_ENGINE},
     {"json", NULL, "Print JSON", FLAG_SWITCH, FIELD(json)},
     {"help", NULL, "Print this", FLAG_SWITCH, 'h', FIELD(wants_help)},
@@ -225,6 +226,8 @@ int settings_read(struct settings *settings, const struct subcommand *subcommand
         return error_set(err, EINVAL, "--retention-days must be a whole number from 0 to %d, not \"%s\"",
                          MAX_RETENTION_DAYS, settings->retention);
     if (takes(subcommand, "packages") && image_check_packages(settings->packages, err) < 0)
+        return error_result(err);
+    if (takes(subcommand, "pool") && core_check_pools(settings->pools, err) < 0)
         return error_result(err);
     if (takes(subcommand, "engine") && !text_equal(settings->engine, DEFAULT_ENGINE))
         return error_set(err, EINVAL, "the engine \"%s\" is not supported: use \"process\"",

@@ -123,6 +123,7 @@ static void start_child(struct child *child)
     info->created_at_ms = sandbox->entry->node.created_at_ms;
     info->timeout_ms = batch->timeout_ms;
     info->lifecycle = batch->lifecycle;
+    info->from_pool = child->started.from_pool;
     tokens_derive(core, info);
     pairs_merge(&info->metadata, &batch->metadata);
     pairs_merge(&info->env, &batch->env);
@@ -139,25 +140,8 @@ static void end_unwanted(const struct batch *batch, struct sandbox *sandbox)
         sandbox_end(sandbox, NODE_ENDED, "the request for it was cancelled");
 }
 
-static void on_restored(void *job);
-
-static void submit_more(struct batch *batch)
+static void settle(struct child *child)
 {
-    struct core *core = batch->operation.core;
-    while (batch->submitted < batch->count && !batch->operation.silent && !core->closing &&
-           batch->submitted - batch->finished < QUEUED_PER_THREAD * core->restore_threads) {
-        struct child *child = &batch->children[batch->submitted++];
-        child->batch = batch;
-        make_id('i', child->started.id);
-        workers_submit(core->restores, restore_in_engine, on_restored, child);
-    }
-    if (batch->finished == batch->submitted)
-        report(batch);
-}
-
-static void on_restored(void *job)
-{
-    struct child *child = job;
     struct batch *batch = child->batch;
     struct core *core = batch->operation.core;
     if (child->started.engine)
@@ -174,7 +158,33 @@ static void on_restored(void *job)
     }
     snapshot_touch(batch->snapshot);
     batch->finished++;
-    submit_more(batch);
+}
+
+static void on_restored(void *job);
+
+static void submit_more(struct batch *batch)
+{
+    struct core *core = batch->operation.core;
+    while (batch->submitted < batch->count && !batch->operation.silent && !core->closing &&
+           batch->submitted - batch->finished < QUEUED_PER_THREAD * core->restore_threads) {
+        struct child *child = &batch->children[batch->submitted++];
+        child->batch = batch;
+        if (pools_take(core->pools, batch->snapshot, &child->started)) {
+            settle(child);
+            continue;
+        }
+        make_id('i', child->started.id);
+        workers_submit(core->restores, restore_in_engine, on_restored, child);
+    }
+    if (batch->finished == batch->submitted)
+        report(batch);
+}
+
+static void on_restored(void *job)
+{
+    struct child *child = job;
+    settle(child);
+    submit_more(child->batch);
 }
 
 /* Lays the request's variables over the snapshot's. */

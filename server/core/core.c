@@ -120,6 +120,7 @@ int core_open(uv_loop_t *loop, const struct core_config *config, struct core **r
     baselines_load(core);
     snapshots_load(core);
     templates_build(core, config->cache_dir, config->packages);
+    core->pools = pools_open(core, config->pools);
     *ret = core;
     return 0;
 }
@@ -181,6 +182,7 @@ void core_close(struct core *core, done_callback *done, void *context)
     core->closed_context = context;
     if (core->building)
         image_cancel();
+    pools_close(take_pointer(&core->pools));
     uv_timer_stop(&core->cooling);
     uv_timer_stop(&core->upkeep);
     list_for_each (struct sandbox, sandbox, &core->sandboxes, link)

@@ -34,6 +34,7 @@ struct metrics core_metrics(struct core *core)
     struct metrics metrics = {
         .totals = core->totals,
         .max_running = core->max_sandboxes,
+        .pooled = pools_count_ready(core->pools),
         .restores = workers_pending(core->restores),
         .captures = workers_pending(core->captures),
         .teardowns = workers_pending(core->teardowns),

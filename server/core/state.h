@@ -15,6 +15,7 @@
 #include "core/manifest.h"
 #include "core/message.h"
 #include "core/operation.h"
+#include "core/pool.h"
 
 #define ID_LENGTH 21
 #define TOKEN_SECRET_BYTES 32
@@ -73,6 +74,7 @@ struct core {
     size_t sandbox_count; /* from admission until nothing is left of them */
     size_t max_sandboxes;
     size_t paused_count; /* and those being paused; sandbox_count leaves them out */
+    struct pools *pools;
     struct list snapshots;
     size_t kept_count;
     uint64_t last_serial;
@@ -235,6 +237,7 @@ struct started_sandbox {
     struct engine_sandbox *engine;
     int channel_fd;
     int64_t took_us;
+    bool from_pool;
 };
 
 /* Counts sandboxes against the limit. Each that does not reach sandbox_adopt is taken off again. */

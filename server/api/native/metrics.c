@@ -54,6 +54,7 @@ int native_metrics(struct call *call, struct error *err)
         {"coppice_sandboxes", "{state=\"running\"}", now.running, "Sandboxes that have not ended."},
         {"coppice_sandboxes", "{state=\"paused\"}", now.paused, NULL},
         {"coppice_sandboxes_limit", "", now.max_running, "How many sandboxes may run at once."},
+        {"coppice_pool_ready", "", now.pooled, "Children that wait in warm pools."},
         {"coppice_snapshots", "", now.snapshots, "Templates and kept snapshots."},
         {"coppice_jobs", "{kind=\"restore\"}", now.restores, "Background work, queued or under way."},
         {"coppice_jobs", "{kind=\"capture\"}", now.captures, NULL},

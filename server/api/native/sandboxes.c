@@ -20,6 +20,7 @@ static cJSON *sandbox_json(const struct sandbox_info *sandbox)
     json_add_text(json, "parent_id", sandbox->parent_id);
     json_add_pairs(json, "metadata", &sandbox->metadata);
     json_add_milliseconds(json, "fork_ms", sandbox->fork_us);
+    cJSON_AddBoolToObject(json, "from_pool", sandbox->from_pool);
     if (sandbox->ends_at_ms && !sandbox->paused)
         json_add_integer(json, "ends_at_unix", sandbox->ends_at_ms / 1000);
     else
