@@ -43,11 +43,15 @@ static int parse_sizes(const char *text, struct pools *pools, struct error *err)
         const char *name = strsep(&item, "=");
         int64_t size;
         if (!*name || !item || !parse_integer(item, 1, MAX_POOLED, &size))
-            return error_set(err, EINVAL, "a warm pool is TEMPLATE=N, with N from 1 to %d: \"%s\" is not", MAX_POOLED, text);
+            return error_set(err, EINVAL, "a warm pool is TEMPLATE=N, with N from 1 to %d: \"%s\" is not",
+                             MAX_POOLED, text);
         if (pools->count == MAX_POOLS || (total += size) > MAX_POOLED)
-            return error_set(err, EINVAL, "at most %d warm pools can hold %d children in all", MAX_POOLS, MAX_POOLED);
-        pools->list[pools->count++] = (struct pool){
-            .name = xstrdup(name), .size = (size_t)size, .ready = xcalloc((size_t)size, sizeof(struct started_sandbox))};
+            return error_set(err, EINVAL, "at most %d warm pools can hold %d children in all", MAX_POOLS,
+                             MAX_POOLED);
+        pools->list[pools->count++] =
+            (struct pool){.name = xstrdup(name),
+                          .size = (size_t)size,
+                          .ready = xcalloc((size_t)size, sizeof(struct started_sandbox))};
     }
     return 0;
 }
@@ -98,7 +102,8 @@ static void restore_in_engine(void *job)
 {
     struct pools *pools = job;
     struct started_sandbox *next = &pools->next;
-    engine_restore(pools->filling->snapshot->engine, next->id, &next->engine, &next->channel_fd, &pools->failure);
+    engine_restore(pools->filling->snapshot->engine, next->id, &next->engine, &next->channel_fd,
+                   &pools->failure);
 }
 
 static void on_restored(void *job)

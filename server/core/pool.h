@@ -1,5 +1,6 @@
-/* Warm pools: children of a template that are restored ahead of their request. Until one is taken its agent has
- * not been greeted, and it is in neither the list nor the lineage. A pool follows its name to a new build. */
+/* Warm pools: children of a template that are restored ahead of their request. Until one is taken its agent
+ * has not been greeted, and it is in neither the list nor the lineage. A pool follows its name to a new
+ * build. */
 #pragma once
 
 #include "coppice/core.h"
