@@ -4,7 +4,7 @@ PREFIX ?= /usr/local
 CFLAGS ?= -O2 -g
 MAKEFLAGS += -j$(shell nproc) --no-print-directory
 
-PACKAGES := libwebsockets libuv libcjson sqlite3 libseccomp libcrypto libarchive zlib libgit2
+PACKAGES := libwebsockets libuv libcjson sqlite3 libseccomp libssl libcrypto libarchive zlib libgit2
 WARNINGS := -Wall -Wextra -Werror -Wshadow -Wstrict-prototypes -Wmissing-prototypes -Wformat=2 -Wvla \
 	-Wno-format-truncation
 LANGUAGE := -std=c17 -D_GNU_SOURCE -Iinclude -Iserver

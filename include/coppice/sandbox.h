@@ -26,6 +26,17 @@ struct lifecycle {
     bool auto_resume;           /* using it resumes it; that is the caller's to do */
 };
 
+#define INGRESS_MAX_HOST_LENGTH 255
+#define INGRESS_MAX_TLS_PORTS 32
+
+/* How clients reach its own servers; that is the caller's to enforce. */
+struct ingress {
+    bool needs_token;
+    char host_mask[INGRESS_MAX_HOST_LENGTH + 1]; /* replaces the Host header, unless it is empty */
+    uint16_t tls_ports[INGRESS_MAX_TLS_PORTS];   /* where they speak HTTPS */
+    size_t tls_port_count;
+};
+
 struct sandbox_info {
     const char *id;            /* "i" and 20 lowercase letters or digits */
     const char *parent_id;     /* the template or snapshot that it was restored from */
@@ -42,6 +53,7 @@ struct sandbox_info {
     int64_t fork_us;    /* how long its restore took */
     pid_t host_pid;     /* 0 if it is paused */
     struct lifecycle lifecycle;
+    struct ingress ingress;
     bool paused;
     bool from_pool; /* it was restored ahead of its request */
 };
@@ -52,6 +64,7 @@ struct sandbox_options {
     struct pairs metadata;      /* laid over the source's in a fork */
     struct pairs env;           /* laid over the snapshot's or the source's */
     struct lifecycle lifecycle; /* a fork has its source's instead */
+    struct ingress ingress;     /* likewise */
 };
 
 /* Exactly one of the two is set. */

@@ -80,6 +80,13 @@ int commands_expire(void);
 void commands_save(struct buffer *out);
 void commands_restore(struct wire_reader table);
 
+/* dials.c */
+
+void dials_open(struct wire_frame *frame);
+void dials_send(struct wire_frame *frame);
+void dials_credit(struct wire_frame *frame);
+void dials_hang_up(struct wire_frame *frame);
+
 /* files/: the only work that has threads of its own */
 
 /* Waits for the changes under way, and holds back the rest until files_resume. */

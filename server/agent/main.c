@@ -110,7 +110,9 @@ static void serve(struct wire_frame *frame)
         [WIRE_OPEN_READ] = transfers_open,  [WIRE_READ] = transfers_read,
         [WIRE_OPEN_WRITE] = transfers_open, [WIRE_WRITE] = transfers_write,
         [WIRE_CLOSE] = transfers_close,     [WIRE_FILE_REQUEST] = files_request,
-        [WIRE_RESIZE] = commands_resize,
+        [WIRE_RESIZE] = commands_resize,    [WIRE_DIAL] = dials_open,
+        [WIRE_DIAL_SEND] = dials_send,      [WIRE_DIAL_CREDIT] = dials_credit,
+        [WIRE_HANG_UP] = dials_hang_up,
     };
     if (state == NEW) {
         greet(frame);

@@ -31,6 +31,12 @@ static const struct dialect *dialect_for(const char *path)
 void api_handle(struct http_request *request, void *context)
 {
     char *sandbox_id = NULL;
-    const struct dialect *dialect = e2b_sandbox_dialect(request, &sandbox_id);
+    const struct dialect *dialect = e2b_sandbox_dialect(context, request, &sandbox_id);
+    /* A sandbox's own server reads a query as it likes. */
+    if (request->query_problem && dialect != &e2b_proxy_dialect) {
+        free(sandbox_id);
+        http_refuse(request, 400, request->query_problem);
+        return;
+    }
     call_start(context, dialect ? dialect : dialect_for(request->path), request, sandbox_id);
 }

@@ -13,6 +13,7 @@ struct api {
     const char *engine; /* its name */
     const char *key;
     char view_key[VIEW_KEY_LENGTH + 1]; /* opens only what changes nothing */
+    const char *domain;                 /* of the sandboxes' host names, without a port */
     /* Sandboxes share the machine, so E2B's description of one gives the machine's size. */
     int64_t cpu_count;
     int64_t memory_mib;

@@ -25,6 +25,9 @@ struct settings {
     char *retention;
     int64_t retention_days; /* the same as a number; 0 if it is not set */
     char *url;
+    char *domain;
+    char *tls_cert, *tls_key; /* both or neither */
+    bool tls;
 
     char *cwd;
     char *user;

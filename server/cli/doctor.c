@@ -2,6 +2,7 @@
  * Each runs in a process of its own, so it may enter namespaces, and need not clean up. */
 #include "cli/cli.h"
 #include "cli/display.h"
+#include "cli/domain.h"
 #include "coppice/engine.h"
 #include "coppice/fs.h"
 #include "coppice/host.h"
@@ -155,6 +156,8 @@ static const struct check {
     {"key", .of_settings = check_key},
     {"libwebsockets", .of_host = check_event_library},
     {"address", .of_settings = check_address},
+    {"certificate", .of_settings = domain_check_certificate},
+    {"names", .of_settings = domain_check_resolution, .only_warns = true},
     {"disk-space", .of_settings = check_space, .only_warns = true},
     {"descriptors", .of_host = check_descriptors, .only_warns = true},
 };

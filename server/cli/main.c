@@ -14,12 +14,12 @@
 #define EXIT_NOT_RUN 125
 
 #define ANY SIZE_MAX
-#define SERVER_FLAGS "listen data cache packages pool engine retention-days"
+#define SERVER_FLAGS "listen data cache packages pool engine retention-days domain tls-cert tls-key"
 
 static const struct subcommand subcommands[] = {
     {"serve", cli_serve, SUBCOMMAND_LOCAL, "", 0, 0, SERVER_FLAGS, "Run the server until SIGTERM or SIGINT",
      "coppice serve --packages gcc,make"},
-    {"env", cli_env, SUBCOMMAND_LOCAL, "", 0, 0, "data",
+    {"env", cli_env, SUBCOMMAND_LOCAL, "", 0, 0, "data tls",
      "Print the variables that point the SDKs at the server", "eval \"$(coppice env)\""},
     {"doctor", cli_doctor, SUBCOMMAND_LOCAL, "", 0, 0, SERVER_FLAGS,
      "Check that this user can serve on this host, and say how to fix what is missing",

@@ -2,6 +2,7 @@
 #include "api/api.h"
 #include "cli/cli.h"
 #include "cli/display.h"
+#include "cli/domain.h"
 #include "coppice/core.h"
 #include "coppice/demo.h"
 #include "coppice/engine.h"
@@ -94,7 +95,13 @@ static int serve_clients(struct server *server, const struct settings *settings,
     api_set_key(&server->api, key);
     measure_machine(&server->api, settings->data_dir);
 
-    int r = announce(server, settings, err);
+    scoped_free char *domain = domain_name(settings->domain);
+    server->api.domain = domain;
+    scoped(tls_identity_free) struct tls_identity *identity = NULL;
+    int r = domain_open(settings, net_authority(server->net), &identity, err);
+    net_offer_tls(server->net, identity);
+    if (r == 0)
+        r = announce(server, settings, err);
     if (r == 0)
         uv_run(&server->loop, UV_RUN_DEFAULT);
     if (server->failure.code)

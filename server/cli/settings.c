@@ -1,6 +1,7 @@
 /* Flags and their variables. A new one is a field of struct settings, a row here, and its name in the rows of
  * main.c that take it. */
 #include "cli/cli.h"
+#include "cli/domain.h"
 #include "coppice/demo.h"
 #include "coppice/image.h"
 #include "coppice/memory.h"
@@ -68,6 +69,12 @@ static const struct flag {
     {"pool", "TEMPLATE=N,...", "Keep N children of a template ready; default none", FLAG_TEXT, FIELD(pools),
      "COPPICE_POOL"},
     {"engine", "NAME", "Default " DEFAULT_ENGINE, FLAG_TEXT, FIELD(engine), "COPPICE_ENGINE", DEFAULT_ENGINE},
+    {"domain", "NAME[:PORT]", "Sandboxes are PORT-ID.NAME; default " DEFAULT_DOMAIN, FLAG_TEXT, FIELD(domain),
+     "COPPICE_DOMAIN", DEFAULT_DOMAIN},
+    {"tls-cert", "FILE", "Certificates for *.NAME; default from a local authority", FLAG_TEXT,
+     FIELD(tls_cert), "COPPICE_TLS_CERT"},
+    {"tls-key", "FILE", "Their key", FLAG_TEXT, FIELD(tls_key), "COPPICE_TLS_KEY"},
+    {"tls", NULL, "Use wildcard names and TLS, and trust the server", FLAG_SWITCH, FIELD(tls)},
     {"json", NULL, "Print JSON", FLAG_SWITCH, FIELD(json)},
     {"help", NULL, "Print this", FLAG_SWITCH, 'h', FIELD(wants_help)},
 };
@@ -229,6 +236,8 @@ int settings_read(struct settings *settings, const struct subcommand *subcommand
     if (takes(subcommand, "packages") && image_check_packages(settings->packages, err) < 0)
         return error_result(err);
     if (takes(subcommand, "pool") && core_check_pools(settings->pools, err) < 0)
+        return error_result(err);
+    if (takes(subcommand, "domain") && domain_check_settings(settings, err) < 0)
         return error_result(err);
     if (takes(subcommand, "engine") && !text_equal(settings->engine, DEFAULT_ENGINE))
         return error_set(err, EINVAL, "the engine \"%s\" is not supported: use \"process\"",

@@ -22,6 +22,7 @@ struct batch {
     struct snapshot *snapshot;
     int64_t timeout_ms;
     struct lifecycle lifecycle;
+    struct ingress ingress;
     int64_t pause_us;
     char *template_id;
     char *template_name;
@@ -124,6 +125,7 @@ static void start_child(struct child *child)
     info->timeout_ms = batch->timeout_ms;
     info->lifecycle = batch->lifecycle;
     info->from_pool = child->started.from_pool;
+    info->ingress = batch->ingress;
     tokens_derive(core, info);
     pairs_merge(&info->metadata, &batch->metadata);
     pairs_merge(&info->env, &batch->env);
@@ -285,6 +287,7 @@ static struct batch *new_batch(struct core *core, const struct sandbox_info *ori
     batch->count = options->count;
     batch->timeout_ms = options->timeout_ms;
     batch->lifecycle = origin->lifecycle;
+    batch->ingress = origin->ingress;
     batch->template_id = xstrdup(origin->template_id);
     batch->template_name = origin->template_name ? xstrdup(origin->template_name) : NULL;
     batch->metadata_json = metadata_json;
@@ -296,8 +299,10 @@ static struct batch *new_batch(struct core *core, const struct sandbox_info *ori
 struct operation *sandbox_create(struct snapshot *from, const struct sandbox_options *options,
                                  batch_callback *done, void *context, struct error *err)
 {
-    struct sandbox_info origin = {
-        .template_id = from->info.id, .template_name = from->info.name, .lifecycle = options->lifecycle};
+    struct sandbox_info origin = {.template_id = from->info.id,
+                                  .template_name = from->info.name,
+                                  .lifecycle = options->lifecycle,
+                                  .ingress = options->ingress};
     struct batch *batch = new_batch(from->core, &origin, options, done, context, err);
     if (!batch)
         return NULL;

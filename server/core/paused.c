@@ -4,6 +4,7 @@
 #include "core/state.h"
 
 #include <cjson/cJSON.h>
+#include <stdio.h>
 
 struct sandbox *paused_new(struct core *core, const char *saved_id, int64_t paused_at_ms)
 {
@@ -19,6 +20,15 @@ struct sandbox *paused_new(struct core *core, const char *saved_id, int64_t paus
     return sandbox;
 }
 
+static void describe_ingress(cJSON *json, const struct ingress *ingress)
+{
+    cJSON_AddBoolToObject(json, "needs_token", ingress->needs_token);
+    cJSON_AddStringToObject(json, "host_mask", ingress->host_mask);
+    cJSON *ports = cJSON_AddArrayToObject(json, "tls_ports");
+    for (size_t i = 0; i < ingress->tls_port_count; i++)
+        cJSON_AddItemToArray(ports, cJSON_CreateNumber(ingress->tls_ports[i]));
+}
+
 char *paused_describe(const struct sandbox_info *info, const char *saved_id, int64_t paused_at_ms)
 {
     cJSON *json = cJSON_CreateObject();
@@ -31,6 +41,7 @@ char *paused_describe(const struct sandbox_info *info, const char *saved_id, int
     cJSON_AddBoolToObject(json, "auto_pause", info->lifecycle.auto_pause);
     cJSON_AddBoolToObject(json, "auto_pause_files_only", info->lifecycle.auto_pause_files_only);
     cJSON_AddBoolToObject(json, "auto_resume", info->lifecycle.auto_resume);
+    describe_ingress(cJSON_AddObjectToObject(json, "ingress"), &info->ingress);
     char *text = cJSON_PrintUnformatted(json);
     if (!text)
         abort();
@@ -47,6 +58,16 @@ static int64_t get_milliseconds(const cJSON *json, const char *name)
 {
     double value = cJSON_GetNumberValue(cJSON_GetObjectItem(json, name));
     return value > 0 && value < 0x1p53 ? (int64_t)value : 0;
+}
+
+static void read_ingress(const cJSON *json, struct ingress *ingress)
+{
+    const char *mask = get_text(json, "host_mask");
+    snprintf(ingress->host_mask, sizeof ingress->host_mask, "%s", mask ? mask : "");
+    ingress->needs_token = cJSON_IsTrue(cJSON_GetObjectItem(json, "needs_token"));
+    const cJSON *port = cJSON_GetArrayItem(cJSON_GetObjectItem(json, "tls_ports"), 0);
+    for (; port && ingress->tls_port_count < INGRESS_MAX_TLS_PORTS; port = port->next)
+        ingress->tls_ports[ingress->tls_port_count++] = (uint16_t)port->valueint;
 }
 
 /* Takes over a hold on the node, unless its record is damaged. */
@@ -75,6 +96,7 @@ static bool list_paused(struct core *core, struct tree_node *entry, const cJSON 
         .auto_pause_files_only = cJSON_IsTrue(cJSON_GetObjectItem(record, "auto_pause_files_only")),
         .auto_resume = cJSON_IsTrue(cJSON_GetObjectItem(record, "auto_resume")),
     };
+    read_ingress(cJSON_GetObjectItem(record, "ingress"), &info->ingress);
     metadata_read_texts(entry->node.metadata, &info->metadata);
     tokens_derive(core, info);
     return true;

@@ -118,6 +118,7 @@ void sandbox_succeed(struct sandbox *old, struct sandbox *next, const char *reas
     to->created_at_ms = from->created_at_ms;
     to->timeout_ms = from->timeout_ms;
     to->lifecycle = from->lifecycle;
+    to->ingress = from->ingress;
     pairs_merge(&to->metadata, &from->metadata);
     tokens_derive(old->core, to);
 

@@ -62,11 +62,8 @@ static void start_request(struct connection *connection, struct http_head *head)
 
     const char *query = strchr(request->head.target, '?');
     struct error err;
-    if (query && query_parse(query + 1, &request->query, &err) < 0) {
-        request_release(request); /* on behalf of the handler that it will never have */
-        refuse(connection, 400, err.message);
-        return;
-    }
+    if (query && query_parse(query + 1, &request->query, &err) < 0)
+        request->query_problem = xstrdup(err.message);
     connection->net->handler(request, connection->net->context);
 }
 
@@ -171,7 +168,9 @@ void connection_open(struct net *net, int fd)
     connection->net = net;
     connection->parser = parser_new();
     connection->socket = socket_adopt(net, fd, &events, connection);
-    if (!connection->socket)
+    if (connection->socket)
+        socket_offer_tls(connection->socket, net->tls);
+    else
         connection_free(connection);
 }
 
@@ -197,5 +196,8 @@ struct socket *connection_hijack(struct connection *connection, struct buffer *r
     struct buffer *unread = &connection->unread;
     buffer_consume(unread, parser_next(connection->parser, unread->data, unread->length).consumed);
     buffer_append(ret_unread, unread->data, unread->length);
-    return take_pointer(&connection->socket);
+    struct socket *socket = take_pointer(&connection->socket);
+    if (!connection->advancing)
+        connection_free(connection);
+    return socket;
 }

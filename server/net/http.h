@@ -21,7 +21,8 @@ struct http_request {
     struct http_head head;
     char *path; /* undecoded, without the query */
     struct query query;
-    bool streaming; /* http_begin has been called */
+    char *query_problem; /* why the query is incomplete, if it could not be decoded */
+    bool streaming;      /* http_begin has been called */
 
     /* The rest belongs to this folder. */
     struct connection *connection; /* NULL once the client has gone */
@@ -32,7 +33,8 @@ struct http_request {
     unsigned keepalive_seconds;
     unsigned quiet_seconds;
     unsigned references;
-    bool is_sized;
+    bool is_forwarded; /* the reply is another server's */
+    bool is_chunked;
     bool wants_body;
     bool body_may_pause;
     bool continue_sent;
@@ -58,6 +60,9 @@ void http_add_header(struct http_request *request, const char *name, const char 
 /* Sends a whole reply and finishes. content_type may be NULL. */
 void http_respond(struct http_request *request, int status, const char *content_type, const void *body,
                   size_t length);
+
+/* Finishes with an error that suits every dialect, and closes. The message must need no escaping. */
+void http_refuse(struct http_request *request, int status, const char *message);
 
 /* A streamed reply: begin, write any number of times, then end or abort. */
 void http_begin(struct http_request *request, int status, const char *content_type);

@@ -20,6 +20,7 @@ struct net {
     uv_poll_t listener;
     uv_timer_t ticker;
     char *authority;
+    struct tls_identity *tls;
     http_handler *handler;
     void *context;
 };
@@ -33,8 +34,8 @@ void connection_open(struct net *net, int fd);
 void connection_resume(struct connection *connection);
 struct socket *connection_socket(const struct connection *connection);
 struct net *connection_net(const struct connection *connection);
-/* Leaves HTTP, from inside the handler of a request with no body. The caller now owns the socket, and gets
- * whatever arrived after the head. */
+/* Leaves HTTP, during a request with no body that nobody watches any longer. The caller now owns the socket,
+ * and gets whatever arrived after the head. */
 struct socket *connection_hijack(struct connection *connection, struct buffer *ret_unread);
 
 /* request.c: the connection's side of a request. */
@@ -44,5 +45,7 @@ void request_release(struct http_request *request);
 void request_detach(struct http_request *request);
 
 /* response.c */
+/* Like http_begin, with the status and the length of another server's reply. */
+void response_begin_forwarded(struct http_request *request, const struct http_head *reply);
 void response_tick(struct http_request *request);
 void response_refuse(struct socket *socket, int status, const char *message);

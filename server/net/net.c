@@ -102,6 +102,11 @@ int net_open(uv_loop_t *loop, const char *address, http_handler *handler, void *
     return 0;
 }
 
+void net_offer_tls(struct net *net, struct tls_identity *identity)
+{
+    net->tls = identity;
+}
+
 const char *net_authority(const struct net *net)
 {
     return net->authority;

@@ -10,6 +10,7 @@
 
 struct net;
 struct http_request;
+struct tls_identity;
 
 /* Called once a request's head has arrived. The handler owns the request: see http.h. */
 typedef void http_handler(struct http_request *request, void *context);
@@ -18,6 +19,9 @@ typedef void http_handler(struct http_request *request, void *context);
  */
 int net_open(uv_loop_t *loop, const char *address, http_handler *handler, void *context, struct net **ret,
              struct error *err);
+
+/* Serves TLS too, on the same port. The identity is borrowed until net_close. */
+void net_offer_tls(struct net *net, struct tls_identity *identity);
 
 /* "HOST:PORT" at which a client on this machine reaches the server. */
 const char *net_authority(const struct net *net);

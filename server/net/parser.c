@@ -5,6 +5,7 @@
 
 #include <http_parser.h>
 #include <string.h>
+#include <strings.h>
 
 #define TOKEN_CHARACTERS "!#$%&'*+-.^_`|~0123456789ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz"
 
@@ -13,9 +14,18 @@ struct parser {
     struct parser_event event;
     struct http_head head;
     struct buffer target, name, value; /* each may arrive in pieces */
+    bool answers_head;
     bool in_value;
     bool in_body; /* header callbacks now carry trailers, which are dropped */
 };
+
+const char *http_head_get(const struct http_head *head, const char *name)
+{
+    for (size_t i = 0; i < head->header_count; i++)
+        if (strcasecmp(head->headers[i].name, name) == 0)
+            return head->headers[i].value;
+    return NULL;
+}
 
 void http_head_free(struct http_head *head)
 {
@@ -108,6 +118,7 @@ static int on_head_end(http_parser *http)
         return refuse(parser, 505, "only HTTP/1.0 and HTTP/1.1 are supported");
 
     struct http_head *head = &parser->head;
+    int status = head->status = (int)http->status_code;
     head->method = http_method_str(http->method);
     head->target = xstrdup(parser->target.length ? parser->target.data : "");
     head->content_length = http->flags & F_CONTENTLENGTH ? http->content_length : 0;
@@ -118,7 +129,10 @@ static int on_head_end(http_parser *http)
     *head = (struct http_head){0};
     buffer_clear(&parser->target);
     parser->in_body = true;
-    return emit(parser, PARSER_HEAD);
+    emit(parser, PARSER_HEAD);
+    /* 1 tells http-parser that no body follows, whatever the headers say. */
+    return http->type == HTTP_RESPONSE &&
+           (parser->answers_head || status < 200 || status == 204 || status == 304);
 }
 
 static int on_body(http_parser *http, const char *bytes, size_t length)
@@ -143,6 +157,22 @@ struct parser *parser_new(void)
     http_parser_init(&parser->http, HTTP_REQUEST);
     parser->http.data = parser;
     return parser;
+}
+
+struct parser *parser_new_for_reply(bool answers_head)
+{
+    struct parser *parser = parser_new();
+    http_parser_init(&parser->http, HTTP_RESPONSE);
+    parser->answers_head = answers_head;
+    return parser;
+}
+
+bool parser_accepts_end(struct parser *parser)
+{
+    static const http_parser_settings callbacks = {.on_message_complete = on_message_end};
+    parser->event.type = PARSER_NEEDS_INPUT;
+    http_parser_execute(&parser->http, &callbacks, NULL, 0);
+    return parser->event.type == PARSER_END;
 }
 
 void parser_free(struct parser *parser)

@@ -1,4 +1,4 @@
-/* HTTP/1.1 requests, one event at a time. The only user of http-parser, whose header clashes with that of
+/* HTTP/1.1 messages, one event at a time. The only user of http-parser, whose header clashes with that of
  * libwebsockets. */
 #pragma once
 
@@ -17,6 +17,7 @@ struct http_field {
 };
 
 struct http_head {
+    int status; /* of a reply, which has no method or target */
     const char *method;
     char *target; /* as sent, undecoded */
     struct http_field *headers;
@@ -46,9 +47,15 @@ struct parser_event {
 };
 
 struct parser *parser_new(void);
+/* `answers_head`: the request was HEAD. */
+struct parser *parser_new_for_reply(bool answers_head);
 void parser_free(struct parser *parser);
 /* Reads up to the next event. The caller drops `consumed` bytes and offers the rest again. */
 struct parser_event parser_next(struct parser *parser, const char *input, size_t length);
+/* Whether the end of input, coming now, is what ends a reply's body. */
+bool parser_accepts_end(struct parser *parser);
 
+/* The first header of that name, in any case, or NULL. */
+const char *http_head_get(const struct http_head *head, const char *name);
 void http_head_free(struct http_head *head);
 const char *http_status_reason(int status);

@@ -26,6 +26,7 @@ void request_release(struct http_request *request)
     buffer_free(&request->reply_headers);
     buffer_free(&request->keepalive);
     free(request->path);
+    free(request->query_problem);
     free(request);
 }
 
@@ -39,10 +40,7 @@ void request_detach(struct http_request *request)
 
 const char *http_header(const struct http_request *request, const char *name)
 {
-    for (size_t i = 0; i < request->head.header_count; i++)
-        if (strcasecmp(request->head.headers[i].name, name) == 0)
-            return request->head.headers[i].value;
-    return NULL;
+    return http_head_get(&request->head, name);
 }
 
 bool http_has_content_type(const struct http_request *request, const char *type)

@@ -5,10 +5,10 @@
 #include <stdio.h>
 #include <string.h>
 
-static void append_status_line(struct buffer *out, int status)
+static void append_status_line(struct buffer *out, int status, bool is_ours)
 {
-    buffer_printf(out, "HTTP/1.1 %d %s\r\nX-Content-Type-Options: nosniff\r\n", status,
-                  http_status_reason(status));
+    buffer_printf(out, "HTTP/1.1 %d %s\r\n%s", status, http_status_reason(status),
+                  is_ours ? "X-Content-Type-Options: nosniff\r\n" : "");
 }
 
 void response_refuse(struct socket *socket, int status, const char *message)
@@ -16,7 +16,7 @@ void response_refuse(struct socket *socket, int status, const char *message)
     /* No route is known yet, so the body suits the clients of every dialect. The message is a constant. */
     scoped_buffer struct buffer body = {0}, reply = {0};
     buffer_printf(&body, "{\"code\":%d,\"message\":\"%s\",\"error\":\"%s\"}", status, message, message);
-    append_status_line(&reply, status);
+    append_status_line(&reply, status, true);
     buffer_printf(&reply,
                   "Content-Type: application/json\r\nContent-Length: %zu\r\nConnection: close\r\n\r\n%s",
                   body.length, body.data);
@@ -51,7 +51,7 @@ static void send_head(struct http_request *request, int status, const char *cont
         http_add_header(request, "Connection", "close");
 
     scoped_buffer struct buffer head = {0};
-    append_status_line(&head, status);
+    append_status_line(&head, status, !request->is_forwarded);
     buffer_append(&head, request->reply_headers.data, request->reply_headers.length);
     buffer_append_text(&head, "\r\n");
     send_bytes(request, head.data, head.length);
@@ -84,26 +84,46 @@ void http_respond(struct http_request *request, int status, const char *content_
     finish(request);
 }
 
+void http_refuse(struct http_request *request, int status, const char *message)
+{
+    if (request->connection)
+        response_refuse(connection_socket(request->connection), status, message);
+    request->close_after = true;
+    finish(request);
+}
+
 void http_begin(struct http_request *request, int status, const char *content_type)
 {
     request->streaming = true;
-    if (!request->head.is_http_1_0)
+    request->is_chunked = !request->head.is_http_1_0;
+    if (request->is_chunked)
         http_add_header(request, "Transfer-Encoding", "chunked");
     send_head(request, status, content_type);
 }
 
 void http_begin_sized(struct http_request *request, int status, const char *content_type, uint64_t length)
 {
-    request->streaming = request->is_sized = true;
+    request->streaming = true;
     buffer_printf(&request->reply_headers, "Content-Length: %llu\r\n", (unsigned long long)length);
     send_head(request, status, content_type);
+}
+
+void response_begin_forwarded(struct http_request *request, const struct http_head *reply)
+{
+    request->is_forwarded = request->streaming = true;
+    if (reply->status == 204 || reply->status == 304)
+        send_head(request, reply->status, NULL);
+    else if (http_head_get(reply, "Content-Length"))
+        http_begin_sized(request, reply->status, NULL, reply->content_length);
+    else
+        http_begin(request, reply->status, NULL);
 }
 
 static void send_chunk(struct http_request *request, const void *bytes, size_t length)
 {
     if (!reply_has_body(request))
         return;
-    if (request->head.is_http_1_0 || request->is_sized) {
+    if (!request->is_chunked) {
         send_bytes(request, bytes, length);
         return;
     }

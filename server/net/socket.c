@@ -7,12 +7,15 @@
 
 #include "coppice/memory.h"
 #include "net/internal.h"
+#include "net/tls.h"
 
 #include <libwebsockets.h>
 #include <sys/socket.h>
 
 #define LINGER_SECONDS 5
 #define STALLED_WRITE_SECONDS 640
+/* With the overhead of its records, this still fits in one write. */
+#define TLS_CHUNK_BYTES (SOCKET_CHUNK_BYTES - KIB)
 
 enum socket_state {
     SOCKET_OPEN,
@@ -28,6 +31,9 @@ struct socket {
     const struct socket_events *events;
     void *owner;
     struct buffer queue;
+    struct tls_identity *offered_tls; /* until the first byte shows whether the peer wants it */
+    struct tls_session *tls;
+    struct buffer records; /* encrypted, and next to be sent */
     enum socket_state state;
     unsigned stalled_seconds;
     bool wants_input;
@@ -48,19 +54,39 @@ static void update_reading(struct socket *socket)
                             (reading ? LWS_RXFLOW_REASON_APPLIES_ENABLE : LWS_RXFLOW_REASON_APPLIES_DISABLE));
 }
 
+static bool has_unsent(const struct socket *socket)
+{
+    return socket->queue.length || socket->records.length || lws_partial_buffered(socket->wsi);
+}
+
+static bool encrypt_next_chunk(struct socket *socket)
+{
+    size_t length = socket->queue.length < TLS_CHUNK_BYTES ? socket->queue.length : TLS_CHUNK_BYTES;
+    if (length && !tls_encrypt(socket->tls, socket->queue.data, length))
+        return false;
+    buffer_consume(&socket->queue, length);
+    if (!socket->queue.length && socket->state == SOCKET_FLUSHING)
+        tls_finish(socket->tls);
+    tls_take_records(socket->tls, &socket->records);
+    return true;
+}
+
 static int on_writable(struct socket *socket)
 {
     if (socket->state == SOCKET_ABORTED)
         return -1;
 
     socket->stalled_seconds = 0;
-    size_t length = socket->queue.length < SOCKET_CHUNK_BYTES ? socket->queue.length : SOCKET_CHUNK_BYTES;
-    if (length && lws_write(socket->wsi, (unsigned char *)socket->queue.data, length, LWS_WRITE_RAW) < 0)
+    if (socket->tls && !encrypt_next_chunk(socket))
         return -1;
-    buffer_consume(&socket->queue, length);
+    struct buffer *out = socket->tls ? &socket->records : &socket->queue;
+    size_t length = out->length < SOCKET_CHUNK_BYTES ? out->length : SOCKET_CHUNK_BYTES;
+    if (length && lws_write(socket->wsi, (unsigned char *)out->data, length, LWS_WRITE_RAW) < 0)
+        return -1;
+    buffer_consume(out, length);
     update_reading(socket);
 
-    if (socket->queue.length || lws_partial_buffered(socket->wsi)) {
+    if (has_unsent(socket)) {
         lws_callback_on_writable(socket->wsi);
     } else if (socket->state == SOCKET_FLUSHING) {
         socket->state = SOCKET_LINGERING;
@@ -71,6 +97,27 @@ static int on_writable(struct socket *socket)
     return 0;
 }
 
+static void on_received(struct socket *socket, const char *bytes, size_t length)
+{
+    struct tls_identity *offered = take_pointer(&socket->offered_tls);
+    if (offered && bytes[0] == TLS_HANDSHAKE_BYTE)
+        socket->tls = tls_session_new(offered);
+    if (!socket->tls) {
+        socket->events->received(socket->owner, bytes, length);
+        return;
+    }
+
+    scoped_buffer struct buffer plain = {0};
+    bool is_open = tls_decrypt(socket->tls, bytes, length, &plain);
+    tls_take_records(socket->tls, &socket->records);
+    if (socket->records.length)
+        lws_callback_on_writable(socket->wsi);
+    if (plain.length)
+        socket->events->received(socket->owner, plain.data, plain.length);
+    if (!is_open)
+        socket_finish(socket);
+}
+
 static void on_closed(struct socket *socket)
 {
     lws_set_opaque_user_data(socket->wsi, NULL);
@@ -79,6 +126,8 @@ static void on_closed(struct socket *socket)
     list_remove(&socket->link);
     socket->net->socket_count--;
     buffer_free(&socket->queue);
+    buffer_free(&socket->records);
+    tls_session_free(socket->tls);
     free(socket);
 }
 
@@ -98,8 +147,8 @@ static int on_event(struct lws *wsi, enum lws_callback_reasons reason, void *use
         on_closed(socket);
     else if (socket->state == SOCKET_ABORTED)
         return -1;
-    else if (socket->state == SOCKET_OPEN)
-        socket->events->received(socket->owner, bytes, length);
+    else if (socket->state == SOCKET_OPEN && length)
+        on_received(socket, bytes, length);
     return 0;
 }
 
@@ -132,6 +181,16 @@ void socket_set_owner(struct socket *socket, const struct socket_events *events,
 {
     socket->events = events;
     socket->owner = owner;
+}
+
+void socket_offer_tls(struct socket *socket, struct tls_identity *identity)
+{
+    socket->offered_tls = identity;
+}
+
+bool socket_is_encrypted(const struct socket *socket)
+{
+    return socket->tls != NULL;
 }
 
 void socket_write(struct socket *socket, const void *bytes, size_t length)
@@ -192,7 +251,7 @@ void sockets_tick(struct net *net)
         if (socket->state == SOCKET_ABORTED)
             continue;
         bool lingering = socket->state == SOCKET_LINGERING;
-        bool waiting = lingering || socket->queue.length || lws_partial_buffered(socket->wsi);
+        bool waiting = lingering || has_unsent(socket);
         if (waiting && ++socket->stalled_seconds > (lingering ? LINGER_SECONDS : STALLED_WRITE_SECONDS))
             socket_abort(socket);
         else if (socket->state == SOCKET_OPEN && socket->events->tick)

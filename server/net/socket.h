@@ -11,6 +11,7 @@
 struct net;
 struct socket;
 struct lws_protocols;
+struct tls_identity;
 
 struct socket_events {
     void (*received)(void *owner, const char *bytes, size_t length);
@@ -24,6 +25,9 @@ const struct lws_protocols *socket_protocols(void);
 /* Takes the descriptor, even on failure, which is NULL. */
 struct socket *socket_adopt(struct net *net, int fd, const struct socket_events *events, void *owner);
 void socket_set_owner(struct socket *socket, const struct socket_events *events, void *owner);
+/* If the peer opens with a TLS handshake, all that follows is encrypted, unseen by the owner. */
+void socket_offer_tls(struct socket *socket, struct tls_identity *identity);
+bool socket_is_encrypted(const struct socket *socket);
 
 void socket_write(struct socket *socket, const void *bytes, size_t length);
 size_t socket_queued_bytes(const struct socket *socket);

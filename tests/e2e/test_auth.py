@@ -84,7 +84,7 @@ def test_health_needs_no_secret(server):
 def test_a_sandboxs_host_name_never_reaches_the_dashboard(server):
     sandbox = wire.create(server)
     host = f"{sandbox['sandboxID']}.sbx.localhost"
-    assert server.request("GET", "/", headers={"Host": f"8000-{host}"}).status == 501
+    assert server.request("GET", "/", headers={"Host": f"8000-{host}"}).status == 502
     assert server.request("GET", "/health", headers={"Host": f"49983-{host}"}).status == 204
 
 

@@ -69,7 +69,7 @@ E2B = [
         400,
         'without "autoResume"',
     ),
-    ("POST /v2/sandboxes", e2b(network={"allowOut": ["x"]}), 400, '"network" is not supported'),
+    ("POST /v2/sandboxes", e2b(network={"rules": {"x": []}}), 400, '"rules" is not supported'),
     ("POST /v2/sandboxes", e2b(metadata={"a": "x" * MIB}), 413, "1 MiB"),
     ("POST /sandboxes/ID/fork", {"count": 1001}, 400, "from 1 to 1000"),
     ("POST /sandboxes/ID/timeout", {}, 400, '"timeout" is required'),
@@ -179,7 +179,8 @@ def test_process_calls_use_connects_codes(server, sandbox):
 )
 def test_unknown_sandbox_is_a_bad_gateway(server, port, line):
     reply = server.request(*line.split(), headers=wire.addressed_to({"sandboxID": "nope"}, port))
-    assert (reply.status, reply.json()) == (502, {"code": 502, "message": "The sandbox was not found"})
+    missing = {"code": 502, "message": "The sandbox was not found", "sandboxId": "nope"}
+    assert (reply.status, reply.json()) == (502, missing)
 
 
 @pytest.mark.parametrize("framing", [{"Content-Length": 1 << 40}, {"Transfer-Encoding": "chunked"}])

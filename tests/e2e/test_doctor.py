@@ -10,8 +10,10 @@ import pytest
 
 from command_line import LOCAL, coppice
 from support import BINARY
+from wildcard import resolver
 
 AS_NOBODY = "setpriv --reuid 65534 --regid 65534 --clear-groups"
+ONLY_HOSTS_FILE = "echo hosts: files >nss; mount --bind nss /etc/nsswitch.conf"
 needs_root = pytest.mark.skipif(os.geteuid() != 0, reason="only root can change what another user sees")
 
 
@@ -26,7 +28,7 @@ def diagnose(scratch):
     def run(set_up=":", prefix="", flags=""):
         doctor = f"{binary} doctor --json --listen 127.0.0.1:0 --data data --cache cache {flags}"
         command = ["unshare", "--mount", "sh", "-ec", f"{ranges}; {set_up}; exec {prefix} {doctor}"]
-        result = subprocess.run(command, env=LOCAL, cwd=scratch, capture_output=True, text=True)
+        result = subprocess.run(command, env=LOCAL | resolver(), cwd=scratch, capture_output=True, text=True)
         assert result.stdout, result.stderr
         report = json.loads(result.stdout)
         found = {check["name"]: check for check in report["checks"] if check["status"] != "ok"}
@@ -39,15 +41,17 @@ def diagnose(scratch):
 
 
 def test_a_host_that_serves_passes(server):
-    run = coppice("doctor", "--data", server.data_dir, "--listen", server.address)
+    run = coppice("doctor", "--data", server.data_dir, "--listen", server.address, **resolver())
     assert (run.returncode, run.stdout.splitlines()[-1]) == (0, "This host can serve."), run.stdout
+    assert "ok       names" in run.stdout
 
 
 def test_every_problem_is_shown_with_its_remedy(tmp_path):
     (tmp_path / "file").touch()
     with socket.create_server(("127.0.0.1", 0)) as occupant:
         address = f"127.0.0.1:{occupant.getsockname()[1]}"
-        run = coppice("doctor", "--listen", address, "--data", tmp_path / "file/data", COPPICE_API_KEY="a b")
+        flags = "--listen", address, "--data", tmp_path / "file/data"
+        run = coppice("doctor", *flags, COPPICE_API_KEY="a b", **resolver())
     lines = run.stdout.splitlines()
     failed = {line.split()[1]: lines[i + 1] for i, line in enumerate(lines) if line.startswith("failed")}
     assert (run.returncode, set(failed)) == (1, {"data-folder:", "key:", "address:"})
@@ -58,6 +62,9 @@ def test_every_problem_is_shown_with_its_remedy(tmp_path):
 @pytest.mark.parametrize(
     ("set_up", "prefix", "flags", "check", "words"),
     [
+        (":", "", "--domain sbx.example", "names", "add a DNS record for *.sbx.example"),
+        (ONLY_HOSTS_FILE, "env -u LD_PRELOAD", "", "names", "install libnss-myhostname"),
+        (":", "", "--tls-cert ranges --tls-key ranges", "certificate", "correct --tls-cert"),
         (":", "setarch --uname-2.6", "", "kernel", "upgrade to 5.19"),
         ("mount -t tmpfs none /proc/sys/kernel", "", "", "capture", "CONFIG_CHECKPOINT_RESTORE"),
         ("mount --bind /dev/null /etc/subgid", AS_NOBODY, "", "subordinate-ids", "usermod --add-subuids"),

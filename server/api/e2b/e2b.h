@@ -3,6 +3,7 @@
 
 #include "api/call.h"
 
+#define E2B_ENVD_PORT 49983
 #define E2B_DEFAULT_SECONDS 300
 #define E2B_DEFAULT_V1_SECONDS 15
 
@@ -25,6 +26,17 @@ struct sandbox *e2b_running_sandbox(struct call *call, struct error *err);
 /* lifecycle.c */
 call_handler e2b_pause, e2b_connect, e2b_resume;
 void e2b_read_lifecycle(struct fields *fields, struct lifecycle *lifecycle);
+
+/* address.c and ports.c */
+/* 0 if the request names no valid port. */
+uint16_t e2b_addressed_port(const struct api *api, const struct http_request *request);
+const struct dialect *e2b_dialect_of_port(uint16_t port);
+/* Finishes the call and returns true, if the failure is that its sandbox is gone or paused. */
+bool e2b_report_missing_sandbox(struct call *call, const struct error *failure);
+
+/* ingress.c */
+void e2b_read_ingress(struct fields *network, struct ingress *ingress);
+void e2b_describe_ingress(cJSON *network, const struct ingress *ingress);
 
 /* snapshots.c */
 call_handler e2b_snapshot, e2b_delete_snapshot;

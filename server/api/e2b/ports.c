@@ -7,19 +7,19 @@
 
 #include <string.h>
 
-#define ENVD_PORT "49983"
-#define INTERPRETER_PORT "49999"
-#define SANDBOX_ID_LENGTH 21
+#define INTERPRETER_PORT 49999
 
 /* The SDKs look for the status and for these words. */
-static bool report_missing_sandbox(struct call *call, const struct error *failure)
+bool e2b_report_missing_sandbox(struct call *call, const struct error *failure)
 {
     bool paused = failure->code == ERROR_SANDBOX_PAUSED;
     if ((!paused && failure->code != ERROR_SANDBOX_ENDED) || call->http->streaming)
         return false;
     struct error missing;
     error_describe(&missing, failure->code, "The sandbox was not found%s", paused ? ": it is paused" : "");
-    e2b_send_error(call, 502, &missing);
+    cJSON *json = e2b_error_json(502, &missing);
+    json_add_text(json, "sandboxId", call->id);
+    call_reply(call, 502, json);
     return true;
 }
 
@@ -55,7 +55,7 @@ static int get_health(struct call *call, struct error *err)
 
 static void send_envd_error(struct call *call, int status, const struct error *failure)
 {
-    if (report_missing_sandbox(call, failure))
+    if (e2b_report_missing_sandbox(call, failure))
         return;
     if (text_after(call->http->path, "/process.") || text_after(call->http->path, "/filesystem."))
         connect_send_error(call, failure);
@@ -96,7 +96,7 @@ const struct dialect e2b_signed_dialect = {envd_routes, files_check_signature, s
 
 static void send_interpreter_error(struct call *call, int status, const struct error *failure)
 {
-    if (!report_missing_sandbox(call, failure))
+    if (!e2b_report_missing_sandbox(call, failure))
         call_reply_bytes(call, status, "text/plain; charset=utf-8", failure->message,
                          strlen(failure->message));
 }
@@ -108,42 +108,12 @@ static const struct route interpreter_routes[] = {
     {0},
 };
 
-static int refuse_port(struct call *call, struct error *err)
-{
-    (void)call;
-    return error_set(err, ERROR_NOT_IMPLEMENTED, "reaching a sandbox's own ports is not supported");
-}
-
-static const struct route other_routes[] = {
-    {NULL, "+", refuse_port, BODY_NONE, PUBLIC},
-    {0},
-};
-
-static const struct dialect *dialect_of_port(const char *port)
+const struct dialect *e2b_dialect_of_port(uint16_t port)
 {
     static const struct dialect envd = {envd_routes, check_access_token, send_envd_error, NULL};
     static const struct dialect interpreter = {interpreter_routes, check_either_token, send_interpreter_error,
                                                NULL};
-    static const struct dialect other = {other_routes, NULL, e2b_send_error, NULL};
-    if (!port || text_equal(port, ENVD_PORT))
+    if (port == E2B_ENVD_PORT)
         return &envd;
-    return text_equal(port, INTERPRETER_PORT) ? &interpreter : &other;
-}
-
-const struct dialect *e2b_sandbox_dialect(const struct http_request *request, char **ret_sandbox_id)
-{
-    const char *id = http_header(request, "E2b-Sandbox-Id");
-    if (id) {
-        *ret_sandbox_id = xstrdup(id);
-        return dialect_of_port(http_header(request, "E2b-Sandbox-Port"));
-    }
-
-    /* Otherwise the host may be PORT-ID.DOMAIN. */
-    const char *host = http_header(request, "Host");
-    size_t digits = host ? strspn(host, "0123456789") : 0;
-    if (!digits || !text_after(host + digits, "-i") || strcspn(host + digits + 1, "-.:") != SANDBOX_ID_LENGTH)
-        return NULL;
-    scoped_free char *port = xstrndup(host, digits);
-    *ret_sandbox_id = xstrndup(host + digits + 1, SANDBOX_ID_LENGTH);
-    return dialect_of_port(port);
+    return port == INTERPRETER_PORT ? &interpreter : &e2b_proxy_dialect;
 }

@@ -41,6 +41,7 @@ cJSON *e2b_detail_json(const struct api *api, const struct sandbox_info *sandbox
     cJSON_AddFalseToObject(json, "allowInternetAccess");
     cJSON_AddNullToObject(json, "pausedRetentionSeconds");
     cJSON_AddNullToObject(json, "expiresAt");
+    e2b_describe_ingress(cJSON_AddObjectToObject(json, "network"), &sandbox->ingress);
     cJSON *lifecycle = cJSON_AddObjectToObject(json, "lifecycle");
     json_add_text(lifecycle, "onTimeout", sandbox->lifecycle.auto_pause ? "pause" : "kill");
     cJSON_AddBoolToObject(lifecycle, "autoResume", sandbox->lifecycle.auto_resume);
@@ -67,7 +68,7 @@ static void on_created(void *context, const struct batch_result *result, const s
 
 static void refuse_unsupported_options(struct fields *fields)
 {
-    static const char *const names[] = {"pausedRetentionSeconds", "cpuCount", "memoryMB", "network",
+    static const char *const names[] = {"pausedRetentionSeconds", "cpuCount", "memoryMB",
                                         "volumeMounts",           "mcp",      "iam"};
     for (size_t i = 0; i < ARRAY_LENGTH(names); i++)
         fields_unsupported(fields, names[i]);
@@ -85,6 +86,12 @@ static int create(struct call *call, int64_t default_seconds, struct error *err)
     fields_boolean(&fields, "secure", true);
     fields_boolean(&fields, "allow_internet_access", false);
     e2b_read_lifecycle(&fields, &options.lifecycle);
+    struct fields network = fields_object(&fields, "network", OPTIONAL);
+    e2b_read_ingress(&network, &options.ingress);
+    static const char *const outbound[] = {"allowOut", "denyOut", "rules", "egressProxy", "dnsServers"};
+    for (size_t i = 0; i < ARRAY_LENGTH(outbound); i++)
+        fields_unsupported(&network, outbound[i]);
+    fields_close(&network);
     refuse_unsupported_options(&fields);
     if (fields_close(&fields) < 0)
         return error_result(err);

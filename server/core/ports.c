@@ -1,0 +1,125 @@
+#include "coppice/ports.h"
+
+#include "core/state.h"
+
+struct port_connection {
+    struct operation operation;
+    struct exchange exchange;
+    const struct port_handler *handler;
+    bool is_open;
+    size_t uncredited_bytes; /* received */
+    size_t unwritten_bytes;  /* sent */
+    bool drain_due;
+};
+
+static void end(struct port_connection *connection, const struct error *failure)
+{
+    exchange_close(&connection->exchange);
+    if (operation_end(&connection->operation))
+        connection->handler->on_end(connection->operation.context, failure);
+}
+
+static void on_failure(struct exchange *exchange, const struct error *failure)
+{
+    end(container_of(exchange, struct port_connection, exchange), failure);
+}
+
+static void send_number(struct port_connection *connection, enum wire_type type, uint64_t number)
+{
+    wire_put_number(channel_begin(connection->exchange.channel, type, connection->exchange.id), number);
+    channel_send(connection->exchange.channel);
+}
+
+static void hang_up(struct operation *operation, bool delivers_rest)
+{
+    struct port_connection *connection = (struct port_connection *)operation;
+    operation->silent = true;
+    send_number(connection, WIRE_HANG_UP, delivers_rest);
+    end(connection, NULL);
+}
+
+static void on_cancel(struct operation *operation)
+{
+    hang_up(operation, false);
+}
+
+/* In large amounts, so that a short reply needs none. */
+static void give_credit(struct operation *operation)
+{
+    struct port_connection *connection = (struct port_connection *)operation;
+    if (operation->silent || operation->paused || connection->uncredited_bytes < WIRE_DIAL_WINDOW_BYTES / 4)
+        return;
+    send_number(connection, WIRE_DIAL_CREDIT, connection->uncredited_bytes);
+    connection->uncredited_bytes = 0;
+}
+
+static bool on_written(struct port_connection *connection, struct wire_reader *in)
+{
+    connection->unwritten_bytes -= wire_get_number(in, connection->unwritten_bytes);
+    if (!wire_is_complete(in))
+        return false;
+    if (connection->drain_due && connection->unwritten_bytes <= WIRE_DIAL_WINDOW_BYTES / 2) {
+        connection->drain_due = false;
+        connection->handler->on_drain(connection->operation.context);
+    }
+    return true;
+}
+
+static bool on_frame(struct exchange *exchange, struct wire_frame *frame)
+{
+    struct port_connection *connection = container_of(exchange, struct port_connection, exchange);
+    struct wire_reader *in = &frame->payload;
+    if (!connection->is_open) {
+        if (frame->type != WIRE_REPLY || !wire_is_complete(in))
+            return false;
+        connection->is_open = true;
+        connection->handler->on_open(connection->operation.context);
+        return true;
+    }
+    if (frame->type == WIRE_WRITTEN)
+        return on_written(connection, in);
+    if (frame->type != WIRE_DATA || in->left > WIRE_DIAL_WINDOW_BYTES - connection->uncredited_bytes)
+        return false;
+    if (!in->left) {
+        end(connection, NULL);
+        return true;
+    }
+    connection->uncredited_bytes += in->left;
+    connection->handler->on_data(connection->operation.context, in->next, in->left);
+    give_credit(&connection->operation);
+    return true;
+}
+
+struct operation *port_connect(struct sandbox *sandbox, uint16_t port, const struct port_handler *handler,
+                               void *context, struct error *err)
+{
+    static const struct operation_type type = {on_cancel, give_credit};
+    static const struct exchange_type exchange_type = {on_frame, on_failure};
+    if (sandbox_check_available(sandbox, err) < 0)
+        return NULL;
+    struct port_connection *connection = operation_new(sizeof *connection, sandbox->core, &type, context);
+    connection->handler = handler;
+    exchange_open(&connection->exchange, &sandbox->channel, &exchange_type, 0);
+    send_number(connection, WIRE_DIAL, port);
+    return &connection->operation;
+}
+
+bool port_send(struct operation *operation, const void *bytes, size_t length)
+{
+    struct port_connection *connection = (struct port_connection *)operation;
+    struct channel *channel = connection->exchange.channel;
+    for (size_t sent = 0; sent < length; sent += WIRE_DIAL_WINDOW_BYTES) {
+        size_t size = length - sent < WIRE_DIAL_WINDOW_BYTES ? length - sent : WIRE_DIAL_WINDOW_BYTES;
+        buffer_append(channel_begin(channel, WIRE_DIAL_SEND, connection->exchange.id),
+                      (const char *)bytes + sent, size);
+        channel_send(channel);
+    }
+    connection->unwritten_bytes += length;
+    connection->drain_due |= connection->unwritten_bytes > WIRE_DIAL_WINDOW_BYTES;
+    return !connection->drain_due;
+}
+
+void port_close(struct operation *connection)
+{
+    hang_up(connection, true);
+}
