@@ -13,6 +13,7 @@ from bench import (
     open_database,
     pause,
     streaming,
+    transfers,
 )
 from bench.measure import BenchError, Row, format_table
 from harness import Server, ServerError, scratch_folder
@@ -27,6 +28,7 @@ BENCHMARKS: dict[str, Callable[[Server, int], list[Row]]] = {
     "many-files": many_files.run,
     "repeated": long_lineage.run_repeated,
     "deep": long_lineage.run_deep,
+    "transfers": transfers.run,
     "sql": lineage_queries.run,
     "streaming": streaming.run,
 }

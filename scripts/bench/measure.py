@@ -49,6 +49,12 @@ def at_most(times: float, samples: list[float], baseline: list[float], of: str) 
     return f"{ratio:.2f}x {of}", [Target(f"<= {times}x", ratio <= times)]
 
 
+def at_least(times: float, samples: list[float], baseline: list[float], of: str) -> tuple[str, list[Target]]:
+    """The same, for a speed."""
+    ratio = statistics.median(samples) / statistics.median(baseline)
+    return f"{ratio:.2f}x {of}", [Target(f">= {times}x", ratio >= times)]
+
+
 def interleave(trials: Sequence[Trial], runs: int) -> Samples:
     """Takes the trials in turn, so that a slow spell of the machine falls on all of them alike."""
     samples: Samples = defaultdict(list)

@@ -35,6 +35,7 @@ int error_status(const struct error *failure)
     case ERROR_WRONG_MEDIA_TYPE:
         return 415;
     case EAGAIN:
+    case EOVERFLOW:
         return 429;
     case ERROR_NOT_IMPLEMENTED:
         return 501;

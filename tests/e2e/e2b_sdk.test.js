@@ -52,6 +52,40 @@ test("commands stream, take input and can be killed", async () => {
   await assert.rejects(sleeper.wait(), { exitCode: -1 });
 });
 
+test("files are compressed, described, moved and fetched by a signed URL", async () => {
+  const sandbox = await Sandbox.create();
+  const { files } = sandbox;
+  const text = "text ".repeat(1_000_000);
+  await files.write("a/file", text, { gzip: true, metadata: { by: "me" } });
+  assert.equal(await files.read("a/file", { gzip: true }), text);
+  assert.deepEqual([await files.makeDir("a/b"), await files.makeDir("a/b")], [true, false]);
+  await files.rename("a/file", "a/b/moved");
+  assert.deepEqual(
+    (await files.list("a", { depth: 2 })).map((entry) => [entry.name, entry.type, entry.metadata]),
+    [
+      ["b", "dir", undefined],
+      ["moved", "file", { by: "me" }],
+    ],
+  );
+  const url = await sandbox.downloadUrl("a/b/moved", { useSignatureExpiration: 60 });
+  assert.ok(url.startsWith(`${process.env.E2B_SANDBOX_URL}/`));
+  assert.equal(await (await fetch(url, { headers: { Range: "bytes=-5" } })).text(), "text ");
+  await files.remove("a");
+  assert.equal(await files.exists("a"), false);
+});
+
+test("a watcher reports a write below its folder, with the entry", async () => {
+  const { files } = await Sandbox.create();
+  await files.makeDir("w/sub");
+  const { promise, resolve } = Promise.withResolvers();
+  const options = { recursive: true, includeEntry: true };
+  const watch = await files.watchDir("w", (event) => event.type === "write" && resolve(event), options);
+  await files.write("w/sub/file", "abc");
+  const { name, entry } = await promise;
+  assert.deepEqual([name, entry.path, entry.size], ["sub/file", "/home/user/w/sub/file", 3]);
+  await watch.stop();
+});
+
 test("files are written singly, in batches and as streams", async () => {
   const { files } = await Sandbox.create();
   const data = randomBytes(3_000_000);

@@ -101,7 +101,9 @@ def test_info_describes_files_folders_and_links(sandbox):
 
 
 def test_list_is_sorted_and_depth_first_and_follows_only_its_root(sandbox):
-    sandbox.commands.run("mkdir -p t/b/c/d t/a; touch t/a/z t/B t/$'new\\nline'; ln -s b t/link; ln -s t root")
+    sandbox.commands.run(
+        "mkdir -p t/b/c/d t/a; touch t/a/z t/B t/$'new\\nline'; ln -s b t/link; ln -s t root"
+    )
 
     def listed(depth):
         entries = sandbox.files.list("root", depth=depth)

@@ -50,7 +50,7 @@ static void free_folder(void *folder)
 
 static int overflow(const struct observer *observer, struct error *err)
 {
-    return error_set(err, EOVERFLOW, "'%s' changed faster than its events were taken, and some are lost",
+    return error_set(err, EOVERFLOW, "events came faster than they were taken, and some are lost: watch '%s'",
                      observer->root);
 }
 
@@ -135,6 +135,13 @@ static void mark_if_below(const void *node, VISIT visit, void *path)
         folder->gone = true;
 }
 
+/* The kernel calls a file without a name "#INODE", and reports its attributes despite IN_EXCL_UNLINK. */
+static bool is_unnamed(const char *name, const char *path)
+{
+    return name[0] == '#' && name[1] && !name[1 + strspn(name + 1, "0123456789")] &&
+           lstat(path, &(struct stat){0}) < 0;
+}
+
 static int take_named_event(struct pass *pass, const struct inotify_event *event, struct error *err)
 {
     uint32_t mask = event->mask;
@@ -151,6 +158,8 @@ static int take_named_event(struct pass *pass, const struct inotify_event *event
     }
     if (mask & IN_DELETE)
         return report(pass, FILE_REMOVED, is_folder, err);
+    if (is_unnamed(event->name, pass->path))
+        return 0;
     return report(pass, mask & IN_MODIFY ? FILE_WRITTEN : FILE_ATTRIBUTES_CHANGED, is_folder, err);
 }
 

@@ -19,7 +19,7 @@ static struct connect_code code_of(const struct error *failure)
         return (struct connect_code){"unavailable", 503};
     if (failure->code == EEXIST)
         return (struct connect_code){"already_exists", 409};
-    if (failure->code == EOVERFLOW || failure->code == ENOSPC || failure->code == EDQUOT)
+    if (failure->code == ENOSPC || failure->code == EDQUOT)
         return (struct connect_code){"resource_exhausted", 429};
     if (failure->code == EPIPE)
         return (struct connect_code){"failed_precondition", 400};
