@@ -124,6 +124,7 @@ def run() -> None:
         branch = branch_mid_run(sandboxes[1])
         print(f"\nWatch the tree: {server.dashboard_url}&node={branch.sandbox_id}")
         print(f'Use the SDK:    eval "$({server.binary} env --data {server.data_dir})"')
+        print(f"Run a search:   {server.binary} demo --data {server.data_dir}")
         print(f"{len(sandboxes) + 1} sandboxes are running. Press Ctrl-C to stop.", flush=True)
         stay_up(server, [*sandboxes, branch])
 

@@ -91,6 +91,8 @@ struct winsize console_size(void)
 
 static void *read_input(void *unused)
 {
+    /* Not on the stack, which AddressSanitizer leaves poisoned when a thread is cancelled. */
+    static struct pollfd readable = {.fd = STDIN_FILENO, .events = POLLIN};
     for (bool ended = false;;) {
         if (sem_wait(&console.input_wanted) < 0)
             continue;
@@ -100,7 +102,7 @@ static void *read_input(void *unused)
         char *room = buffer_reserve(&console.input, INPUT_BYTES);
         ssize_t size;
         while ((size = read(STDIN_FILENO, room, INPUT_BYTES)) < 0 && (errno == EAGAIN || errno == EINTR))
-            poll(&(struct pollfd){.fd = STDIN_FILENO, .events = POLLIN}, 1, -1);
+            poll(&readable, 1, -1);
         ended = size <= 0;
         buffer_commit(&console.input, ended ? 0 : (size_t)size);
         console.input_ready = true;

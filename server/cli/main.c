@@ -4,6 +4,7 @@
 #include "coppice/text.h"
 #include "coppice/version.h"
 
+#include <fcntl.h>
 #include <signal.h>
 #include <stdio.h>
 
@@ -123,8 +124,17 @@ static int run(const struct subcommand *subcommand, int argc, char **argv)
     return status < 0 ? report(subcommand->kind, &err) : finish(subcommand->kind, status);
 }
 
+/* Or the next file to be opened would be taken for one. Reads find the end, and writes still fail. */
+static void plug_closed_streams(void)
+{
+    for (int fd = STDIN_FILENO; fd <= STDERR_FILENO; fd++)
+        if (fcntl(fd, F_GETFD) < 0 && open("/dev/null", O_RDONLY) < 0)
+            abort();
+}
+
 int main(int argc, char **argv)
 {
+    plug_closed_streams();
     if (argc < 2) {
         describe_all(stderr);
         return EXIT_USAGE;

@@ -2,14 +2,20 @@
 
 import json
 import re
+import select
 import socket
+import socketserver
+import ssl
 import subprocess
+import threading
 import unicodedata
+from contextlib import contextmanager, suppress
 
 import pytest
 
 from command_line import Client, Terminal, coppice
 from support import BINARY, REPOSITORY, wait_until
+from wire import dial
 
 # A title, a cleared screen, the clipboard, 8-bit controls, a forged row and reversed text.
 STEERING = "\x1b]0;x\x07\x1b[2J\x1b]52;c;eA==\x07\x9b2J\x7f\x08\nforged\u202e"
@@ -41,6 +47,52 @@ def test_a_server_on_ipv6_is_reached(start_server):
     except OSError:
         pytest.skip("this host has no IPv6 loopback")
     assert Client(start_server(listen="[::1]:0"))("run", "base", "echo", "hi") == "hi"
+
+
+@contextmanager
+def listening(handle):
+    """Gives a loopback port, and calls `handle` with each connection to it."""
+    with socketserver.ThreadingTCPServer(("127.0.0.1", 0), lambda connection, *_: handle(connection)) as mock:
+        threading.Thread(target=mock.serve_forever, args=[0.01]).start()
+        try:
+            yield mock.server_address[1]
+        finally:
+            mock.shutdown()
+
+
+def test_a_proxy_may_add_tls_and_a_path(cli, server, tmp_path):
+    pem = tmp_path / "localhost.pem"
+    request = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=localhost"
+    subprocess.run([*request.split(), "-keyout", pem, "-out", pem], check=True, capture_output=True)
+    tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    tls.load_cert_chain(pem)
+
+    def relay(connection):
+        with suppress(OSError), tls.wrap_socket(connection, server_side=True) as outer, dial(server) as inner:
+            inner.sendall(outer.recv(65536).replace(b" /under/here/", b" /", 1))
+            while data := (source := select.select([outer, inner], [], [])[0][0]).recv(65536):
+                (inner if source is outer else outer).sendall(data)
+
+    with listening(relay) as port:
+        cli.env["COPPICE_URL"] = f"https://localhost:{port}/under/here"
+        assert cli.run("ls").returncode == 3, "an unknown certificate was trusted"
+        cli.env["SSL_CERT_FILE"] = str(pem)
+        assert cli("run", "base", "seq", "50000").split() == [str(n + 1) for n in range(50000)]
+
+
+@pytest.mark.parametrize(
+    ("reply", "status", "cause"),
+    [
+        (b"200 OK\r\nContent-Length: 9\r\n\r\n[]", 3, "lost the connection"),
+        (b"200 OK\r\nContent-Length: 6\r\n\r\n<html>", 1, "not JSON"),
+        (b"302 Found\r\nLocation: /login\r\nContent-Length: 2\r\n\r\n{}", 3, "status 302"),
+        (b'503 Wait\r\nContent-Length: 21\r\n\r\n{"error":"not ready"}', 3, "not ready"),
+    ],
+)
+def test_a_strange_reply_is_named(reply, status, cause):
+    with listening(lambda client: (client.recv(65536), client.sendall(b"HTTP/1.1 " + reply))) as port:
+        run = coppice("ls", COPPICE_URL=f"http://127.0.0.1:{port}", COPPICE_API_KEY="key")
+    assert (run.returncode, run.stdout, cause in run.stderr) == (status, "", True), run.stderr
 
 
 def test_the_data_folders_key_is_not_sent_to_another_host(server):

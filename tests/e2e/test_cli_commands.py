@@ -2,10 +2,12 @@
 
 import os
 import signal
+import subprocess
 
 import pytest
 
 from command_line import Client, Terminal
+from support import BINARY
 
 
 @pytest.fixture
@@ -57,6 +59,16 @@ def test_stdin_is_sent_on_request_byte_for_byte(cli, sandbox):
     assert cli("exec", "-i", sandbox, "head", "-c", "2", input=b"y" * (4 << 20)) == "yy"
     with cli.start("exec", "-i", sandbox, "true") as never_given_an_end:
         assert never_given_an_end.wait(30) == 0
+
+
+@pytest.mark.parametrize(("closed", "status"), [("<&-", 0), (">&-", 125), ("2>&-", 125)])
+def test_a_closed_stream_is_not_mistaken_for_another_file(cli, sandbox, closed, status):
+    script = f'exec "$0" exec -i {sandbox} sh -c "head -c 1 | wc -c; echo >&2" {closed}'
+    run = subprocess.run(
+        ["sh", "-c", script, BINARY], env=cli.env, input=b"", capture_output=True, timeout=60
+    )
+    assert run.returncode == status, run.stderr
+    assert status or run.stdout == b"0\n"
 
 
 def test_run_leaves_no_sandbox_however_it_ends(cli, server):

@@ -238,6 +238,8 @@ def request(method, **params):
         (request("tree.subscribe", after_seq=-1), -32602, "after_seq"),
         (request("output.subscribe"), -32602, "sandbox_id"),
         (request("output.subscribe", sandbox_id="x", root_id="x"), -32602, "only one"),
+        (request("output.subscribe", sandbox_id="x", until="later"), -32602, "caught_up"),
+        (request("output.subscribe", root_id="x", until="ended"), -32602, "for one sandbox"),
         (request("output.subscribe", sandbox_ids=[]), -32602, "1 to 1000"),
         (request("output.subscribe", sandbox_id='x"' * 99), -32000, "not found"),
         (request("output.subscribe", root_id="x"), -32000, "not found"),
