@@ -11,6 +11,7 @@ from e2b_code_interpreter import Sandbox
 
 # Without `coppice env` this stops here, before the SDK can turn to E2B's cloud.
 URL, KEY = os.environ["COPPICE_URL"], os.environ["COPPICE_API_KEY"]
+api = httpx.Client(base_url=URL, headers={"Authorization": f"Bearer {KEY}"})
 
 # The slow part of a real job: clone, install, load. Every child inherits the result.
 PREPARE = """
@@ -28,11 +29,8 @@ def attempt(child, name):
     child.run_code(CANDIDATES[name])
     score = float(child.run_code(SCORE).text)
     # Now the dashboard, `coppice tree` and SQL show it too.
-    httpx.patch(
-        f"{URL}/v1/nodes/{child.sandbox_id}",
-        headers={"Authorization": f"Bearer {KEY}"},
-        json={"metadata": {"candidate": name, "score": score}},
-    ).raise_for_status()
+    metadata = {"candidate": name, "score": score}
+    api.patch(f"/v1/nodes/{child.sandbox_id}", json={"metadata": metadata}).raise_for_status()
     return score, name, child
 
 

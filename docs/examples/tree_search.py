@@ -12,6 +12,7 @@ from e2b_code_interpreter import Sandbox
 
 # Without `coppice env` this stops here, before the SDK can turn to E2B's cloud.
 URL, KEY = os.environ["COPPICE_URL"], os.environ["COPPICE_API_KEY"]
+api = httpx.Client(base_url=URL, headers={"Authorization": f"Bearer {KEY}"})
 MAX_EXPANSIONS = 50
 
 # A sliding puzzle that lives in the interpreter's memory. It could as well be a database.
@@ -42,11 +43,8 @@ def act(child, tile):
     if isinstance(child, Exception):  # the SDK returns a child's failure in its place
         raise child
     score = ask(child, f"slide({tile}); score()")
-    httpx.patch(
-        f"{URL}/v1/nodes/{child.sandbox_id}",
-        headers={"Authorization": f"Bearer {KEY}"},
-        json={"metadata": {"move": tile, "score": score}},
-    ).raise_for_status()
+    metadata = {"move": tile, "score": score}
+    api.patch(f"/v1/nodes/{child.sandbox_id}", json={"metadata": metadata}).raise_for_status()
     return score, child
 
 
