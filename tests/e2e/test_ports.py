@@ -237,6 +237,25 @@ def test_all_that_a_client_sent_before_leaving_is_delivered(server, site):
     assert site.files.read("/tmp/sunk") == hashlib.sha256(data).hexdigest()
 
 
+def test_bytes_that_come_with_the_handshakes_reply_are_delivered(server, site):
+    site.files.write(
+        "/tmp/raw", b"HTTP/1.1 101 Yes\r\nConnection: Upgrade\r\nUpgrade: websocket\r\n\r\nearly"
+    )
+    with dial(server) as connection:
+        connection.sendall(head_for(site, "GET", "/raw", UPGRADE))
+        assert read_until(connection, b"\r\n\r\nearly").startswith(b"HTTP/1.1 101 ")
+
+
+@pytest.mark.parametrize(
+    ("method", "target", "coding"), [("CONNECT", "a:1", ""), ("POST", "/", "gzip, chunked")]
+)
+def test_what_cannot_be_forwarded_is_refused(server, site, method, target, coding):
+    headers = {"Connection": "close"} | ({"Transfer-Encoding": coding} if coding else {})
+    with dial(server) as connection:
+        connection.sendall(head_for(site, method, target, headers))
+        assert read_to_end(connection).startswith(b"HTTP/1.1 501 ")
+
+
 def test_a_refused_upgrade_is_an_ordinary_reply(server, site):
     with connect(server) as connection:
         seen = exchange(connection, site.get_host(PORT), headers=UPGRADE).json()

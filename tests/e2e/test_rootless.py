@@ -12,6 +12,7 @@ from harness import CACHE
 from support import BINARY
 from test_diff import check_random_edits
 from test_file_layers import check_branches_in_motion, check_generations
+from web import fetch, start_web_server
 
 NOBODY = 65534
 
@@ -56,6 +57,7 @@ def test_an_ordinary_user_forks_a_live_sandbox(start_as_ordinary_user):
     assert counter.within(grandchild).ask("0") == before
     assert grandchild.run_code("kept.tolist()").text == "[0, 1, 2, 3, 4]"
     assert output_of(grandchild, "sudo id -u") == "0\n"
+    assert fetch(server, start_web_server(grandchild), tls=True).status == 200
 
 
 @pytest.mark.timeout(900)
