@@ -27,6 +27,11 @@ NATIVE_ROUTES = [
     ("GET", "/v1/snapshots"),
     ("DELETE", "/v1/snapshots/base"),
     ("GET", "/v1/tree"),
+    ("POST", "/v1/sql"),
+    ("PATCH", "/v1/nodes/{id}"),
+    *[("GET", f"/v1/sandboxes/{{id}}/{what}") for what in ("diff", "usage")],
+    ("GET", "/v1/snapshots/base/info"),
+    ("GET", "/metrics"),
     ("GET", "/v1/ws"),
     ("GET", "/version"),
 ]

@@ -1,8 +1,11 @@
 """A sandbox's changed files and its usage."""
 
 import json
+import os
 import random
 import subprocess
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from urllib.parse import quote
 
 import pytest
@@ -127,6 +130,38 @@ def test_changes_come_in_order_with_their_type_and_size(server):
         ("/tmp/work/old/in", "deleted", "file", 2),
         ("/tmp/work/pipe", "added", "other", 0),
     ]
+
+
+def test_a_write_shows_under_a_files_other_names_after_a_fork(server):
+    if os.geteuid() != 0:
+        pytest.skip("in rootless mode the write changes only one name")
+    sandbox = child_after(server, "echo 1 > one; ln one two")
+    shell(server, sandbox, "echo 2 > /tmp/work/one")
+    assert changes(server, sandbox)["/tmp/work/one"] == "modified"
+    post(server, sandbox, "fork")
+    assert changes(server, sandbox) == {"/tmp/work/one": "modified", "/tmp/work/two": "modified"}
+
+
+def test_diffs_and_measurements_survive_a_sandbox_that_keeps_changing(server):
+    def watch(path):
+        statuses = set()
+        while not done.is_set():
+            statuses.add(server.request("GET", f"/v1/sandboxes/{sandbox}/{path}").status)
+        return statuses
+
+    sandbox, done = child_after(server, "mkdir a; seq 1000 > a/b"), threading.Event()
+    churn = "while :; do rm -rf a; mkdir -p a/c; seq 999 > a/b; mv a/c a/d; rm -r a; mkfifo a; done"
+    shell(server, sandbox, f"({churn}) </dev/null >/dev/null 2>&1 &", cwd="/tmp/work")
+    with ThreadPoolExecutor() as pool:
+        watchers = [pool.submit(watch, path) for path in ("diff", "diff?path=/tmp/work/a/b", "usage")]
+        try:
+            for action in ["pause", "resume"] * 3 + ["pause"]:
+                post(server, sandbox, action)
+        finally:
+            done.set()
+    listed, single, measured = (watcher.result() for watcher in watchers)
+    assert listed == single == {200}
+    assert measured <= {200, 409}
 
 
 def test_text_diffs_apply_to_the_parents_files(server, tmp_path):

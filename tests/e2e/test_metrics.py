@@ -52,7 +52,3 @@ def test_metrics_count_what_happened(private_server):
     for family in families:
         assert family.documentation and family.type != "unknown"
         assert f"`{family.name}" in manual
-
-
-def test_metrics_need_a_key(server):
-    assert server.request("GET", "/metrics", headers={}).status == 401

@@ -19,9 +19,21 @@ static const char *const type_names[] = {
     [FILE_OTHER] = "other",
 };
 
+/* Like call_settle, but asks again if a pause, a resume or a rollback got in between. */
+static bool settle(struct call *call, const struct error *failure)
+{
+    if (!failure || failure->code != ERROR_SANDBOX_ENDED)
+        return call_settle(call, failure);
+    struct error err;
+    call->operation = NULL;
+    if (call->route->handler(call, &err) < 0)
+        call_fail(call, &err);
+    return false;
+}
+
 static void on_changes(void *context, const struct diff *diff, const struct error *failure)
 {
-    if (!call_settle(context, failure))
+    if (!settle(context, failure))
         return;
     cJSON *json = cJSON_CreateObject(), *changes = cJSON_AddArrayToObject(json, "changes");
     for (size_t i = 0; i < diff->count; i++) {
@@ -40,7 +52,7 @@ static void on_changes(void *context, const struct diff *diff, const struct erro
 static void on_file_diff(void *context, const struct diff *diff, const struct error *failure)
 {
     struct call *call = context;
-    if (!call_settle(call, failure))
+    if (!settle(call, failure))
         return;
     cJSON *json = cJSON_CreateObject();
     json_add_text(json, "path", query_get(&call->http->query, "path"));
@@ -66,7 +78,7 @@ int native_diff(struct call *call, struct error *err)
 
 static void on_usage(void *context, const struct usage *usage, const struct error *failure)
 {
-    if (!call_settle(context, failure))
+    if (!settle(context, failure))
         return;
     cJSON *json = cJSON_CreateObject();
     json_add_integer(json, "private_bytes", (int64_t)usage->private_bytes);
