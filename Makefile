@@ -77,6 +77,7 @@ $(BUILD)/web/index.html: web/index.html
 $(call embedder,server/engine/process/programs.c): $(BUILD)/coppice-agent $(BUILD)/coppice-holder
 $(call embedder,server/image/bootstrap.c): server/image/bootstrap.sh
 $(call embedder,server/image/recipe.c): server/image/customize.sh server/image/packages.txt
+$(call embedder,server/core/build/script.c): server/core/build/steps.sh
 $(call embedder,server/api/page/page.c): $(WEB)
 $(call embedder,server/store/query.c): $(BUILD)/coppice-query
 $(call embedder,server/store/migrations.c): $(wildcard db/*.sql)

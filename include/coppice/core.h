@@ -38,7 +38,8 @@ struct core_config {
     /* Called once, when the templates can be started or never will be. Not called after core_close. */
     done_callback *on_ready;
     void *context;
-    int64_t retention_days; /* for the history of ended nodes; 0 keeps it for ever */
+    int64_t retention_days;  /* for the history of ended nodes; 0 keeps it for ever */
+    const char *archive_dir; /* image archives that builds may name; NULL allows none */
 };
 
 int core_check_pools(const char *sizes, struct error *err);

@@ -40,7 +40,7 @@ struct node {
     const char *name; /* may be NULL */
     enum node_kind kind;
     enum node_state state;
-    bool kept; /* a snapshot that was made durable, unlike that of a fork */
+    bool kept; /* made durable, unlike the snapshot of a fork or a stock template */
     int depth;
     uint64_t sequence;     /* of its EVENT_NODE_ADDED */
     const char *last_line; /* of its output, as plain text; may be NULL */
@@ -48,7 +48,7 @@ struct node {
     int64_t ended_at_ms;    /* 0 until then */
     const char *end_reason; /* NULL until then */
     const char *metadata;   /* a JSON object */
-    const char *resumption; /* what a paused sandbox needs after a restart, as JSON; private to the core */
+    const char *resumption; /* the core's own JSON, for a paused sandbox or a built template */
     int64_t fork_us;        /* sandboxes */
     int64_t pause_us;       /* snapshots and templates, as are the next two */
     uint64_t memory_bytes;

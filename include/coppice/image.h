@@ -6,7 +6,10 @@
 #pragma once
 
 #include "coppice/error.h"
+#include "coppice/pairs.h"
 
+#include <stdbool.h>
+#include <stdint.h>
 #include <sys/types.h>
 
 /* Whether this is a list of Debian package names, separated by commas. NULL is the empty list. */
@@ -19,6 +22,49 @@ int image_ensure(const char *cache_dir, const char *packages, uid_t first_id, ch
 
 /* Whether image_ensure would find that image, or the means to build it. A failure reads as in host.h. */
 int image_check_available(const char *cache_dir, const char *packages, struct error *err);
+
+/* An image from a registry, or from "oci-archive:FILE" or "docker-archive:FILE" in archive_dir. */
+struct image_source {
+    const char *reference;
+    const char *username, *password; /* both or neither */
+    const char *archive_dir;         /* NULL if the operator allows none */
+};
+
+#define IMAGE_MAX_BYTES ((uint64_t)32 << 30) /* as downloaded, and as unpacked */
+#define IMAGE_MAX_ENTRIES 2000000
+#define IMAGE_MAX_LAYERS 256
+#define IMAGE_PULL_DEADLINE_S 1800
+#define IMAGE_NAME_LENGTH 64
+
+struct pulled_image {
+    char name[IMAGE_NAME_LENGTH + 1]; /* of its folder: the digest of its configuration */
+    struct pairs env;
+    char *user, *workdir; /* each may be NULL */
+};
+
+/* Does not block. */
+int image_check_source(const struct image_source *source, struct error *err);
+/* Makes images_dir/NAME an image like the stock one, unless it is there already. One call at a time. The
+ * caller frees a zeroed *ret whatever the outcome. */
+int image_pull(const struct image_source *source, const char *images_dir, uid_t first_id,
+               struct pulled_image *ret, struct error *err);
+void pulled_image_free(struct pulled_image *image);
+
+#define COPY_MAX_BYTES ((uint64_t)8 << 30) /* unpacked */
+#define COPY_MAX_ENTRIES 500000
+
+struct copy_plan {
+    const char *source;    /* the path or pattern that the archive's names match */
+    const char *file_name; /* what a source that is one file is called afterwards; NULL keeps its name */
+    uid_t uid;
+    gid_t gid;
+    int mode; /* for every file and folder; -1 keeps theirs */
+};
+
+/* Rewrites a client's archive as a plain tar that holds nothing but files, folders and links, named from the
+ * destination and unable to leave it. Says whether the source was one file. */
+int copy_repack(int upload_fd, const struct copy_plan *plan, int out_fd, bool *ret_one_file,
+                struct error *err);
 
 /* Makes a build that is running on another thread fail soon, leaving nothing behind. */
 void image_cancel(void);

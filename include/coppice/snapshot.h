@@ -17,7 +17,8 @@ struct snapshot_info {
     const char *name;      /* NULL if it has none */
     const char *source_id; /* the sandbox that was branched; NULL for a template */
     bool is_template;
-    uint64_t serial; /* grows in the order of snapshot_next; suits a paging cursor */
+    const struct template_info *template; /* NULL unless it is one */
+    uint64_t serial;                      /* grows in the order of snapshot_next; suits a paging cursor */
     int64_t created_at_ms;
     int64_t pause_us;
     uint64_t memory_bytes;
@@ -39,12 +40,12 @@ typedef void snapshot_callback(void *context, const struct snapshot_info *snapsh
 struct operation *sandbox_branch(struct sandbox *source, const struct branch_options *options,
                                  snapshot_callback *done, void *context, struct error *err);
 
-/* NULL if there is none. */
+/* NULL if there is none. A template's name or ID may be followed by :TAG, or by :BUILD_ID. */
 struct snapshot *snapshot_find(struct core *core, const char *id_or_name);
 /* Templates and kept snapshots, in no order but that of `serial`; NULL at the end. */
 struct snapshot *snapshot_first(struct core *core);
 struct snapshot *snapshot_next(struct snapshot *snapshot);
 const struct snapshot_info *snapshot_info(const struct snapshot *snapshot);
 
-/* Its descendants are unaffected. A template cannot be deleted (EINVAL). */
+/* Its descendants are unaffected. A stock template cannot be deleted (EINVAL). */
 int snapshot_delete(struct snapshot *snapshot, struct error *err);

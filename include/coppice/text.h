@@ -22,6 +22,9 @@ bool utf8_is_valid(const char *bytes, size_t length);
 /* The length without a last character that is still incomplete. */
 size_t utf8_complete_length(const char *bytes, size_t length);
 
+/* Appends lowercase digits. */
+void hex_encode(struct buffer *out, const void *bytes, size_t length);
+
 /* Standard base64 with padding. Both append to *out. */
 void base64_encode(struct buffer *out, const void *bytes, size_t length);
 bool base64_decode(struct buffer *out, const char *text, size_t length);

@@ -87,6 +87,12 @@ size_t utf8_complete_length(const char *bytes, size_t length)
     return length;
 }
 
+void hex_encode(struct buffer *out, const void *bytes, size_t length)
+{
+    for (size_t i = 0; i < length; i++)
+        buffer_printf(out, "%02x", ((const unsigned char *)bytes)[i]);
+}
+
 void base64_encode(struct buffer *out, const void *bytes, size_t length)
 {
     unsigned char *room = (unsigned char *)buffer_reserve(out, (length + 2) / 3 * 4);

@@ -24,6 +24,7 @@ struct settings {
     char *packages;
     char *retention;
     int64_t retention_days; /* the same as a number; 0 if it is not set */
+    char *archive_dir;
     char *url;
     char *domain;
     char *tls_cert, *tls_key; /* both or neither */
@@ -31,6 +32,8 @@ struct settings {
 
     char *cwd;
     char *user;
+    char *dockerfile, *start_command, *ready_command;
+    bool no_cache;
     struct pairs env;
     struct pairs metadata;
     int64_t count;
@@ -83,4 +86,4 @@ int data_file_read(const char *data_dir, const char *name, char **ret, struct er
 int data_file_write(const char *data_dir, const char *name, const char *line, struct error *err);
 
 subcommand_handler cli_serve, cli_env, cli_doctor, cli_demo, cli_ls, cli_tree, cli_run, cli_exec, cli_shell;
-subcommand_handler cli_fork, cli_branch, cli_kill, cli_logs, cli_diff, cli_sql;
+subcommand_handler cli_fork, cli_branch, cli_kill, cli_logs, cli_diff, cli_sql, cli_template;

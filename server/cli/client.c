@@ -105,15 +105,23 @@ int client_request_text(struct client *client, const char *method, const char *p
     scoped_buffer struct buffer text = {0};
     if (body)
         json_print(&text, body);
-    int status = transport_request(client->transport, method, path, &text, reply, err);
+    return client_request_bytes(client, method, path, &text, reply, err);
+}
+
+int client_request_bytes(struct client *client, const char *method, const char *path,
+                         const struct buffer *body, struct buffer *reply, struct error *err)
+{
+    int status = transport_request(client->transport, method, path, body, reply, err);
     if (status < 0 || status / 100 == 2)
         return status < 0 ? status : 0;
 
     scoped_json cJSON *json = NULL;
-    if (parse_reply(reply, &json, err) < 0 || !*member_text(json, "error"))
+    parse_reply(reply, &json, err);
+    const char *message = member_text(json, member(json, "error") ? "error" : "message");
+    if (!*message)
         return error_set(err, ERROR_UNREACHABLE, "%s answered with status %d, and not as Coppice does",
                          client->url, status);
-    return error_set(err, status_code(status), "%s", member_text(json, "error"));
+    return error_set(err, status_code(status), "%s", message);
 }
 
 int client_request(struct client *client, const char *method, const char *path, cJSON *body, cJSON **ret,

@@ -20,6 +20,8 @@ int client_request(struct client *client, const char *method, const char *path, 
 /* The same, giving the reply as it came. */
 int client_request_text(struct client *client, const char *method, const char *path, cJSON *body,
                         struct buffer *reply, struct error *err);
+int client_request_bytes(struct client *client, const char *method, const char *path,
+                         const struct buffer *body, struct buffer *reply, struct error *err);
 /* NUL, which would end a C string, becomes U+FFFD. */
 int parse_reply(struct buffer *text, cJSON **ret, struct error *err);
 

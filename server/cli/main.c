@@ -15,7 +15,7 @@
 #define EXIT_NOT_RUN 125
 
 #define ANY SIZE_MAX
-#define SERVER_FLAGS "listen data cache packages pool engine retention-days domain tls-cert tls-key"
+#define SERVER_FLAGS "listen data cache packages archives pool engine retention-days domain tls-cert tls-key"
 
 static const struct subcommand subcommands[] = {
     {"serve", cli_serve, SUBCOMMAND_LOCAL, "", 0, 0, SERVER_FLAGS, "Run the server until SIGTERM or SIGINT",
@@ -51,6 +51,9 @@ static const struct subcommand subcommands[] = {
     {"sql", cli_sql, SUBCOMMAND_CLIENT, "QUERY [PARAMETER...]", 1, ANY, "",
      "Query the lineage; a QUERY of - is read from stdin",
      "coppice sql 'SELECT id, state FROM nodes WHERE depth > ?' 2"},
+    {"template", cli_template, SUBCOMMAND_CLIENT, "build NAME[:TAG] [FOLDER] | ls | rm NAME[:TAG]...", 1, ANY,
+     "file start ready no-cache", "Build a template from a Dockerfile, list templates, or remove some",
+     "coppice template build web --start 'npm start' --ready 'curl -sf localhost:3000'"},
     {"kill", cli_kill, SUBCOMMAND_CLIENT, "SANDBOX...", 1, ANY, "subtree", "End sandboxes",
      "coppice kill --subtree $id"},
 };
@@ -59,7 +62,7 @@ static void describe_all(FILE *to)
 {
     fputs("Coppice forks warm sandboxes for AI agents.\n\nUsage:\n", to);
     for (size_t i = 0; i < ARRAY_LENGTH(subcommands); i++)
-        fprintf(to, "  coppice %-7s %s\n", subcommands[i].name, subcommands[i].summary);
+        fprintf(to, "  coppice %-8s %s\n", subcommands[i].name, subcommands[i].summary);
     fputs("  coppice --help | --version\n\n"
           "Every command takes --help and --json. Any unique beginning of an ID will do for it.\n"
           "Clients find the server through COPPICE_URL and COPPICE_API_KEY, or else its data folder.\n\n"

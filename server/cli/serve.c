@@ -147,6 +147,7 @@ int cli_serve(const struct settings *settings, struct client *client, struct err
         .on_ready = on_ready,
         .context = &server,
         .retention_days = settings->retention_days,
+        .archive_dir = settings->archive_dir,
     };
     r = core_open(&server.loop, &config, &server.api.core, err);
     if (r == 0) {

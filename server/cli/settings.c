@@ -54,6 +54,10 @@ static const struct flag {
     {"snapshots", NULL, "List templates and snapshots instead", FLAG_SWITCH, 's', FIELD(snapshots)},
     {"live", NULL, "Leave out the branches in which everything has ended", FLAG_SWITCH, FIELD(live)},
     {"patch", NULL, "Show how every file changed", FLAG_SWITCH, 'p', FIELD(patch)},
+    {"file", "PATH", "The Dockerfile; default the one in FOLDER", FLAG_TEXT, FIELD(dockerfile)},
+    {"start", "COMMAND", "What runs in every sandbox; default CMD", FLAG_TEXT, FIELD(start_command)},
+    {"ready", "COMMAND", "Succeeds once that is ready; default HEALTHCHECK", FLAG_TEXT, FIELD(ready_command)},
+    {"no-cache", NULL, "Run every step again", FLAG_SWITCH, FIELD(no_cache)},
     {"step-ms", "MS", "How long to rest before each fork; default 700", FLAG_NUMBER, FIELD(step_ms),
      .max = DEMO_MAX_STEP_MS},
     {"listen", "HOST:PORT", "Default 127.0.0.1:7862; port 0 picks a free one", FLAG_TEXT, FIELD(listen),
@@ -68,6 +72,8 @@ static const struct flag {
      FIELD(retention), "COPPICE_RETENTION_DAYS"},
     {"pool", "TEMPLATE=N,...", "Keep N children of a template ready; default none", FLAG_TEXT, FIELD(pools),
      "COPPICE_POOL"},
+    {"archives", "DIR", "Image archives that builds may start from; default none", FLAG_TEXT,
+     FIELD(archive_dir), "COPPICE_ARCHIVES"},
     {"engine", "NAME", "Default " DEFAULT_ENGINE, FLAG_TEXT, FIELD(engine), "COPPICE_ENGINE", DEFAULT_ENGINE},
     {"domain", "NAME[:PORT]", "Sandboxes are PORT-ID.NAME; default " DEFAULT_DOMAIN, FLAG_TEXT, FIELD(domain),
      "COPPICE_DOMAIN", DEFAULT_DOMAIN},
@@ -195,6 +201,18 @@ static void fall_back(struct settings *settings)
     }
 }
 
+static int make_absolute(char **folder, struct error *err)
+{
+    if (!*folder || **folder == '/')
+        return 0;
+    scoped_free char *current = getcwd(NULL, 0);
+    if (!current)
+        return error_errno(err, "find the current folder");
+    scoped_free char *absolute = xasprintf("%s/%s", current, *folder);
+    set(folder, absolute);
+    return 0;
+}
+
 static int resolve_folder(char **folder, const char *xdg_name, const char *under_home, struct error *err)
 {
     const char *xdg = variable(xdg_name, NULL);
@@ -207,15 +225,7 @@ static int resolve_folder(char **folder, const char *xdg_name, const char *under
             return error_set(err, ENOENT, "there is no home folder: set HOME or %s", xdg_name);
         *folder = xasprintf("%s/%s/coppice", home, under_home);
     }
-    if (**folder == '/')
-        return 0;
-
-    scoped_free char *current = getcwd(NULL, 0);
-    if (!current)
-        return error_errno(err, "find the current folder");
-    scoped_free char *absolute = xasprintf("%s/%s", current, *folder);
-    set(folder, absolute);
-    return 0;
+    return make_absolute(folder, err);
 }
 
 int settings_read(struct settings *settings, const struct subcommand *subcommand, int argc, char **argv,
@@ -243,6 +253,8 @@ int settings_read(struct settings *settings, const struct subcommand *subcommand
         return error_set(err, EINVAL, "the engine \"%s\" is not supported: use \"process\"",
                          settings->engine);
     if (resolve_folder(&settings->data_dir, "XDG_DATA_HOME", ".local/share", err) < 0)
+        return error_result(err);
+    if (make_absolute(&settings->archive_dir, err) < 0)
         return error_result(err);
     return resolve_folder(&settings->cache_dir, "XDG_CACHE_HOME", ".cache", err);
 }

@@ -96,7 +96,10 @@ static int add_header(struct lws *wsi, const char *name, const char *value, unsi
 static int add_headers(struct link *link, struct lws *wsi, unsigned char **at, size_t room)
 {
     unsigned char *end = *at + room;
-    if (add_header(wsi, "Authorization:", link->transport->authorization, at, end))
+    const char *authorization = link->transport->authorization;
+    /* Templates are built through E2B's routes, which take the key their own way. */
+    if (add_header(wsi, "Authorization:", authorization, at, end) ||
+        add_header(wsi, "X-API-Key:", strchr(authorization, ' ') + 1, at, end))
         return -1;
     if (!link->body || !link->body->length)
         return 0;

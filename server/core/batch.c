@@ -2,6 +2,7 @@
  * queued at a time, so that batches take turns and a small one does not wait for a large one to finish. */
 #include "coppice/clock.h"
 #include "coppice/memory.h"
+#include "coppice/template.h"
 #include "core/state.h"
 
 #include <cjson/cJSON.h>
@@ -303,6 +304,10 @@ struct operation *sandbox_create(struct snapshot *from, const struct sandbox_opt
                                   .template_name = from->info.name,
                                   .lifecycle = options->lifecycle,
                                   .ingress = options->ingress};
+    if (from->template) {
+        origin.template_id = from->template->id;
+        origin.template_name = from->template->name;
+    }
     struct batch *batch = new_batch(from->core, &origin, options, done, context, err);
     if (!batch)
         return NULL;

@@ -227,7 +227,7 @@ int capture_start(struct sandbox *source, unsigned flags, size_t children, captu
     struct capture *capture = xcalloc(1, sizeof *capture);
     *capture = (struct capture){
         .source = source, .flags = flags, .parked.children = children, .done = done, .context = context};
-    make_id('s', capture->result.id);
+    make_id(flags & CAPTURE_TEMPLATE ? 't' : 's', capture->result.id);
     uv_timer_init(source->core->loop, &capture->deadline);
     uv_async_init(source->core->loop, &capture->thawed, on_thawed);
     capture->deadline.data = capture->thawed.data = capture;

@@ -105,7 +105,8 @@ int core_open(uv_loop_t *loop, const struct core_config *config, struct core **r
     list_init(&core->sandboxes);
     list_init(&core->snapshots);
 
-    if (open_parts(core, config->data_dir, err) < 0) {
+    if (open_parts(core, config->data_dir, err) < 0 || builds_open(core, config, err) < 0) {
+        builds_close(core);
         tree_free(core);
         if (core->engine)
             engine_close(core->engine);
@@ -150,9 +151,10 @@ static void on_handle_closed(uv_handle_t *handle)
 static void close_when_quiet(uv_prepare_t *check)
 {
     struct core *core = check->data;
-    if (core->sandbox_count || core->building || workers_pending(core->restores) ||
-        workers_pending(core->captures) || workers_pending(core->teardowns) || inquiries_are_pending(core) ||
-        !list_is_empty(&core->deferred) || !store_drain(core->store))
+    if (core->sandbox_count || core->building || builds_are_pending(core) ||
+        workers_pending(core->restores) || workers_pending(core->captures) ||
+        workers_pending(core->teardowns) || inquiries_are_pending(core) || !list_is_empty(&core->deferred) ||
+        !store_drain(core->store))
         return;
 
     inquiries_close(core);
@@ -161,6 +163,8 @@ static void close_when_quiet(uv_prepare_t *check)
     for (struct sandbox *paused; (paused = list_pop(&core->sandboxes, struct sandbox, link));)
         sandbox_release(paused);
     snapshots_close(core);
+    builds_close(core);
+    free(core->image_dir);
     engine_close(core->engine);
     /* Last, in case the engine tied a process to the life of the thread that started it. */
     workers_close(core->captures);
@@ -183,6 +187,7 @@ void core_close(struct core *core, done_callback *done, void *context)
     if (core->building)
         image_cancel();
     pools_close(take_pointer(&core->pools));
+    builds_stop(core);
     uv_timer_stop(&core->cooling);
     uv_timer_stop(&core->upkeep);
     list_for_each (struct sandbox, sandbox, &core->sandboxes, link)

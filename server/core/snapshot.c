@@ -33,6 +33,8 @@ struct snapshot *snapshot_new(struct core *core, struct tree_node *entry, const 
         .memory_bytes = node->memory_bytes,
         .stored_bytes = node->stored_bytes,
     };
+    if (snapshot->info.is_template)
+        snapshot->info.template = snapshot->template = template_from_node(node);
     snapshot->core = core;
     snapshot->entry = entry;
     snapshot->holds = 1;
@@ -64,7 +66,7 @@ void snapshot_list(struct snapshot *snapshot)
     snapshot->entry->owner = snapshot;
     snapshot->info.serial = ++core->last_serial;
     list_append(&core->snapshots, &snapshot->link);
-    core->kept_count += !snapshot->info.is_template;
+    core->kept_count += !snapshot_is_stock(snapshot);
 }
 
 void snapshot_rename(struct snapshot *snapshot, const char *name)
@@ -91,6 +93,7 @@ static void free_snapshot(void *job)
 {
     struct snapshot *snapshot = job;
     tree_release(snapshot->core, snapshot->entry);
+    template_free(snapshot->template);
     free(snapshot);
 }
 
@@ -104,7 +107,7 @@ void snapshot_release(struct snapshot *snapshot, const char *reason)
 
 int snapshot_delete(struct snapshot *snapshot, struct error *err)
 {
-    if (snapshot->info.is_template)
+    if (snapshot_is_stock(snapshot))
         return error_set(err, EINVAL, "'%s' is a built-in template and cannot be deleted",
                          snapshot->info.name);
     if (!list_is_linked(&snapshot->link))
@@ -202,7 +205,7 @@ static void cool_unused(uv_timer_t *timer)
 void snapshot_touch(struct snapshot *snapshot)
 {
     struct core *core = snapshot->core;
-    if (snapshot->info.is_template || core->closing)
+    if (snapshot_is_stock(snapshot) || core->closing)
         return;
     snapshot->cool_at_ms = uv_now(core->loop) + COOL_AFTER_MS;
     if (!uv_is_active((uv_handle_t *)&core->cooling))
@@ -212,8 +215,9 @@ void snapshot_touch(struct snapshot *snapshot)
 /* A crash can come between storing a snapshot and writing its row, or between deleting the two. */
 static void discard_unclaimed(struct core *core)
 {
-    scoped_free const char **ids = xcalloc(core->kept_count + core->paused_count + 1, sizeof *ids);
-    size_t count = 0;
+    size_t room = builds_list_cached(core, NULL) + core->kept_count + core->paused_count + 1;
+    scoped_free const char **ids = xcalloc(room, sizeof *ids);
+    size_t count = builds_list_cached(core, ids);
     list_for_each (struct snapshot, snapshot, &core->snapshots, link)
         ids[count++] = snapshot->info.id;
     list_for_each (struct sandbox, paused, &core->sandboxes, link)
@@ -224,7 +228,7 @@ static void discard_unclaimed(struct core *core)
 void snapshots_load(struct core *core)
 {
     list_for_each (struct tree_node, entry, &core->tree.nodes, link) {
-        if (entry->node.kind != NODE_SNAPSHOT || entry->node.ended_at_ms)
+        if ((entry->node.kind != NODE_SNAPSHOT && !entry->node.kept) || entry->node.ended_at_ms)
             continue;
         tree_hold(core, entry);
         if (entry->node.kept) {
@@ -237,15 +241,17 @@ void snapshots_load(struct core *core)
         }
     }
     discard_unclaimed(core);
+    templates_delete_untagged(core);
 }
 
 void snapshots_close(struct core *core)
 {
     for (struct snapshot *snapshot; (snapshot = list_pop(&core->snapshots, struct snapshot, link));) {
-        if (snapshot->info.is_template && !snapshot->borrows_engine)
+        if (snapshot_is_stock(snapshot) && !snapshot->borrows_engine)
             engine_snapshot_delete(snapshot->engine);
-        else if (!snapshot->info.is_template && snapshot->engine)
+        else if (!snapshot_is_stock(snapshot) && snapshot->engine)
             engine_snapshot_close(snapshot->engine);
+        template_free(snapshot->template);
         free(snapshot);
     }
 }
@@ -258,7 +264,7 @@ struct snapshot *snapshot_find(struct core *core, const char *id_or_name)
     list_for_each (struct snapshot, snapshot, &core->snapshots, link)
         if (snapshot->info.name && strcmp(snapshot->info.name, id_or_name) == 0)
             return snapshot;
-    return NULL;
+    return template_find(core, id_or_name);
 }
 
 struct snapshot *snapshot_first(struct core *core)

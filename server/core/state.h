@@ -89,6 +89,8 @@ struct core {
     uint64_t prune_at_ms; /* on the loop's clock */
     struct totals totals;
 
+    struct builds *builds;
+    char *image_dir; /* of the stock templates */
     size_t building; /* the image, or the templates that are yet to be captured */
     bool build_failed;
     bool ready;
@@ -322,6 +324,7 @@ enum capture_flag {
     CAPTURE_FILES_ONLY = 1 << 0,
     /* After a success the agent stays parked, and later captures wait, until capture_let_go. */
     CAPTURE_STAY_PARKED = 1 << 1,
+    CAPTURE_TEMPLATE = 1 << 2,
 };
 
 /* `children` is how many will be restored from it at once; 0 for a snapshot that is kept. */
@@ -338,12 +341,19 @@ struct snapshot {
     struct list link;
     struct tree_node *entry;
     struct engine_snapshot *engine; /* NULL until it is opened */
+    struct template_info *template; /* NULL unless it is one */
     bool borrows_engine;            /* from a template with the same contents */
     struct manifest manifest;
     size_t holds;        /* being listed is one; without any, it is deleted */
     uint64_t cool_at_ms; /* on the loop's clock; 0 when it is cold */
     struct list opening; /* who is waiting for it to open */
 };
+
+/* A template that is made afresh at each start, and stays warm. */
+static inline bool snapshot_is_stock(const struct snapshot *snapshot)
+{
+    return snapshot->info.is_template && !snapshot->entry->node.kept;
+}
 
 /* Lists the snapshots that earlier runs kept, and removes those that nothing claims. Follows paused_load. */
 void snapshots_load(struct core *core);
@@ -362,6 +372,20 @@ void snapshot_release(struct snapshot *snapshot, const char *reason);
 void snapshot_open(struct snapshot *snapshot, done_callback *done, void *context);
 /* Notes that a restore has warmed it. */
 void snapshot_touch(struct snapshot *snapshot);
+
+/* build/ */
+
+/* Follows tree_load. Blocks. builds_close is due even after a failure. */
+int builds_open(struct core *core, const struct core_config *config, struct error *err);
+void builds_stop(struct core *core);
+bool builds_are_pending(const struct core *core);
+void builds_close(struct core *core);
+/* Counts the stored snapshots of cached steps, and lists them unless `ids` is NULL. */
+size_t builds_list_cached(const struct core *core, const char **ids);
+struct template_info *template_from_node(const struct node *node);
+void template_free(struct template_info *template);
+struct snapshot *template_find(struct core *core, const char *reference);
+void templates_delete_untagged(struct core *core);
 
 /* templates.c */
 

@@ -230,7 +230,7 @@ static void on_image(void *argument)
     }
     if (!job->image_dir)
         report(core, &job->failure);
-    free(job->image_dir);
+    core->image_dir = job->image_dir;
     free(job->cache_dir);
     free(job->packages);
     free(job);

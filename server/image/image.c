@@ -102,6 +102,11 @@ static int write_random_id(const char *image_dir, struct error *err)
     return write_file_at(AT_FDCWD, path, id, strlen(id), 0644, err);
 }
 
+int image_publish(const char *draft, const char *image_dir, struct error *err)
+{
+    return write_random_id(draft, err) < 0 ? error_result(err) : publish(draft, image_dir, err);
+}
+
 static int build_image(const struct build *build, struct error *err)
 {
     /* Private folders keep the host's users away from the tree's setuid programs. */
@@ -113,9 +118,9 @@ static int build_image(const struct build *build, struct error *err)
         return error_result(err);
 
     log_info("image: unpacking into %s", build->image_dir);
-    if (unpack_tarball(build->tarball, root_dir, build->first_id, err) < 0 || write_random_id(draft, err) < 0)
+    if (unpack_tarball(build->tarball, root_dir, build->first_id, err) < 0)
         return error_result(err);
-    return publish(draft, build->image_dir, err);
+    return image_publish(draft, build->image_dir, err);
 }
 
 static int build_under_lock(const struct build *build, struct error *err)

@@ -5,6 +5,7 @@
 #include "coppice/embed.h"
 #include "coppice/memory.h"
 #include "coppice/scope.h"
+#include "coppice/text.h"
 #include "image/steps.h"
 
 #include <openssl/sha.h>
@@ -61,8 +62,7 @@ static void append_hash(struct buffer *name, const char *text)
 {
     unsigned char digest[SHA256_DIGEST_LENGTH];
     SHA256((const unsigned char *)text, strlen(text), digest);
-    for (size_t i = 0; i < 8; i++)
-        buffer_printf(name, "%02x", digest[i]);
+    hex_encode(name, digest, 8);
 }
 
 int recipe_make(const char *packages, struct recipe *ret, struct error *err)

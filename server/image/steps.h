@@ -24,5 +24,16 @@ void recipe_free(struct recipe *recipe);
 /* Makes BOOTSTRAP_TARBALL in work_dir, an empty folder. No process or mount outlives the call. */
 int bootstrap_tarball(const struct recipe *recipe, const char *work_dir, struct error *err);
 
+/* Makes /dev, which must not exist. */
+int make_dev(int root_fd, uid_t first_id, struct error *err);
+/* Gives a finished tree its ID, and its name. */
+int image_publish(const char *draft, const char *image_dir, struct error *err);
+
+struct archive_budget;
+/* Lays one OCI layer over the tree, adding first_id to every owner. */
+int layer_apply(int layer_fd, int root_fd, uid_t first_id, struct archive_budget *budget, struct error *err);
+/* Adds what a sandbox needs in order to boot. */
+int layers_finish(int root_fd, uid_t first_id, struct error *err);
+
 /* Fills root_dir, an empty folder, adding first_id to every owner. /dev is made afresh, not unpacked. */
 int unpack_tarball(const char *tarball, const char *root_dir, uid_t first_id, struct error *err);

@@ -2,9 +2,8 @@
 #include "image/steps.h"
 
 #include "coppice/scope.h"
+#include "image/archives.h"
 
-#include <archive.h>
-#include <archive_entry.h>
 #include <fcntl.h>
 #include <pthread.h>
 #include <sched.h>
@@ -12,7 +11,6 @@
 #include <sys/stat.h>
 #include <sys/sysmacros.h>
 
-#define MAX_OWNER 65535
 #define EXTRACT_FLAGS \
     (ARCHIVE_EXTRACT_OWNER | ARCHIVE_EXTRACT_PERM | ARCHIVE_EXTRACT_TIME | ARCHIVE_EXTRACT_SECURE_SYMLINKS | \
      ARCHIVE_EXTRACT_SECURE_NODOTDOT | ARCHIVE_EXTRACT_SECURE_NOABSOLUTEPATHS)
@@ -47,37 +45,27 @@ struct unpacking {
     int result;
 };
 
-static int make_dev_entry(const struct dev_entry *entry)
+static int make_dev_entry(int root_fd, const struct dev_entry *entry)
 {
+    mode_t permissions = entry->mode & ALLPERMS;
     if (entry->target)
-        return symlink(entry->target, entry->path);
-    if (S_ISDIR(entry->mode))
-        return mkdir(entry->path, entry->mode & ALLPERMS);
-    int r = mknod(entry->path, entry->mode, makedev(entry->major, entry->minor));
+        return symlinkat(entry->target, root_fd, entry->path);
+    int r = S_ISDIR(entry->mode)
+                ? mkdirat(root_fd, entry->path, 0)
+                : mknodat(root_fd, entry->path, S_IFCHR, makedev(entry->major, entry->minor));
     /* A user namespace may not make devices. The engine mounts the host's over these empty files. */
     if (r < 0 && errno == EPERM)
-        return mknod(entry->path, S_IFREG | (entry->mode & ALLPERMS), 0);
-    return r;
+        r = mknodat(root_fd, entry->path, S_IFREG, 0);
+    return r < 0 ? r : fchmodat(root_fd, entry->path, permissions, 0);
 }
 
-static int make_dev(uid_t first_id, struct error *err)
+int make_dev(int root_fd, uid_t first_id, struct error *err)
 {
     for (size_t i = 0; i < ARRAY_LENGTH(dev_entries); i++)
-        if (make_dev_entry(&dev_entries[i]) < 0 || lchown(dev_entries[i].path, first_id, first_id) < 0)
+        if (make_dev_entry(root_fd, &dev_entries[i]) < 0 ||
+            fchownat(root_fd, dev_entries[i].path, first_id, first_id, AT_SYMLINK_NOFOLLOW) < 0)
             return error_errno(err, "create /%s", dev_entries[i].path);
     return 0;
-}
-
-static void free_archive(struct archive **archive)
-{
-    archive_free(*archive);
-}
-
-static int archive_failure(struct archive *archive, const char *subject, struct error *err)
-{
-    int code = archive_errno(archive) > 0 ? archive_errno(archive) : EIO;
-    const char *reason = archive_error_string(archive);
-    return error_set(err, code, "%s: %s (%s)", subject, reason ? reason : "failed", strerror(code));
 }
 
 static int extract_entry(struct archive *reader, struct archive *writer, struct archive_entry *entry,
@@ -89,12 +77,8 @@ static int extract_entry(struct archive *reader, struct archive *writer, struct 
     if (strncmp(path, "./dev/", strlen("./dev/")) == 0)
         return 0;
 
-    la_int64_t uid = archive_entry_uid(entry);
-    la_int64_t gid = archive_entry_gid(entry);
-    if (uid < 0 || uid > MAX_OWNER || gid < 0 || gid > MAX_OWNER)
-        return error_set(err, ERANGE, "%s: its owner is outside 0 to %d", path, MAX_OWNER);
-    archive_entry_set_uid(entry, uid + first_id);
-    archive_entry_set_gid(entry, gid + first_id);
+    if (entry_shift_owner(entry, first_id, err) < 0)
+        return error_wrap(err, "%s", path);
 
     /* A mere warning here means a lost owner or mode. */
     if (archive_read_extract2(reader, entry, writer) != ARCHIVE_OK)
@@ -131,7 +115,7 @@ static int unpack(const struct unpacking *job, struct error *err)
     if (unshare(CLONE_FS) < 0 || chdir(job->root_dir) < 0)
         return error_errno(err, "enter %s", job->root_dir);
     umask(0);
-    if (make_dev(job->first_id, err) < 0)
+    if (make_dev(AT_FDCWD, job->first_id, err) < 0)
         return error_result(err);
     return extract_here(job->tarball, job->first_id, err);
 }

@@ -28,6 +28,7 @@ COMMANDS = [
     "logs",
     "diff",
     "sql",
+    "template",
     "kill",
 ]
 # The home is not the tester's, whose own server might be found there.

@@ -3,7 +3,7 @@ import assert from "node:assert/strict";
 import { randomBytes, randomUUID } from "node:crypto";
 import { test } from "node:test";
 import { Sandbox as Interpreter } from "@e2b/code-interpreter";
-import { Sandbox } from "e2b";
+import { Sandbox, Template, waitForFile } from "e2b";
 
 // Without these the SDKs would call E2B's cloud.
 for (const name of ["E2B_API_URL", "E2B_SANDBOX_URL", "E2B_VOLUME_API_URL"]) {
@@ -127,4 +127,26 @@ test("a paused sandbox resumes on connect, or on use if it asked to", async () =
   assert.equal((await sandbox.getInfo()).state, "running");
   await sandbox.pause();
   assert.equal((await sandbox.runCode("x")).text, "10");
+});
+
+test("builds a template, and names the step that fails", async () => {
+  const name = `js-${randomUUID()}`;
+  const steps = () =>
+    Template({ fileContextPath: import.meta.dirname })
+      .fromBaseImage()
+      .setWorkdir("/app")
+      .copy("*.json", "./")
+      .copy("pytest.ini", "renamed", { forceUpload: true, mode: 0o600 })
+      .setEnvs({ GREETING: "hello" });
+  const log = [];
+  await Template.build(steps().runCmd("echo $GREETING").setStartCmd("touch up", waitForFile("up")), name, {
+    onBuildLogs: (entry) => log.push(entry.message),
+  });
+  assert.ok(log.includes("hello"));
+  await Template.assignTags(name, "stable");
+
+  const sandbox = await Sandbox.create(`${name}:stable`);
+  const listed = await sandbox.commands.run("echo *; stat -c %a renamed");
+  assert.equal(listed.stdout, "package-lock.json package.json renamed up\n600\n");
+  await assert.rejects(Template.build(steps().runCmd("exit 9"), name), /\[5\/5\] RUN exit 9: exit status 9/);
 });

@@ -4,11 +4,13 @@ import os
 import shutil
 
 import pytest
-from e2b import SandboxException
+from e2b import SandboxException, Template
 from e2b_code_interpreter import Sandbox
 
+from building import build
 from forking import Conversation, carried_scenarios, fork_one, install, output_of, start_scenario
 from harness import CACHE
+from images import Image, busybox_layer
 from support import BINARY
 from test_diff import check_random_edits
 from test_file_layers import check_branches_in_motion, check_generations
@@ -21,9 +23,9 @@ NOBODY = 65534
 def start_as_ordinary_user(server, scratch, start_server):
     """Under root, becomes `nobody`, with ID ranges that exist only in a private mount namespace."""
 
-    def start(id_ranges="nobody:200000:65536\n"):
+    def start(id_ranges="nobody:200000:65536\n", **variables):
         if os.geteuid() != 0:
-            return start_server()
+            return start_server(env=variables)
         home = scratch / "home"
         shutil.copytree(CACHE / "tarballs", home / "cache/tarballs", ignore=shutil.ignore_patterns("*+*"))
         (scratch / "ranges").write_text(id_ranges)
@@ -36,7 +38,7 @@ def start_as_ordinary_user(server, scratch, start_server):
         return start_server(
             home / "data",
             binary=shutil.copy(BINARY, scratch),
-            env={"COPPICE_CACHE": str(home / "cache")},
+            env={"COPPICE_CACHE": str(home / "cache")} | variables,
             prefix=["unshare", "--mount", "sh", "-c", become_nobody, "sh"],
         )
 
@@ -125,3 +127,12 @@ def test_an_ordinary_user_has_diffs_usage_and_sql(start_as_ordinary_user):
     assert server.call("GET", f"/v1/sandboxes/{sandbox}/usage")["private_bytes"] > 0
     sql = "SELECT id FROM nodes WHERE state = 'running' AND measured_at"
     assert server.call("POST", "/v1/sql", {"sql": sql})["rows"] == [[sandbox]]
+
+
+def test_an_ordinary_user_builds_a_template_from_an_image(start_as_ordinary_user, scratch):
+    Image(busybox_layer()).save(scratch / "image.tar")
+    (scratch / "copied").write_text("copied\n")
+    start_as_ordinary_user(COPPICE_ARCHIVES=str(scratch), HOME=str(scratch / "home"))
+    template = Template(file_context_path=scratch).from_image("oci-archive:image.tar").copy("copied", "./")
+    sandbox = Sandbox.create(build(template.run_cmd("id -un >>copied")).name)
+    assert output_of(fork_one(sandbox), "cat copied") == "copied\nuser\n"

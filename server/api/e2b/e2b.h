@@ -4,6 +4,7 @@
 #include "api/call.h"
 
 #define E2B_ENVD_PORT 49983
+#define ENVD_VERSION "0.6.4"
 #define E2B_DEFAULT_SECONDS 300
 #define E2B_DEFAULT_V1_SECONDS 15
 
@@ -41,6 +42,14 @@ void e2b_describe_ingress(cJSON *network, const struct ingress *ingress);
 /* snapshots.c */
 call_handler e2b_snapshot, e2b_delete_snapshot;
 cJSON *e2b_snapshot_json(const struct snapshot_info *snapshot);
+
+/* templates.c, builds.c and build_files.c */
+call_handler e2b_list_templates, e2b_find_alias, e2b_list_tags, e2b_add_tags, e2b_remove_tags;
+call_handler e2b_delete_template, e2b_request_build, e2b_start_build, e2b_build_status;
+call_handler e2b_offer_upload, e2b_receive_upload;
+struct template_info;
+/* Its ID and names. */
+cJSON *e2b_template_json(const struct template_info *template);
 
 /* listing.c */
 call_handler e2b_list_v1, e2b_list_v2, e2b_list_snapshots;

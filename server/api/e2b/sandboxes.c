@@ -3,7 +3,6 @@
 
 /* The lowest version with which the SDKs attempt everything, so that a refusal is ours and names its cause.
  */
-#define ENVD_VERSION "0.6.4"
 #define CLIENT_ID "coppice"
 /* "endAt" is required, even of a sandbox that has no deadline. */
 #define NEVER "9999-01-01T00:00:00.000Z"

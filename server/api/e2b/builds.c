@@ -1,0 +1,194 @@
+/* Building a template: announce it, start it, and poll its status and log. */
+#include "api/e2b/e2b.h"
+#include "api/route.h"
+#include "coppice/memory.h"
+#include "coppice/snapshot.h"
+#include "coppice/template.h"
+#include "coppice/text.h"
+
+#define MAX_PAGE_LINES 1000
+
+int e2b_request_build(struct call *call, struct error *err)
+{
+    struct fields fields = call_fields(call, err);
+    const char *alias = fields_text(&fields, "alias", OPTIONAL);
+    const char *name = fields_text(&fields, "name", alias ? OPTIONAL : REQUIRED);
+    size_t count = 0;
+    scoped_free const char **tags = fields_texts(&fields, "tags", 0, &count);
+    /* The SDKs send these whether or not they were asked to, so they cannot be refused. */
+    int64_t cpus = fields_integer(&fields, "cpuCount", 1, INT32_MAX, 0);
+    int64_t memory = fields_integer(&fields, "memoryMB", 1, INT32_MAX, 0);
+    int64_t disk = fields_integer(&fields, "minFreeDiskMb", 0, INT32_MAX, 0);
+    fields_text(&fields, "teamID", OPTIONAL);
+    if (fields_close(&fields) < 0 || call_check_ready(call, err) < 0)
+        return error_result(err);
+    struct build *build = build_request(call->api->core, name ? name : alias, tags, count, err);
+    if (!build)
+        return error_result(err);
+    if (cpus || memory || disk)
+        build_warn(
+            build,
+            "CPU, memory and disk sizes for one template are not supported: the server's limits apply");
+
+    const struct template_info *template = &build_info(build)->template;
+    cJSON *json = e2b_template_json(template), *given = cJSON_AddArrayToObject(json, "tags");
+    for (size_t i = 0; i < template->tags.count; i++)
+        cJSON_AddItemToArray(given, cJSON_CreateString(template->tags.items[i].key));
+    call_reply(call, 202, json);
+    return 0;
+}
+
+/* The path's first ID, where the call has its last. */
+static char *template_in_path(const struct call *call)
+{
+    char *id = NULL;
+    if (!route_matches("/templates/*/+", call->http->path, &id))
+        route_matches("/v2/templates/*/+", call->http->path, &id);
+    return id;
+}
+
+static struct build *find_build(struct call *call, struct error *err)
+{
+    scoped_free char *template_id = template_in_path(call);
+    struct build *build = build_find(call->api->core, call->id);
+    if (build && text_equal(template_id, build_info(build)->template.id))
+        return build;
+    error_describe(err, ENOENT, "build \"%.100s\" was not found", call->id);
+    return NULL;
+}
+
+static int read_step(const cJSON *json, struct build_step *step, struct error *err)
+{
+    struct fields fields = fields_open(json, "a step", err);
+    const char *type = fields_text(&fields, "type", REQUIRED);
+    while (step->kind < STEP_KINDS && !text_equal(type, step_kind_name(step->kind)))
+        step->kind++;
+    if (step->kind == STEP_KINDS)
+        fields_reject(&fields, "type", "must be RUN, COPY, ENV, WORKDIR or USER");
+    step->args = fields_texts(&fields, "args", 0, &step->arg_count);
+    step->files_hash = fields_text(&fields, "filesHash", OPTIONAL);
+    step->force = fields_boolean(&fields, "force", false);
+    /* The client has acted on these itself. */
+    fields_boolean(&fields, "forceUpload", false);
+    fields_boolean(&fields, "resolveSymlinks", false);
+    fields_boolean(&fields, "gzip", false);
+    return fields_close(&fields);
+}
+
+static void free_steps(struct build_recipe *recipe)
+{
+    for (size_t i = 0; i < recipe->step_count; i++)
+        free((void *)recipe->steps[i].args);
+    free(recipe->steps);
+}
+
+static void read_registry(struct fields *parent, struct build_recipe *recipe)
+{
+    struct fields fields = fields_object(parent, "fromImageRegistry", OPTIONAL);
+    if (!fields.object)
+        return;
+    if (!text_equal(fields_text(&fields, "type", REQUIRED), "registry"))
+        fields_reject(&fields, "type",
+                      "is not supported unless it is \"registry\": give a user name and a password");
+    recipe->username = fields_text(&fields, "username", REQUIRED);
+    recipe->password = fields_text(&fields, "password", REQUIRED);
+    fields_close(&fields);
+}
+
+static const char *read_unless_empty(struct fields *fields, const char *name)
+{
+    const char *text = fields_text(fields, name, OPTIONAL);
+    return text && *text ? text : NULL;
+}
+
+int e2b_start_build(struct call *call, struct error *err)
+{
+    struct fields fields = call_fields(call, err);
+    scoped(free_steps) struct build_recipe recipe = {.force = fields_boolean(&fields, "force", false)};
+    recipe.from_image = read_unless_empty(&fields, "fromImage");
+    recipe.from_template = read_unless_empty(&fields, "fromTemplate");
+    recipe.start_command = read_unless_empty(&fields, "startCmd");
+    recipe.ready_command = read_unless_empty(&fields, "readyCmd");
+    read_registry(&fields, &recipe);
+    const cJSON *steps = fields_value(&fields, "steps"), *step;
+    if (steps && !cJSON_IsArray(steps))
+        fields_reject(&fields, "steps", "must be an array");
+    if (fields_close(&fields) < 0)
+        return error_result(err);
+    recipe.steps = xcalloc((size_t)cJSON_GetArraySize(steps), sizeof *recipe.steps);
+    cJSON_ArrayForEach (step, steps)
+        if (read_step(step, &recipe.steps[recipe.step_count++], err) < 0)
+            return error_wrap(err, "step %zu", recipe.step_count);
+
+    struct build *build = find_build(call, err);
+    if (!build || build_start(build, &recipe, err) < 0)
+        return error_result(err);
+    call_reply(call, 202, NULL);
+    return 0;
+}
+
+/* The SDKs find the line of the user's program by it. */
+static void add_step(cJSON *json, const struct build_info *build, size_t step)
+{
+    scoped_free char *number = xasprintf("%zu", step);
+    const char *later = step > build->step_count ? "finalize" : number;
+    json_add_text(json, "step", step ? later : "base");
+}
+
+static cJSON *status_json(const struct build_info *build, size_t offset, size_t limit)
+{
+    static const char *const statuses[] = {[BUILD_WAITING] = "waiting",
+                                           [BUILD_RUNNING] = "building",
+                                           [BUILD_READY] = "ready",
+                                           [BUILD_FAILED] = "error"};
+    cJSON *json = cJSON_CreateObject();
+    json_add_text(json, "templateID", build->template.id);
+    json_add_text(json, "buildID", build->template.build_id);
+    json_add_text(json, "status", statuses[build->status]);
+    cJSON_AddArrayToObject(json, "logs");
+    cJSON *entries = cJSON_AddArrayToObject(json, "logEntries");
+    for (size_t i = offset; i < build->line_count && i - offset < limit; i++) {
+        const struct build_line *line = &build->lines[i];
+        cJSON *entry = cJSON_CreateObject();
+        json_add_text(entry, "timestamp", timestamp_format(line->time_ms).text);
+        json_add_text(entry, "level", line->is_warning ? "warn" : "info");
+        json_add_text(entry, "message", line->text);
+        add_step(entry, build, line->step);
+        cJSON_AddItemToArray(entries, entry);
+    }
+    if (build->status == BUILD_FAILED) {
+        cJSON *reason = cJSON_AddObjectToObject(json, "reason");
+        json_add_text(reason, "message", build->failure.message);
+        add_step(reason, build, build->step);
+    }
+    return json;
+}
+
+int e2b_build_status(struct call *call, struct error *err)
+{
+    const struct query *query = &call->http->query;
+    const char *offset_text = query_get(query, "logsOffset"), *limit_text = query_get(query, "limit");
+    int64_t offset = 0, limit = MAX_PAGE_LINES;
+    if ((offset_text && !parse_integer(offset_text, 0, INT32_MAX, &offset)) ||
+        (limit_text && !parse_integer(limit_text, 0, MAX_PAGE_LINES, &limit)))
+        return error_set(err, EINVAL, "logsOffset must be a whole number, and limit one up to %d",
+                         MAX_PAGE_LINES);
+    if (query_get(query, "level"))
+        return error_set(err, EINVAL, "filtering a build's log by level is not supported");
+
+    struct build *build = find_build(call, err);
+    if (build) {
+        call_reply(call, 200, status_json(build_info(build), (size_t)offset, (size_t)limit));
+        return 0;
+    }
+    /* A build outlasts its log. */
+    scoped_free char *template_id = template_in_path(call);
+    scoped_free char *reference = xasprintf("%s:%s", template_id, call->id);
+    struct snapshot *kept = snapshot_find(call->api->core, reference);
+    const struct template_info *template = kept ? snapshot_info(kept)->template : NULL;
+    if (!template)
+        return error_result(err);
+    call_reply(call, 200,
+               status_json(&(struct build_info){.template = *template, .status = BUILD_READY}, 0, 0));
+    return 0;
+}

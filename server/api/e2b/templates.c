@@ -1,0 +1,172 @@
+/* Templates' names and tags. There is one team, so every template is its own and none is public. */
+#include "api/e2b/e2b.h"
+#include "coppice/memory.h"
+#include "coppice/snapshot.h"
+#include "coppice/template.h"
+#include "coppice/text.h"
+
+#include <string.h>
+
+cJSON *e2b_template_json(const struct template_info *template)
+{
+    const char *name = template->name;
+    cJSON *json = cJSON_CreateObject();
+    json_add_text(json, "templateID", template->id);
+    json_add_text(json, "buildID", template->build_id);
+    cJSON_AddFalseToObject(json, "public");
+    cJSON_AddItemToObject(json, "names", cJSON_CreateStringArray(&name, 1));
+    cJSON_AddItemToObject(json, "aliases", cJSON_CreateStringArray(&name, 1));
+    return json;
+}
+
+/* Given the template's first build, it describes the newest. */
+static cJSON *describe(const struct api *api, struct snapshot *first)
+{
+    const struct snapshot_info *oldest = snapshot_info(first), *newest = oldest;
+    cJSON *tags = cJSON_CreateArray();
+    int64_t count = 0;
+    for (struct snapshot *build = first; build;
+         build = template_next_build(api->core, oldest->template->id, build)) {
+        newest = snapshot_info(build);
+        count++;
+        for (size_t i = 0; i < newest->template->tags.count; i++)
+            cJSON_AddItemToArray(tags, cJSON_CreateString(newest->template->tags.items[i].key));
+    }
+    cJSON *json = e2b_template_json(newest->template);
+    cJSON_AddItemToObject(json, "tags", tags);
+    json_add_text(json, "buildStatus", "ready");
+    json_add_integer(json, "buildCount", count);
+    json_add_text(json, "createdAt", timestamp_format(oldest->created_at_ms).text);
+    json_add_text(json, "updatedAt", timestamp_format(newest->created_at_ms).text);
+    json_add_integer(json, "cpuCount", api->cpu_count);
+    json_add_integer(json, "memoryMB", api->memory_mib);
+    json_add_integer(json, "diskSizeMB", api->disk_mib);
+    json_add_text(json, "envdVersion", ENVD_VERSION);
+    /* Required, and not counted. */
+    json_add_integer(json, "spawnCount", 0);
+    cJSON_AddNullToObject(json, "lastSpawnedAt");
+    cJSON_AddNullToObject(json, "createdBy");
+    return json;
+}
+
+int e2b_list_templates(struct call *call, struct error *err)
+{
+    if (call_check_ready(call, err) < 0)
+        return error_result(err);
+    struct core *core = call->api->core;
+    cJSON *list = cJSON_CreateArray();
+    for (struct snapshot *each = snapshot_first(core); each; each = snapshot_next(each)) {
+        const struct template_info *template = snapshot_info(each)->template;
+        if (template && template_next_build(core, template->id, NULL) == each)
+            cJSON_AddItemToArray(list, describe(call->api, each));
+    }
+    call_reply(call, 200, list);
+    return 0;
+}
+
+/* A name with no tag stands for any of its builds. */
+static const struct snapshot_info *find_template(struct call *call, struct error *err)
+{
+    struct snapshot *found = template_next_build(call->api->core, call->id, NULL);
+    found = found ? found : call_snapshot(call, call->id, err);
+    return found ? snapshot_info(found) : NULL;
+}
+
+int e2b_find_alias(struct call *call, struct error *err)
+{
+    const struct snapshot_info *found = find_template(call, err);
+    if (!found)
+        return error_result(err);
+    cJSON *json = cJSON_CreateObject();
+    json_add_text(json, "templateID", found->template ? found->template->id : found->id);
+    cJSON_AddFalseToObject(json, "public");
+    call_reply(call, 200, json);
+    return 0;
+}
+
+int e2b_list_tags(struct call *call, struct error *err)
+{
+    const struct snapshot_info *found = find_template(call, err);
+    if (!found)
+        return error_result(err);
+    if (!found->template)
+        return error_set(err, EINVAL, "%s is a snapshot, not a template", found->id);
+    cJSON *list = cJSON_CreateArray();
+    for (struct snapshot *build = NULL;
+         (build = template_next_build(call->api->core, found->template->id, build));) {
+        const struct template_info *template = snapshot_info(build)->template;
+        for (size_t i = 0; i < template->tags.count; i++) {
+            cJSON *json = cJSON_CreateObject();
+            json_add_text(json, "tag", template->tags.items[i].key);
+            json_add_text(json, "buildID", template->build_id);
+            json_add_text(json, "createdAt", template->tags.items[i].value);
+            cJSON_AddItemToArray(list, json);
+        }
+    }
+    call_reply(call, 200, list);
+    return 0;
+}
+
+static void free_reply(void *reply)
+{
+    cJSON_Delete(reply);
+}
+
+static void on_changed(void *context, const struct error *failure)
+{
+    struct call *call = context;
+    if (!call_settle(call, failure))
+        return;
+    cJSON *reply = take_pointer(&call->state);
+    call_reply(call, reply ? 201 : 204, reply);
+}
+
+int e2b_add_tags(struct call *call, struct error *err)
+{
+    struct fields fields = call_fields(call, err);
+    const char *target = fields_text(&fields, "target", REQUIRED);
+    size_t count = 0;
+    scoped_free const char **tags = fields_texts(&fields, "tags", 0, &count);
+    struct snapshot *build = fields_close(&fields) < 0 ? NULL : call_snapshot(call, target, err);
+    if (!build || call_await(call, template_add_tags(build, tags, count, on_changed, call, err), err) < 0)
+        return error_result(err);
+
+    call->state = cJSON_CreateObject();
+    call->free_state = free_reply;
+    json_add_text(call->state, "buildID", snapshot_info(build)->template->build_id);
+    cJSON *given = cJSON_AddArrayToObject(call->state, "tags");
+    for (size_t i = 0; i < count; i++) {
+        const char *colon = strchr(tags[i], ':');
+        cJSON_AddItemToArray(given, cJSON_CreateString(colon ? colon + 1 : tags[i]));
+    }
+    return 0;
+}
+
+int e2b_remove_tags(struct call *call, struct error *err)
+{
+    struct fields fields = call_fields(call, err);
+    const char *name = fields_text(&fields, "name", REQUIRED);
+    size_t count = 0;
+    scoped_free const char **tags = fields_texts(&fields, "tags", 0, &count);
+    if (!count)
+        fields_reject(&fields, "tags", "must name at least one tag");
+    if (fields_close(&fields) < 0)
+        return error_result(err);
+    return call_await(call, template_remove_tags(call->api->core, name, tags, count, on_changed, call, err),
+                      err);
+}
+
+/* NAME removes a template, and NAME:TAG one of its tags. */
+int e2b_delete_template(struct call *call, struct error *err)
+{
+    const struct snapshot_info *found = find_template(call, err);
+    if (!found)
+        return error_result(err);
+    const char *colon = strchr(call->id, ':'), *tag = colon ? colon + 1 : NULL;
+    if (!found->template || text_equal(call->id, found->id) || text_equal(tag, found->template->build_id))
+        return e2b_delete_snapshot(call, err);
+    return call_await(
+        call,
+        template_remove_tags(call->api->core, found->template->id, &tag, tag ? 1 : 0, on_changed, call, err),
+        err);
+}

@@ -1,0 +1,31 @@
+/* Reading tar archives that anybody may have made. */
+#pragma once
+
+#include "coppice/error.h"
+
+#include <archive.h>
+#include <archive_entry.h>
+#include <limits.h>
+#include <stdint.h>
+
+#define ARCHIVE_MAX_DEPTH 200
+
+struct archive_budget {
+    uint64_t max_bytes, max_entries;
+    uint64_t bytes, entries;
+};
+
+/* `path` is as path_tidy leaves it. */
+typedef int entry_visitor(void *context, struct archive *reader, struct archive_entry *entry,
+                          const char *path, struct error *err);
+
+/* Visits the entries of a tar that is plain, or compressed with gzip or zstd. A failure names its entry. */
+int archive_visit(int fd, struct archive_budget *budget, entry_visitor *visit, void *context,
+                  struct error *err);
+
+/* Drops "." and every needless slash, a leading one too, so the top is "". Refuses "..". */
+int path_tidy(const char *path, char ret[static PATH_MAX], struct error *err);
+
+int entry_shift_owner(struct archive_entry *entry, uid_t first_id, struct error *err);
+int archive_failure(struct archive *archive, const char *subject, struct error *err);
+void free_archive(struct archive **archive);
