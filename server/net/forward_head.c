@@ -72,7 +72,7 @@ void write_request_head(struct buffer *out, const struct http_request *request, 
         if (!ends_here(head, head->headers[i].name) && !stream->withholds(context, &head->headers[i]))
             buffer_printf(out, "%s: %s\r\n", head->headers[i].name, head->headers[i].value);
 
-    bool is_encrypted = socket_is_encrypted(connection_socket(request->connection));
+    bool is_encrypted = http_is_encrypted(request);
     add_unless_given(out, request, "X-Forwarded-Host", http_header(request, "Host"));
     add_unless_given(out, request, "X-Forwarded-Proto", is_encrypted ? "https" : "http");
     if (is_chunked(head))

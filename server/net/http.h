@@ -45,6 +45,7 @@ struct http_request {
 
 /* The first header of that name, in any case, or NULL. */
 const char *http_header(const struct http_request *request, const char *name);
+bool http_is_encrypted(const struct http_request *request);
 /* Whether Content-Type names this media type, whatever its parameters. */
 bool http_has_content_type(const struct http_request *request, const char *type);
 

@@ -17,6 +17,11 @@ struct http_request *request_new(struct connection *connection, struct http_head
     return request;
 }
 
+bool http_is_encrypted(const struct http_request *request)
+{
+    return request->connection && socket_is_encrypted(connection_socket(request->connection));
+}
+
 void request_release(struct http_request *request)
 {
     if (--request->references)

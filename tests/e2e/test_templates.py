@@ -3,6 +3,7 @@
 import asyncio
 import hashlib
 import os
+import sys
 import tarfile
 import uuid
 
@@ -12,6 +13,7 @@ from e2b import AsyncTemplate, BuildException, Sandbox, Template, wait_for_file,
 from building import announce, build, build_directly, control, new_name, output, upload_path
 from harness import fork_through_sdk, wait_until
 from images import entry, hard_link, symlink, tar
+from wildcard import run_client
 
 STAMP = "cat /proc/sys/kernel/random/uuid >>"
 COUNTER = """
@@ -225,6 +227,17 @@ def test_tags_move_between_builds_and_a_build_goes_with_its_last(server):
     assert output(fork_through_sdk(survivor, 1)[0], "echo $LABEL") == "one"
     assert control(server, "DELETE", f"/templates/{name}").status == 204
     assert not Template.exists(name)
+
+
+def test_an_upload_stays_on_tls_if_the_client_came_by_it(server, context):
+    client = """
+import httpx, os
+from e2b import Template
+Template.build(Template(file_context_path=".").from_base_image().copy("src", "src", force_upload=True), "tls")
+address = f"https://api.{os.environ['E2B_DOMAIN']}/templates/any/files/aa"
+print(httpx.get(address, headers={"X-API-Key": os.environ["E2B_API_KEY"]}).json()["url"])
+"""
+    assert run_client(server, sys.executable, "-c", client, cwd=context).startswith("https://api.")
 
 
 def test_the_async_sdk_builds_too(server):

@@ -29,7 +29,8 @@ int e2b_offer_upload(struct call *call, struct error *err)
         return error_result(err);
     if (!host)
         return error_set(err, EINVAL, "the Host header is missing");
-    bool is_secure = text_equal(http_header(call->http, "X-Forwarded-Proto"), "https");
+    bool is_secure =
+        http_is_encrypted(call->http) || text_equal(http_header(call->http, "X-Forwarded-Proto"), "https");
     int64_t expires_at = unix_time_ms() / 1000 + LINK_LIFETIME_S;
     scoped_buffer struct buffer url = {0};
     buffer_printf(&url,
