@@ -10,7 +10,7 @@ WARNINGS := -Wall -Wextra -Werror -Wshadow -Wstrict-prototypes -Wmissing-prototy
 LANGUAGE := -std=c17 -D_GNU_SOURCE -Iinclude -Iserver
 COMPILE = $(CC) $(LANGUAGE) $(WARNINGS) $(CFLAGS) -fPIE -fstack-protector-strong -ffunction-sections \
 	-fdata-sections -Wa,-I$(BUILD) -MMD -MP
-LIBRARIES = $(shell pkg-config --libs $(PACKAGES)) -lhttp_parser -pthread
+LIBRARIES = $(shell pkg-config --libs $(PACKAGES)) -lhttp_parser -lslirp -lresolv -pthread
 SANITIZE := -fsanitize=address,undefined -fno-sanitize-recover=all -fno-omit-frame-pointer
 
 sources = $(sort $(shell find $(1) -name '*.c' 2>/dev/null))
@@ -20,7 +20,7 @@ sanitized = $(patsubst %.c,$(BUILD)/sanitized/%.o,$(1))
 embedder = $(call objects,$(1)) $(call sanitized,$(1))
 
 # The agent and the holder are static programs of their own, carried inside the server.
-BASE := $(addprefix server/base/,buffer.c error.c fs.c memory.c pairs.c)
+BASE := $(addprefix server/base/,buffer.c descriptors.c error.c fs.c memory.c pairs.c)
 AGENT := $(call sources,server/agent)
 HOLDER := $(call sources,server/engine/process/holder)
 HOLDER_SHARES := $(call sources,server/engine/process/shared)

@@ -22,6 +22,8 @@ RENEW_EVERY_S = 600
 
 # The server gets its own session, so that Ctrl-C reaches it once, through us, and it ends if we are killed.
 SERVER_PREFIX = ["setpriv", "--pdeathsig", "TERM", "setsid"]
+# Unlike a test's, its sandboxes have the network that `coppice serve` would give them.
+SERVER_ENV = {"COPPICE_EGRESS": os.environ.get("COPPICE_EGRESS", "")}
 
 # Its token and its count exist only in its memory.
 COUNTER = """\
@@ -116,7 +118,9 @@ def run() -> None:
     require_free(address)
     with (
         scratch_folder() as folder,
-        Server(folder / "data", listen=address, prefix=SERVER_PREFIX, show_log=True) as server,
+        Server(
+            folder / "data", listen=address, env=SERVER_ENV, prefix=SERVER_PREFIX, show_log=True
+        ) as server,
     ):
         os.environ.update(server.e2b_env)
         print("\nThrough the official E2B SDK:")

@@ -132,7 +132,7 @@ class Server:
             output = log if self.log_path else None
             self.process = subprocess.Popen(
                 [*self.command, "--listen", self.address or self.listen],
-                env=env | {"COPPICE_CACHE": str(CACHE)} | self.env,
+                env=env | {"COPPICE_CACHE": str(CACHE), "COPPICE_EGRESS": "off"} | self.env,
                 stdin=subprocess.DEVNULL,
                 stdout=output,
                 stderr=output,

@@ -6,11 +6,11 @@ group=${1:-}
 case $group in
 build)
     packages='gcc libc6-dev pkgconf ca-certificates mmdebstrap skopeo uidmap libarchive-dev libcjson-dev libgit2-dev
-        libhttp-parser-dev libseccomp-dev libsqlite3-dev libssl-dev libuv1-dev libwebsockets-dev zlib1g-dev'
+        libhttp-parser-dev libseccomp-dev libslirp-dev libsqlite3-dev libssl-dev libuv1-dev libwebsockets-dev zlib1g-dev'
     # Node from elsewhere is welcome, and may conflict with Debian's.
     command -v npm >/dev/null || packages="$packages nodejs npm"
     ;;
-python) packages='python3 python3-venv ca-certificates patch' ;;
+python) packages='python3 python3-venv ca-certificates patch git iproute2' ;;
 unit) packages='libcriterion-dev' ;;
 images) packages='busybox-static' ;;
 browser) packages='chromium fonts-dejavu-core' ;;

@@ -30,6 +30,17 @@ struct core;
 
 typedef void done_callback(void *context, const struct error *failure);
 
+enum network_mode {
+    NETWORK_IF_POSSIBLE,
+    NETWORK_ON,
+    NETWORK_OFF,
+};
+
+struct network_config {
+    enum network_mode mode;
+    const char *allow, *deny; /* as in struct egress_config; may be NULL */
+};
+
 struct core_config {
     const char *data_dir; /* must exist */
     const char *cache_dir;
@@ -40,6 +51,7 @@ struct core_config {
     void *context;
     int64_t retention_days;  /* for the history of ended nodes; 0 keeps it for ever */
     const char *archive_dir; /* image archives that builds may name; NULL allows none */
+    struct network_config network;
 };
 
 int core_check_pools(const char *sizes, struct error *err);
@@ -49,6 +61,8 @@ int core_check_pools(const char *sizes, struct error *err);
 int core_open(uv_loop_t *loop, const struct core_config *config, struct core **ret, struct error *err);
 /* Until this holds there are no templates, and nothing can be created. */
 bool core_is_ready(const struct core *core);
+/* Whether sandboxes have an outbound network. */
+bool core_has_network(const struct core *core);
 uv_loop_t *core_loop(struct core *core);
 /* Ends every running sandbox, lets operations end, writes out the lineage, closes the core's handles and
  * frees it. The loop must run on until `done`, which may be NULL. Only operation_cancel is allowed after

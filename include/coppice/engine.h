@@ -61,6 +61,8 @@ uid_t engine_first_id(void);
 int engine_open(const char *data_dir, const struct limits *limits, struct engine **ret, struct error *err);
 /* The limits that this host cannot enforce, with the remedy; or NULL. Does not block. */
 const char *engine_shortfall(const struct engine *engine);
+/* Gives every sandbox an Ethernet link, set up as coppice/egress.h says. Call it before the first starts. */
+int engine_enable_links(struct engine *engine, struct error *err);
 /* Every sandbox must have been destroyed, and every snapshot closed or deleted. */
 void engine_close(struct engine *engine);
 
@@ -82,6 +84,8 @@ int engine_capture(struct engine_sandbox *sandbox, const char *snapshot_id, cons
 pid_t engine_sandbox_pid(const struct engine_sandbox *sandbox);
 /* How many of its processes were killed for want of memory. Does not block. */
 uint64_t engine_sandbox_memory_kills(const struct engine_sandbox *sandbox);
+/* The frames of its link, or -1; borrowed. Does not block. */
+int engine_sandbox_link_fd(const struct engine_sandbox *sandbox);
 /* Starts the end of every process. Does not block, and may be called during a capture. */
 void engine_sandbox_kill(struct engine_sandbox *sandbox);
 /* Kills, waits until every process is gone, removes the files and frees the sandbox. */

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "coppice/core.h"
+#include "coppice/egress.h"
 #include "coppice/pairs.h"
 
 #include <stdint.h>
@@ -54,6 +55,7 @@ struct sandbox_info {
     pid_t host_pid;     /* 0 if it is paused */
     struct lifecycle lifecycle;
     struct ingress ingress;
+    struct egress_rules egress;
     bool paused;
     bool from_pool; /* it was restored ahead of its request */
 };
@@ -65,6 +67,7 @@ struct sandbox_options {
     struct pairs env;           /* laid over the snapshot's or the source's */
     struct lifecycle lifecycle; /* a fork has its source's instead */
     struct ingress ingress;     /* likewise */
+    struct egress_rules egress; /* likewise */
 };
 
 /* Exactly one of the two is set. */
@@ -101,6 +104,8 @@ const struct sandbox_info *sandbox_info(const struct sandbox *sandbox);
 /* The deadline becomes timeout_ms from now, clamped to 0..SANDBOX_MAX_TIMEOUT_MS. Here 0 means at once.
  * It does nothing to a paused sandbox. */
 void sandbox_set_timeout(struct sandbox *sandbox, int64_t timeout_ms);
+/* Replaces its rules, for open connections too. EALREADY while it is paused or changing. */
+int sandbox_set_egress(struct sandbox *sandbox, const struct egress_rules *rules, struct error *err);
 /* It cannot be found once this returns. Its operations then fail with ERROR_SANDBOX_ENDED, and its processes
  * and files are cleared away in the background. */
 void sandbox_kill(struct sandbox *sandbox);

@@ -7,6 +7,7 @@
  * Writes to the channel block: the server always reads, and credit bounds what there is to write. */
 #include "agent/agent.h"
 
+#include "coppice/egress.h"
 #include "coppice/engine.h"
 #include "coppice/fs.h"
 
@@ -72,6 +73,15 @@ void watch_close(struct watch *watch)
     close_fd(&watch->fd);
 }
 
+/* Whatever an image has there came from the machine that built it. Without /etc, it goes without names. */
+static void name_the_resolver(void)
+{
+    static const char path[] = "/etc/resolv.conf";
+    unlink(path);
+    write_file_at(AT_FDCWD, path, EGRESS_RESOLV_CONF, sizeof EGRESS_RESOLV_CONF - 1, 0644,
+                  &(struct error){0});
+}
+
 static void greet(struct wire_frame *frame)
 {
     require(frame->type == WIRE_HELLO && wire_get_number(&frame->payload, UINT64_MAX) == WIRE_VERSION);
@@ -81,6 +91,8 @@ static void greet(struct wire_frame *frame)
     require(wire_is_complete(&frame->payload));
     if (table.left)
         commands_restore(table);
+    else
+        name_the_resolver();
     /* Children may have exited before this process could be told. */
     commands_reap();
     state = SERVING;

@@ -129,4 +129,5 @@ static inline void sandbox_options_free(struct sandbox_options *options)
 {
     pairs_free(&options->metadata);
     pairs_free(&options->env);
+    egress_rules_free(&options->egress);
 }

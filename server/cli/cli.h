@@ -25,6 +25,7 @@ struct settings {
     char *retention;
     int64_t retention_days; /* the same as a number; 0 if it is not set */
     char *archive_dir;
+    char *egress, *egress_allow, *egress_deny;
     char *url;
     char *domain;
     char *tls_cert, *tls_key; /* both or neither */

@@ -3,11 +3,13 @@
 #include "cli/cli.h"
 #include "cli/display.h"
 #include "cli/domain.h"
+#include "coppice/egress.h"
 #include "coppice/engine.h"
 #include "coppice/fs.h"
 #include "coppice/host.h"
 #include "coppice/image.h"
 #include "coppice/memory.h"
+#include "coppice/text.h"
 #include "net/net.h"
 
 #include <fcntl.h>
@@ -98,6 +100,11 @@ static int check_descriptors(struct error *err)
         limit.rlim_max, WANTED_DESCRIPTORS);
 }
 
+static int check_egress(const struct settings *settings, struct error *err)
+{
+    return text_equal(settings->egress, "off") ? 0 : egress_check_host(err);
+}
+
 static int check_key(const struct settings *settings, struct error *err)
 {
     scoped_free char *key = NULL;
@@ -153,6 +160,7 @@ static const struct check {
     {"data-folder", .of_settings = check_data_folder},
     {"cache-folder", .of_settings = check_cache_folder},
     {"image", .of_settings = check_image},
+    {"egress", .of_settings = check_egress, .only_warns = true},
     {"key", .of_settings = check_key},
     {"libwebsockets", .of_host = check_event_library},
     {"address", .of_settings = check_address},

@@ -1,6 +1,7 @@
 #include "cli/cli.h"
 #include "cli/client.h"
 #include "cli/display.h"
+#include "coppice/egress.h"
 #include "coppice/text.h"
 #include "coppice/version.h"
 
@@ -15,7 +16,9 @@
 #define EXIT_NOT_RUN 125
 
 #define ANY SIZE_MAX
-#define SERVER_FLAGS "listen data cache packages archives pool engine retention-days domain tls-cert tls-key"
+#define SERVER_FLAGS \
+    "listen data cache packages archives pool engine retention-days domain tls-cert tls-key egress " \
+    "egress-allow egress-deny"
 
 static const struct subcommand subcommands[] = {
     {"serve", cli_serve, SUBCOMMAND_LOCAL, "", 0, 0, SERVER_FLAGS, "Run the server until SIGTERM or SIGINT",
@@ -138,6 +141,8 @@ static void plug_closed_streams(void)
 int main(int argc, char **argv)
 {
     plug_closed_streams();
+    if (argc == 5 && text_equal(argv[1], EGRESS_PROCESS_WORD))
+        return egress_process_main(argv + 2);
     if (argc < 2) {
         describe_all(stderr);
         return EXIT_USAGE;

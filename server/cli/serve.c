@@ -9,6 +9,7 @@
 #include "coppice/fs.h"
 #include "coppice/log.h"
 #include "coppice/memory.h"
+#include "coppice/text.h"
 #include "net/net.h"
 
 #include <signal.h>
@@ -121,6 +122,13 @@ static void on_core_closed(void *context, const struct error *failure)
     server->api.core = NULL;
 }
 
+static enum network_mode network_mode(const char *setting)
+{
+    if (!setting)
+        return NETWORK_IF_POSSIBLE;
+    return text_equal(setting, "on") ? NETWORK_ON : NETWORK_OFF;
+}
+
 int cli_serve(const struct settings *settings, struct client *client, struct error *err)
 {
     (void)client;
@@ -144,6 +152,7 @@ int cli_serve(const struct settings *settings, struct client *client, struct err
         .cache_dir = settings->cache_dir,
         .packages = settings->packages,
         .pools = settings->pools,
+        .network = {network_mode(settings->egress), settings->egress_allow, settings->egress_deny},
         .on_ready = on_ready,
         .context = &server,
         .retention_days = settings->retention_days,

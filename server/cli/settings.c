@@ -81,6 +81,12 @@ static const struct flag {
      FIELD(tls_cert), "COPPICE_TLS_CERT"},
     {"tls-key", "FILE", "Their key", FLAG_TEXT, FIELD(tls_key), "COPPICE_TLS_KEY"},
     {"tls", NULL, "Use wildcard names and TLS, and trust the server", FLAG_SWITCH, FIELD(tls)},
+    {"egress", "on|off", "The sandboxes' outbound network; default on, if the host allows", FLAG_TEXT,
+     FIELD(egress), "COPPICE_EGRESS"},
+    {"egress-allow", "A,B", "Private ranges that sandboxes may reach", FLAG_TEXT, FIELD(egress_allow),
+     "COPPICE_EGRESS_ALLOW"},
+    {"egress-deny", "A,B", "Ranges that no sandbox may reach", FLAG_TEXT, FIELD(egress_deny),
+     "COPPICE_EGRESS_DENY"},
     {"json", NULL, "Print JSON", FLAG_SWITCH, FIELD(json)},
     {"help", NULL, "Print this", FLAG_SWITCH, 'h', FIELD(wants_help)},
 };
@@ -228,6 +234,15 @@ static int resolve_folder(char **folder, const char *xdg_name, const char *under
     return make_absolute(folder, err);
 }
 
+static int check_egress(const struct settings *settings, struct error *err)
+{
+    if (settings->egress && !text_equal(settings->egress, "on") && !text_equal(settings->egress, "off"))
+        return error_set(err, EINVAL, "--egress must be on or off, not \"%s\"", settings->egress);
+    if (egress_check_list(settings->egress_allow, false, "--egress-allow", err) < 0)
+        return error_result(err);
+    return egress_check_list(settings->egress_deny, false, "--egress-deny", err);
+}
+
 int settings_read(struct settings *settings, const struct subcommand *subcommand, int argc, char **argv,
                   struct error *err)
 {
@@ -248,6 +263,8 @@ int settings_read(struct settings *settings, const struct subcommand *subcommand
     if (takes(subcommand, "pool") && core_check_pools(settings->pools, err) < 0)
         return error_result(err);
     if (takes(subcommand, "domain") && domain_check_settings(settings, err) < 0)
+        return error_result(err);
+    if (takes(subcommand, "egress") && check_egress(settings, err) < 0)
         return error_result(err);
     if (takes(subcommand, "engine") && !text_equal(settings->engine, DEFAULT_ENGINE))
         return error_set(err, EINVAL, "the engine \"%s\" is not supported: use \"process\"",

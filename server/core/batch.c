@@ -24,6 +24,7 @@ struct batch {
     int64_t timeout_ms;
     struct lifecycle lifecycle;
     struct ingress ingress;
+    struct egress_rules egress;
     int64_t pause_us;
     char *template_id;
     char *template_name;
@@ -49,6 +50,7 @@ static void free_contents(struct batch *batch)
         snapshot_release(batch->snapshot, "its fork is complete");
     pairs_free(&batch->env);
     pairs_free(&batch->metadata);
+    egress_rules_free(&batch->egress);
     cJSON_free(batch->metadata_json);
     free(batch->template_id);
     free(batch->template_name);
@@ -127,6 +129,7 @@ static void start_child(struct child *child)
     info->lifecycle = batch->lifecycle;
     info->from_pool = child->started.from_pool;
     info->ingress = batch->ingress;
+    egress_rules_copy(&info->egress, &batch->egress);
     tokens_derive(core, info);
     pairs_merge(&info->metadata, &batch->metadata);
     pairs_merge(&info->env, &batch->env);
@@ -257,7 +260,8 @@ static int check_options(struct core *core, const struct sandbox_options *option
     if (options->timeout_ms < 0 || options->timeout_ms > SANDBOX_MAX_TIMEOUT_MS)
         return error_set(err, EINVAL, "the timeout must be from 0 to %lld seconds",
                          (long long)SANDBOX_MAX_TIMEOUT_MS / 1000);
-    if (pairs_check(&options->metadata, "the metadata", err) < 0)
+    if (pairs_check(&options->metadata, "the metadata", err) < 0 ||
+        network_check_rules(&options->egress, err) < 0)
         return error_result(err);
     return pairs_check_env(&options->env, err);
 }
@@ -289,6 +293,7 @@ static struct batch *new_batch(struct core *core, const struct sandbox_info *ori
     batch->timeout_ms = options->timeout_ms;
     batch->lifecycle = origin->lifecycle;
     batch->ingress = origin->ingress;
+    egress_rules_copy(&batch->egress, &origin->egress);
     batch->template_id = xstrdup(origin->template_id);
     batch->template_name = origin->template_name ? xstrdup(origin->template_name) : NULL;
     batch->metadata_json = metadata_json;
@@ -303,7 +308,8 @@ struct operation *sandbox_create(struct snapshot *from, const struct sandbox_opt
     struct sandbox_info origin = {.template_id = from->info.id,
                                   .template_name = from->info.name,
                                   .lifecycle = options->lifecycle,
-                                  .ingress = options->ingress};
+                                  .ingress = options->ingress,
+                                  .egress = options->egress};
     if (from->template) {
         origin.template_id = from->template->id;
         origin.template_name = from->template->name;

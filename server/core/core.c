@@ -12,9 +12,9 @@
 /* These mostly wait for the disk or the kernel. */
 #define CAPTURE_THREADS 16
 #define TEARDOWN_THREADS 4
-/* Its channel, the engine's handles and a client's connection. */
+/* Its channel, its link, the engine's handles and a client's connection. */
 #define DESCRIPTORS_PER_SANDBOX 5
-#define SPARE_DESCRIPTORS 384
+#define SPARE_DESCRIPTORS 512
 #define UPKEEP_PERIOD_MS 2000
 
 void make_id(char prefix, char out[static ID_LENGTH + 1])
@@ -105,7 +105,8 @@ int core_open(uv_loop_t *loop, const struct core_config *config, struct core **r
     list_init(&core->sandboxes);
     list_init(&core->snapshots);
 
-    if (open_parts(core, config->data_dir, err) < 0 || builds_open(core, config, err) < 0) {
+    if (open_parts(core, config->data_dir, err) < 0 || builds_open(core, config, err) < 0 ||
+        network_open(core, &config->network, err) < 0) {
         builds_close(core);
         tree_free(core);
         if (core->engine)
@@ -165,6 +166,7 @@ static void close_when_quiet(uv_prepare_t *check)
     snapshots_close(core);
     builds_close(core);
     free(core->image_dir);
+    egress_close(core->egress);
     engine_close(core->engine);
     /* Last, in case the engine tied a process to the life of the thread that started it. */
     workers_close(core->captures);

@@ -42,6 +42,11 @@ char *paused_describe(const struct sandbox_info *info, const char *saved_id, int
     cJSON_AddBoolToObject(json, "auto_pause_files_only", info->lifecycle.auto_pause_files_only);
     cJSON_AddBoolToObject(json, "auto_resume", info->lifecycle.auto_resume);
     describe_ingress(cJSON_AddObjectToObject(json, "ingress"), &info->ingress);
+    cJSON_AddBoolToObject(json, "no_internet", info->egress.no_internet);
+    if (info->egress.allow)
+        cJSON_AddStringToObject(json, "allow_out", info->egress.allow);
+    if (info->egress.deny)
+        cJSON_AddStringToObject(json, "deny_out", info->egress.deny);
     char *text = cJSON_PrintUnformatted(json);
     if (!text)
         abort();
@@ -97,6 +102,10 @@ static bool list_paused(struct core *core, struct tree_node *entry, const cJSON 
         .auto_resume = cJSON_IsTrue(cJSON_GetObjectItem(record, "auto_resume")),
     };
     read_ingress(cJSON_GetObjectItem(record, "ingress"), &info->ingress);
+    egress_rules_copy(&info->egress,
+                      &(struct egress_rules){cJSON_IsTrue(cJSON_GetObjectItem(record, "no_internet")),
+                                             (char *)get_text(record, "allow_out"),
+                                             (char *)get_text(record, "deny_out")});
     metadata_read_texts(entry->node.metadata, &info->metadata);
     tokens_derive(core, info);
     return true;

@@ -36,6 +36,7 @@ void sandbox_release(struct sandbox *sandbox)
     sandbox_set_defaults(sandbox, (struct defaults){0});
     pairs_free(&sandbox->info.metadata);
     pairs_free(&sandbox->info.env);
+    egress_rules_free(&sandbox->info.egress);
     free((void *)sandbox->info.template_id);
     free((void *)sandbox->info.template_name);
     free(sandbox->interpreter.prelude);
@@ -84,6 +85,7 @@ static void stop(struct sandbox *sandbox, const char *reason)
         core_defer(sandbox->core, release_job, sandbox);
         return;
     }
+    egress_link_close(take_pointer(&sandbox->way_out));
     engine_sandbox_kill(sandbox->engine);
     sandbox_tear_down(sandbox);
 
@@ -119,6 +121,7 @@ void sandbox_succeed(struct sandbox *old, struct sandbox *next, const char *reas
     to->timeout_ms = from->timeout_ms;
     to->lifecycle = from->lifecycle;
     to->ingress = from->ingress;
+    egress_rules_copy(&to->egress, &from->egress);
     pairs_merge(&to->metadata, &from->metadata);
     tokens_derive(old->core, to);
 
@@ -178,6 +181,7 @@ struct sandbox *sandbox_adopt(struct core *core, const struct started_sandbox *s
         sandbox_tear_down(sandbox);
         return NULL;
     }
+    network_attach(sandbox);
     uv_timer_init(core->loop, &sandbox->deadline);
     sandbox->deadline.data = sandbox;
     sandbox->holds = 3; /* the channel, the timer and the caller */

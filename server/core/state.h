@@ -36,6 +36,7 @@ struct core {
     uv_loop_t *loop;
     struct engine *engine;
     struct store *store;
+    struct egress *egress; /* NULL if there is no outbound network */
     int lock_fd;
     unsigned char token_secret[TOKEN_SECRET_BYTES];
 
@@ -215,6 +216,7 @@ struct sandbox {
     struct tree_node *entry; /* NULL for a template's builder */
     struct engine_sandbox *engine;
     struct channel channel;
+    struct egress_link *way_out; /* may be NULL */
     uv_timer_t deadline;
     size_t holds;                 /* on this memory */
     char *end_reason;             /* NULL until it ends or is succeeded */
@@ -283,6 +285,13 @@ void retention_apply_if_due(struct core *core);
 /* usage.c */
 
 void usage_start_round(struct core *core);
+
+/* network.c */
+
+int network_open(struct core *core, const struct network_config *config, struct error *err);
+/* Its rules are first read on a later turn of the loop. */
+void network_attach(struct sandbox *sandbox);
+int network_check_rules(const struct egress_rules *rules, struct error *err);
 
 /* paused.c */
 

@@ -32,7 +32,12 @@ COMMANDS = [
     "kill",
 ]
 # The home is not the tester's, whose own server might be found there.
-LOCAL = {"COPPICE_CACHE": str(CACHE), "PATH": "/usr/bin:/usr/sbin", "HOME": "/nonexistent"}
+LOCAL = {
+    "COPPICE_CACHE": str(CACHE),
+    "COPPICE_EGRESS": "off",
+    "PATH": "/usr/bin:/usr/sbin",
+    "HOME": "/nonexistent",
+}
 
 
 def coppice(*arguments, **variables):

@@ -11,6 +11,7 @@ def pytest_configure():
     for name in [name for name in os.environ if name.startswith("E2B_")]:
         del os.environ[name]
     os.environ.update(e2b_variables("http://127.0.0.1:1", "e2b_0"))
+    os.environ["COPPICE_EGRESS"] = "off"  # also for a server that the harness does not start
 
 
 @pytest.fixture(scope="session")

@@ -23,7 +23,7 @@ NOBODY = 65534
 def start_as_ordinary_user(server, scratch, start_server):
     """Under root, becomes `nobody`, with ID ranges that exist only in a private mount namespace."""
 
-    def start(id_ranges="nobody:200000:65536\n", **variables):
+    def start(id_ranges="nobody:200000:65536\n", prefix=(), listen="127.0.0.1:0", **variables):
         if os.geteuid() != 0:
             return start_server(env=variables)
         home = scratch / "home"
@@ -37,9 +37,10 @@ def start_as_ordinary_user(server, scratch, start_server):
         )
         return start_server(
             home / "data",
+            listen=listen,
             binary=shutil.copy(BINARY, scratch),
             env={"COPPICE_CACHE": str(home / "cache")} | variables,
-            prefix=["unshare", "--mount", "sh", "-c", become_nobody, "sh"],
+            prefix=[*prefix, "unshare", "--mount", "sh", "-c", become_nobody, "sh"],
         )
 
     return start

@@ -85,3 +85,8 @@ done_callback process_reply_empty;
 
 /* download.c, upload.c and execute.c */
 call_handler files_download, files_upload, interpreter_execute;
+
+/* egress.c */
+void e2b_read_egress_lists(struct fields *network, struct egress_rules *rules);
+void e2b_describe_egress_lists(cJSON *network, const struct egress_rules *rules);
+call_handler e2b_update_network;

@@ -37,10 +37,13 @@ cJSON *e2b_detail_json(const struct api *api, const struct sandbox_info *sandbox
     json_add_integer(json, "memoryMB", api->memory_mib);
     json_add_integer(json, "diskSizeMB", api->disk_mib);
     json_add_pairs(json, "metadata", &sandbox->metadata);
-    cJSON_AddFalseToObject(json, "allowInternetAccess");
+    cJSON_AddBoolToObject(json, "allowInternetAccess",
+                          core_has_network(api->core) && !sandbox->egress.no_internet);
     cJSON_AddNullToObject(json, "pausedRetentionSeconds");
     cJSON_AddNullToObject(json, "expiresAt");
-    e2b_describe_ingress(cJSON_AddObjectToObject(json, "network"), &sandbox->ingress);
+    cJSON *network = cJSON_AddObjectToObject(json, "network");
+    e2b_describe_ingress(network, &sandbox->ingress);
+    e2b_describe_egress_lists(network, &sandbox->egress);
     cJSON *lifecycle = cJSON_AddObjectToObject(json, "lifecycle");
     json_add_text(lifecycle, "onTimeout", sandbox->lifecycle.auto_pause ? "pause" : "kill");
     cJSON_AddBoolToObject(lifecycle, "autoResume", sandbox->lifecycle.auto_resume);
@@ -81,15 +84,13 @@ static int create(struct call *call, int64_t default_seconds, struct error *err)
     options.timeout_ms = 1000 * fields_integer(&fields, "timeout", 1, MAX_TIMEOUT_SECONDS, default_seconds);
     fields_pairs(&fields, "metadata", &options.metadata);
     fields_pairs(&fields, "envVars", &options.env);
-    /* Older SDKs always send these two. Every sandbox is secured, and none has a network to allow. */
+    /* Older SDKs always send this. Every sandbox is secured. */
     fields_boolean(&fields, "secure", true);
-    fields_boolean(&fields, "allow_internet_access", false);
+    options.egress.no_internet = !fields_boolean(&fields, "allow_internet_access", true);
     e2b_read_lifecycle(&fields, &options.lifecycle);
     struct fields network = fields_object(&fields, "network", OPTIONAL);
     e2b_read_ingress(&network, &options.ingress);
-    static const char *const outbound[] = {"allowOut", "denyOut", "rules", "egressProxy", "dnsServers"};
-    for (size_t i = 0; i < ARRAY_LENGTH(outbound); i++)
-        fields_unsupported(&network, outbound[i]);
+    e2b_read_egress_lists(&network, &options.egress);
     fields_close(&network);
     refuse_unsupported_options(&fields);
     if (fields_close(&fields) < 0)

@@ -5,6 +5,7 @@
 #include "coppice/log.h"
 #include "coppice/memory.h"
 #include "engine/cgroups.h"
+#include "engine/egress/tap.h"
 #include "engine/process/process_engine.h"
 
 #include <fcntl.h>
@@ -38,16 +39,24 @@ struct berths {
     bool closing;
 };
 
+struct founding {
+    pid_t server;
+    struct tap *tap; /* may be NULL */
+};
+
 /* The first process in the new namespaces. It borrows the server's memory and descriptors, and stops once it
  * has done what only a process inside can. Its status is otherwise an errno. */
-__attribute__((no_sanitize("address"))) static int found(void *server_pid)
+__attribute__((no_sanitize("address"))) static int found(void *opaque)
 {
-    if (syscall(SYS_prctl, PR_SET_PDEATHSIG, SIGKILL) < 0 || syscall(SYS_getppid) != *(pid_t *)server_pid)
+    const struct founding *founding = opaque;
+    if (syscall(SYS_prctl, PR_SET_PDEATHSIG, SIGKILL) < 0 || syscall(SYS_getppid) != founding->server)
         return ESRCH;
     struct ifreq loopback = {.ifr_name = "lo", .ifr_flags = IFF_UP | IFF_LOOPBACK | IFF_RUNNING};
     long fd = syscall(SYS_socket, AF_UNIX, SOCK_DGRAM | SOCK_CLOEXEC, 0);
     int failure = fd < 0 || syscall(SYS_ioctl, fd, SIOCSIFFLAGS, &loopback) < 0 ? errno : 0;
     syscall(SYS_close, fd);
+    if (!failure && founding->tap)
+        failure = tap_open(founding->tap);
     if (!failure)
         syscall(SYS_kill, syscall(SYS_getpid), SIGSTOP);
     return failure;
@@ -70,15 +79,15 @@ static int adopt_namespaces(pid_t founder, struct error *err)
     return fd < 0 ? error_errno(err, "open the network namespace") : fd;
 }
 
-static int make_namespaces(struct error *err)
+static int make_namespaces(struct tap *tap, struct error *err)
 {
     scoped_free char *stack = xreallocarray(NULL, 1, FOUNDER_STACK_BYTES);
     sigset_t all, before;
     sigfillset(&all);
     pthread_sigmask(SIG_SETMASK, &all, &before);
-    pid_t server = getpid();
+    struct founding founding = {getpid(), tap};
     pid_t founder = clone(found, stack + FOUNDER_STACK_BYTES,
-                          CLONE_VM | CLONE_FILES | CLONE_NEWUSER | CLONE_NEWNET, &server);
+                          CLONE_VM | CLONE_FILES | CLONE_NEWUSER | CLONE_NEWNET, &founding);
     int r = founder < 0 ? error_errno(err, "create the namespaces") : 0;
     pthread_sigmask(SIG_SETMASK, &before, NULL);
     if (r < 0)
@@ -88,10 +97,21 @@ static int make_namespaces(struct error *err)
     TEMP_FAILURE_RETRY(waitid(P_PID, (id_t)founder, &info, WSTOPPED | WEXITED | WNOWAIT | __WALL));
     errno = info.si_code == CLD_EXITED ? info.si_status : ECHILD;
     r = info.si_code == CLD_STOPPED ? adopt_namespaces(founder, err)
-                                    : error_errno(err, "bring up the loopback interface");
+                                    : error_errno(err, "set up the network namespace");
     kill(founder, SIGKILL);
     TEMP_FAILURE_RETRY(waitpid(founder, NULL, __WALL));
     return r;
+}
+
+static int make_network(const struct engine *engine, struct berth *berth, struct error *err)
+{
+    scoped(tap_close) struct tap tap = TAP_CLOSED;
+    scoped_fd int network_fd = make_namespaces(engine->makes_links ? &tap : NULL, err);
+    if (network_fd < 0 || (engine->makes_links && tap_create(&tap, err) < 0))
+        return error_result(err);
+    berth->network_fd = take_fd(&network_fd);
+    berth->link_fd = take_fd(&tap.frames_fd);
+    return 0;
 }
 
 static int make_folders(const struct engine *engine, const char *name, struct error *err)
@@ -119,7 +139,7 @@ static int make_berth(struct berths *berths, struct berth *ret, struct error *er
     int r;
     if ((r = make_folders(berths->engine, ret->name, err)) < 0 ||
         (r = cgroup_create(berths->engine->cgroups, ret->name, err)) < 0 ||
-        (r = ret->network_fd = make_namespaces(err)) < 0) {
+        (r = make_network(berths->engine, ret, err)) < 0) {
         berth_clear(berths->engine, ret->name);
         return r;
     }
@@ -177,6 +197,7 @@ void berths_close(struct berths *berths)
     pthread_join(berths->stocker, NULL);
     for (size_t i = 0; i < berths->count; i++) {
         close(berths->stock[i].network_fd);
+        close_fd(&berths->stock[i].link_fd);
         berth_clear(berths->engine, berths->stock[i].name);
     }
     free(berths);
@@ -205,6 +226,7 @@ int berth_take(struct berths *berths, const char *id, struct berth *ret, struct 
     if (renameat(berths->engine->berths_fd, ret->name, berths->engine->sandboxes_fd, folder) < 0) {
         r = error_errno(err, "create the sandbox's folder");
         close_fd(&ret->network_fd);
+        close_fd(&ret->link_fd);
         berth_clear(berths->engine, ret->name);
     }
     return r;

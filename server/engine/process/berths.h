@@ -13,11 +13,12 @@ struct berths;
 struct berth {
     char name[BERTH_NAME_SIZE]; /* of its folder and its cgroup */
     int network_fd;             /* the user namespace is its owner */
+    int link_fd;                /* a tap in it, or -1 */
 };
 
 int berths_open(struct engine *engine, struct berths **ret, struct error *err);
 /* Accepts NULL. */
 void berths_close(struct berths *berths);
 
-/* From the stock, or else made now. Its folder becomes sandboxes/ID.NAME. The caller owns all three parts. */
+/* From the stock, or else made now. Its folder becomes sandboxes/ID.NAME. The caller owns all its parts. */
 int berth_take(struct berths *berths, const char *id, struct berth *ret, struct error *err);

@@ -1,3 +1,4 @@
+#include "coppice/egress.h"
 #include "coppice/fs.h"
 #include "coppice/memory.h"
 #include "engine/process/process_engine.h"
@@ -72,6 +73,13 @@ int engine_open(const char *data_dir, const struct limits *limits, struct engine
     }
     *ret = engine;
     return 0;
+}
+
+int engine_enable_links(struct engine *engine, struct error *err)
+{
+    int r = egress_check_host(err);
+    engine->makes_links = r == 0;
+    return r;
 }
 
 const char *engine_shortfall(const struct engine *engine)

@@ -26,6 +26,7 @@ struct engine {
     int objects_fd, snapshots_fd, baselines_fd, berths_fd, sandboxes_fd;
     int agent_program_fd, holder_program_fd, filter_fd;
     unsigned lanes;
+    bool makes_links;
     atomic_uint sandbox_serial;
     struct cgroups *cgroups;
     struct berths *berths;
@@ -51,6 +52,7 @@ struct engine_sandbox {
     char id[SANDBOX_FOLDER_SIZE]; /* ID.SERIAL, since the caller's IDs may repeat */
     char cgroup[BERTH_NAME_SIZE];
     pid_t pid;
+    int link_fd;                    /* its tap, or -1 */
     struct engine_snapshot *origin; /* whose layers lie under its overlay */
     struct engine_snapshot *latest; /* the origin or its own last capture: where unchanged pages are found */
     TABLE(ino_t) peeked_sockets;    /* see socket_queue.c */

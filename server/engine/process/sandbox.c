@@ -28,6 +28,7 @@ int engine_restore(struct engine_snapshot *snapshot, const char *id, struct engi
 
     struct engine_sandbox *sandbox = xcalloc(1, sizeof *sandbox);
     sandbox->engine = snapshot->engine;
+    sandbox->link_fd = berth.link_fd;
     sandbox->origin = snapshot_ref(snapshot);
     sandbox->latest = snapshot_ref(snapshot);
     snprintf(sandbox->id, sizeof sandbox->id, "%s.%s", id, berth.name);
@@ -60,6 +61,11 @@ pid_t engine_sandbox_pid(const struct engine_sandbox *sandbox)
     return sandbox->pid;
 }
 
+int engine_sandbox_link_fd(const struct engine_sandbox *sandbox)
+{
+    return sandbox->link_fd;
+}
+
 uint64_t engine_sandbox_memory_kills(const struct engine_sandbox *sandbox)
 {
     return cgroup_memory_kills(sandbox->engine->cgroups, sandbox->cgroup);
@@ -83,6 +89,7 @@ void engine_sandbox_destroy(struct engine_sandbox *sandbox)
     if (remove_tree_at(sandbox->engine->sandboxes_fd, sandbox->id, &err) < 0)
         log_error("%s", err.message);
     cgroup_remove(sandbox->engine->cgroups, sandbox->cgroup);
+    close_fd(&sandbox->link_fd);
     snapshot_unref(sandbox->origin);
     snapshot_unref(sandbox->latest);
     free(sandbox->peeked_sockets.rows);

@@ -4,6 +4,7 @@
  */
 #pragma once
 
+#include "coppice/descriptors.h"
 #include "coppice/engine.h"
 
 #include <stddef.h>
@@ -60,8 +61,4 @@ struct holder_reply {
     struct error error;                 /* its code is 0 on success */
 };
 
-#define MESSAGE_MAX_FDS (REQUEST_CGROUP_FDS + 3)
-
-/* These return like sendmsg and recvmsg. Descriptors that did not arrive are -1. */
-ssize_t message_send(int socket, const void *bytes, size_t size, const int *fds, size_t fd_count);
-ssize_t message_receive(int socket, void *bytes, size_t size, int fds[MESSAGE_MAX_FDS]);
+_Static_assert(REQUEST_CGROUP_FDS + 3 == MESSAGE_MAX_FDS, "a request's descriptors fill a message");

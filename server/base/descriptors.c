@@ -1,4 +1,4 @@
-#include "engine/process/shared/holder_protocol.h"
+#include "coppice/descriptors.h"
 
 #include <assert.h>
 #include <string.h>

@@ -1,0 +1,22 @@
+/* Makes a tap with the guest's address and a default route. It sends nothing until a program does.
+ *
+ * Descriptors belong to the network namespace in which they were opened. So only the first step is taken
+ * inside it, and the second by anyone who has privilege over it. */
+#pragma once
+
+#include "coppice/error.h"
+
+struct tap {
+    int frames_fd;
+    int socket_fd, ipv6_switch_fd;
+};
+
+#define TAP_CLOSED \
+    { \
+        -1, -1, -1 \
+    }
+
+/* Returns 0 or an errno. Makes only raw system calls, so it suits a process that borrows another's memory. */
+int tap_open(struct tap *tap);
+int tap_create(const struct tap *tap, struct error *err);
+void tap_close(struct tap *tap);
