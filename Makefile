@@ -67,9 +67,8 @@ $(BUILD)/sanitized/%.o: %.c | $(SETUP)/build $(SETUP)/unit
 	@echo "CC $< (sanitized)"
 	@$(COMPILE) -O1 $(SANITIZE) -c -o $@ $<
 
-$(BUILD)/web/app.js $(BUILD)/web/app.css &: $(wildcard web/src/*) $(WEB_MODULES)
-	web/node_modules/.bin/esbuild web/src/app.ts web/src/app.css --bundle --minify --format=esm \
-		--target=es2022 --log-level=warning --outdir=$(BUILD)/web
+$(BUILD)/web/app.js $(BUILD)/web/app.css &: web/build.mjs $(shell find web/src db/examples) $(WEB_MODULES)
+	node $< $(BUILD)/web
 
 $(BUILD)/web/index.html: web/index.html
 	@install -D -m 644 $< $@

@@ -9,7 +9,7 @@ EMBED_FILE(page_style, "web/app.css");
 /* xterm.js writes style elements. */
 #define CONTENT_SECURITY_POLICY \
     "default-src 'none'; script-src 'self'; style-src 'self' 'unsafe-inline'; img-src 'self' data:; " \
-    "connect-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'"
+    "font-src data:; connect-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'"
 
 static int send_file(struct call *call, const char *type, const char *bytes, size_t length)
 {

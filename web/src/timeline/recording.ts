@@ -1,0 +1,131 @@
+/** A subtree's past, read from the database, and what it looked like at any instant. */
+import { type ScaleLinear, scaleLinear } from "d3-scale";
+import { UNBORN } from "../parts/appearance";
+import { MOST_STORED_NODES, SUBTREE, storedNodes, untilRecorded } from "../server/lineage";
+import type { TreeNode } from "../server/protocol";
+import { queryAll } from "../server/rest";
+import { Forest } from "../state/forest";
+import type { Activity } from "../state/live";
+
+/** Something that held for a node from a time on: a state, or a line of output. */
+interface Moment {
+  id: string;
+  at: number;
+  value: string;
+}
+
+/** Longer silences are shortened to this, or a burst of forks would be a sliver beside an idle hour. */
+const LONGEST_SILENCE_S = 2;
+const MOST_MOMENTS = 50_000;
+const PLAYED_GLOW_S = 0.25;
+
+const STATES = `
+  SELECT node_id AS id, occurred_at AS at, state AS value FROM events
+  WHERE node_id IN (${SUBTREE}) AND kind = 'node_changed' ORDER BY sequence`;
+
+/** The end of each sandbox's last chunk in each of forty slices of the time over which it printed. */
+const LINES = `
+  WITH printing AS (
+    SELECT sandbox_id, min(written_at) AS first, max(written_at) - min(written_at) + 0.001 AS length
+    FROM output WHERE sandbox_id IN (${SUBTREE}) GROUP BY sandbox_id)
+  SELECT sandbox_id AS id, written_at AS at, substr(text, -200) AS value, max(sequence) AS latest
+  FROM printing JOIN output USING (sandbox_id) WHERE trim(text, char(10, 13, 32)) <> ''
+  GROUP BY sandbox_id, CAST(40 * (written_at - first) / length AS INTEGER) ORDER BY latest`;
+
+function byNode(moments: Moment[]): Map<string, Moment[]> {
+  const groups = new Map<string, Moment[]>();
+  for (const moment of moments) groups.get(moment.id)?.push(moment) ?? groups.set(moment.id, [moment]);
+  return groups;
+}
+
+function lastUntil(moments: Moment[] | undefined, time: number): Moment | undefined {
+  return moments?.filter(({ at }) => at <= time).at(-1);
+}
+
+export class Recording {
+  readonly forest: Forest;
+  readonly start: number;
+  readonly end: number;
+  /** From Unix seconds to the seconds of the replay, which skips silences. */
+  readonly scale: ScaleLinear<number, number>;
+  readonly length: number;
+  /** Where on the replay's clock a silence was shortened. */
+  readonly skips: number[] = [];
+  private readonly states: Map<string, Moment[]>;
+  private readonly lines: Map<string, Moment[]>;
+
+  static async load(rootId: string): Promise<Recording> {
+    await untilRecorded(rootId);
+    const nodes = await storedNodes(SUBTREE, rootId);
+    const states = await queryAll<Moment>(STATES, MOST_MOMENTS, rootId);
+    // A tree can have printed more than can be sifted in a query's time. It is still worth replaying.
+    const lines = await queryAll<Moment>(LINES, MOST_MOMENTS, rootId).catch(() => undefined);
+    const whole = nodes.length < MOST_STORED_NODES && states.length < MOST_MOMENTS;
+    return new Recording(nodes, states, lines ?? [], whole && (lines?.length ?? MOST_MOMENTS) < MOST_MOMENTS);
+  }
+
+  private constructor(
+    nodes: TreeNode[],
+    states: Moment[],
+    lines: Moment[],
+    readonly complete: boolean,
+  ) {
+    this.forest = new Forest(nodes);
+    this.states = byNode(states);
+    this.lines = byNode(lines);
+
+    const grown = nodes.length > 1 ? nodes.filter((node) => node.kind !== "template") : nodes;
+    const lifetimes = grown.flatMap((node) => [node.created_at, node.ended_at ?? node.created_at]);
+    const times = [...new Set([...lifetimes, ...[...states, ...lines].map(({ at }) => at)])].sort((a, b) => a - b);
+    this.start = times[0] ?? 0;
+    // A margin after the last event, so that it can be seen.
+    const last = times.at(-1) ?? 0;
+    this.end = last + Math.min(LONGEST_SILENCE_S / 4, Math.max(0.01, (last - this.start) / 25));
+    times.push(this.end);
+
+    let played = 0;
+    const positions = times.map((time, index) => {
+      const silence = time - (times[index - 1] ?? time);
+      if (silence > LONGEST_SILENCE_S) this.skips.push(played + LONGEST_SILENCE_S / 2);
+      played += Math.min(silence, LONGEST_SILENCE_S);
+      return played;
+    });
+    this.length = played;
+    this.scale = scaleLinear(times, positions).clamp(true);
+  }
+
+  /** The spans in which a sandbox was paused. */
+  pausesOf(node: TreeNode): [from: number, to: number][] {
+    const states = this.states.get(node.id) ?? [];
+    return states.flatMap(({ at, value }, index) =>
+      value === "paused" ? [[at, states[index + 1]?.at ?? node.ended_at ?? this.end]] : [],
+    );
+  }
+
+  /** Nodes of the future are kept, unborn, so that nothing moves as the replay goes on. */
+  forestAt(time: number): Forest {
+    return new Forest(Array.from(this.forest.nodes.values(), (node) => this.nodeAt(node, time)));
+  }
+
+  activityAt(time: number, playing: boolean): Map<string, Activity> {
+    const activity = new Map<string, Activity>();
+    for (const [id, lines] of this.lines) {
+      const printed = lastUntil(lines, time);
+      if (!printed) continue;
+      const line = printed.value.trimEnd().split(/[\r\n]/).at(-1) ?? "";
+      const fresh = playing && time - printed.at < PLAYED_GLOW_S;
+      activity.set(id, { line, at: fresh ? performance.now() : -Infinity });
+    }
+    return activity;
+  }
+
+  private nodeAt(node: TreeNode, time: number): TreeNode {
+    if (time < node.created_at) return { ...node, state: UNBORN };
+    if (node.kind !== "sandbox" || time >= (node.ended_at ?? this.end)) return node;
+    const state = lastUntil(this.states.get(node.id), time)?.value === "paused" ? "paused" : "running";
+    // The database keeps only the last metadata. Hold back the verdict until something has changed it.
+    const { score, passed, ...rest } = node.metadata ?? {};
+    const judged = time >= (this.states.get(node.id)?.find(({ value }) => value === "running")?.at ?? 0);
+    return { ...node, state, ended_at: null, end_reason: null, metadata: judged ? node.metadata : rest };
+  }
+}
