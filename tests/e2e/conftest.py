@@ -5,6 +5,8 @@ import pytest
 
 from harness import Server, e2b_variables, scratch_folder
 
+pytest_plugins = ["browsing"]
+
 
 def pytest_configure():
     """Keeps the SDKs on loopback even in a test that has no server: they default to E2B's cloud."""

@@ -36,7 +36,11 @@ function Pinned({ nodes }: { nodes: TreeNode[] }) {
         <h2>Pinned</h2>
         <nav class="segments" aria-label="What to compare">
           {ASPECTS.map((aspect) => (
-            <a key={aspect.name} href={hrefTo({ tab: aspect.name })} aria-current={aspect === current && "page"}>
+            <a
+              key={aspect.name}
+              href={hrefTo({ tab: aspect.name })}
+              aria-current={aspect === current && "page"}
+            >
               {aspect.label}
             </a>
           ))}
@@ -67,7 +71,11 @@ function Forks({ parent, parents }: { parent: TreeNode; parents: TreeNode[] }) {
     <section aria-label="Forks">
       <header class="heading">
         <h2>Forks of</h2>
-        <select aria-label="Parent" value={parent.id} onChange={(event) => go({ of: event.currentTarget.value })}>
+        <select
+          aria-label="Parent"
+          value={parent.id}
+          onChange={(event) => go({ of: event.currentTarget.value })}
+        >
           {[...new Set([...parents, parent])].map((node) => (
             <option key={node.id} value={node.id}>
               {titleOf(node)} ({count(forest.value.forksOf(node).length, "fork")})
@@ -90,7 +98,11 @@ export function CompareView() {
   return (
     <div class="compare scroll">
       {pinned.length > 0 && <Pinned nodes={pinned} />}
-      {parent ? <Forks parent={parent} parents={parents} /> : <Hint>Fork a sandbox, and its forks line up here.</Hint>}
+      {parent ? (
+        <Forks parent={parent} parents={parents} />
+      ) : (
+        <Hint>Fork a sandbox, and its forks line up here.</Hint>
+      )}
     </div>
   );
 }

@@ -36,7 +36,8 @@ async function runIn(id: string, command: string): Promise<Result> {
 /** The largest group comes first. */
 function grouped(results: Result[], keyOf: (result: Result) => string): [string, Result[]][] {
   const groups = new Map<string, Result[]>();
-  for (const result of results) groups.get(keyOf(result))?.push(result) ?? groups.set(keyOf(result), [result]);
+  for (const result of results)
+    groups.get(keyOf(result))?.push(result) ?? groups.set(keyOf(result), [result]);
   return [...groups].sort(([a, first], [b, second]) => second.length - first.length || a.localeCompare(b));
 }
 
@@ -113,7 +114,13 @@ export function RunEverywhere({ forks }: { forks: TreeNode[] }) {
   return (
     <>
       <form class="run" onSubmit={onSubmit}>
-        <input name="command" aria-label="Command" placeholder="A command for every running fork" autocomplete="off" required />
+        <input
+          name="command"
+          aria-label="Command"
+          placeholder="A command for every running fork"
+          autocomplete="off"
+          required
+        />
         <button type="submit" class="primary" disabled={progress !== "" || running.length === 0}>
           {progress || `Run in ${count(running.length, "fork")}`}
         </button>

@@ -23,7 +23,11 @@ function Contents({ node }: { node: TreeNode }) {
       <div class="log tail">
         <div>
           <Failure text={failure} />
-          {transcript?.lines.length ? <Lines lines={transcript.lines.slice(-LINES_PER_TILE)} /> : <Hint>No output.</Hint>}
+          {transcript?.lines.length ? (
+            <Lines lines={transcript.lines.slice(-LINES_PER_TILE)} />
+          ) : (
+            <Hint>No output.</Hint>
+          )}
         </div>
       </div>
     </>
@@ -34,10 +38,13 @@ function Tile({ node }: { node: TreeNode }) {
   const tile = useRef<HTMLElement>(null);
   const [inView, setInView] = useState(false);
   useEffect(() => {
-    const observer = new IntersectionObserver((entries) => setInView(entries.at(-1)?.isIntersecting ?? false), {
-      root: tile.current?.closest(".scroll") ?? null,
-      rootMargin: "300px",
-    });
+    const observer = new IntersectionObserver(
+      (entries) => setInView(entries.at(-1)?.isIntersecting ?? false),
+      {
+        root: tile.current?.closest(".scroll") ?? null,
+        rootMargin: "300px",
+      },
+    );
     observer.observe(tile.current as HTMLElement);
     return () => observer.disconnect();
   }, []);

@@ -99,13 +99,26 @@ export function Actions({ node }: { node: TreeNode }) {
           <button type="submit" class="primary">
             Fork
           </button>
-          <input name="n" type="number" aria-label="Number of forks" min={1} max={MOST_CHILDREN} defaultValue="3" required />
+          <input
+            name="n"
+            type="number"
+            aria-label="Number of forks"
+            min={1}
+            max={MOST_CHILDREN}
+            defaultValue="3"
+            required
+          />
         </form>
       )}
       {buttons
         .filter(([, offered]) => offered)
         .map(([label, , onClick], index) => (
-          <button key={index} type="button" class={label.startsWith("Kill") ? "danger" : ""} onClick={onClick}>
+          <button
+            key={index}
+            type="button"
+            class={label.startsWith("Kill") ? "danger" : ""}
+            onClick={onClick}
+          >
             {label}
           </button>
         ))}

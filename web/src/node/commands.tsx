@@ -14,7 +14,9 @@ const LATEST = `SELECT * FROM commands WHERE sandbox_id = ? ORDER BY id DESC LIM
 function commandLine({ argv }: Command): string {
   const words: string[] = typeof argv === "string" ? JSON.parse(argv) : argv;
   if (/^(\S*\/)?(ba)?sh (-l )?-l?c$/.test(words.slice(0, -1).join(" "))) return words.at(-1) ?? "";
-  return words.map((word) => (/^[\w@%+=:,./-]+$/.test(word) ? word : `'${word.replaceAll("'", "'\\''")}'`)).join(" ");
+  return words
+    .map((word) => (/^[\w@%+=:,./-]+$/.test(word) ? word : `'${word.replaceAll("'", "'\\''")}'`))
+    .join(" ");
 }
 
 function Outcome({ command: { signal, exit_code, ended_at } }: { command: Command }) {

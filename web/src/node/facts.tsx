@@ -101,7 +101,9 @@ export function Details({ node }: { node: TreeNode }) {
       </a>,
     ],
   ];
-  const metadata = Object.entries(node.metadata ?? {}).map(([name, value]): Fact => [name, asText(value) || " "]);
+  const metadata = Object.entries(node.metadata ?? {}).map(
+    ([name, value]): Fact => [name, asText(value) || " "],
+  );
   return (
     <div class="scroll padded">
       <Facts facts={facts} look="facts" />

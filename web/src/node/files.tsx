@@ -25,7 +25,9 @@ function Diff({ id, path, round }: { id: string; path: string; round: number }) 
         </div>
       ))}
       {(value.truncated || lines.length > MOST_DIFF_LINES) && <Hint>Too long to show whole.</Hint>}
-      {lines.length === 0 && !value.truncated && <Hint>{value.binary ? "Not a text file." : "No text differs."}</Hint>}
+      {lines.length === 0 && !value.truncated && (
+        <Hint>{value.binary ? "Not a text file." : "No text differs."}</Hint>
+      )}
     </div>
   );
 }
@@ -38,7 +40,8 @@ function Changes({ node }: { node: TreeNode }) {
   return (
     <div class="scroll">
       <header class="caption">
-        {value && `${value.truncated ? "The first " : ""}${count(value.changes.length, "change")} since its parent`}
+        {value &&
+          `${value.truncated ? "The first " : ""}${count(value.changes.length, "change")} since its parent`}
         <span class="spacer" />
         <IconButton icon="refresh" label="Look again" onClick={() => setRound(round + 1)} />
       </header>

@@ -33,7 +33,11 @@ async function loadInherited(id: string): Promise<Map<string, Transcript>> {
     if (transcripts.size === 0) transcript.trimmed = cut || rows.length === INHERITED_CHUNKS;
     transcripts.set(sandboxId, transcript);
     if (truncated) transcript.markGap();
-    else transcript.write(stream, Uint8Array.from(hex.match(/../g) ?? [], (byte) => Number.parseInt(byte, 16)));
+    else
+      transcript.write(
+        stream,
+        Uint8Array.from(hex.match(/../g) ?? [], (byte) => Number.parseInt(byte, 16)),
+      );
   }
   return transcripts;
 }

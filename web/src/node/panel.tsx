@@ -18,7 +18,12 @@ const DETAILS = { name: "details", label: "Details", Tab: Details, fits: () => t
 const TABS = [
   OUTPUT,
   { name: "commands", label: "Commands", Tab: Commands, fits: isSandbox },
-  { name: "terminal", label: "Terminal", Tab: TerminalTab, fits: (node: TreeNode) => canAct.value && isAlive(node) },
+  {
+    name: "terminal",
+    label: "Terminal",
+    Tab: TerminalTab,
+    fits: (node: TreeNode) => canAct.value && isAlive(node),
+  },
   { name: "files", label: "Files", Tab: Files, fits: isSandbox },
   DETAILS,
 ];
@@ -46,7 +51,12 @@ export function PinButton({ id }: { id: string }) {
   const { pins } = route.value;
   const pinned = listOf(pins).includes(id);
   return (
-    <IconButton icon="pin" label="Pin to compare" pressed={pinned} onClick={() => amend({ pins: toggled(pins, id) })} />
+    <IconButton
+      icon="pin"
+      label="Pin to compare"
+      pressed={pinned}
+      onClick={() => amend({ pins: toggled(pins, id) })}
+    />
   );
 }
 

@@ -87,7 +87,9 @@ export class ShellSession {
   /** After the socket was lost, or the sandbox was paused. */
   reattach(): void {
     if (!this.process) return;
-    call("command.attach", this.process).catch((error) => connection.peek() === "live" && this.end(messageOf(error)));
+    call("command.attach", this.process).catch(
+      (error) => connection.peek() === "live" && this.end(messageOf(error)),
+    );
   }
 
   write(pid: number, data: string): void {

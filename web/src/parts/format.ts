@@ -26,7 +26,9 @@ export function size(bytes: number): string {
 /** With the date, unless it is today's. */
 export function clock(seconds: number): string {
   const time = new Date(1000 * seconds);
-  return time.toDateString() === new Date().toDateString() ? time.toLocaleTimeString() : time.toLocaleString();
+  return time.toDateString() === new Date().toDateString()
+    ? time.toLocaleTimeString()
+    : time.toLocaleString();
 }
 
 export function asText(value: unknown): string {

@@ -30,7 +30,9 @@ function spansOf(text: string) {
 
 function OneLine({ stream, text }: Omit<Line, "key">) {
   return useMemo(
-    () => <div class={`line ${stream}`}>{stream === GAP ? "some output is missing here" : spansOf(text)}</div>,
+    () => (
+      <div class={`line ${stream}`}>{stream === GAP ? "some output is missing here" : spansOf(text)}</div>
+    ),
     [stream, text],
   );
 }

@@ -40,7 +40,9 @@ export function showViewLink(viewKey: string): void {
   ask(
     "Let others watch",
     <>
-      <p>Whoever opens this link sees every tree, its output and its changed files, and can change nothing.</p>
+      <p>
+        Whoever opens this link sees every tree, its output and its changed files, and can change nothing.
+      </p>
       <input readOnly aria-label="Link" value={link} onFocus={(event) => event.currentTarget.select()} />
     </>,
     // Over plain HTTP, browsers offer the clipboard only to localhost.

@@ -78,7 +78,11 @@ function Header() {
       </h1>
       <nav aria-label="Views">
         {VIEWS.map((view) => (
-          <a key={view.name} href={hrefTo({ view: view.name })} aria-current={view === currentView() && "page"}>
+          <a
+            key={view.name}
+            href={hrefTo({ view: view.name })}
+            aria-current={view === currentView() && "page"}
+          >
             {view.label}
           </a>
         ))}

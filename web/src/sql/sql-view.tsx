@@ -33,7 +33,10 @@ function argumentsFor(sql: string, given: Arguments): Arguments {
 
 /** Digits are bound as a number, since SQLite holds any text to be greater than any number. */
 async function timedRun(sql: string, values: Arguments) {
-  const typed = Object.entries(values).map(([name, text]) => [name, /^-?\d+(\.\d+)?$/.test(text) ? +text : text]);
+  const typed = Object.entries(values).map(([name, text]) => [
+    name,
+    /^-?\d+(\.\d+)?$/.test(text) ? +text : text,
+  ]);
   const began = performance.now();
   const result = await runSql(sql, Object.fromEntries(typed));
   return { result, ms: performance.now() - began };
@@ -83,7 +86,12 @@ export function SqlView() {
       <aside class="scroll" aria-label="Ready-made queries">
         <h2>Queries</h2>
         {EXAMPLES.map((example) => (
-          <button key={example.title} type="button" aria-current={example.sql === sql} onClick={() => run(example.sql, {})}>
+          <button
+            key={example.title}
+            type="button"
+            aria-current={example.sql === sql}
+            onClick={() => run(example.sql, {})}
+          >
             <strong>{example.title}</strong>
             <small>{example.summary}</small>
           </button>
@@ -109,13 +117,16 @@ export function SqlView() {
               <input
                 value={text}
                 spellcheck={false}
-                onInput={(event) => setDraft({ ...draft, values: { ...draftValues, [name]: event.currentTarget.value } })}
+                onInput={(event) =>
+                  setDraft({ ...draft, values: { ...draftValues, [name]: event.currentTarget.value } })
+                }
               />
             </label>
           ))}
           <span class="spacer" />
           <p aria-live="polite">
-            {value && `${cut ? "The first " : ""}${count(Math.min(rows, MOST_ROWS), "row")} in ${duration(value.ms)}`}
+            {value &&
+              `${cut ? "The first " : ""}${count(Math.min(rows, MOST_ROWS), "row")} in ${duration(value.ms)}`}
           </p>
         </div>
       </form>

@@ -26,7 +26,10 @@ class Feed {
     this.accepted = false;
     this.failure.value = "";
     try {
-      await call("output.subscribe", { sandbox_id: this.id, ...(this.lastSeq && { after_seq: this.lastSeq }) });
+      await call("output.subscribe", {
+        sandbox_id: this.id,
+        ...(this.lastSeq && { after_seq: this.lastSeq }),
+      });
       this.accepted = true;
     } catch (error) {
       if (connection.peek() === "live") this.failure.value = messageOf(error);

@@ -32,7 +32,11 @@ function ForkPoint({ snapshot, y, geometry }: { snapshot: TreeNode; y: number; g
   return (
     <g>
       {last && <path class="stem" d={`M${x} ${y}V${yOf(last)}${twigs.join("")}`} />}
-      <path class="fork-point" d={SHAPES.snapshot} transform={`translate(${x} ${y}) scale(${row < ROW ? 0.55 : 1})`}>
+      <path
+        class="fork-point"
+        d={SHAPES.snapshot}
+        transform={`translate(${x} ${y}) scale(${row < ROW ? 0.55 : 1})`}
+      >
         <title>Snapshot {titleOf(snapshot)}</title>
       </path>
     </g>
@@ -50,9 +54,16 @@ function Lane({ node, geometry }: { node: TreeNode; geometry: Geometry }) {
     rx: Math.min(3, height / 2),
   });
   const title = [...titleOf(node)];
-  const ending = node.ended_at === null ? node.state : `${node.end_reason} after ${span(node.created_at, node.ended_at)}`;
+  const ending =
+    node.ended_at === null ? node.state : `${node.end_reason} after ${span(node.created_at, node.ended_at)}`;
   return (
-    <a class="lane" data-id={node.id} data-look={lookOf(node)} href={`#node=${encodeURIComponent(node.id)}`} tabindex={row < ROW ? -1 : 0}>
+    <a
+      class="lane"
+      data-id={node.id}
+      data-look={lookOf(node)}
+      href={`#node=${encodeURIComponent(node.id)}`}
+      tabindex={row < ROW ? -1 : 0}
+    >
       <title>{`${titleOf(node)}: ${ending}`}</title>
       {row === ROW && <path d={SHAPES[lookOf(node)]} transform={`translate(22 ${yOf(node)}) scale(0.8)`} />}
       {row === ROW && (
@@ -68,7 +79,15 @@ function Lane({ node, geometry }: { node: TreeNode; geometry: Geometry }) {
   );
 }
 
-export function Lanes({ recording, position, named }: { recording: Recording; position: number; named: boolean }) {
+export function Lanes({
+  recording,
+  position,
+  named,
+}: {
+  recording: Recording;
+  position: number;
+  named: boolean;
+}) {
   const [holder, track] = [useRef<HTMLDivElement>(null), useRef<HTMLDivElement>(null)];
   const room = useSize(holder);
   const { width } = useSize(track);
@@ -87,14 +106,20 @@ export function Lanes({ recording, position, named }: { recording: Recording; po
     };
     return (
       width > 0 && (
-        <svg width={room.width} height={Math.floor(2 * PADDING + row * sandboxes.length)} aria-label="Lifetimes">
+        <svg
+          width={room.width}
+          height={Math.floor(2 * PADDING + row * sandboxes.length)}
+          aria-label="Lifetimes"
+        >
           {sandboxes.map((node) => (
             <Lane key={node.id} node={node} geometry={geometry} />
           ))}
           {sandboxes.flatMap((node) =>
             recording.forest
               .childrenOf(node)
-              .map((snapshot) => <ForkPoint key={snapshot.id} snapshot={snapshot} y={geometry.yOf(node)} geometry={geometry} />),
+              .map((snapshot) => (
+                <ForkPoint key={snapshot.id} snapshot={snapshot} y={geometry.yOf(node)} geometry={geometry} />
+              )),
           )}
         </svg>
       )

@@ -76,7 +76,9 @@ export class Recording {
 
     const grown = nodes.length > 1 ? nodes.filter((node) => node.kind !== "template") : nodes;
     const lifetimes = grown.flatMap((node) => [node.created_at, node.ended_at ?? node.created_at]);
-    const times = [...new Set([...lifetimes, ...[...states, ...lines].map(({ at }) => at)])].sort((a, b) => a - b);
+    const times = [...new Set([...lifetimes, ...[...states, ...lines].map(({ at }) => at)])].sort(
+      (a, b) => a - b,
+    );
     this.start = times[0] ?? 0;
     // A margin after the last event, so that it can be seen.
     const last = times.at(-1) ?? 0;
@@ -112,7 +114,11 @@ export class Recording {
     for (const [id, lines] of this.lines) {
       const printed = lastUntil(lines, time);
       if (!printed) continue;
-      const line = printed.value.trimEnd().split(/[\r\n]/).at(-1) ?? "";
+      const line =
+        printed.value
+          .trimEnd()
+          .split(/[\r\n]/)
+          .at(-1) ?? "";
       const fresh = playing && time - printed.at < PLAYED_GLOW_S;
       activity.set(id, { line, at: fresh ? performance.now() : -Infinity });
     }

@@ -36,7 +36,9 @@ async function loadRoots(): Promise<Root[]> {
 /** The time in the address is in seconds since the start. Without one, the replay is at its end. */
 function timeIn(recording: Recording): number {
   const offset = Number(route.value.t ?? Number.NaN);
-  return Number.isNaN(offset) ? recording.end : Math.min(recording.end, recording.start + Math.max(0, offset));
+  return Number.isNaN(offset)
+    ? recording.end
+    : Math.min(recording.end, recording.start + Math.max(0, offset));
 }
 
 function seek(recording: Recording, position: number): void {
@@ -90,7 +92,11 @@ function Replay({ recording }: { recording: Recording }) {
       </section>
       <section class="transport" aria-label="Replay">
         <div class="player">
-          <IconButton icon={playing ? "pause" : "play"} label={playing ? "Pause" : "Play"} onClick={() => setPlaying(!playing)} />
+          <IconButton
+            icon={playing ? "pause" : "play"}
+            label={playing ? "Pause" : "Play"}
+            onClick={() => setPlaying(!playing)}
+          />
           <time title={clock(time)}>{span(recording.start, time)}</time>
           {many && (
             <button type="button" class="quiet" aria-pressed={named} onClick={() => setNamed(!named)}>
@@ -101,7 +107,9 @@ function Replay({ recording }: { recording: Recording }) {
         <div class="scrubber">
           <div class="ticks" aria-hidden="true">
             {TICKS.map((share) => (
-              <span key={share}>{span(recording.start, recording.scale.invert(share * recording.length))}</span>
+              <span key={share}>
+                {span(recording.start, recording.scale.invert(share * recording.length))}
+              </span>
             ))}
           </div>
           <input
@@ -124,7 +132,9 @@ function Loader({ rootId, round }: { rootId: string; round: number }) {
   return (
     <>
       <Failure text={failure} />
-      {value?.complete === false && <p class="banner">This tree is too large to replay whole. Try a branch of it.</p>}
+      {value?.complete === false && (
+        <p class="banner">This tree is too large to replay whole. Try a branch of it.</p>
+      )}
       {value && <Replay recording={value} />}
     </>
   );
@@ -134,7 +144,9 @@ export function TimelineView() {
   const [round, setRound] = useState(0);
   const { value: roots, failure } = useLoaded(loadRoots, [round]);
   const tree = liveForest.value;
-  const around = tree.pathFrom(tree.get(route.value.node)).find((node) => roots?.some(({ id }) => id === node.id));
+  const around = tree
+    .pathFrom(tree.get(route.value.node))
+    .find((node) => roots?.some(({ id }) => id === node.id));
   const rootId = route.value.root ?? around?.id ?? roots?.[0]?.id;
   // The address must name the tree, or a link would show whichever is the newest when it is opened.
   useEffect(() => void (rootId && amend({ root: rootId })), [rootId]);
@@ -143,12 +155,18 @@ export function TimelineView() {
       <header class="heading">
         <h2>Replay</h2>
         {rootId && (
-          <select aria-label="Tree" value={rootId} onChange={(event) => go({ root: event.currentTarget.value, t: "" })}>
+          <select
+            aria-label="Tree"
+            value={rootId}
+            onChange={(event) => go({ root: event.currentTarget.value, t: "" })}
+          >
             {!roots?.some(({ id }) => id === rootId) && <option value={rootId}>From {rootId}</option>}
             {roots?.map((root) => (
               <option key={root.id} value={root.id}>
-                {root.kind === "template" ? `All from ${root.name}` : `${titleOf(root)}, ${clock(root.created_at)}`} (
-                {count(root.size, "node")})
+                {root.kind === "template"
+                  ? `All from ${root.name}`
+                  : `${titleOf(root)}, ${clock(root.created_at)}`}{" "}
+                ({count(root.size, "node")})
               </option>
             ))}
           </select>
@@ -156,7 +174,11 @@ export function TimelineView() {
         <IconButton icon="refresh" label="Read the database again" onClick={() => setRound(round + 1)} />
       </header>
       <Failure text={failure} />
-      {rootId ? <Loader key={rootId} rootId={rootId} round={round} /> : roots && <Hint>Nothing has run yet.</Hint>}
+      {rootId ? (
+        <Loader key={rootId} rootId={rootId} round={round} />
+      ) : (
+        roots && <Hint>Nothing has run yet.</Hint>
+      )}
     </div>
   );
 }

@@ -93,7 +93,8 @@ class Planner {
     const placed: Placed = { node, x, y: 0, ...shapeOf(node) };
     this.layout.nodes.set(node.id, placed);
     const children = this.forest.childrenOf(node);
-    const isLeaf = (child: TreeNode) => child.kind === "sandbox" && this.forest.childrenOf(child).length === 0;
+    const isLeaf = (child: TreeNode) =>
+      child.kind === "sandbox" && this.forest.childrenOf(child).length === 0;
     const leaves = children.filter(isLeaf);
     const folded = leaves.length >= FOLD.fewest ? leaves : [];
     const waiting = children.filter((child) => folded.length === 0 || !isLeaf(child)).reverse();

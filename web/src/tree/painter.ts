@@ -112,7 +112,8 @@ export class Painter {
     const verbWidth = scale < DETAIL_SCALE ? 0 : 44 * zoom;
     const inset = 13 * this.camera.scaleX;
     this.text(fold.heading, "title", zoom, "ink", box.x + inset, y, box.width - 2 * inset - verbWidth);
-    if (verbWidth) this.text(fold.open ? "Fold" : "Unfold", "note", zoom, "accent", box.x + box.width - inset, y);
+    if (verbWidth)
+      this.text(fold.open ? "Fold" : "Unfold", "note", zoom, "accent", box.x + box.width - inset, y);
   }
 
   private node({ node, form }: Placed, box: Box, activity: Activity | undefined, onTrail: boolean): void {
@@ -126,7 +127,12 @@ export class Painter {
       this.card(node, box, activity?.line ?? "", glow, onTrail);
     } else if (form === "pill" && this.camera.scaleX >= DETAIL_SCALE && scale >= 0.3) {
       const height = Math.max(box.height, 14);
-      this.plate({ ...box, y: middle - height / 2, height }, height / 2, "panel", onTrail ? "accent" : "rule");
+      this.plate(
+        { ...box, y: middle - height / 2, height },
+        height / 2,
+        "panel",
+        onTrail ? "accent" : "rule",
+      );
       const zoom = Math.min(this.camera.scaleX, height / 20);
       this.glyph(node, box.x + 16 * zoom, middle, zoom, 0);
       this.text(titleOf(node), "title", zoom, "ink", box.x + 29 * zoom, middle, box.width - 34 * zoom);
@@ -148,7 +154,15 @@ export class Painter {
     const room = right - left - (mark ? (6.5 * mark.length + 6) * scale : 0);
     const look = lookOf(node);
     this.glyph(node, box.x + 15 * scale, upper, 0.9 * scale, glow);
-    this.text(titleOf(node), "title", scale, look === "ended" && !passed ? "muted" : "ink", left, upper, room);
+    this.text(
+      titleOf(node),
+      "title",
+      scale,
+      look === "ended" && !passed ? "muted" : "ink",
+      left,
+      upper,
+      room,
+    );
     if (mark) this.text(mark, "note", scale, passed ? "accent" : "muted", right, upper);
     const detail = (look !== "failed" && line) || node.end_reason || look;
     this.text(detail, "line", scale, "muted", box.x + 10 * scale, lower, box.width - 19 * scale);
@@ -209,7 +223,15 @@ export class Painter {
   }
 
   /** Text starts at x and is cut to the room it has. Without a room it ends at x. */
-  private text(text: string, style: Style, zoom: number, colour: Colour, x: number, y: number, room?: number) {
+  private text(
+    text: string,
+    style: Style,
+    zoom: number,
+    colour: Colour,
+    x: number,
+    y: number,
+    room?: number,
+  ) {
     const { pen } = this;
     const { weight, size, family } = STYLES[style];
     // Few distinct sizes keep the browser's cache of glyphs useful while zooming.
@@ -236,7 +258,10 @@ export class Painter {
     const letters = [...plainText(text.slice(0, 4 * LONGEST_TEXT))].slice(0, LONGEST_TEXT);
     fitting = letters.join("");
     for (let width = this.pen.measureText(fitting).width; width > ems * pixels && letters.length > 0; ) {
-      letters.length = Math.max(0, Math.min(letters.length - 1, Math.floor((letters.length * ems * pixels) / width)));
+      letters.length = Math.max(
+        0,
+        Math.min(letters.length - 1, Math.floor((letters.length * ems * pixels) / width)),
+      );
       fitting = `${letters.join("").trimEnd()}…`;
       width = this.pen.measureText(fitting).width;
     }

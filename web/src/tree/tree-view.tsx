@@ -50,7 +50,8 @@ function Search({ matches }: { matches: Set<string> | undefined }) {
       />
       <span aria-live="polite">
         {!matches && <kbd>/</kbd>}
-        {matches && (position < 0 ? count(ids.length, "match", "matches") : `${position + 1} of ${ids.length}`)}
+        {matches &&
+          (position < 0 ? count(ids.length, "match", "matches") : `${position + 1} of ${ids.length}`)}
       </span>
     </label>
   );
