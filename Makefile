@@ -91,7 +91,7 @@ run: $(BUILD)/coppice
 demo: $(BUILD)/coppice $(VENV)/.sdk
 	@$(PYTHON) scripts/demo.py
 
-bench: $(BUILD)/coppice $(VENV)/.sdk
+bench: $(BUILD)/coppice $(VENV)/.dev | $(SETUP)/browser
 	@PYTHONPATH=scripts $(PYTHON) -m bench $(ARGS)
 
 test: unit

@@ -5,6 +5,7 @@ import sys
 from collections.abc import Callable
 
 from bench import (
+    dashboard,
     fan_out,
     large_memory,
     lineage_queries,
@@ -33,6 +34,7 @@ BENCHMARKS: dict[str, Callable[[Server, int], list[Row]]] = {
     "transfers": transfers.run,
     "sql": lineage_queries.run,
     "streaming": streaming.run,
+    "dashboard": dashboard.run,
 }
 
 
