@@ -30,7 +30,11 @@ def grow_tree(server: Server, nodes: int) -> list[str]:
 
     def fork(path: str, body: dict[str, object]) -> list[str]:
         ids = [child["id"] for child in server.call("POST", path, body)]
-        post_all(server, [f"/v1/sandboxes/{each}/exec" for each in ids], {"args": ["cat", "/run/coppice/sandbox-id"]})
+        post_all(
+            server,
+            [f"/v1/sandboxes/{each}/exec" for each in ids],
+            {"args": ["cat", "/run/coppice/sandbox-id"]},
+        )
         return ids
 
     frontier = fork("/v1/sandboxes", {"snapshot_tag": "base"})
@@ -57,7 +61,9 @@ def frame_rate(page: Page, gesture: str) -> float:
 
 def run(server: Server, runs: int) -> list[Row]:
     running = grow_tree(server, NODES)
-    printer = "import threading, time\ndef tell():\n while True: print(time.time(), flush=True); time.sleep(0.5)\n"
+    printer = (
+        "import threading, time\ndef tell():\n while True: print(time.time(), flush=True); time.sleep(0.5)\n"
+    )
     start = printer + "threading.Thread(target=tell, daemon=True).start()"
     post_all(server, [f"/v1/sandboxes/{each}/eval" for each in running[:PRINTERS]], {"code": start})
 

@@ -58,8 +58,10 @@ def start(server, **metadata):
 
 
 def fork(server, source, n, **metadata):
+    """The children in the tree's order, which is that in which they came up."""
     children = server.call("POST", f"/v1/sandboxes/{source}/fork", {"n": n, "metadata": metadata})
-    return [child["id"] for child in children]
+    ids = {child["id"] for child in children}
+    return [node["id"] for node in server.call("GET", "/v1/tree")["nodes"] if node["id"] in ids]
 
 
 def run(server, sandbox, script):

@@ -156,15 +156,15 @@ def test_a_narrow_window_keeps_every_control_in_reach(page, server):
         assert page.evaluate("document.documentElement.scrollWidth") == 380
         controls = page.locator("button:visible, input:visible, select:visible, nav a")
         beyond = controls.evaluate_all(
-            "all => all.filter(each => !each.closest('.sql aside') && each.getBoundingClientRect().right > 380)"
-            ".map(each => each.outerHTML)"
+            "all => all.filter(each => !each.closest('.sql aside'))"
+            ".filter(each => each.getBoundingClientRect().right > 380).map(each => each.outerHTML)"
         )
         assert beyond == []
 
 
 def test_markup_stays_text_in_every_view(page, server):
     parent = start(server, name=MARKUP, **{MARKUP: "value"})
-    (child,) = fork(server, parent, 1, name=MARKUP)
+    (child,) = fork(server, parent, 1, name=f"{MARKUP} 2")
     quoted = shlex.quote(MARKUP)
     run(server, child, f"echo {quoted} | tee {shlex.quote(MARKUP.replace('/', ''))}")
     places = [

@@ -45,7 +45,9 @@ def test_output_keeps_its_colours_and_streams_and_drops_other_controls(page, ser
     run(server, sandbox, "echo complaint >&2")
 
     log = page.locator(".own")
-    expect(log.locator(".line")).to_have_text(["plain red", "still ✓", "", "100%", "click exact", "complaint"])
+    expect(log.locator(".line")).to_have_text(
+        ["plain red", "still ✓", "", "100%", "click exact", "complaint"]
+    )
     expect(log.locator(".stderr")).to_have_text("complaint")
     for text, colour in [("red", "192, 53, 43"), ("still ✓", "192, 53, 43"), ("exact", "1, 2, 3")]:
         expect(log.get_by_text(text, exact=True)).to_have_css("color", f"rgb({colour})")
@@ -122,9 +124,13 @@ def test_files_changed_since_the_parent_show_with_their_diffs(page, server):
 def test_the_panel_gives_memory_timings_and_why_it_ended(page, server):
     (child,) = fork(server, start(server), 1)
     visit(page, server, node=child)
-    expect(page.locator(".figures")).to_contain_text(re.compile(r"Forked in[\d.]+ m?sSource paused[\d.]+ m?s"))
+    expect(page.locator(".figures")).to_contain_text(
+        re.compile(r"Forked in[\d.]+ m?sSource paused[<\d. ]+ m?s")
+    )
     server.call("POST", f"/v1/sandboxes/{child}/eval", {"code": "ballast = b'x' * (200 << 20)"})
-    expect(panel(page).get_by_label("Memory")).to_contain_text(re.compile(r"^2\d\d\.\d MiB private.*B shared"))
+    expect(panel(page).get_by_label("Memory")).to_contain_text(
+        re.compile(r"^2\d\d\.\d MiB private.*B shared")
+    )
     kill(server, child)
     expect(panel(page)).to_contain_text(re.compile("Ended after .*: killed"))
 

@@ -48,7 +48,11 @@ def test_the_tree_grows_live_and_shows_each_state_by_shape(page, private_server)
     assert place_of(page, parent)["x"] < place_of(page, child)["x"]
 
     shapes = []
-    for look, method, path in [("paused", "POST", "/pause"), ("running", "POST", "/resume"), ("ended", "DELETE", "")]:
+    for look, method, path in [
+        ("paused", "POST", "/pause"),
+        ("running", "POST", "/resume"),
+        ("ended", "DELETE", ""),
+    ]:
         private_server.call(method, f"/v1/sandboxes/{child}{path}", {} if path else None)
         expect(item(page, child)).to_have_attribute("data-look", look)
         card = ring(page)
@@ -148,7 +152,11 @@ def test_search_finds_nodes_by_id_metadata_and_output(page, server):
     page.keyboard.press("/")
     box = page.get_by_role("searchbox")
     expect(box).to_be_focused()
-    for text, found in [("beam-search", [first, second, first]), ("NEEDLE running", [second]), (first[:9], [first])]:
+    for text, found in [
+        ("beam-search", [first, second, first]),
+        ("NEEDLE running", [second]),
+        (first[:9], [first]),
+    ]:
         box.fill(text)
         expect(page.locator(".search")).to_contain_text(re.compile(f"{len(set(found))}( match|$)"))
         for node_id in found:

@@ -70,7 +70,9 @@ def test_the_scrubber_replays_a_finished_tree_after_a_restart(page, private_serv
     server.restart()
 
     def expect_at(event, node_id, looks):
-        ((moment,),) = server.sql(f"SELECT min(occurred_at) FROM events WHERE node_id = ? AND {event}", node_id)
+        ((moment,),) = server.sql(
+            f"SELECT min(occurred_at) FROM events WHERE node_id = ? AND {event}", node_id
+        )
         ((began,),) = server.sql("SELECT created_at FROM nodes WHERE id = ?", parent)
         visit(page, server, view="timeline", root=parent, t=moment - began + 0.02)
         expect(page.locator(".census")).to_have_text(looks)
@@ -109,7 +111,9 @@ def test_every_ready_made_query_runs_and_finds_rows(page, server):
     assert examples
     for example in examples:
         sql = example.read_text()
-        with page.expect_response(lambda reply, sql=sql: json.dumps(sql) in (reply.request.post_data or "")) as ran:
+        with page.expect_response(
+            lambda reply, sql=sql: json.dumps(sql) in (reply.request.post_data or "")
+        ) as ran:
             page.get_by_role("button", name=re.match("-- ([^:\n]+)", sql)[1]).click()
         columns, rows = (ran.value.json()[field] for field in ("columns", "rows"))
         assert rows, example.name

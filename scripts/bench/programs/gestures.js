@@ -12,8 +12,11 @@ globalThis.perform = async (gesture, ms) => {
   const nextFrame = () => new Promise(requestAnimationFrame);
   const scale = () => (Number.parseFloat(ring.height) - RING_MARGIN) / CARD_HEIGHT;
   const send = (Kind, type, clientX, clientY, more) =>
-    canvas.dispatchEvent(new Kind(type, { bubbles: true, cancelable: true, view: window, clientX, clientY, ...more }));
-  const zoom = (x, y, factor) => send(WheelEvent, "wheel", x, y, { deltaY: WHEEL_PER_DOUBLING * Math.log2(factor) });
+    canvas.dispatchEvent(
+      new Kind(type, { bubbles: true, cancelable: true, view: window, clientX, clientY, ...more }),
+    );
+  const zoom = (x, y, factor) =>
+    send(WheelEvent, "wheel", x, y, { deltaY: WHEEL_PER_DOUBLING * Math.log2(factor) });
 
   await nextFrame();
   await nextFrame();

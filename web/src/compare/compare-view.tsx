@@ -78,7 +78,8 @@ function Forks({ parent, parents }: { parent: TreeNode; parents: TreeNode[] }) {
         >
           {[...new Set([...parents, parent])].map((node) => (
             <option key={node.id} value={node.id}>
-              {titleOf(node)} ({count(forest.value.forksOf(node).length, "fork")})
+              {titleOf(node)}
+              {node !== parent && ` (${count(forest.value.forksOf(node).length, "fork")})`}
             </option>
           ))}
         </select>

@@ -3,7 +3,7 @@ import { useLayoutEffect, useRef } from "preact/hooks";
 import { useLoaded } from "../parts/hooks";
 import { Lines } from "../parts/lines";
 import { Failure, Hint, NodeLink } from "../parts/marks";
-import { PATH, untilRecorded } from "../server/lineage";
+import { onceRecorded, PATH } from "../server/lineage";
 import type { TreeNode } from "../server/protocol";
 import { runSql } from "../server/rest";
 import { forest } from "../state/live";
@@ -15,18 +15,25 @@ type Chunk = [sandboxId: string, stream: string, hex: string, truncated: number]
 const INHERITED_CHUNKS = 500;
 const STICKY_DISTANCE = 24;
 
-/** What each sandbox above ?1 had printed when the snapshot that leads to ?1 was taken, latest first. */
+/**
+ * A row that shows ?1 to be recorded. Then, latest first, what each sandbox above it had printed when the
+ * snapshot that leads to it was taken.
+ */
 const INHERITED = `
-  SELECT output.sandbox_id, stream, hex(text), truncated
+  SELECT id, NULL, NULL, NULL, ${Number.MAX_SAFE_INTEGER} AS position FROM nodes WHERE id = ?1
+  UNION ALL
+  SELECT output.sandbox_id, stream, hex(text), truncated, output.sequence
   FROM nodes AS snapshot
   JOIN events AS taken ON taken.node_id = snapshot.id AND taken.kind = 'node_added'
   JOIN output ON output.sandbox_id = snapshot.parent_id AND output.sequence < taken.sequence
   WHERE snapshot.kind = 'snapshot' AND snapshot.id IN (${PATH})
-  ORDER BY output.sequence DESC LIMIT ${INHERITED_CHUNKS}`;
+  ORDER BY position DESC LIMIT ${1 + INHERITED_CHUNKS}`;
 
 async function loadInherited(id: string): Promise<Map<string, Transcript>> {
-  await untilRecorded(id);
-  const { rows, truncated: cut } = await runSql(INHERITED, [id]);
+  const { rows: found, truncated: cut } = await onceRecorded(id, () =>
+    runSql(INHERITED, [id]).then((result) => result.rows.length > 0 && result),
+  );
+  const rows = found.slice(1);
   const transcripts = new Map<string, Transcript>();
   for (const [sandboxId, stream, hex, truncated] of (rows as Chunk[]).reverse()) {
     const transcript = transcripts.get(sandboxId) ?? new Transcript();

@@ -1,5 +1,6 @@
 /** How a node looks. Every look has its own shape, so that colour is never the only sign. */
 import type { TreeNode } from "../server/protocol";
+import { inherits } from "../state/forest";
 import { count } from "./format";
 
 /** Each fits a square of 16 about the origin. */
@@ -32,7 +33,7 @@ export function isAlive(node: TreeNode): boolean {
 }
 
 export function titleOf(node: TreeNode): string {
-  const given = [node.name, ...TITLE_KEYS.map((key) => node.metadata?.[key])];
+  const given = [node.name, ...TITLE_KEYS.map((key) => !inherits(node, key) && node.metadata?.[key])];
   const title = given.find((each): each is string => typeof each === "string" && each.trim() !== "");
   return title ?? node.id.slice(0, SHORT_ID_LENGTH);
 }

@@ -5,6 +5,7 @@ export function count(number: number, one: string, many = `${one}s`): string {
 }
 
 export function duration(ms: number): string {
+  if (ms > 0 && ms < 0.1) return "< 0.1 ms";
   if (ms < 999.5) return `${ms.toFixed(ms < 10 && !Number.isInteger(ms) ? 1 : 0)} ms`;
   if (ms < 59_950) return `${(ms / 1000).toFixed(ms < 10_000 ? 2 : 1)} s`;
   const seconds = Math.round(ms / 1000);

@@ -1,9 +1,9 @@
 /** Nodes as the database has them. It reaches further back than the live tree, and lags it by a moment. */
 import type { TreeNode } from "./protocol";
-import { query, queryAll } from "./rest";
+import { queryAll } from "./rest";
 
 const RECORDING_POLL_MS = 60;
-const RECORDING_POLLS = 50;
+const RECORDING_POLLS = 8;
 export const MOST_STORED_NODES = 20_000;
 
 /** The IDs of node ?1 and of all above it, or below it. */
@@ -21,11 +21,12 @@ export async function storedNodes(ids: string, id: string): Promise<TreeNode[]> 
   return rows.map((row) => ({ ...row, metadata: JSON.parse(row.metadata) }));
 }
 
-/** Events are written in order, so whatever came before a node is in the database once the node is. */
-export async function untilRecorded(id: string): Promise<void> {
-  for (let poll = 0; poll < RECORDING_POLLS; poll++) {
-    if ((await query("SELECT 1 FROM nodes WHERE id = ?", id)).length > 0) return;
-    await new Promise((resolve) => setTimeout(resolve, RECORDING_POLL_MS));
+/** Repeats a read until it finds a node. Events are written in order, so all before that node is there too. */
+export async function onceRecorded<Found>(id: string, read: () => Promise<Found | false>): Promise<Found> {
+  for (let poll = 1; poll <= RECORDING_POLLS; poll++) {
+    const found = await read();
+    if (found) return found;
+    await new Promise((resolve) => setTimeout(resolve, poll * RECORDING_POLL_MS));
   }
   throw new Error(`${id} is not in the lineage`);
 }

@@ -42,19 +42,17 @@ async function timedRun(sql: string, values: Arguments) {
   return { result, ms: performance.now() - began };
 }
 
-function Schema() {
-  const load = () => Promise.all(VIEWS.map((view) => runSql(`SELECT * FROM ${view} LIMIT 0`, [])));
-  const { value } = useLoaded(load, []);
+function Columns({ view }: { view: string }) {
+  const [open, setOpen] = useState(view === VIEWS[0]);
+  const { value } = useLoaded(
+    async () => (open ? runSql(`SELECT * FROM ${view} LIMIT 0`, []) : undefined),
+    [open],
+  );
   return (
-    <div class="schema">
-      <h2>Views</h2>
-      {VIEWS.map((view, index) => (
-        <details key={view} open={index === 0}>
-          <summary>{view}</summary>
-          <p>{value?.[index]?.columns.join(", ")}</p>
-        </details>
-      ))}
-    </div>
+    <details open={open} onToggle={(event) => setOpen(event.currentTarget.open)}>
+      <summary>{view}</summary>
+      <p>{value?.columns.join(", ")}</p>
+    </details>
   );
 }
 
@@ -96,7 +94,12 @@ export function SqlView() {
             <small>{example.summary}</small>
           </button>
         ))}
-        <Schema />
+        <div class="schema">
+          <h2>Views</h2>
+          {VIEWS.map((view) => (
+            <Columns key={view} view={view} />
+          ))}
+        </div>
       </aside>
       <form onSubmit={onSubmit}>
         <textarea

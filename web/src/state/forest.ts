@@ -1,5 +1,12 @@
 import type { TreeNode } from "../server/protocol";
 
+const sourceMetadata = new WeakMap<TreeNode, TreeNode["metadata"]>();
+
+/** Whether a node of some forest has only the value that it was forked with, since forks copy metadata. */
+export function inherits(node: TreeNode, key: string): boolean {
+  return sourceMetadata.get(node)?.[key] === node.metadata?.[key];
+}
+
 /** An unchanging set of nodes, indexed both ways. A node whose parent is absent is a root. */
 export class Forest {
   readonly nodes: ReadonlyMap<string, TreeNode>;
@@ -12,6 +19,7 @@ export class Forest {
       const parent = this.parentOf(node);
       if (parent && !this.children.has(parent.id)) this.children.set(parent.id, []);
       (parent ? this.childrenOf(parent) : this.roots).push(node);
+      sourceMetadata.set(node, this.sourceOf(node)?.metadata ?? null);
     }
   }
 

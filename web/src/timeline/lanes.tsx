@@ -1,14 +1,14 @@
 /** One lane for each sandbox: its lifetime, its pauses, and the points at which it was forked. */
-import { useMemo, useRef } from "preact/hooks";
+import { useMemo, useRef, useState } from "preact/hooks";
 import { lookOf, SHAPES, titleOf } from "../parts/appearance";
-import { span } from "../parts/format";
+import { count, span } from "../parts/format";
 import { useSize } from "../parts/hooks";
 import type { TreeNode } from "../server/protocol";
 import type { Recording } from "./recording";
 
 const ROW = 22;
 /** More lanes than this are squeezed to fit, unless the reader asks for their names. */
-export const FEW_LANES = 40;
+const FEW_LANES = 40;
 const PADDING = 8;
 const LABEL_LENGTH = 22;
 
@@ -17,10 +17,6 @@ interface Geometry {
   row: number;
   xOf(time: number): number;
   yOf(node: TreeNode): number;
-}
-
-export function sandboxesOf(recording: Recording): TreeNode[] {
-  return recording.forest.walk().filter((node) => node.kind === "sandbox");
 }
 
 function ForkPoint({ snapshot, y, geometry }: { snapshot: TreeNode; y: number; geometry: Geometry }) {
@@ -79,25 +75,22 @@ function Lane({ node, geometry }: { node: TreeNode; geometry: Geometry }) {
   );
 }
 
-export function Lanes({
-  recording,
-  position,
-  named,
-}: {
-  recording: Recording;
-  position: number;
-  named: boolean;
-}) {
+export function Lanes({ recording, position }: { recording: Recording; position: number }) {
   const [holder, track] = [useRef<HTMLDivElement>(null), useRef<HTMLDivElement>(null)];
+  const [named, setNamed] = useState(false);
+  const sandboxes = useMemo(
+    () => recording.forest.walk().filter((node) => node.kind === "sandbox"),
+    [recording],
+  );
+  const crowded = sandboxes.length > FEW_LANES;
   const room = useSize(holder);
   const { width } = useSize(track);
   const left = track.current?.offsetLeft ?? 0;
 
   const chart = useMemo(() => {
-    const sandboxes = sandboxesOf(recording);
     const lanes = new Map(sandboxes.map((node, index) => [node.id, index]));
     const squeezed = (room.height - 2 * PADDING) / sandboxes.length;
-    const row = named || sandboxes.length <= FEW_LANES ? ROW : Math.min(ROW, squeezed);
+    const row = crowded && !named ? Math.min(ROW / 2, squeezed) : ROW;
     const geometry: Geometry = {
       recording,
       row,
@@ -132,6 +125,14 @@ export function Lanes({
       <div ref={holder} class="scroll">
         {chart}
       </div>
+      {crowded && (
+        <p class={named ? "crowd named" : "crowd"}>
+          {!named && count(sandboxes.length, "sandbox", "sandboxes")}
+          <button type="button" onClick={() => setNamed(!named)}>
+            {named ? "Fit all" : "Show names"}
+          </button>
+        </p>
+      )}
       <div ref={track} class="track">
         {recording.skips.map((at) => (
           <div key={at} class="skip" style={{ left: percent(at) }} />

@@ -1,7 +1,7 @@
 /** A subtree's past, read from the database, and what it looked like at any instant. */
 import { type ScaleLinear, scaleLinear } from "d3-scale";
 import { UNBORN } from "../parts/appearance";
-import { MOST_STORED_NODES, SUBTREE, storedNodes, untilRecorded } from "../server/lineage";
+import { MOST_STORED_NODES, onceRecorded, SUBTREE, storedNodes } from "../server/lineage";
 import type { TreeNode } from "../server/protocol";
 import { queryAll } from "../server/rest";
 import { Forest } from "../state/forest";
@@ -55,11 +55,14 @@ export class Recording {
   private readonly lines: Map<string, Moment[]>;
 
   static async load(rootId: string): Promise<Recording> {
-    await untilRecorded(rootId);
-    const nodes = await storedNodes(SUBTREE, rootId);
-    const states = await queryAll<Moment>(STATES, MOST_MOMENTS, rootId);
-    // A tree can have printed more than can be sifted in a query's time. It is still worth replaying.
-    const lines = await queryAll<Moment>(LINES, MOST_MOMENTS, rootId).catch(() => undefined);
+    const nodes = await onceRecorded(rootId, () =>
+      storedNodes(SUBTREE, rootId).then((all) => all.length > 0 && all),
+    );
+    const [states, lines] = await Promise.all([
+      queryAll<Moment>(STATES, MOST_MOMENTS, rootId),
+      // A tree can have printed more than can be sifted in a query's time. It is still worth replaying.
+      queryAll<Moment>(LINES, MOST_MOMENTS, rootId).catch(() => undefined),
+    ]);
     const whole = nodes.length < MOST_STORED_NODES && states.length < MOST_MOMENTS;
     return new Recording(nodes, states, lines ?? [], whole && (lines?.length ?? MOST_MOMENTS) < MOST_MOMENTS);
   }

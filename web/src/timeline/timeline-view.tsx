@@ -9,7 +9,7 @@ import { query } from "../server/rest";
 import { forest as liveForest } from "../state/live";
 import { amend, go, route } from "../state/route";
 import { Diagram } from "../tree/diagram";
-import { FEW_LANES, Lanes, sandboxesOf } from "./lanes";
+import { Lanes } from "./lanes";
 import { Recording } from "./recording";
 
 type Root = TreeNode & { size: number };
@@ -67,12 +67,12 @@ function usePlayback(recording: Recording) {
 
 function Replay({ recording }: { recording: Recording }) {
   const [playing, setPlaying] = usePlayback(recording);
-  const [named, setNamed] = useState(false);
+
   const time = timeIn(recording);
   const position = recording.scale(time);
   const forest = useMemo(() => recording.forestAt(time), [recording, time]);
   const activity = useMemo(() => recording.activityAt(time, playing), [recording, time, playing]);
-  const many = useMemo(() => sandboxesOf(recording).length > FEW_LANES, [recording]);
+
   const born = [...forest.nodes.values()].filter((node) => node.kind === "sandbox" && node.state !== UNBORN);
   const selected = recording.forest.get(route.value.node);
 
@@ -98,11 +98,6 @@ function Replay({ recording }: { recording: Recording }) {
             onClick={() => setPlaying(!playing)}
           />
           <time title={clock(time)}>{span(recording.start, time)}</time>
-          {many && (
-            <button type="button" class="quiet" aria-pressed={named} onClick={() => setNamed(!named)}>
-              Names
-            </button>
-          )}
         </div>
         <div class="scrubber">
           <div class="ticks" aria-hidden="true">
@@ -122,7 +117,7 @@ function Replay({ recording }: { recording: Recording }) {
           />
         </div>
       </section>
-      <Lanes recording={recording} position={position} named={named} />
+      <Lanes recording={recording} position={position} />
     </>
   );
 }
@@ -135,7 +130,7 @@ function Loader({ rootId, round }: { rootId: string; round: number }) {
       {value?.complete === false && (
         <p class="banner">This tree is too large to replay whole. Try a branch of it.</p>
       )}
-      {value && <Replay recording={value} />}
+      {value ? <Replay recording={value} /> : !failure && <Hint>Reading the lineage…</Hint>}
     </>
   );
 }

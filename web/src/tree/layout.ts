@@ -2,7 +2,7 @@
  * Lays a forest out from left to right, each subtree in a horizontal band of its own. Many childless
  * siblings share a fold: a grid of their shapes under a count or, once opened, a grid of their cards.
  */
-import { describeForks, titleOf, UNBORN } from "../parts/appearance";
+import { countLooks, describeForks, type Look, titleOf, UNBORN } from "../parts/appearance";
 import type { TreeNode } from "../server/protocol";
 import type { Forest } from "../state/forest";
 
@@ -24,6 +24,8 @@ export interface Fold extends Box {
   id: string;
   open: boolean;
   heading: string;
+  /** The part of the members that has each look. */
+  shares: [Look, number][];
 }
 
 export interface Link {
@@ -42,17 +44,23 @@ export interface Layout {
 }
 
 export const FOLD_HEADING = 32;
-const CARD = { width: 184, height: 46 };
+const CARD = { width: 172, height: 46 };
 const PILL_HEIGHT = 28;
 const POINT = 16;
 const CELL = 17;
-const GAP = { across: 30, down: 10, betweenTrees: 10 };
+const GAP = { across: 40, beforePoint: 12, afterPoint: 24, down: 10, betweenTrees: 10 };
 const FOLD = { fewest: 9, padding: 10, columns: 20, gap: 8 };
 
 function shapeOf(node: TreeNode): Pick<Placed, "form" | "width" | "height"> {
   if (node.kind === "sandbox") return { form: "card", ...CARD };
   if (!node.name) return { form: "point", width: POINT, height: POINT };
-  return { form: "pill", width: Math.min(CARD.width, 44 + 7 * titleOf(node).length), height: PILL_HEIGHT };
+  return { form: "pill", width: Math.min(CARD.width, 44 + 6.6 * titleOf(node).length), height: PILL_HEIGHT };
+}
+
+/** A point sits on the link between two generations, and takes little room of its own. */
+function gapBetween(parent: Placed, child: TreeNode | undefined): number {
+  if (parent.form === "point") return GAP.afterPoint;
+  return child && shapeOf(child).form === "point" ? GAP.beforePoint : GAP.across;
 }
 
 function middleOf(box: Box): number {
@@ -72,7 +80,7 @@ class Planner {
     const stack = [this.enter(root, 0)];
     for (let top = stack.at(-1); top; top = stack.at(-1)) {
       const next = top.waiting.pop();
-      const childX = top.placed.x + top.placed.width + GAP.across;
+      const childX = top.placed.x + top.placed.width + gapBetween(top.placed, next);
       if (next) {
         const child = this.enter(next, childX);
         top.links.push({ from: top.placed, to: child.placed, id: next.id });
@@ -123,6 +131,7 @@ class Planner {
       id,
       open,
       heading: born.length > 0 ? describeForks(born) : "",
+      shares: countLooks(born).map(([look, number]) => [look, number / members.length]),
       x,
       y: this.layout.height,
       width: columns * (size.width + gap) - gap + 2 * FOLD.padding,

@@ -27,6 +27,8 @@ const STYLES = {
   line: { weight: 400, size: 10.5, family: "mono" },
 } as const;
 const FADED = 0.22;
+/** Below this, a closed fold is a bar of its members' colours. */
+const SMALLEST_CELL_SCALE = 0.3;
 const SMALLEST_TITLE = 10;
 const MOST_CLIPPED_TEXTS = 20_000;
 const LONGEST_TEXT = 80;
@@ -62,6 +64,8 @@ export class Painter {
     for (const placed of layout.nodes.values()) {
       const box = camera.project(placed);
       if (placed.node.state === UNBORN || !camera.sees(box, 10)) continue;
+      if (placed.form === "cell" && camera.scaleY < SMALLEST_CELL_SCALE && !matches?.has(placed.node.id))
+        continue;
       pen.globalAlpha = !matches || matches.has(placed.node.id) ? 1 : FADED;
       this.node(placed, box, picture.activity.get(placed.node.id), trail.has(placed.node.id));
     }
@@ -85,7 +89,7 @@ export class Painter {
     if (!camera.sees({ x: x0, y: Math.min(y0, y1), width: x1 - x0, height: Math.abs(y1 - y0) }, 10)) return;
 
     const middle = (x0 + x1) / 2;
-    const radius = Math.min(10 * camera.scaleX, Math.abs(y1 - y0) / 2);
+    const radius = Math.min(10 * camera.scaleX, (x1 - x0) / 2, Math.abs(y1 - y0) / 2);
     const bend = Math.sign(y1 - y0) * radius;
     pen.strokeStyle = this.colours[onTrail ? "accent" : "branch"] ?? "";
     // Lines of one device pixel take a much faster path when there is no GPU.
@@ -105,7 +109,10 @@ export class Painter {
     if (!this.camera.sees(box, 0)) return;
     const scale = this.camera.scaleY;
     this.plate(box, 10 * scale, fold.open ? "sunken" : "panel", "rule");
-    if (FOLD_HEADING * scale < SMALLEST_TITLE) return;
+    if (scale < SMALLEST_CELL_SCALE) {
+      this.distantFold(fold, box);
+      return;
+    }
 
     const zoom = Math.max(scale, SMALLEST_TITLE / STYLES.title.size);
     const y = box.y + (FOLD_HEADING / 2 + 1) * scale;
@@ -116,13 +123,27 @@ export class Painter {
       this.text(fold.open ? "Fold" : "Unfold", "note", zoom, "accent", box.x + box.width - inset, y);
   }
 
+  private distantFold(fold: Fold, box: Box): void {
+    const { pen } = this;
+    let x = box.x;
+    pen.globalAlpha = 0.4;
+    for (const [look, share] of fold.open ? [] : fold.shares) {
+      this.fill(look);
+      pen.fillRect(x, box.y, share * box.width, box.height);
+      x += share * box.width;
+    }
+    pen.globalAlpha = 1;
+    if (box.height < 6) return;
+    const zoom = SMALLEST_TITLE / STYLES.title.size;
+    this.text(fold.heading, "title", zoom, "ink", box.x + 8, box.y + box.height / 2, box.width - 12);
+  }
+
   private node({ node, form }: Placed, box: Box, activity: Activity | undefined, onTrail: boolean): void {
     const scale = this.camera.scaleY;
     const middle = box.y + box.height / 2;
     const glow = activity ? Math.max(0, 1 - (performance.now() - activity.at) / GLOW_MS) : 0;
     if (form === "cell" || form === "point") {
-      const least = form === "cell" ? 0.14 : 0.4;
-      this.glyph(node, box.x + box.width / 2, middle, Math.max(scale, least), glow);
+      this.glyph(node, box.x + box.width / 2, middle, Math.max(scale, 0.4), glow);
     } else if (form === "card" && scale >= DETAIL_SCALE) {
       this.card(node, box, activity?.line ?? "", glow, onTrail);
     } else if (form === "pill" && this.camera.scaleX >= DETAIL_SCALE && scale >= 0.3) {
@@ -147,25 +168,29 @@ export class Painter {
     const edge = passed || onTrail ? "accent" : node.state === "failed" ? "failed" : "rule";
     this.plate(box, 8 * scale, "panel", edge);
 
-    const [left, right] = [box.x + 27 * scale, box.x + box.width - 9 * scale];
-    const [upper, lower] = [box.y + 15.5 * scale, box.y + 32.5 * scale];
+    // Text shrinks more slowly than its card, since a short title that can be read beats a whole one.
+    const zoom = Math.max(scale, Math.sqrt(scale));
+    const [left, right] = [box.x + 8 * scale, box.x + box.width - 8 * scale];
+    const middle = box.y + box.height / 2;
+    const [upper, lower] = [middle - 7.4 * zoom, middle + 8.6 * zoom];
     const score = scoreOf(node);
     const mark = score === undefined ? "" : passed ? `✓ ${score}` : score;
-    const room = right - left - (mark ? (6.5 * mark.length + 6) * scale : 0);
+    const markWidth = mark ? (6.2 * mark.length + 2) * zoom : 0;
+    const indent = 17 * zoom;
     const look = lookOf(node);
-    this.glyph(node, box.x + 15 * scale, upper, 0.9 * scale, glow);
+    this.glyph(node, left + 6 * zoom, upper, 0.9 * zoom, glow);
     this.text(
       titleOf(node),
       "title",
-      scale,
+      zoom,
       look === "ended" && !passed ? "muted" : "ink",
-      left,
+      left + indent,
       upper,
-      room,
+      right - left - indent,
     );
-    if (mark) this.text(mark, "note", scale, passed ? "accent" : "muted", right, upper);
+    if (mark) this.text(mark, "note", zoom, passed ? "accent" : "ink", right, lower);
     const detail = (look !== "failed" && line) || node.end_reason || look;
-    this.text(detail, "line", scale, "muted", box.x + 10 * scale, lower, box.width - 19 * scale);
+    this.text(detail, "line", zoom, "muted", left + zoom, lower, right - left - markWidth);
   }
 
   /** A card or a pill from afar: a bar with its shape, and its title if that fits. */
@@ -177,10 +202,10 @@ export class Painter {
       const zoom = SMALLEST_TITLE / STYLES.title.size;
       this.text(titleOf(node), "title", zoom, "ink", box.x + 17, middle, box.width - 20);
     } else {
-      const height = Math.max(1, box.height);
+      const height = Math.max(1, Math.min(box.height - 1, 0.8 * box.height));
       this.fill(onTrail ? "accent" : lookOf(node));
       const alpha = this.pen.globalAlpha;
-      this.pen.globalAlpha = alpha * (onTrail ? 0.8 : 0.3 + 0.5 * glow);
+      this.pen.globalAlpha = alpha * (onTrail || box.height < 2 ? 0.8 : 0.35 + 0.5 * glow);
       this.pen.fillRect(box.x, middle - height / 2, box.width, height);
       this.pen.globalAlpha = alpha;
     }
