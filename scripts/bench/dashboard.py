@@ -73,6 +73,7 @@ def run(server: Server, runs: int) -> list[Row]:
         page.add_init_script(DRIVER)
         page.goto(f"{server.dashboard_url}&open=all&node={running[0]}&tab=details")
         page.get_by_role("button", name="Fold all", exact=True).wait_for()
+        page.add_style_tag(content=".panel { display: none }")  # the tree gets the whole window
         expect(page.locator("[role=treeitem]").count(), NODES, "nodes on the page")
         samples = interleave([lambda: {name: frame_rate(page, name) for name in GESTURES}], runs)
 

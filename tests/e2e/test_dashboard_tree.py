@@ -1,12 +1,16 @@
 """The dashboard's tree. It is a canvas, so these read its outline, its selection ring and its pixels."""
 
+import os
 import re
+import signal
+import subprocess
+from pathlib import Path
 
 import pytest
 from playwright.sync_api import expect
 
-from browsing import button, fork, item, kill, panel, run, start, visit
-from support import wait_until
+from browsing import button, fork, item, panel, run, start, visit
+from support import NODE_22, REPOSITORY, wait_until
 
 PIXELS = """({x, y, width, height}) => {
   const canvas = document.querySelector('canvas');
@@ -84,9 +88,10 @@ def test_a_node_shows_its_latest_line_and_glows_while_it_prints(page, private_se
 def test_a_big_fan_out_folds_into_counts_and_unfolds(page, private_server):
     parent = start(private_server)
     children = fork(private_server, parent, 100)
-    kill(private_server, *children[:3])
+    for child in children[:3]:
+        os.kill(private_server.call("GET", f"/v1/sandboxes/{child}")["pid"], signal.SIGKILL)
     visit(page, private_server, node=parent)
-    expect(item(page, children[57])).to_contain_text("100 forks: 97 running, 3 ended")
+    expect(item(page, children[57])).to_contain_text("100 forks: 97 running, 3 failed")
 
     first, chosen, last = (place_of(page, children[index]) for index in (0, 57, 99))
     assert 15 < chosen["width"] < 30
@@ -100,6 +105,13 @@ def test_a_big_fan_out_folds_into_counts_and_unfolds(page, private_server):
     page.reload()
     button(page, "Fold all").click()
     expect(button(page, "Unfold all")).to_be_visible()
+
+
+def test_the_layout_never_overlaps(tmp_path):
+    source, bundle = Path(__file__).with_name("dashboard_layout.test.js"), tmp_path / "layout.test.cjs"
+    esbuild = REPOSITORY / "web/node_modules/.bin/esbuild"
+    subprocess.run([esbuild, source, "--bundle", "--platform=node", f"--outfile={bundle}"], check=True)
+    subprocess.run([NODE_22, "--test", bundle], check=True)
 
 
 def test_the_view_pans_zooms_and_fits_again(page, private_server):

@@ -50,7 +50,9 @@ export class ShellSession {
       return false;
     });
     terminal.onData((text) => void this.send(new TextEncoder().encode(text)));
-    terminal.onResize((size) => this.process && tell("terminal.resize", { ...this.process, ...size }));
+    terminal.onResize(
+      ({ cols, rows }) => this.process && tell("terminal.resize", { ...this.process, cols, rows }),
+    );
   }
 
   /** Returns the function that takes the screen away again. */

@@ -6,13 +6,14 @@ import type { Methods, Notifications } from "./protocol";
 interface Message {
   id?: number;
   result?: unknown;
-  error?: { message: string };
+  error?: { code: number; message: string };
   method?: string;
   params?: unknown;
 }
 
 type Listener = (params: never) => void;
 
+const INVALID_PARAMS = -32602;
 const FIRST_RETRY_MS = 250;
 const SLOWEST_RETRY_MS = 4000;
 
@@ -51,7 +52,7 @@ export function call<M extends keyof Methods>(method: M, params: Methods[M][0]):
 
 /** For calls that can fail only because what they act on is already gone. */
 export function tell<M extends keyof Methods>(method: M, params: Methods[M][0]): void {
-  call(method, params).catch(() => {});
+  call(method, params).catch((error) => error.cause === INVALID_PARAMS && reportError(error));
 }
 
 /** Returns the function that stops listening. */
@@ -70,7 +71,7 @@ function receive(message: Message): void {
   } else if (message.id !== undefined) {
     const waiting = pending.get(message.id);
     pending.delete(message.id);
-    if (message.error) waiting?.reject(new Error(message.error.message));
+    if (message.error) waiting?.reject(new Error(message.error.message, { cause: message.error.code }));
     else waiting?.resolve(message.result);
   }
 }

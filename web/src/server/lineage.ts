@@ -14,7 +14,8 @@ export const SUBTREE = "SELECT ?1 UNION ALL SELECT descendant_id FROM ancestry W
 export async function storedNodes(ids: string, id: string): Promise<TreeNode[]> {
   const rows = await queryAll<Omit<TreeNode, "metadata"> & { metadata: string }>(
     `SELECT id, kind, parent_id, name, state, created_at, ended_at, end_reason, metadata, fork_ms, pause_ms
-     FROM nodes WHERE id IN (${ids}) ORDER BY depth, created_at, id`,
+     FROM nodes WHERE id IN (${ids})
+     ORDER BY depth, (SELECT min(sequence) FROM events WHERE node_id = nodes.id), created_at, id`,
     MOST_STORED_NODES,
     id,
   );

@@ -6,6 +6,7 @@ import type { TreeNode } from "../server/protocol";
 import { queryAll } from "../server/rest";
 import { Forest } from "../state/forest";
 import type { Activity } from "../state/live";
+import { plainText } from "../state/transcript";
 
 /** Something that held for a node from a time on: a state, or a line of output. */
 interface Moment {
@@ -14,8 +15,9 @@ interface Moment {
   value: string;
 }
 
-/** Longer silences are shortened to this, or a burst of forks would be a sliver beside an idle hour. */
+/** Longer silences are cut short, or a burst of forks would be a sliver beside an idle hour. */
 const LONGEST_SILENCE_S = 2;
+const SHARE_OF_A_SILENCE = 0.05;
 const MOST_MOMENTS = 50_000;
 const PLAYED_GLOW_S = 0.25;
 
@@ -36,6 +38,15 @@ function byNode(moments: Moment[]): Map<string, Moment[]> {
   const groups = new Map<string, Moment[]>();
   for (const moment of moments) groups.get(moment.id)?.push(moment) ?? groups.set(moment.id, [moment]);
   return groups;
+}
+
+function lastLineOf(text: string): string {
+  return (
+    plainText(text)
+      .trimEnd()
+      .split(/[\r\n]/)
+      .at(-1) ?? ""
+  );
 }
 
 function lastUntil(moments: Moment[] | undefined, time: number): Moment | undefined {
@@ -75,7 +86,9 @@ export class Recording {
   ) {
     this.forest = new Forest(nodes);
     this.states = byNode(states);
-    this.lines = byNode(lines);
+    this.lines = byNode(
+      lines.map((line) => ({ ...line, value: lastLineOf(line.value) })).filter(({ value }) => value),
+    );
 
     const grown = nodes.length > 1 ? nodes.filter((node) => node.kind !== "template") : nodes;
     const lifetimes = grown.flatMap((node) => [node.created_at, node.ended_at ?? node.created_at]);
@@ -83,16 +96,17 @@ export class Recording {
       (a, b) => a - b,
     );
     this.start = times[0] ?? 0;
+    const gaps = times.map((time, index) => time - (times[index - 1] ?? time));
+    const busy = gaps.filter((gap) => gap <= LONGEST_SILENCE_S).reduce((sum, gap) => sum + gap, 0);
+    const brief = Math.min(LONGEST_SILENCE_S, Math.max(0.01, SHARE_OF_A_SILENCE * busy));
     // A margin after the last event, so that it can be seen.
-    const last = times.at(-1) ?? 0;
-    this.end = last + Math.min(LONGEST_SILENCE_S / 4, Math.max(0.01, (last - this.start) / 25));
+    this.end = (times.at(-1) ?? 0) + brief;
     times.push(this.end);
 
     let played = 0;
-    const positions = times.map((time, index) => {
-      const silence = time - (times[index - 1] ?? time);
-      if (silence > LONGEST_SILENCE_S) this.skips.push(played + LONGEST_SILENCE_S / 2);
-      played += Math.min(silence, LONGEST_SILENCE_S);
+    const positions = [...gaps, brief].map((gap) => {
+      if (gap > LONGEST_SILENCE_S) this.skips.push(played + brief / 2);
+      played += gap > LONGEST_SILENCE_S ? brief : gap;
       return played;
     });
     this.length = played;
@@ -117,24 +131,26 @@ export class Recording {
     for (const [id, lines] of this.lines) {
       const printed = lastUntil(lines, time);
       if (!printed) continue;
-      const line =
-        printed.value
-          .trimEnd()
-          .split(/[\r\n]/)
-          .at(-1) ?? "";
+
       const fresh = playing && time - printed.at < PLAYED_GLOW_S;
-      activity.set(id, { line, at: fresh ? performance.now() : -Infinity });
+      activity.set(id, { line: printed.value, at: fresh ? performance.now() : -Infinity });
     }
     return activity;
+  }
+
+  /** The database keeps only the last metadata. A score most likely came with the first update after output. */
+  private scoredAt({ id }: TreeNode): number {
+    const printedAt = this.lines.get(id)?.[0]?.at ?? 0;
+    return this.states.get(id)?.find(({ at, value }) => value === "running" && at >= printedAt)?.at ?? 0;
   }
 
   private nodeAt(node: TreeNode, time: number): TreeNode {
     if (time < node.created_at) return { ...node, state: UNBORN };
     if (node.kind !== "sandbox" || time >= (node.ended_at ?? this.end)) return node;
     const state = lastUntil(this.states.get(node.id), time)?.value === "paused" ? "paused" : "running";
-    // The database keeps only the last metadata. Hold back the verdict until something has changed it.
+
     const { score, passed, ...rest } = node.metadata ?? {};
-    const judged = time >= (this.states.get(node.id)?.find(({ value }) => value === "running")?.at ?? 0);
+    const judged = time >= this.scoredAt(node);
     return { ...node, state, ended_at: null, end_reason: null, metadata: judged ? node.metadata : rest };
   }
 }

@@ -7,10 +7,12 @@ import { type D3ZoomEvent, type ZoomTransform, zoom, zoomIdentity } from "d3-zoo
 import type { Box } from "./layout";
 
 const MARGIN = { side: 28, top: 64, bottom: 56 };
+/** In less room, as beside the panel on a phone, the selection matters more than the whole. */
+const LEAST_OVERVIEW_HEIGHT = 260;
 const LARGEST_FIT = 1.15;
 const LARGEST_SCALE = 3;
 const READABLE_SCALE = 0.85;
-/** Above this scale, text is drawn and shapes keep their proportions. */
+/** Above this scale, cards show all their text. */
 export const DETAIL_SCALE = 0.5;
 
 export class Camera {
@@ -80,7 +82,7 @@ export class Camera {
 
   /** Centres on a box, unless it is in view and, if `closely`, large enough to read. */
   reveal(box: Box, closely: boolean): void {
-    const tooSmall = closely && this.scaleY < DETAIL_SCALE;
+    const tooSmall = (closely || this.height < LEAST_OVERVIEW_HEIGHT) && this.scaleY < DETAIL_SCALE;
     const { x, y, width, height } = this.project(box);
     if (!tooSmall && x >= 0 && y >= 0 && x + width <= this.width && y + height <= this.height) return;
     if (tooSmall) this.setScale(READABLE_SCALE);
@@ -100,10 +102,8 @@ export class Camera {
   }
 
   private setScale(scale: number): void {
-    // The stretch sets in gradually, so that zooming does not jump.
-    const stretched = Math.max(DETAIL_SCALE, 1 - 3 * scale);
     this.scaleY = scale;
-    this.scaleX = Math.max(scale, Math.min(stretched, this.scaleAcross()));
+    this.scaleX = Math.max(scale, Math.min(READABLE_SCALE, this.scaleAcross()));
   }
 
   private zoomAbout(x: number, y: number, scale: number): void {
