@@ -8,11 +8,12 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
-from e2b import Sandbox
+from e2b import Sandbox, Template
 
+from building import build
 from forking import Conversation, fork_one, output_of
 from harness import Server, fork_through_sdk, scratch_folder, wait_until
-from internet import LOCAL_NAME_SERVER, MANY, Internet
+from internet import LOCAL_NAME_SERVER, MANY, Internet, encode_name
 from island import HOST, NAME_SERVER, OTHER_PUBLIC, PRIVATE, PRIVATE_HOST, PUBLIC, THIRD_PUBLIC
 from test_rootless import start_as_ordinary_user  # noqa: F401
 
@@ -20,6 +21,7 @@ pytestmark = pytest.mark.skipif(os.geteuid() != 0, reason="only root can move be
 
 ALL = "0.0.0.0/0"
 REFUSED, RESET, UNKNOWN = "ConnectionRefusedError", "ConnectionResetError", "gaierror"
+DNS_REFUSED = 5
 DIAL = (Path(__file__).parent / "programs/dial.py").read_text()
 
 
@@ -107,6 +109,12 @@ def test_they_work_for_an_ordinary_user_too(internet, scratch, start_as_ordinary
     start_as_ordinary_user(prefix=options["prefix"], listen=options["listen"], **options["env"])
     check_tools(internet)
     assert reached(start_dialler()[1], [PUBLIC, HOST, *PRIVATE]) == [PUBLIC]
+
+
+def test_a_template_build_has_the_network(online, internet):
+    (internet.web / "note").write_text("fetched\n")
+    built = build(Template().from_template("base").run_cmd("curl -fsSO http://files.test/note"))
+    assert output_of(Sandbox.create(built.name), "cat note") == "fetched\n"
 
 
 def test_large_transfers_arrive_whole_in_both_directions(online, internet):
@@ -230,6 +238,17 @@ def test_allowed_domains_are_reached_and_no_other_name_leaves(online, internet):
     assert set(internet.asked) == {"alias.test", "deep.cdn.wild.test"}
 
 
+def test_a_query_that_only_looks_like_an_allowed_one_is_refused(online, internet):
+    _, dialler = start_dialler(network={"deny_out": [ALL], "allow_out": ["*.wild.test"]})
+    internet.asked.clear()
+    allowed, other = encode_name("deep.cdn.wild.test"), encode_name("other.test")
+    dot_in_a_label, loop = b"\x06a.wild" + encode_name("test"), b"\xc0\x0c"
+    for names in [dot_in_a_label], [allowed, other], [loop], [allowed[:-3]], []:
+        assert dialler.ask(f"query({names!r})") == str(DNS_REFUSED), names
+    assert dialler.ask(f"query({[allowed]!r})") == "0"
+    assert internet.asked == ["deep.cdn.wild.test"]
+
+
 def test_a_child_may_use_an_address_that_its_source_looked_up(online):
     source, dialler = start_dialler(network={"deny_out": [ALL], "allow_out": ["other.test"]})
     assert dialler.ask("lookup('other.test')") == str([OTHER_PUBLIC])
@@ -278,17 +297,34 @@ def test_connections_stay_up_in_the_source_and_are_reset_in_children(online):
 
 
 def test_a_connection_to_its_own_address_is_inside_the_sandbox(online):
+    """Also once the kernel has forgotten an end that was closed."""
     source, dialler = start_dialler()
-    dialler.ask("kept.update(server=socket.create_server(('', 8000)))")
+    dialler.ask("(server := socket.create_server(('', 8000)))")
+    for pair in "whole", "half":
+        dialler.ask(f"({pair} := (dial('192.0.0.2', port=8000), server.accept()[0]))")
     dialler.ask(
-        "[kept.update({n: dial('192.0.0.2', port=8000), -n: kept['server'].accept()[0]}) for n in (1, 2)]"
+        "half[1].setsockopt(socket.SOL_TCP, socket.TCP_LINGER2, 1), half[1].send(b'last'), half[1].close()"
     )
-    dialler.ask("kept[-2].send(b'last'), kept[2].shutdown(socket.SHUT_RD), kept.pop(-2).close()")
+    wait_until(lambda: dialler.ask("len(open('/proc/net/tcp').readlines()[1:])") == "4", "that end to go")
     child = dialler.within(fork_one(source))
+    assert child.ask("whole[1].send(b'hi'), whole[0].recv(9)") == "(2, b'hi')"
     assert (
-        child.ask("kept[-1].send(b'hi'), kept[1].recv(9), kept[2].recv(9), kept[2].recv(9)")
-        == "(2, b'hi', b'last', b'')"
+        child.ask("half[0].recv(9), half[0].getsockopt(socket.SOL_SOCKET, socket.SO_ERROR), half[0].recv(9)")
+        == "(b'last', 0, b'')"
     )
+
+
+def test_a_handshake_under_way_goes_on_in_a_child_and_ends_with_an_update(online, internet):
+    silent = "198.51.100.99"
+    internet.outside.ip(f"route add blackhole {silent}")
+    source, dialler = start_dialler()
+    dialler.ask("(waiting := socket.socket()).setblocking(False)")
+    assert dialler.ask(f"waiting.connect(({silent!r}, 7))") == "BlockingIOError"
+    child = dialler.within(fork_one(source))
+    source.update_network({"deny_out": [silent]})
+    assert dialler.ask("waiting.settimeout(WAIT_S) or echo(waiting)") == REFUSED
+    internet.outside.ip(f"address add {silent}/32 dev lo")
+    assert child.ask("waiting.settimeout(WAIT_S) or echo(waiting)") == "hello"
 
 
 def test_rules_survive_a_fork_a_rollback_a_pause_and_a_restart(internet, start_server):

@@ -41,6 +41,14 @@ def lookup(name):
     return sorted(socket.gethostbyname_ex(name)[2])
 
 
+def query(encoded_names):
+    """The code of the answer to a query for these names' addresses."""
+    with dial("192.0.0.1", socket.SOCK_DGRAM, 53) as server:
+        header = bytes([0, 1, 1, 0, 0, len(encoded_names)]) + bytes(6)
+        server.send(header + b"".join(name + bytes([0, 1, 0, 1]) for name in encoded_names))
+        return server.recv(4096)[3] & 15
+
+
 def counter(table, name):
     with open("/proc/net/snmp") as file:
         names, values = (line.split() for line in file if line.startswith(f"{table}:"))

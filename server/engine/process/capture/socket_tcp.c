@@ -87,7 +87,9 @@ static int find_missing_peer(struct capture *capture, uint32_t row, int fd, stru
     bool gone = !peer.state || peer.state == STATE_LISTENING;
 
     if (socket->flags & SOCKET_END_RECEIVED) {
-        if (gone ? !endpoint_is_loopback(&note->remote) : peer.is_open)
+        bool was_inside =
+            endpoint_is_loopback(&note->remote) || IN6_ARE_ADDR_EQUAL(&note->remote.ip, &note->local.ip);
+        if (gone ? !was_inside : peer.is_open)
             socket->state = SOCKET_RESET;
         return 0;
     }
