@@ -43,13 +43,12 @@ struct user {
 
 /* Remembers the template's user and working folder, reading them from WIRE_HELLO. */
 void user_set_defaults(struct wire_reader *hello);
-/* Empty unless the template names one. */
-const char *user_default_workdir(void);
 /* An empty name means the default user. */
 int user_find(const char *name, struct user *ret, struct error *err);
 /* Returns how many groups it filled in. */
 size_t user_groups(const struct user *user, gid_t groups[static USER_MAX_GROUPS]);
-/* Makes a path absolute and tidy. "~" and relative paths start from the user's home. */
+/* Makes a path absolute and tidy. "~" and relative paths start from the user's home, and an empty one is the
+ * template's working folder, if it has one. */
 int user_resolve_path(const struct user *user, const char *path, char ret[static PATH_MAX],
                       struct error *err);
 

@@ -125,7 +125,7 @@ static void become_command(struct launch *launch)
 
 static int find_cwd(struct launch *launch, const char *cwd, struct error *err)
 {
-    if (user_resolve_path(&launch->user, *cwd ? cwd : user_default_workdir(), launch->cwd, err) < 0)
+    if (user_resolve_path(&launch->user, cwd, launch->cwd, err) < 0)
         return error_wrap(err, "cwd");
     struct stat status;
     if (stat(launch->cwd, &status) == 0 && S_ISDIR(status.st_mode))

@@ -19,11 +19,6 @@ void user_set_defaults(struct wire_reader *hello)
         default_workdir = xstrdup(workdir);
 }
 
-const char *user_default_workdir(void)
-{
-    return default_workdir;
-}
-
 int user_find(const char *name, struct user *ret, struct error *err)
 {
     if (!*name)
@@ -82,6 +77,8 @@ static bool append_components(char out[static PATH_MAX], size_t *length, const c
 
 int user_resolve_path(const struct user *user, const char *path, char ret[static PATH_MAX], struct error *err)
 {
+    if (!*path)
+        path = default_workdir;
     if (path[0] == '~' && path[1] && path[1] != '/')
         return error_set(err, EINVAL, "cannot expand '%s': only ~ and ~/ are understood", path);
     size_t length = 0;

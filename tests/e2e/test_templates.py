@@ -3,9 +3,11 @@
 import asyncio
 import hashlib
 import os
+import socket
 import sys
 import tarfile
 import uuid
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from e2b import AsyncTemplate, BuildException, Sandbox, Template, wait_for_file, wait_for_port
@@ -80,6 +82,7 @@ def test_user_workdir_and_variables_become_the_defaults_of_all_descendants(serve
             "root",
         ]
         assert output(sandbox, 'printf %s "$ODD"') == 'a "b" `c` $(d) $e \\ 5$'
+        assert [each.path for each in sandbox.files.list("")] == ["/srv/app/work/ran"]
         assert sandbox.files.write("note", "x").path == "/home/ada/note"
         assert output(sandbox, "stat -c %U ~/note . /srv").split() == ["ada", "ada", "root"]
         assert output(sandbox, "whoami; pwd", user="user", cwd="/tmp").split() == ["user", "/tmp"]
@@ -296,6 +299,41 @@ def test_a_bad_archive_fails_its_step(server, archive, message):
     )
     assert status["reason"]["step"] == "1"
     assert message in status["reason"]["message"]
+
+
+def test_an_upload_that_breaks_off_leaves_nothing(server):
+    uploads = server.data_dir / "builds/uploads"
+    with socket.create_connection(("127.0.0.1", server.port)) as connection:
+        head = f"PUT {upload_path(server, 'bb01')} HTTP/1.1\r\nHost: x\r\nContent-Length: 99\r\n\r\n"
+        connection.sendall(f"{head}half".encode())
+        wait_until(lambda: list(uploads.glob("u*")), "the draft")
+    wait_until(lambda: not list(uploads.glob("u*")), "the draft to go")
+    assert control(server, "GET", "/templates/any/files/bb01").json()["present"] is False
+
+
+def test_a_full_cache_drops_what_was_used_longest_ago(start_server, scratch):
+    uploads = scratch / "data/builds/uploads"
+    uploads.mkdir(parents=True)
+    for number in range(2048):
+        path = uploads / f"{number:x}.u{number:020}"
+        path.touch()
+        os.utime(path, (number, number))
+    server = start_server(scratch / "data")
+    assert control(server, "GET", "/templates/any/files/0").json()["present"]
+    assert server.request("PUT", upload_path(server, "ffff"), b"new", {}).status == 200
+    present = [control(server, "GET", f"/templates/any/files/{name}").json()["present"] for name in "012"]
+    assert present == [True, False, True]
+    wait_until(lambda: not list(uploads.glob("1.*")), "the file to go")
+
+
+def test_builds_of_one_name_may_run_at_once(server):
+    name = new_name()
+    template = labelled("same").run_cmd(f"{STAMP}stamp #{name}")
+    with ThreadPoolExecutor() as pool:
+        builds = list(pool.map(lambda skip: build(template, name, skip_cache=skip), [False, True] * 3))
+    (tag,) = Template.get_tags(name)
+    assert tag.build_id in [each.build_id for each in builds]
+    assert label_of(name) == "same"
 
 
 def test_an_upload_needs_the_address_that_was_signed_for_it(server):

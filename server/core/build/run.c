@@ -156,19 +156,24 @@ static void record_template(struct build *build)
     store_sync(build->core->store, on_recorded, build);
 }
 
+static int save(const struct build *build, struct error *err)
+{
+    const struct builds *builds = build->core->builds;
+    const char *id = build->captured.id;
+    if (engine_snapshot_sync(build->captured.engine, err) < 0)
+        return error_result(err);
+    if (!is_finalizing(build))
+        return write_file_at(builds->steps.dir_fd, shelf_name(build->key, id).text, "", 0, 0600, err);
+    const char *root_id = build->source ? build->source->entry->node.root_id : NULL;
+    return images_note_user(builds->images_dir, build->image.name, root_id, id, err);
+}
+
 static void save_in_engine(void *job)
 {
     struct build *build = job;
-    const struct builds *builds = build->core->builds;
-    const char *id = build->captured.id;
-    struct error *err = &build->info.failure;
-    if (engine_snapshot_sync(build->captured.engine, err) < 0)
-        return;
-    if (is_finalizing(build))
-        images_note_user(builds->images_dir, build->image.name,
-                         build->source ? build->source->entry->node.root_id : NULL, id, err);
-    else
-        write_file_at(builds->steps.dir_fd, shelf_name(build->key, id).text, "", 0, 0600, err);
+    struct error err;
+    if (save(build, &err) < 0)
+        build->info.failure = err;
 }
 
 static void on_saved(void *job)
@@ -304,8 +309,11 @@ static int start_in_engine(struct build *build, struct started_sandbox *started,
 static void start_on_worker(void *job)
 {
     struct build *build = job;
-    if (start_in_engine(build, &build->started, &build->info.failure) < 0)
-        build->started.engine = NULL;
+    struct error err;
+    if (start_in_engine(build, &build->started, &err) == 0)
+        return;
+    build->started.engine = NULL;
+    build->info.failure = err;
 }
 
 static void start_over(struct build *build)

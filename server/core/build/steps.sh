@@ -89,10 +89,9 @@ provision() {
     mkdir -p /tmp /root /run/coppice
     chmod 1777 /tmp
     ln -sf /proc/sys/kernel/domainname /run/coppice/sandbox-id
-    rm -f /etc/hostname /etc/hosts /etc/resolv.conf
+    rm -f /etc/hostname /etc/hosts
     echo coppice >/etc/hostname
     printf '127.0.0.1\tlocalhost\n127.0.1.1\tcoppice\n::1\tlocalhost ip6-localhost ip6-loopback\n' >/etc/hosts
-    : >/etc/resolv.conf
     # The SDKs ask for /bin/bash by name.
     if [ ! -e /bin/bash ]; then
         # shellcheck disable=SC2016 # the new script expands it
