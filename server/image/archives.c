@@ -4,6 +4,7 @@
 #include "image/steps.h"
 
 #include <inttypes.h>
+#include <stdio.h>
 #include <string.h>
 
 #define MAX_OWNER 65535
@@ -84,8 +85,8 @@ int archive_visit(int fd, struct archive_budget *budget, entry_visitor *visit, v
             return archive_failure(reader, "read the archive", err);
         char path[PATH_MAX];
         const char *given = archive_entry_pathname(entry);
-        char shown[201] = "";
-        strncat(shown, given ? given : "", sizeof shown - 1);
+        char shown[200]; /* a visitor may rename the entry */
+        snprintf(shown, sizeof shown, "%s", given ? given : "");
         if (image_check_cancelled(err) < 0 || path_tidy(given, path, err) < 0 ||
             charge(budget, entry, err) < 0 || visit(context, reader, entry, path, err) < 0)
             return error_wrap(err, "entry '%s'", shown);

@@ -2,6 +2,7 @@
  * the destination. tar unpacks them inside the builder, so the host's files are never at stake. */
 #include "coppice/image.h"
 
+#include "coppice/fs.h"
 #include "coppice/memory.h"
 #include "coppice/text.h"
 #include "image/archives.h"
@@ -17,6 +18,7 @@ struct repacking {
     char base[PATH_MAX]; /* the source, up to the first name that is a pattern */
     struct archive *writer;
     void *links; /* a tsearch tree of the symbolic links so far */
+    int out_fd;
     bool one_file;
     size_t count;
 };
@@ -119,11 +121,19 @@ static int repack_entry(void *context, struct archive *reader, struct archive_en
     return write_entry(job, reader, entry, err);
 }
 
+static la_ssize_t write_out(struct archive *writer, void *context, const void *bytes, size_t length)
+{
+    if (write_all(((struct repacking *)context)->out_fd, bytes, length) == 0)
+        return (la_ssize_t)length;
+    archive_set_error(writer, errno, "failed");
+    return -1;
+}
+
 int copy_repack(int upload_fd, const struct copy_plan *plan, int out_fd, bool *ret_one_file,
                 struct error *err)
 {
-    scoped(free_archive) struct archive *writer = archive_write_new();
-    struct repacking job = {.plan = plan, .writer = writer};
+    struct repacking job = {.plan = plan, .out_fd = out_fd};
+    scoped(free_archive) struct archive *writer = job.writer = archive_write_new();
     if (!writer)
         return error_set(err, ENOMEM, "out of memory");
     if (path_tidy(plan->source, job.base, err) < 0)
@@ -131,14 +141,14 @@ int copy_repack(int upload_fd, const struct copy_plan *plan, int out_fd, bool *r
     cut_at_pattern(job.base);
     /* GNU's format keeps any name's bytes, and BusyBox reads it too. */
     if (archive_write_set_format_gnutar(writer) != ARCHIVE_OK ||
-        archive_write_open_fd(writer, out_fd) != ARCHIVE_OK)
+        archive_write_open(writer, &job, NULL, write_out, NULL) != ARCHIVE_OK)
         return archive_failure(writer, "write the archive", err);
 
     struct archive_budget budget = {.max_bytes = COPY_MAX_BYTES, .max_entries = COPY_MAX_ENTRIES};
     int r = archive_visit(upload_fd, &budget, repack_entry, &job, err);
     tdestroy(job.links, free);
     if (r < 0) {
-        archive_write_fail(writer); /* or closing would pad the last entry to its stated size */
+        job.out_fd = -1; /* or closing would pad the last entry to its stated size */
         return r;
     }
     if (archive_write_close(writer) != ARCHIVE_OK)

@@ -311,7 +311,7 @@ def test_an_upload_that_breaks_off_leaves_nothing(server):
     assert control(server, "GET", "/templates/any/files/bb01").json()["present"] is False
 
 
-def test_a_full_cache_drops_what_was_used_longest_ago(start_server, scratch):
+def test_a_full_cache_drops_what_was_used_longest_ago(scratch, start_server):
     uploads = scratch / "data/builds/uploads"
     uploads.mkdir(parents=True)
     for number in range(2048):
