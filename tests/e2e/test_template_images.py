@@ -55,6 +55,7 @@ def test_an_image_without_glibc_builds_serves_and_forks(puller, registry, tmp_pa
     assert output(child, "wget -qO- 127.0.0.1:8080") == "helloyes"
     assert output(child, "id -un; pwd; echo $PATH").split() == ["user", "/site", "/opt/bin:/bin"]
     assert output(child, "cat /run/coppice/sandbox-id") == child.sandbox_id
+    assert output(child, "cat /etc/resolv.conf").startswith("nameserver")
 
     registry.requests.clear()
     assert "CACHED [2/2] RUN echo $FROM_IMAGE >>index.html" in build(template).log
