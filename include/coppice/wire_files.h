@@ -9,6 +9,8 @@
 
 #include "coppice/wire.h"
 
+#include <sys/socket.h>
+
 #define WIRE_MAX_LISTING_BYTES (32 * MIB)
 #define WIRE_MAX_EVENT_BYTES (8 * MIB) /* waiting in one watcher */
 #define WIRE_MAX_METADATA_PAIRS 256    /* of one entry */
@@ -27,3 +29,11 @@ enum wire_file_action {
     WIRE_FILE_UNWATCH,
     WIRE_FILE_LAST_ACTION = WIRE_FILE_UNWATCH,
 };
+
+/* Lets a transfer's whole window wait in the kernel, as far as the host allows, which spares copies and
+ * wake-ups. Each end calls it for itself. */
+static inline void wire_widen(int channel_fd)
+{
+    int bytes = 4 * WIRE_FILE_CHUNK_BYTES;
+    setsockopt(channel_fd, SOL_SOCKET, SO_SNDBUF, &bytes, sizeof bytes);
+}

@@ -17,7 +17,13 @@ from harness import Server, scratch_folder
 
 MIB = 1 << 20
 SIZE_MIB = 512
-MIN_TIMES_CAT = {"Upload": 0.5, "Upload over a file": 0.5, "Download": 0.5, "Standard output": 0.1}
+# The least speed, as a multiple of a baseline.
+TARGETS = {
+    "Upload": (0.5, "cat"),
+    "Download": (0.5, "cat"),
+    "Standard output": (0.1, "cat"),
+    "Upload over a file": (0.5, "cat over a file"),
+}
 
 
 def speed(started: float) -> float:
@@ -25,13 +31,13 @@ def speed(started: float) -> float:
 
 
 def through_socket(source: Path, copy: Path) -> float:
+    started = time.perf_counter()
     with socket.create_server(("127.0.0.1", 0)) as listener, copy.open("wb") as output:
-        started = time.perf_counter()
         with socket.create_connection(listener.getsockname()) as sending, listener.accept()[0] as receiving:
             sender = subprocess.Popen(["cat", source], stdout=sending.fileno())
             receiver = subprocess.Popen(["cat"], stdin=receiving.fileno(), stdout=output)
         expect((sender.wait(), receiver.wait()), (0, 0), "the exit codes of cat")
-        return speed(started)
+    return speed(started)
 
 
 def output_chunks(stream: Path) -> Iterator[bytes]:
@@ -87,9 +93,9 @@ def run(server: Server, runs: int) -> list[Row]:
             copy.unlink()
 
         def baseline() -> dict[str, float]:
-            figure = through_socket(source, copy)
+            figures = {name: through_socket(source, copy) for name in ("cat", "cat over a file")}
             check_copy()
-            return {"cat": figure}
+            return figures
 
         def product() -> dict[str, float]:
             client = Client(server)
@@ -109,7 +115,9 @@ def run(server: Server, runs: int) -> list[Row]:
             return figures
 
         samples = interleave([baseline, product], runs)
-    return [Row(f"{SIZE_MIB} MiB by cat, through a socket", samples["cat"], "MiB/s")] + [
-        Row(name, samples[name], "MiB/s", *at_least(times, samples[name], samples["cat"], "cat"))
-        for name, times in MIN_TIMES_CAT.items()
-    ]
+    rows = [Row(f"{SIZE_MIB} MiB by {name}", samples[name], "MiB/s") for name in ("cat", "cat over a file")]
+    for name, (times, against) in TARGETS.items():
+        rows.append(
+            Row(name, samples[name], "MiB/s", *at_least(times, samples[name], samples[against], against))
+        )
+    return rows

@@ -18,7 +18,7 @@
 #include <sys/signalfd.h>
 #include <sys/stat.h>
 
-#define READ_BYTES (64 * KIB)
+#define READ_BYTES (384 * KIB)
 
 struct buffer outgoing;
 

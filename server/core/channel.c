@@ -5,7 +5,7 @@
 
 #include <sys/socket.h>
 
-#define READ_BYTES (256 * KIB)
+#define READ_BYTES (512 * KIB)
 #define MAX_ERRNO 255
 
 static void on_ready(uv_poll_t *poll, int status, int events);
@@ -159,6 +159,27 @@ void channel_send(struct channel *channel)
     if (channel->closing)
         buffer_free(destination(channel));
     else if (!channel->holding && !channel->waiting_to_write)
+        write_unsent(channel);
+}
+
+void channel_send_bytes(struct channel *channel, enum wire_type type, uint64_t id, const void *bytes,
+                        size_t length)
+{
+    struct wire_header header = {(uint32_t)length, type, id};
+    struct iovec parts[] = {{&header, sizeof header}, {(void *)bytes, length}};
+    if (channel->closing)
+        return;
+    bool direct = !channel->holding && !channel->waiting_to_write;
+    struct msghdr message = {.msg_iov = parts, .msg_iovlen = ARRAY_LENGTH(parts)};
+    ssize_t sent = direct ? sendmsg(channel->fd, &message, MSG_NOSIGNAL) : 0;
+    size_t skip = sent > 0 ? (size_t)sent : 0;
+    for (size_t i = 0; i < ARRAY_LENGTH(parts); i++) {
+        size_t gone = skip < parts[i].iov_len ? skip : parts[i].iov_len;
+        if (gone < parts[i].iov_len)
+            buffer_append(destination(channel), (char *)parts[i].iov_base + gone, parts[i].iov_len - gone);
+        skip -= gone;
+    }
+    if (direct && channel->unsent.length)
         write_unsent(channel);
 }
 

@@ -61,6 +61,9 @@ bool channel_is_congested(const struct channel *channel);
 /* Returns the buffer to which the payload is appended, until channel_send. */
 struct buffer *channel_begin(struct channel *channel, enum wire_type type, uint64_t id);
 void channel_send(struct channel *channel);
+/* A frame of bytes alone, which are copied only if they have to wait. */
+void channel_send_bytes(struct channel *channel, enum wire_type type, uint64_t id, const void *bytes,
+                        size_t length);
 void channel_send_empty(struct channel *channel, enum wire_type type, uint64_t id);
 
 /* Sends WIRE_PARK and holds back every later frame, until channel_resume sends WIRE_RESUME and then those. */

@@ -122,6 +122,7 @@ static struct transfer *open_transfer(struct sandbox *sandbox, enum wire_type ty
     if (file_request_check(sandbox, path, user, err) < 0)
         return NULL;
 
+    wire_widen(sandbox->channel.fd);
     bool reads = type == WIRE_OPEN_READ;
     struct transfer *transfer =
         operation_new(sizeof *transfer, sandbox->core, reads ? &reading : &writing, context);
@@ -203,9 +204,7 @@ bool file_write_append(struct operation *write, const void *bytes, size_t length
     struct channel *channel = transfer->exchange.channel;
     for (size_t sent = 0; sent < length; sent += WIRE_FILE_CHUNK_BYTES) {
         size_t size = length - sent < WIRE_FILE_CHUNK_BYTES ? length - sent : WIRE_FILE_CHUNK_BYTES;
-        buffer_append(channel_begin(channel, WIRE_WRITE, transfer->exchange.id), (const char *)bytes + sent,
-                      size);
-        channel_send(channel);
+        channel_send_bytes(channel, WIRE_WRITE, transfer->exchange.id, (const char *)bytes + sent, size);
     }
     transfer->unwritten_bytes += length;
     transfer->drain_due |= transfer->unwritten_bytes > WRITE_HIGH_WATER_BYTES;

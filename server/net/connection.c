@@ -123,12 +123,30 @@ static void advance(struct connection *connection)
         connection_free(connection);
 }
 
+/* Spares a large body a copy. Returns how many of the bytes it has dealt with; `advance` must follow. */
+static size_t deliver_in_place(struct connection *connection, const char *bytes, size_t length)
+{
+    size_t taken = 0;
+    connection->advancing = true;
+    while (taken < length && !connection->unread.length && connection->request &&
+           !connection->request->finished && wants_input(connection)) {
+        struct parser_event event = parser_next(connection->parser, bytes + taken, length - taken);
+        taken += event.consumed;
+        if (event.type == PARSER_BODY || event.type == PARSER_END)
+            deliver(connection, &event);
+        else if (event.type == PARSER_ERROR)
+            refuse(connection, event.status, event.message);
+    }
+    return taken;
+}
+
 static void on_received(void *owner, const char *bytes, size_t length)
 {
     struct connection *connection = owner;
     if (!connection->request && !connection->in_head)
         connection->waiting_seconds = 0;
-    buffer_append(&connection->unread, bytes, length);
+    size_t taken = deliver_in_place(connection, bytes, length);
+    buffer_append(&connection->unread, bytes + taken, length - taken);
     advance(connection);
 }
 

@@ -2,6 +2,7 @@
 
 import io
 import os
+from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, datetime
 
 import pytest
@@ -161,3 +162,14 @@ def test_inherited_folders_are_moved_and_removed(sandbox):
     child.files.remove("b")
     assert output_of(fork_one(child), "ls; cat c/deep/file") == "c\na"
     assert output_of(sandbox, "ls") == "a\nb\n"
+
+
+def test_commands_start_while_the_agents_threads_are_busy(sandbox):
+    """A new process must not inherit a lock that one of those threads held."""
+    with ThreadPoolExecutor(4) as pool:
+        listings = [pool.submit(sandbox.files.list, "/usr/share", depth=2) for _ in range(12)]
+        while True:
+            assert output_of(sandbox, "id -un") == "user\n"
+            if all(listing.done() for listing in listings):
+                break
+    assert len({len(listing.result()) for listing in listings}) == 1

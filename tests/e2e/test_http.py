@@ -166,7 +166,8 @@ def test_clients_that_leave_midway_leave_no_descriptor(private_server):
     ]
 
     def descriptors():
-        return len(list(Path(f"/proc/{server.pid}/fd").iterdir()))
+        """Sockets alone: the server opens namespaces for later sandboxes whenever it is idle."""
+        return sum(path.is_socket() for path in Path(f"/proc/{server.pid}/fd").iterdir())
 
     before = descriptors()
     for request in halves * 50:

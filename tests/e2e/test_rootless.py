@@ -137,3 +137,18 @@ def test_an_ordinary_user_builds_a_template_from_an_image(start_as_ordinary_user
     template = Template(file_context_path=scratch).from_image("oci-archive:image.tar").copy("copied", "./")
     sandbox = Sandbox.create(build(template.run_cmd("id -un >>copied")).name)
     assert output_of(fork_one(sandbox), "cat copied") == "copied\nuser\n"
+
+
+def test_an_ordinary_user_serves_files(start_as_ordinary_user):
+    start_as_ordinary_user()
+    source = Sandbox.create("base")
+    source.files.write("w/file", "old")
+    child = fork_one(source)
+    watcher = child.files.watch_dir("w")
+    for size in (17_000_000, 3):
+        child.files.write("w/file", bytes(size), metadata={"size": str(size)})
+        info = fork_one(child).files.get_info("w/file")
+        assert (info.size, info.owner, info.metadata) == (size, "user", {"size": str(size)})
+    assert "write" in {event.type.value for event in watcher.get_new_events()}
+    child.files.remove("w")
+    assert (child.files.exists("w"), source.files.read("w/file")) == (False, "old")

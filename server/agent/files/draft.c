@@ -211,12 +211,10 @@ static int publish(struct draft *draft, int *ret_old_fd, struct error *err)
     return 0;
 }
 
-int draft_publish(struct draft *draft, struct error *err)
+int draft_publish(struct draft *draft, int *ret_old_fd, struct error *err)
 {
-    /* Freeing a large file is slow, so the old one is held until a capture need not wait for that. */
-    scoped_fd int old_fd = -1;
     change_begin();
-    int r = publish(draft, &old_fd, err);
+    int r = publish(draft, ret_old_fd, err);
     change_end();
     /* Before the answer: a program cannot be run while it is open for writing. */
     close_fd(&draft->fd);

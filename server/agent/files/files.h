@@ -68,8 +68,9 @@ struct draft {
 };
 
 int draft_open(struct draft *draft, const char *path, struct error *err);
-/* Belongs in a job. */
-int draft_publish(struct draft *draft, struct error *err);
+/* Belongs in a job. Freeing a large file is slow, so the caller gets the old one to close, if there was one.
+ */
+int draft_publish(struct draft *draft, int *ret_old_fd, struct error *err);
 
 /* watchers.c */
 

@@ -1,6 +1,7 @@
 /* File reads and writes, a chunk at a time. */
 #include "agent/files/files.h"
 
+#include "coppice/engine.h"
 #include "coppice/fs.h"
 #include "coppice/memory.h"
 
@@ -12,7 +13,9 @@ struct transfer {
     uint64_t id;
     char path[PATH_MAX];
     int read_fd;
+    int conduit[2]; /* a pipe, through which a large file's pages reach the channel without being copied */
     struct draft draft;
+    int replaced_fd;
     struct error failure;
     bool failed;
 };
@@ -36,7 +39,10 @@ static void drop(struct transfer *transfer)
     if (transfer->read_fd >= 0 && fstat(transfer->read_fd, &status) == 0 && status.st_nlink)
         close_fd(&transfer->read_fd);
     job_close(&transfer->read_fd);
+    close_fd(&transfer->conduit[0]);
+    close_fd(&transfer->conduit[1]);
     job_close(&transfer->draft.fd);
+    job_close(&transfer->replaced_fd);
     pairs_free(&transfer->draft.metadata);
     free(transfer);
 }
@@ -46,6 +52,33 @@ static void fail(struct transfer *transfer, const char *action)
     error_describe_errno(&transfer->failure, "%s '%s'", action, transfer->path);
     send_failure(transfer->id, &transfer->failure);
     drop(transfer);
+}
+
+/* A transfer can do without it. */
+static void open_conduit(struct transfer *transfer)
+{
+    wire_widen(ENGINE_AGENT_CHANNEL_FD);
+    if (pipe2(transfer->conduit, O_CLOEXEC) == 0)
+        fcntl(transfer->conduit[0], F_SETPIPE_SZ, (int)WIRE_FILE_CHUNK_BYTES);
+}
+
+static bool splice_chunk(struct transfer *transfer)
+{
+    ssize_t left = transfer->conduit[1] < 0 ? 0
+                                            : splice(transfer->read_fd, NULL, transfer->conduit[1], NULL,
+                                                     WIRE_FILE_CHUNK_BYTES, 0);
+    if (left <= 0)
+        return false;
+    buffer_append(&outgoing, &(struct wire_header){(uint32_t)left, WIRE_DATA, transfer->id},
+                  sizeof(struct wire_header));
+    require(write_all(ENGINE_AGENT_CHANNEL_FD, outgoing.data, outgoing.length) == 0);
+    buffer_clear(&outgoing);
+    while (left) {
+        ssize_t sent = splice(transfer->conduit[0], NULL, ENGINE_AGENT_CHANNEL_FD, NULL, (size_t)left, 0);
+        require(sent > 0 || (sent < 0 && errno == EINTR));
+        left -= sent > 0 ? sent : 0;
+    }
+    return true;
 }
 
 static int open_for_reading(struct transfer *transfer, struct wire_reader *in, struct error *err)
@@ -58,6 +91,8 @@ static int open_for_reading(struct transfer *transfer, struct wire_reader *in, s
         return path_error(err, "open", transfer->path);
     if (check_regular(status.st_mode, transfer->path, err) < 0)
         return error_result(err);
+    if (status.st_size > (off_t)WIRE_FILE_CHUNK_BYTES)
+        open_conduit(transfer);
     if (offset < 0)
         offset = offset < -status.st_size ? 0 : status.st_size + offset;
     if (offset && status.st_size)
@@ -100,7 +135,8 @@ void transfers_open(struct wire_frame *frame)
 {
     struct transfer *transfer = xcalloc(1, sizeof *transfer);
     transfer->id = frame->id;
-    transfer->read_fd = transfer->draft.fd = -1;
+    transfer->read_fd = transfer->conduit[0] = transfer->conduit[1] = -1;
+    transfer->draft.fd = transfer->replaced_fd = -1;
     list_append(&transfers, &transfer->link);
     transfer_count++;
     if (open_transfer(transfer, frame, &transfer->failure) < 0) {
@@ -112,7 +148,7 @@ void transfers_open(struct wire_frame *frame)
 void transfers_read(struct wire_frame *frame)
 {
     struct transfer *transfer = find(frame->id);
-    if (!transfer)
+    if (!transfer || splice_chunk(transfer))
         return;
     size_t data = wire_begin(&outgoing, WIRE_DATA, frame->id);
     char *room = buffer_reserve(&outgoing, WIRE_FILE_CHUNK_BYTES);
@@ -142,7 +178,7 @@ void transfers_write(struct wire_frame *frame)
 static void publish(struct job *job)
 {
     struct transfer *transfer = container_of(job, struct transfer, publishing);
-    transfer->failed = draft_publish(&transfer->draft, &transfer->failure) < 0;
+    transfer->failed = draft_publish(&transfer->draft, &transfer->replaced_fd, &transfer->failure) < 0;
 }
 
 static void on_published(struct job *job)
