@@ -112,7 +112,8 @@ static bool take_record(struct file_request *request, struct wire_reader record)
 static bool take_records(struct file_request *request, struct wire_reader *in)
 {
     request->record_bytes += in->left;
-    if (request->record_bytes > (request->watcher ? WIRE_MAX_EVENT_BYTES : WIRE_MAX_LISTING_BYTES))
+    if (request->record_bytes >
+        (request->action == WIRE_FILE_EVENTS ? WIRE_MAX_EVENT_BYTES : WIRE_MAX_LISTING_BYTES))
         return false;
     while (in->left && !request->operation.silent)
         if (!take_record(request, wire_get_blob(in)))
