@@ -105,8 +105,9 @@ int core_open(uv_loop_t *loop, const struct core_config *config, struct core **r
     list_init(&core->sandboxes);
     list_init(&core->snapshots);
 
-    if (open_parts(core, config->data_dir, err) < 0 || builds_open(core, config, err) < 0 ||
-        network_open(core, &config->network, err) < 0) {
+    if (open_parts(core, config->data_dir, err) < 0 || network_open(core, &config->network, err) < 0 ||
+        builds_open(core, config, err) < 0) {
+        egress_close(core->egress);
         builds_close(core);
         tree_free(core);
         if (core->engine)
