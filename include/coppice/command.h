@@ -78,7 +78,8 @@ struct command *command_next(struct command *command);
 const struct command_info *command_info(const struct command *command);
 
 /* These take effect in the order of the calls, even if cancelled. A write is done once its bytes are in the
- * pipe. Ending stdin may be repeated. A signal goes to the one process, and does not wait for input. */
+ * pipe. Ending stdin may be repeated. A signal does not wait for input. It goes to the one process, but
+ * SIGKILL, like a deadline, also ends all that the command has started. */
 struct operation *command_write_stdin(struct command *command, const void *bytes, size_t length,
                                       done_callback *done, void *context, struct error *err);
 struct operation *command_end_stdin(struct command *command, const void *last_bytes, size_t length,

@@ -59,6 +59,13 @@ void spawn_set_environment(struct wire_reader *hello);
 /* Starts command->config, and fills in the PID and descriptors. */
 int spawn(struct wire_command *command, uint64_t terminal_size, struct error *err);
 
+/* descendants.c */
+
+/* Runs in a command's new process. */
+void descendants_mark(uint64_t command_id);
+/* Kills the command's process and all that it has started. */
+void descendants_kill(uint64_t command_id, pid_t pid, bool is_reaped);
+
 /* terminal.c */
 
 /* The master does not block, and the slave belongs to `owner`. */

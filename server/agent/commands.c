@@ -280,7 +280,9 @@ void commands_signal(struct wire_frame *frame)
     int number = (int)wire_get_number(&frame->payload, NSIG - 1);
     struct error err;
     /* Once it has been reaped, its PID may belong to another process. */
-    if (!(command->flags & WIRE_EXITED) && kill(command->pid, number) < 0) {
+    if (number == SIGKILL) {
+        descendants_kill(command->id, command->pid, command->flags & WIRE_EXITED);
+    } else if (!(command->flags & WIRE_EXITED) && kill(command->pid, number) < 0) {
         error_describe_errno(&err, "signal process %d", command->pid);
         send_failure(frame->id, &err);
         return;
@@ -329,8 +331,7 @@ int commands_expire(void)
             soonest_ms = remaining_ms < soonest_ms ? remaining_ms : soonest_ms;
             continue;
         }
-        if (!(command->flags & WIRE_EXITED))
-            kill(command->pid, SIGKILL);
+        descendants_kill(command->id, command->pid, command->flags & WIRE_EXITED);
         command->deadline_ms = 0;
         command->flags |= WIRE_TIMED_OUT;
         settle(command);

@@ -191,8 +191,10 @@ static int start_process(struct launch *launch, struct wire_command *command, st
     scoped_fd int exec_news = ends[0];
     launch->until_exec_fd = ends[1];
     command->pid = fork();
-    if (command->pid == 0)
+    if (command->pid == 0) {
+        descendants_mark(command->id);
         become_command(launch);
+    }
     close_fd(&launch->until_exec_fd);
     if (command->pid < 0)
         return error_errno(err, "start a process");
