@@ -5,6 +5,7 @@ import sys
 from collections.abc import Callable
 
 from bench import (
+    command_start,
     dashboard,
     fan_out,
     large_memory,
@@ -31,6 +32,7 @@ BENCHMARKS: dict[str, Callable[[Server, int], list[Row]]] = {
     "repeated": long_lineage.run_repeated,
     "network": network.run,
     "deep": long_lineage.run_deep,
+    "command": command_start.run,
     "transfers": transfers.run,
     "sql": lineage_queries.run,
     "streaming": streaming.run,

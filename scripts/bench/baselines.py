@@ -28,14 +28,14 @@ def find_image(server: Server) -> Path:
     raise BenchError(f"the sandboxes' image is not in {CACHE}")
 
 
-def _python_in(image: Path, namespaces: list[str]) -> list[str]:
+def python_in(image: Path, namespaces: list[str]) -> list[str]:
     privilege = [] if os.geteuid() == 0 else ["--map-root-user"]
     return ["unshare", *privilege, *namespaces, f"--root={image}", "/usr/bin/python3", "-I", "-B", "-c"]
 
 
 def floor_ms(image: Path, count: int, code: str, answer: str) -> float:
     """Bare forks of a warm interpreter, with no isolation."""
-    command = [*_python_in(image, []), program("floor"), str(count), code]
+    command = [*python_in(image, []), program("floor"), str(count), code]
     report = json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
     expect(report["answers"], [answer] * count, "the bare forks' answers")
     return float(report["ms"])
@@ -44,7 +44,7 @@ def floor_ms(image: Path, count: int, code: str, answer: str) -> float:
 def cold_ms(image: Path, count: int, code: str, answer: str) -> float:
     """New interpreters in new namespaces, one for each core at a time. None pays for an orderly exit."""
     script = f"import numpy, os; print(repr({code}), flush=True); os._exit(0)"
-    command = [*_python_in(image, NEW_NAMESPACES), script]
+    command = [*python_in(image, NEW_NAMESPACES), script]
 
     def start(_: int) -> tuple[subprocess.Popen[str], str]:
         process = subprocess.Popen(command, stdout=subprocess.PIPE, text=True)
@@ -65,7 +65,7 @@ def ballast_ms(image: Path, folder: Path) -> dict[str, float]:
     """A bare fork of a process that holds the ballast, and a write of it to a file in the folder."""
     with tempfile.TemporaryFile(dir=folder) as file:
         script = f"{program('ballast')}\nprint(ballast.fork_ms(), ballast.write_ms({file.fileno()}))"
-        command = [*_python_in(image, ["--pid", "--fork", "--mount-proc"]), script]
+        command = [*python_in(image, ["--pid", "--fork", "--mount-proc"]), script]
         output = subprocess.run(command, stdout=subprocess.PIPE, pass_fds=[file.fileno()], check=True).stdout
         expect(os.fstat(file.fileno()).st_size, 1536 * 2**20, "the size of the written file")
     return dict(zip(("bare fork", "write"), map(float, output.split()), strict=True))
