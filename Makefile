@@ -77,6 +77,7 @@ $(call embedder,server/engine/process/programs.c): $(BUILD)/coppice-agent $(BUIL
 $(call embedder,server/image/bootstrap.c): server/image/bootstrap.sh
 $(call embedder,server/image/recipe.c): server/image/customize.sh server/image/packages.txt
 $(call embedder,server/core/build/script.c): server/core/build/steps.sh
+$(call embedder,server/api/e2b/logs.c): server/api/e2b/logs.sql
 $(call embedder,server/api/page/page.c): $(WEB)
 $(call embedder,server/store/query.c): $(BUILD)/coppice-query
 $(call embedder,server/store/migrations.c): $(wildcard db/*.sql)
@@ -101,7 +102,7 @@ unit: $(BUILD)/unit-tests
 	$(BUILD)/unit-tests
 
 # For example: make e2e ARGS='-k dashboard'
-e2e: $(BUILD)/coppice $(VENV)/.dev $(E2E_MODULES) | $(SETUP)/browser $(SETUP)/images
+e2e: $(BUILD)/coppice $(VENV)/.dev $(OLDER_CLIENTS) $(E2E_MODULES) | $(SETUP)/browser $(SETUP)/images
 	$(PYTHON) -m pytest tests/e2e $(ARGS)
 
 install: $(BUILD)/coppice

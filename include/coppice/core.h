@@ -18,6 +18,7 @@
 #pragma once
 
 #include "coppice/error.h"
+#include "coppice/limits.h"
 
 #include <errno.h>
 #include <stdbool.h>
@@ -63,6 +64,7 @@ int core_open(uv_loop_t *loop, const struct core_config *config, struct core **r
 bool core_is_ready(const struct core *core);
 /* Whether sandboxes have an outbound network. */
 bool core_has_network(const struct core *core);
+const struct limits *core_limits(const struct core *core);
 uv_loop_t *core_loop(struct core *core);
 /* Ends every running sandbox, lets operations end, writes out the lineage, closes the core's handles and
  * frees it. The loop must run on until `done`, which may be NULL. Only operation_cancel is allowed after

@@ -14,7 +14,8 @@ struct api {
     const char *key;
     char view_key[VIEW_KEY_LENGTH + 1]; /* opens only what changes nothing */
     const char *domain;                 /* of the sandboxes' host names, without a port */
-    /* Sandboxes share the machine, so E2B's description of one gives the machine's size. */
+    struct replays *replays;            /* NULL until an Idempotency-Key is used */
+    /* The size of a sandbox: its limits, or the machine's size where that is less. */
     int64_t cpu_count;
     int64_t memory_mib;
     int64_t disk_mib;
@@ -22,6 +23,9 @@ struct api {
 
 /* Borrows the key, and derives the view-only key from it. */
 void api_set_key(struct api *api, const char *key);
+
+/* Ends the requests that have outlived their clients. Due before core_close. */
+void api_forget_replays(struct api *api);
 
 /* An http_handler, whose context is a struct api. */
 void api_handle(struct http_request *request, void *context);

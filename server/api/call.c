@@ -17,6 +17,8 @@
 static struct http_request *call_free(struct call *call)
 {
     struct http_request *request = call->http;
+    if (call->on_reply)
+        call->on_reply(call, 0, NULL, 0);
     operation_cancel(call->operation);
     if (call->free_state)
         call->free_state(call->state);
@@ -31,6 +33,9 @@ static struct http_request *call_free(struct call *call)
 
 void call_reply_bytes(struct call *call, int status, const char *type, const void *bytes, size_t length)
 {
+    if (call->on_reply)
+        call->on_reply(call, status, bytes, length);
+    call->on_reply = NULL;
     http_respond(call_free(call), status, type, bytes, length);
 }
 
@@ -133,7 +138,7 @@ static int run_handler(struct call *call, struct error *err)
         call->route->access == WAKING ? sandbox_find_any(call->api->core, call->id) : NULL;
     const struct sandbox_info *info = sandbox ? sandbox_info(sandbox) : NULL;
     if (!info || !info->lifecycle.auto_resume || !(info->paused || sandbox_is_changing(sandbox)))
-        return call->route->handler(call, err);
+        return (call->around ? call->around : call->route->handler)(call, err);
 
     struct resume_options options = {0};
     if (info->timeout_ms && info->timeout_ms < MIN_AUTO_RESUME_TIMEOUT_MS)

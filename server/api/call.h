@@ -70,6 +70,9 @@ struct call {
     bool output_truncated;
     void *state;
     void (*free_state)(void *state);
+    call_handler *around; /* `authenticate` may set one, which decides whether the route's handler runs */
+    /* Told of the reply, once; the status is 0 if the call ends in any other way. May be NULL. */
+    void (*on_reply)(struct call *call, int status, const void *body, size_t length);
 };
 
 /* Takes `id`, which may be NULL. */

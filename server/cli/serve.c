@@ -39,11 +39,17 @@ static int raise_descriptor_limit(struct error *err)
     return setrlimit(RLIMIT_NOFILE, &limit) < 0 ? error_errno(err, "raise the descriptor limit") : 0;
 }
 
+static int64_t within_limit(uint64_t size, uint64_t limit)
+{
+    return (int64_t)(limit && limit < size ? limit : size);
+}
+
 static void measure_machine(struct api *api, const char *data_dir)
 {
     struct statvfs disk;
-    api->cpu_count = uv_available_parallelism();
-    api->memory_mib = (int64_t)(uv_get_total_memory() / MIB);
+    const struct limits *limits = core_limits(api->core);
+    api->cpu_count = within_limit(uv_available_parallelism(), (limits->millicpus + 999ULL) / 1000);
+    api->memory_mib = within_limit(uv_get_total_memory(), limits->memory_bytes) / (int64_t)MIB;
     api->disk_mib = statvfs(data_dir, &disk) < 0 ? 0 : (int64_t)(disk.f_blocks * disk.f_frsize / MIB);
 }
 
@@ -111,6 +117,7 @@ static int serve_clients(struct server *server, const struct settings *settings,
     scoped_free char *url_file = xasprintf("%s/%s", settings->data_dir, URL_FILE);
     unlink(url_file);
     net_close(server->net);
+    api_forget_replays(&server->api);
     server->api.key = NULL;
     return r;
 }

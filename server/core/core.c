@@ -81,7 +81,7 @@ static int open_parts(struct core *core, const char *data_dir, struct error *err
     /* The lock comes first, since the engine clears away whatever it finds. */
     if (lock_data_dir(data_dir, &core->lock_fd, err) < 0 || tokens_load_secret(core, data_dir, err) < 0 ||
         store_open(core->loop, data_dir, &core->store, err) < 0 ||
-        engine_open(data_dir, &DEFAULT_LIMITS, &core->engine, err) < 0)
+        engine_open(data_dir, &core->limits, &core->engine, err) < 0)
         return error_result(err);
     if (engine_shortfall(core->engine))
         log_info("%s", engine_shortfall(core->engine));
@@ -93,6 +93,7 @@ int core_open(uv_loop_t *loop, const struct core_config *config, struct core **r
     struct core *core = xcalloc(1, sizeof *core);
     core->loop = loop;
     core->lock_fd = -1;
+    core->limits = DEFAULT_LIMITS;
     core->max_sandboxes = sandboxes_that_fit();
     core->retention_days = config->retention_days;
     core->on_ready = config->on_ready;
@@ -131,6 +132,11 @@ int core_open(uv_loop_t *loop, const struct core_config *config, struct core **r
 bool core_is_ready(const struct core *core)
 {
     return core->ready && !core->closing;
+}
+
+const struct limits *core_limits(const struct core *core)
+{
+    return &core->limits;
 }
 
 uv_loop_t *core_loop(struct core *core)

@@ -174,6 +174,7 @@ struct sandbox *sandbox_adopt(struct core *core, const struct started_sandbox *s
     list_init(&sandbox->ended_commands);
     list_init(&sandbox->interpreter.queue);
     list_init(&sandbox->captures);
+    samples_begin(sandbox);
 
     if (channel_open(&sandbox->channel, core->loop, started->channel_fd, &handler, err) < 0) {
         close(started->channel_fd);

@@ -5,6 +5,7 @@
 #include "coppice/engine.h"
 #include "coppice/events.h"
 #include "coppice/metrics.h"
+#include "coppice/samples.h"
 #include "coppice/sandbox.h"
 #include "coppice/snapshot.h"
 #include "coppice/store.h"
@@ -37,6 +38,7 @@ struct core {
     struct engine *engine;
     struct store *store;
     struct egress *egress; /* NULL if there is no outbound network */
+    struct limits limits;
     int lock_fd;
     unsigned char token_secret[TOKEN_SECRET_BYTES];
 
@@ -133,6 +135,7 @@ struct tree_node {
     uint64_t output_sequence;
     uint64_t forgotten_output_sequence;
     struct last_line line;
+    struct buffer samples; /* struct sample, until it ends */
 };
 
 /* Reads the recent lineage, and ends what an earlier run left running. */
@@ -229,6 +232,11 @@ struct sandbox {
     size_t pending_input_bytes;
     struct interpreter interpreter;
 
+    struct {
+        int64_t at_us, due_us; /* monotonic */
+        uint64_t cpu_ms;
+    } sampled;
+
     struct list captures; /* the first is under way */
     size_t capture_count;
     bool in_engine_capture;
@@ -281,6 +289,13 @@ void metrics_count(struct core *core, const struct event *event);
 /* retention.c */
 
 void retention_apply_if_due(struct core *core);
+
+/* samples.c */
+
+void samples_begin(struct sandbox *sandbox);
+bool sample_is_due(const struct sandbox *sandbox);
+/* Takes a measurement that includes the disk, unless it comes too soon after the last. */
+void samples_add(struct sandbox *sandbox, const struct usage *usage, int64_t took_us);
 
 /* usage.c */
 

@@ -23,6 +23,7 @@ static void free_entry(void *pointer)
                            entry->node.resumption};
     for (size_t i = 0; i < ARRAY_LENGTH(texts); i++)
         free((void *)texts[i]);
+    buffer_free(&entry->samples);
     free(entry);
 }
 
@@ -176,6 +177,7 @@ void tree_end(struct core *core, struct tree_node *entry, enum node_state state,
     if (entry->node.ended_at_ms)
         return;
     entry->owner = NULL;
+    buffer_free(&entry->samples);
     free(take_pointer(&entry->node.resumption));
     entry->node.state = state;
     entry->node.ended_at_ms = unix_time_ms();

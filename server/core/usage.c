@@ -11,6 +11,7 @@ struct measurement {
     usage_callback *done;
     bool with_disk;
     struct usage usage;
+    int64_t disk_us;
 };
 
 static int run(struct inquiry *inquiry, struct error *err)
@@ -18,7 +19,10 @@ static int run(struct inquiry *inquiry, struct error *err)
     struct measurement *job = (struct measurement *)inquiry;
     if (engine_measure_processes(inquiry->probe, &job->usage, err) < 0)
         return error_result(err);
-    return job->with_disk ? engine_measure_disk(inquiry->probe, &job->usage.disk_bytes, err) : 0;
+    int64_t started_us = monotonic_us();
+    int r = job->with_disk ? engine_measure_disk(inquiry->probe, &job->usage.disk_bytes, err) : 0;
+    job->disk_us = monotonic_us() - started_us;
+    return r;
 }
 
 static void finish(struct inquiry *inquiry, bool wanted, const struct error *failure)
@@ -26,6 +30,8 @@ static void finish(struct inquiry *inquiry, bool wanted, const struct error *fai
     struct measurement *job = (struct measurement *)inquiry;
     if (!failure)
         store_record_usage(inquiry->operation.core->store, inquiry->sandbox->id, &job->usage);
+    if (!failure && job->with_disk)
+        samples_add(inquiry->sandbox, &job->usage, job->disk_us);
     if (wanted)
         job->done(inquiry->operation.context, &job->usage, failure);
 }
@@ -69,7 +75,8 @@ static void go_on(void *context, const struct usage *usage, const struct error *
         return;
     struct sandbox *sandbox = next_in_round(core);
     core->round.last_serial = sandbox ? sandbox->info.serial : 0;
-    core->round.under_way = sandbox && measure(sandbox, false, go_on, core, &(struct error){0});
+    core->round.under_way =
+        sandbox && measure(sandbox, sample_is_due(sandbox), go_on, core, &(struct error){0});
 }
 
 void usage_start_round(struct core *core)

@@ -69,10 +69,6 @@ def test_refusals_become_the_sdks_exceptions():
         Sandbox.create(api_key="e2b_00")
     with pytest.raises(SandboxException, match="nope"):
         Sandbox.create("nope")
-    sandbox = Sandbox.create()
-    for unsupported in (sandbox.get_metrics, lambda: sandbox.files.list("/")):
-        with pytest.raises(SandboxException, match="not supported"):
-            unsupported()
 
 
 def test_set_timeout_can_shorten_but_connect_only_lengthens():

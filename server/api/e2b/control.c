@@ -1,6 +1,11 @@
 /* The control plane's routes. */
 #include "api/dialects.h"
 #include "api/e2b/e2b.h"
+#include "coppice/memory.h"
+#include "coppice/text.h"
+
+#include <inttypes.h>
+#include <string.h>
 
 cJSON *e2b_error_json(int status, const struct error *failure)
 {
@@ -15,19 +20,47 @@ void e2b_send_error(struct call *call, int status, const struct error *failure)
     call_reply(call, status, e2b_error_json(status, failure));
 }
 
-static int authenticate(struct call *call, struct error *err)
+int e2b_check_query(const struct call *call, const char *names, struct error *err)
 {
-    if (call_check_key(call, http_header(call->http, "X-API-Key"), "in the X-API-Key header", err) < 0)
-        return error_result(err);
-    if (http_header(call->http, "Idempotency-Key"))
-        return error_set(err, EINVAL, "Idempotency-Key is not supported");
+    const struct query *query = &call->http->query;
+    scoped_free char *known = xasprintf(" %s,", names);
+    for (size_t i = 0; i < query->count; i++) {
+        const char *name = query->arguments[i].name;
+        scoped_free char *word = xasprintf(" %s,", name);
+        if (strchr(name, ',') || !strstr(known, word))
+            return error_set(err, EINVAL, "the query argument \"%.100s\" is not supported; there are: %s",
+                             name, names);
+    }
     return 0;
 }
 
-static int refuse_signed_url(struct call *call, struct error *err)
+int e2b_query_integer(const struct call *call, const char *name, int64_t min, int64_t max, int64_t *ret,
+                      struct error *err)
+{
+    const char *text = query_get(&call->http->query, name);
+    if (text && !parse_integer(text, min, max, ret))
+        return error_set(err, EINVAL, "\"%s\" must be an integer from %" PRId64 " to %" PRId64, name, min,
+                         max);
+    return 0;
+}
+
+static int authenticate(struct call *call, struct error *err)
+{
+    if (http_header(call->http, "Idempotency-Key") && !text_equal(call->http->head.method, "GET"))
+        call->around = e2b_run_once;
+    return call_check_key(call, http_header(call->http, "X-API-Key"), "in the X-API-Key header", err);
+}
+
+static int refuse_volumes(struct call *call, struct error *err)
 {
     (void)call;
-    return error_set(err, ERROR_NOT_IMPLEMENTED, "signed file URLs are not supported");
+    return error_set(err, ERROR_NOT_IMPLEMENTED, "volumes are not supported");
+}
+
+static int refuse_secrets(struct call *call, struct error *err)
+{
+    (void)call;
+    return error_set(err, ERROR_NOT_IMPLEMENTED, "secrets are not supported");
 }
 
 static const struct route routes[] = {
@@ -35,7 +68,10 @@ static const struct route routes[] = {
     {"POST", "/sandboxes", e2b_create_v1, BODY_JSON, GUARDED},
     {"GET", "/v2/sandboxes", e2b_list_v2, BODY_NONE, GUARDED},
     {"GET", "/sandboxes", e2b_list_v1, BODY_NONE, GUARDED},
-    {"GET", "/sandboxes/metrics", route_not_implemented, BODY_NONE, GUARDED},
+    {"GET", "/sandboxes/metrics", e2b_list_metrics, BODY_NONE, GUARDED},
+    {"GET", "/sandboxes/*/metrics", e2b_get_metrics, BODY_NONE, GUARDED},
+    {"GET", "/sandboxes/*/logs", e2b_get_logs, BODY_NONE, GUARDED},
+    {"GET", "/v2/sandboxes/*/logs", e2b_get_logs, BODY_NONE, GUARDED},
     {"GET", "/sandboxes/*", e2b_get, BODY_NONE, GUARDED},
     {"DELETE", "/sandboxes/*", route_kill_sandbox, BODY_NONE, GUARDED},
     {"POST", "/sandboxes/*/fork", e2b_fork, BODY_JSON, GUARDED},
@@ -63,15 +99,16 @@ static const struct route routes[] = {
     {"GET", "/templates/*", route_not_implemented, BODY_NONE, GUARDED},
     {NULL, "/sandboxes/*/pause/+", route_not_implemented, BODY_NONE, GUARDED},
     {NULL, "/sandboxes/*/refreshes", route_not_implemented, BODY_NONE, GUARDED},
-    {NULL, "/sandboxes/*/metrics", route_not_implemented, BODY_NONE, GUARDED},
-    {NULL, "/sandboxes/*/logs", route_not_implemented, BODY_NONE, GUARDED},
-    {NULL, "/v2/sandboxes/*/logs", route_not_implemented, BODY_NONE, GUARDED},
+    {NULL, "/sandboxes/*/paused-retention", route_not_implemented, BODY_NONE, GUARDED},
+    {NULL, "/unstable/+", route_not_implemented, BODY_NONE, GUARDED},
+    {NULL, "/teams+", route_not_implemented, BODY_NONE, GUARDED},
+    {NULL, "/default-templates", route_not_implemented, BODY_NONE, GUARDED},
     {NULL, "/templates+", route_not_implemented, BODY_NONE, GUARDED},
     {NULL, "/v2/templates+", route_not_implemented, BODY_NONE, GUARDED},
     {NULL, "/v3/templates+", route_not_implemented, BODY_NONE, GUARDED},
-    {NULL, "/volumes+", route_not_implemented, BODY_NONE, GUARDED},
-    {NULL, "/secrets+", route_not_implemented, BODY_NONE, GUARDED},
-    {NULL, "/files", refuse_signed_url, BODY_NONE, PUBLIC},
+    {NULL, "/volumes+", refuse_volumes, BODY_NONE, GUARDED},
+    {NULL, "/secrets+", refuse_secrets, BODY_NONE, GUARDED},
+    {NULL, "/volumecontent/+", refuse_volumes, BODY_NONE, PUBLIC},
     {0},
 };
 

@@ -14,6 +14,14 @@ struct snapshot_info;
 /* {code, message}, with the status as the code. */
 cJSON *e2b_error_json(int status, const struct error *failure);
 void e2b_send_error(struct call *call, int status, const struct error *failure);
+/* Refuses a query argument that is not among the names, which are separated by ", ". */
+int e2b_check_query(const struct call *call, const char *names, struct error *err);
+/* Leaves *ret alone if the argument is absent. */
+int e2b_query_integer(const struct call *call, const char *name, int64_t min, int64_t max, int64_t *ret,
+                      struct error *err);
+
+/* idempotency.c, metrics.c and logs.c */
+call_handler e2b_run_once, e2b_get_metrics, e2b_list_metrics, e2b_get_logs;
 
 /* sandboxes.c */
 call_handler e2b_create_v1, e2b_create_v2, e2b_fork, e2b_get, e2b_set_timeout;

@@ -148,7 +148,8 @@ static int list_sandboxes(struct call *call, int64_t default_limit, bool with_pa
     const struct query *query = &call->http->query;
     scoped(page_free) struct page page = {0};
     scoped(filter_free) struct sandbox_filter filter = {.wants_running = true, .wants_paused = with_paused};
-    if (page_open(&page, query, default_limit, err) < 0 || read_filter(query, &filter, err) < 0)
+    if (e2b_check_query(call, "metadata, state, template, startedAfter, order, limit, nextToken", err) < 0 ||
+        page_open(&page, query, default_limit, err) < 0 || read_filter(query, &filter, err) < 0)
         return error_result(err);
 
     for (struct sandbox *sandbox = sandbox_first(call->api->core); sandbox; sandbox = sandbox_next(sandbox)) {
@@ -188,7 +189,8 @@ int e2b_list_snapshots(struct call *call, struct error *err)
 {
     const struct query *query = &call->http->query;
     scoped(page_free) struct page page = {0};
-    if (page_open(&page, query, MAX_PAGE_ITEMS, err) < 0)
+    if (e2b_check_query(call, "sandboxID, name, order, limit, nextToken", err) < 0 ||
+        page_open(&page, query, MAX_PAGE_ITEMS, err) < 0)
         return error_result(err);
 
     const char *source = query_get(query, "sandboxID"), *name = query_get(query, "name");

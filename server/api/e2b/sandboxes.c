@@ -97,6 +97,9 @@ static int create(struct call *call, int64_t default_seconds, struct error *err)
         return error_result(err);
 
     struct snapshot *from = call_snapshot(call, template, err);
+    /* Given an empty set of MCP servers, an SDK sends only the name of this template. */
+    if (!from && text_equal(template, "mcp-gateway"))
+        return error_set(err, EINVAL, "the MCP gateway is not supported");
     return call_await(call, from ? sandbox_create(from, &options, on_created, call, err) : NULL, err);
 }
 
