@@ -75,7 +75,7 @@ def test_commands_show_their_exit_codes_and_durations_live(page, server):
     expect(rows.last).to_contain_text(re.compile(r"\d m?s$"))
 
 
-def test_the_terminal_is_a_real_shell_that_outlasts_its_tab_and_the_connection(page, server):
+def test_the_terminal_is_a_real_shell_that_outlasts_its_tab_the_connection_and_a_pause(page, server):
     def enter(line, printed):
         page.locator(".screen").click()
         page.keyboard.type(f"{line}\n")
@@ -95,6 +95,11 @@ def test_the_terminal_is_a_real_shell_that_outlasts_its_tab_and_the_connection(p
     with cut():
         pass
     enter("echo again-$kept", "again-42")
+    button(page, "Pause").click()
+    expect(page.get_by_text("Resume it to use a terminal")).to_be_visible()
+    expect(page.get_by_role("alert")).to_have_text("Paused")
+    button(page, "Resume").click()
+    enter("echo resumed-$kept", "resumed-42")
     enter("exit", "exit")
     button(page, "New shell").click()
     enter("echo fresh-${kept:-shell}", "fresh-shell")

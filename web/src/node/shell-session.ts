@@ -61,6 +61,7 @@ export class ShellSession {
     if (!this.terminal.element) this.terminal.open(this.screen);
     this.fitter.fit();
     if (!this.started) this.start();
+    else if (this.ending.peek()) this.reattach();
     // Walking the tree by keyboard must not end up typing into a shell.
     if (!document.activeElement?.matches("[role=tree], input")) this.terminal.focus();
     const observer = new ResizeObserver(() => this.fitter.fit());
@@ -78,6 +79,7 @@ export class ShellSession {
       this.terminal.focus();
     }
     this.ending.value = "";
+    this.process = undefined;
     this.started = call("terminal.open", { sandbox_id: this.sandboxId, cols, rows }).then(
       ({ pid }) => {
         this.process = { sandbox_id: this.sandboxId, pid };
@@ -89,17 +91,21 @@ export class ShellSession {
   /** After the socket was lost, or the sandbox was paused. */
   reattach(): void {
     if (!this.process) return;
-    call("command.attach", this.process).catch(
-      (error) => connection.peek() === "live" && this.end(messageOf(error)),
-    );
+    this.ending.value = "";
+    call("command.attach", this.process).catch((error) => {
+      if (connection.peek() === "live") this.ending.value = messageOf(error);
+    });
   }
 
   write(pid: number, data: string): void {
     if (pid === this.process?.pid) this.terminal.write(fromBase64(data));
   }
 
-  exited(pid: number): void {
-    if (pid === this.process?.pid) this.end("The shell has ended.");
+  exited(pid: number, error: string | null): void {
+    if (pid !== this.process?.pid) return;
+    // The shell of a paused sandbox comes back with it.
+    if (error) this.ending.value = error;
+    else this.end("The shell has ended.");
   }
 
   close(): void {
@@ -122,7 +128,7 @@ export class ShellSession {
 }
 
 listen("command.output", ({ sandbox_id, pid, data }) => sessions.get(sandbox_id)?.write(pid, data));
-listen("command.exit", ({ sandbox_id, pid }) => sessions.get(sandbox_id)?.exited(pid));
+listen("command.exit", ({ sandbox_id, pid, error }) => sessions.get(sandbox_id)?.exited(pid, error));
 connection.subscribe((state) => {
   if (state === "live") for (const session of sessions.values()) session.reattach();
 });

@@ -101,7 +101,8 @@ export interface Notifications {
   "output.data": Sandbox & { seq: number; stream: string; data: string };
   "output.gap": Sandbox;
   "command.output": Process & { data: string };
-  "command.exit": Process;
+  /** With an error, it is the sandbox that ended, paused or was rolled back. */
+  "command.exit": Process & { error: string | null };
 }
 
 export function fromBase64(data: string): Uint8Array {

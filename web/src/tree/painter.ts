@@ -21,6 +21,7 @@ export const GLOW_MS = 1200;
 const FADED = 0.22;
 /** Below this scale, a closed fold is a bar of its members' colours. */
 const SMALLEST_CELL_SCALE = 0.3;
+const SMALLEST_BAR_WITH_SHAPE = 4;
 const SMALLEST_TITLE = 10;
 const SMALLEST_TITLE_ZOOM = SMALLEST_TITLE / STYLES.title.size;
 /** The width of an average letter of the smallest title. */
@@ -144,7 +145,7 @@ export class Painter {
     const zoom = Math.max(scale, Math.sqrt(scale));
     const [left, right] = [box.x + 8 * scale, box.x + box.width - 8 * scale];
     const middle = box.y + box.height / 2;
-    const [upper, lower] = [middle - 7.4 * zoom, middle + 8.6 * zoom];
+    const [upper, lower] = [middle - 6.8 * zoom, middle + 8.6 * zoom];
     const score = scoreOf(node);
     const mark = score === undefined ? "" : passed ? `✓ ${score}` : score;
     const markWidth = mark ? (6.2 * mark.length + 2) * zoom : 0;
@@ -180,6 +181,8 @@ export class Painter {
       pen.rectangle(box.x, middle - height / 2, box.width, height, onTrail ? "accent" : look, strength);
     }
     const size = Math.max(node.kind === "sandbox" ? 0.25 : 0.7, Math.min(0.7, box.height / 14));
-    pen.shape(look, box.x + (labelled ? 9 : 7 * size), middle, size, glow);
+    if (node.kind !== "sandbox" || box.height >= SMALLEST_BAR_WITH_SHAPE) {
+      pen.shape(look, box.x + (labelled ? 9 : 7 * size), middle, size, glow);
+    }
   }
 }
