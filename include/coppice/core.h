@@ -47,6 +47,8 @@ struct core_config {
     const char *cache_dir;
     const char *packages; /* added to the image, separated by commas; may be NULL */
     const char *pools;    /* the warm pools, as TEMPLATE=N separated by commas; may be NULL */
+    struct limits limits; /* of each sandbox */
+    size_t max_sandboxes;
     /* Called once, when the templates can be started or never will be. Not called after core_close. */
     done_callback *on_ready;
     void *context;

@@ -3,10 +3,13 @@
 #pragma once
 
 #include "coppice/error.h"
+#include "coppice/limits.h"
 
 int host_check_kernel(struct error *err);
 int host_check_capture(struct error *err);
 int host_check_seccomp(struct error *err);
+/* With cgroup v2 this moves the calling process, as a start-up would. */
+int host_check_limits(const struct limits *limits, struct error *err);
 /* Of a folder that exists. */
 int host_check_file_system(const char *dir, struct error *err);
 

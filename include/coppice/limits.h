@@ -10,5 +10,6 @@ struct limits {
     uint32_t processes; /* threads count too */
 };
 
-#define DEFAULT_LIMITS \
-    ((struct limits){.memory_bytes = (uint64_t)4 << 30, .millicpus = 2000, .processes = 2048})
+#define LIMIT_MAX_MEMORY_MIB (16 << 20)
+#define LIMIT_MAX_CPUS 4096
+#define LIMIT_MAX_PROCESSES (4 << 20)

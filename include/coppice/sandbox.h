@@ -9,7 +9,7 @@
 #include <sys/types.h>
 
 #define SANDBOX_MAX_BATCH 1000
-/* Live sandboxes in all. A low descriptor limit lowers it; the refusal (EAGAIN) gives the number. */
+/* Live sandboxes in all, at most. A batch gets as many as there is room for, and EAGAIN for the rest. */
 #define SANDBOX_MAX_LIVE 4000
 #define SANDBOX_MAX_PAUSED 10000
 #define SANDBOX_MAX_TIMEOUT_MS ((int64_t)30 * 24 * 3600 * 1000)

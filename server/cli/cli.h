@@ -2,6 +2,7 @@
 #pragma once
 
 #include "coppice/buffer.h"
+#include "coppice/limits.h"
 #include "coppice/pairs.h"
 
 #include <stdbool.h>
@@ -22,8 +23,8 @@ struct settings {
     char *cache_dir;
     char *pools;
     char *packages;
-    char *retention;
-    int64_t retention_days; /* the same as a number; 0 if it is not set */
+    int64_t retention_days;
+    int64_t memory_mib, cpus, processes, max_sandboxes;
     char *archive_dir;
     char *egress, *egress_allow, *egress_deny;
     char *url;
@@ -73,6 +74,7 @@ struct subcommand {
  * outcome. */
 int settings_read(struct settings *settings, const struct subcommand *subcommand, int argc, char **argv,
                   struct error *err);
+struct limits settings_limits(const struct settings *settings);
 void settings_free(struct settings *settings);
 void settings_describe(const struct subcommand *subcommand, struct buffer *out);
 

@@ -105,6 +105,12 @@ static int check_egress(const struct settings *settings, struct error *err)
     return text_equal(settings->egress, "off") ? 0 : egress_check_host(err);
 }
 
+static int check_limits(const struct settings *settings, struct error *err)
+{
+    struct limits limits = settings_limits(settings);
+    return host_check_limits(&limits, err);
+}
+
 static int check_key(const struct settings *settings, struct error *err)
 {
     scoped_free char *key = NULL;
@@ -161,6 +167,7 @@ static const struct check {
     {"cache-folder", .of_settings = check_cache_folder},
     {"image", .of_settings = check_image},
     {"egress", .of_settings = check_egress, .only_warns = true},
+    {"limits", .of_settings = check_limits, .only_warns = true},
     {"key", .of_settings = check_key},
     {"libwebsockets", .of_host = check_event_library},
     {"address", .of_settings = check_address},

@@ -18,7 +18,7 @@
 #define ANY SIZE_MAX
 #define SERVER_FLAGS \
     "listen data cache packages archives pool engine retention-days domain tls-cert tls-key egress " \
-    "egress-allow egress-deny"
+    "memory-mib cpus processes max-sandboxes egress-allow egress-deny"
 
 static const struct subcommand subcommands[] = {
     {"serve", cli_serve, SUBCOMMAND_LOCAL, "", 0, 0, SERVER_FLAGS, "Run the server until SIGTERM or SIGINT",

@@ -160,6 +160,8 @@ int cli_serve(const struct settings *settings, struct client *client, struct err
         .packages = settings->packages,
         .pools = settings->pools,
         .network = {network_mode(settings->egress), settings->egress_allow, settings->egress_deny},
+        .limits = settings_limits(settings),
+        .max_sandboxes = (size_t)settings->max_sandboxes,
         .on_ready = on_ready,
         .context = &server,
         .retention_days = settings->retention_days,

@@ -16,6 +16,7 @@
 
 #define DEFAULT_ENGINE "process"
 #define MAX_RETENTION_DAYS 36500
+#define NOT_GIVEN (-1)
 #define FIRST_LONG_FLAG 256 /* above getopt's letters */
 #define OPERAND 1           /* what getopt returns for one */
 
@@ -35,8 +36,8 @@ static const struct flag {
     enum flag_kind kind;
     char letter;
     size_t offset;
-    const char *variable, *fallback; /* for text */
-    int64_t min, max;                /* for a number */
+    const char *variable, *fallback;
+    int64_t min, max; /* for a number */
 } flags[] = {
     {"count", "N", "How many children; default 1", FLAG_NUMBER, 'n', FIELD(count), .min = 1,
      .max = SANDBOX_MAX_BATCH},
@@ -68,8 +69,16 @@ static const struct flag {
     {"cache", "DIR", "Root images; default ~/.cache/coppice", FLAG_TEXT, FIELD(cache_dir), "COPPICE_CACHE"},
     {"packages", "A,B", "Debian packages to add to the image", FLAG_TEXT, FIELD(packages),
      "COPPICE_PACKAGES"},
-    {"retention-days", "N", "Prune the history of nodes that ended this long ago; default never", FLAG_TEXT,
-     FIELD(retention), "COPPICE_RETENTION_DAYS"},
+    {"retention-days", "N", "Prune the history of nodes that ended this long ago; default never", FLAG_NUMBER,
+     FIELD(retention_days), "COPPICE_RETENTION_DAYS", "0", .max = MAX_RETENTION_DAYS},
+    {"memory-mib", "N", "Memory of each sandbox; default 4096, 0 for no limit", FLAG_NUMBER,
+     FIELD(memory_mib), "COPPICE_MEMORY_MIB", "4096", .max = LIMIT_MAX_MEMORY_MIB},
+    {"cpus", "N", "Processors' time for each sandbox; default 2, 0 for no limit", FLAG_NUMBER, FIELD(cpus),
+     "COPPICE_CPUS", "2", .max = LIMIT_MAX_CPUS},
+    {"processes", "N", "Processes and threads in each sandbox; default 2048, 0 for no limit", FLAG_NUMBER,
+     FIELD(processes), "COPPICE_PROCESSES", "2048", .max = LIMIT_MAX_PROCESSES},
+    {"max-sandboxes", "N", "How many may run at once; default 4000", FLAG_NUMBER, FIELD(max_sandboxes),
+     "COPPICE_MAX_SANDBOXES", "4000", .min = 1, .max = SANDBOX_MAX_LIVE},
     {"pool", "TEMPLATE=N,...", "Keep N children of a template ready; default none", FLAG_TEXT, FIELD(pools),
      "COPPICE_POOL"},
     {"archives", "DIR", "Image archives that builds may start from; default none", FLAG_TEXT,
@@ -195,16 +204,20 @@ static const char *variable(const char *name, const char *fallback)
     return value && *value ? value : fallback;
 }
 
-static void fall_back(struct settings *settings)
+static int fall_back(struct settings *settings, const struct subcommand *subcommand, struct error *err)
 {
     /* --data names a server too, and a flag wins. */
     bool keeps_url = settings->data_dir != NULL;
     for (const struct flag *flag = flags; flag < flags + ARRAY_LENGTH(flags); flag++) {
         const char *value = flag->variable ? variable(flag->variable, flag->fallback) : NULL;
-        char **setting = field_of(settings, flag);
-        if (value && !*setting && !(keeps_url && setting == &settings->url))
-            set(setting, value);
+        void *field = field_of(settings, flag);
+        bool is_wanted = flag->kind == FLAG_NUMBER
+                             ? *(int64_t *)field == NOT_GIVEN && takes(subcommand, flag->name)
+                             : value && !*(char **)field && !(keeps_url && field == &settings->url);
+        if (value && is_wanted && store(settings, flag, value, err) < 0)
+            return error_result(err);
     }
+    return 0;
 }
 
 static int make_absolute(char **folder, struct error *err)
@@ -246,18 +259,17 @@ static int check_egress(const struct settings *settings, struct error *err)
 int settings_read(struct settings *settings, const struct subcommand *subcommand, int argc, char **argv,
                   struct error *err)
 {
-    settings->count = settings->timeout_secs = settings->step_ms = -1;
+    for (const struct flag *flag = flags; flag < flags + ARRAY_LENGTH(flags); flag++)
+        if (flag->kind == FLAG_NUMBER)
+            *(int64_t *)field_of(settings, flag) = NOT_GIVEN;
     if (read_arguments(settings, subcommand, argc, argv, err) < 0)
         return error_result(err);
     if (settings->wants_help)
         return 0;
     if (check_operands(settings, subcommand, err) < 0)
         return error_result(err);
-    fall_back(settings);
-    if (takes(subcommand, "retention-days") && settings->retention &&
-        !parse_integer(settings->retention, 0, MAX_RETENTION_DAYS, &settings->retention_days))
-        return error_set(err, EINVAL, "--retention-days must be a whole number from 0 to %d, not \"%s\"",
-                         MAX_RETENTION_DAYS, settings->retention);
+    if (fall_back(settings, subcommand, err) < 0)
+        return error_result(err);
     if (takes(subcommand, "packages") && image_check_packages(settings->packages, err) < 0)
         return error_result(err);
     if (takes(subcommand, "pool") && core_check_pools(settings->pools, err) < 0)
@@ -274,6 +286,13 @@ int settings_read(struct settings *settings, const struct subcommand *subcommand
     if (make_absolute(&settings->archive_dir, err) < 0)
         return error_result(err);
     return resolve_folder(&settings->cache_dir, "XDG_CACHE_HOME", ".cache", err);
+}
+
+struct limits settings_limits(const struct settings *settings)
+{
+    return (struct limits){.memory_bytes = (uint64_t)settings->memory_mib * MIB,
+                           .millicpus = (uint32_t)settings->cpus * 1000,
+                           .processes = (uint32_t)settings->processes};
 }
 
 void settings_free(struct settings *settings)

@@ -32,6 +32,7 @@ struct batch {
     struct pairs metadata;
     char *metadata_json;
 
+    size_t refused; /* for want of room; they are not counted below */
     size_t count;
     size_t submitted;
     size_t finished;
@@ -65,7 +66,11 @@ static void fail(struct batch *batch, const struct error *failure)
 
 static void report(struct batch *batch)
 {
-    scoped_free struct child_result *results = xcalloc(batch->count, sizeof *results);
+    scoped_free struct child_result *results = xcalloc(batch->count + batch->refused, sizeof *results);
+    struct error no_room;
+    sandboxes_describe_limit(batch->operation.core, &no_room);
+    for (size_t i = 0; i < batch->refused; i++)
+        results[batch->count + i].failure = &no_room;
     for (size_t i = 0; i < batch->count; i++) {
         struct child *child = &batch->children[i];
         if (i >= batch->submitted)
@@ -79,8 +84,8 @@ static void report(struct batch *batch)
     }
     store_flush(batch->operation.core->store);
     if (operation_end(&batch->operation))
-        batch->done(batch->operation.context, &(struct batch_result){results, batch->count, batch->pause_us},
-                    NULL);
+        batch->done(batch->operation.context,
+                    &(struct batch_result){results, batch->count + batch->refused, batch->pause_us}, NULL);
     free_contents(batch);
 }
 
@@ -273,23 +278,25 @@ static struct batch *new_batch(struct core *core, const struct sandbox_info *ori
 {
     if (check_options(core, options, err) < 0)
         return NULL;
+    size_t room = core->sandbox_count < core->max_sandboxes ? core->max_sandboxes - core->sandbox_count : 0;
+    size_t count = room && room < options->count ? room : options->count;
     scoped_pairs struct pairs metadata = {0};
     pairs_merge(&metadata, &origin->metadata);
     pairs_merge(&metadata, &options->metadata);
-    if (pairs_check(&metadata, "the metadata", err) < 0 || sandboxes_admit(core, options->count, err) < 0)
+    if (pairs_check(&metadata, "the metadata", err) < 0 || sandboxes_admit(core, count, err) < 0)
         return NULL;
     char *metadata_json = print_metadata(&metadata);
-    if (tree_reserve_metadata(core, options->count * strlen(metadata_json), err) < 0) {
-        core->sandbox_count -= options->count;
+    if (tree_reserve_metadata(core, count * strlen(metadata_json), err) < 0) {
+        core->sandbox_count -= count;
         cJSON_free(metadata_json);
         return NULL;
     }
 
     static const struct operation_type type = {.on_cancel = on_cancel};
-    struct batch *batch =
-        operation_new(sizeof *batch + options->count * sizeof(struct child), core, &type, context);
+    struct batch *batch = operation_new(sizeof *batch + count * sizeof(struct child), core, &type, context);
     batch->done = done;
-    batch->count = options->count;
+    batch->count = count;
+    batch->refused = options->count - count;
     batch->timeout_ms = options->timeout_ms;
     batch->lifecycle = origin->lifecycle;
     batch->ingress = origin->ingress;

@@ -45,13 +45,13 @@ static int lock_data_dir(const char *data_dir, int *ret_fd, struct error *err)
                      data_dir);
 }
 
-static size_t sandboxes_that_fit(void)
+static size_t sandboxes_that_fit(size_t wanted)
 {
     struct rlimit limit;
     if (getrlimit(RLIMIT_NOFILE, &limit) < 0 || limit.rlim_cur <= SPARE_DESCRIPTORS)
         return 0;
     rlim_t count = (limit.rlim_cur - SPARE_DESCRIPTORS) / DESCRIPTORS_PER_SANDBOX;
-    return count < SANDBOX_MAX_LIVE ? count : SANDBOX_MAX_LIVE;
+    return count < wanted ? count : wanted;
 }
 
 static void keep_up(uv_timer_t *timer)
@@ -93,8 +93,8 @@ int core_open(uv_loop_t *loop, const struct core_config *config, struct core **r
     struct core *core = xcalloc(1, sizeof *core);
     core->loop = loop;
     core->lock_fd = -1;
-    core->limits = DEFAULT_LIMITS;
-    core->max_sandboxes = sandboxes_that_fit();
+    core->limits = config->limits;
+    core->max_sandboxes = sandboxes_that_fit(config->max_sandboxes);
     core->retention_days = config->retention_days;
     core->on_ready = config->on_ready;
     core->ready_context = config->context;

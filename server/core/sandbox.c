@@ -137,6 +137,8 @@ void sandbox_succeed(struct sandbox *old, struct sandbox *next, const char *reas
 static void on_channel_broken(struct channel *channel, const char *reason)
 {
     struct sandbox *sandbox = container_of(channel, struct sandbox, channel);
+    if (engine_sandbox_memory_kills(sandbox->engine))
+        reason = "out of memory";
     log_error("sandbox %s failed: %s", sandbox->id, reason);
     sandbox_end(sandbox, NODE_FAILED, reason);
 }
@@ -150,12 +152,17 @@ static void on_channel_closed(struct channel *channel)
     sandbox_release(sandbox);
 }
 
+int sandboxes_describe_limit(const struct core *core, struct error *err)
+{
+    return error_set(err, EAGAIN,
+                     "the limit of %zu live sandboxes is reached; it follows --max-sandboxes and `ulimit -n`",
+                     core->max_sandboxes);
+}
+
 int sandboxes_admit(struct core *core, size_t count, struct error *err)
 {
     if (core->sandbox_count + count > core->max_sandboxes)
-        return error_set(err, EAGAIN, "%zu more sandboxes would exceed the limit of %zu; %zu are live%s",
-                         count, core->max_sandboxes, core->sandbox_count,
-                         core->max_sandboxes < SANDBOX_MAX_LIVE ? " (the limit follows `ulimit -n`)" : "");
+        return sandboxes_describe_limit(core, err);
     core->sandbox_count += count;
     return 0;
 }

@@ -38,7 +38,6 @@ struct core {
     struct engine *engine;
     struct store *store;
     struct egress *egress; /* NULL if there is no outbound network */
-    struct limits limits;
     int lock_fd;
     unsigned char token_secret[TOKEN_SECRET_BYTES];
 
@@ -76,6 +75,7 @@ struct core {
     struct list sandboxes;
     size_t sandbox_count; /* from admission until nothing is left of them */
     size_t max_sandboxes;
+    struct limits limits;
     size_t paused_count; /* and those being paused; sandbox_count leaves them out */
     struct pools *pools;
     struct list snapshots;
@@ -252,6 +252,7 @@ struct started_sandbox {
     bool from_pool;
 };
 
+int sandboxes_describe_limit(const struct core *core, struct error *err);
 /* Counts sandboxes against the limit. Each that does not reach sandbox_adopt is taken off again. */
 int sandboxes_admit(struct core *core, size_t count, struct error *err);
 /* Takes over the engine's sandbox, even if it fails. It is held for the caller, and not yet listed. */

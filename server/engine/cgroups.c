@@ -1,6 +1,7 @@
 #include "engine/cgroups.h"
 
 #include "coppice/fs.h"
+#include "coppice/host.h"
 #include "coppice/log.h"
 #include "coppice/memory.h"
 #include "engine/cgroup_tree.h"
@@ -89,6 +90,14 @@ void cgroups_close(struct cgroups *cgroups)
 const char *cgroups_shortfall(const struct cgroups *cgroups)
 {
     return cgroups->shortfall;
+}
+
+int host_check_limits(const struct limits *limits, struct error *err)
+{
+    struct cgroups *cgroups = cgroups_open(limits);
+    int r = cgroups->shortfall ? error_set(err, EPERM, "%s", cgroups->shortfall) : 0;
+    cgroups_close(cgroups);
+    return r;
 }
 
 static int set_limit(const struct cgroups *cgroups, const char *name, enum controller controller,

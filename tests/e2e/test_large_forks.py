@@ -19,7 +19,8 @@ hidden = mmap.mmap(-1, 8 << 20, flags=mmap.MAP_PRIVATE)
 hidden.write(os.urandom(8 << 20))
 
 def protect(protection):
-    assert ctypes.CDLL(None).mprotect(ctypes.byref(ctypes.c_char.from_buffer(hidden)), 8 << 20, protection) == 0
+    start = ctypes.byref(ctypes.c_char.from_buffer(hidden))
+    assert ctypes.CDLL(None).mprotect(start, 8 << 20, protection) == 0
 
 def checksum():
     protect(mmap.PROT_READ)

@@ -74,6 +74,8 @@ def test_a_pool_follows_its_name(start_server):
 
 @pytest.mark.parametrize("pools", ["python", "python=0", "=3", "python=1,", "a=600,b=600", "python=many"])
 def test_a_bad_pool_is_refused(scratch, pools):
-    done = subprocess.run([BINARY, "serve", "--data", scratch, "--pool", pools], capture_output=True, text=True)
+    done = subprocess.run(
+        [BINARY, "serve", "--data", scratch, "--pool", pools], capture_output=True, text=True
+    )
     assert done.returncode == 2
     assert "warm pool" in done.stderr

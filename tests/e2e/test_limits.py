@@ -1,0 +1,161 @@
+"""Whatever a sandbox does with memory, processors and processes hurts only itself."""
+
+import os
+import subprocess
+from contextlib import suppress
+from pathlib import Path
+
+import pytest
+from e2b import CommandExitException, Sandbox, SandboxException
+
+from forking import Conversation, fork_one, output_of
+from harness import Server, scratch_folder, wait_until
+from support import BINARY
+
+MEMORY_MIB, PROCESSES = 192, 40
+LIMITS = {"COPPICE_MEMORY_MIB": str(MEMORY_MIB), "COPPICE_PROCESSES": str(PROCESSES), "COPPICE_CPUS": "1"}
+
+
+@pytest.fixture(scope="module")
+def limited_server():
+    with scratch_folder() as folder, Server(folder / "data", env=LIMITS) as server:
+        if "not enforced" in server.log():
+            assert os.geteuid() != 0 or Path("/sys/fs/cgroup/cgroup.controllers").exists(), server.log()
+            pytest.skip("this host gives the server no cgroup of its own")
+        yield server
+
+
+@pytest.fixture
+def limited(limited_server, monkeypatch):
+    for name, value in limited_server.e2b_env.items():
+        monkeypatch.setenv(name, value)
+    yield limited_server
+    limited_server.kill_sandboxes()
+
+
+def cgroup_file(server, sandbox, controller, *names):
+    """The text of the first of these files in the sandbox's cgroup, as the host sees it."""
+    pid = server.call("GET", f"/v1/sandboxes/{sandbox.sandbox_id}")["pid"]
+    lines = [line.split(":", 2) for line in Path(f"/proc/{pid}/cgroup").read_text().splitlines()]
+    folders = [
+        f"/sys/fs/cgroup/{listed}{path}"
+        for _, listed, path in lines
+        if controller in listed.split(",") or not listed
+    ]
+    return next(
+        path.read_text() for folder in folders for name in names if (path := Path(folder, name)).exists()
+    )
+
+
+def capped_sandbox(server):
+    """Checks the caps before anything greedy runs."""
+    sandbox = fork_one(Sandbox.create("base"))
+    assert (
+        int(cgroup_file(server, sandbox, "memory", "memory.limit_in_bytes", "memory.max")) == MEMORY_MIB << 20
+    )
+    assert int(cgroup_file(server, sandbox, "pids", "pids.max")) == PROCESSES
+    return sandbox
+
+
+def holding(mebibytes):
+    return f"python3 -c \"held = b'x' * ({mebibytes} << 20); print('held', flush=True); input()\""
+
+
+def test_a_memory_hog_is_killed_and_its_sandbox_and_neighbours_go_on(limited):
+    neighbour = Conversation.start(capped_sandbox(limited), holding(120))
+    assert neighbour.line() == "held"
+    sandbox = capped_sandbox(limited)
+    with pytest.raises(CommandExitException):
+        sandbox.commands.run(f"echo | {holding(2 * MEMORY_MIB)}")
+    assert output_of(sandbox, "echo alive") == "alive\n"
+    neighbour.say("\n")
+    assert neighbour.handle.wait().exit_code == 0
+
+
+def test_a_sandbox_whose_agent_is_killed_for_memory_ends_with_that_reason(limited):
+    sandbox = capped_sandbox(limited)
+    path = f"/v1/sandboxes/{sandbox.sandbox_id}"
+    hog = Conversation.start(sandbox, f"echo started; read; exec {holding(2 * MEMORY_MIB)}")
+    assert hog.line() == "started"
+    Path(f"/proc/{limited.call('GET', path)['pid']}/oom_score_adj").write_text("1000")
+    with suppress(SandboxException):
+        hog.say("\n")
+    reason = "SELECT end_reason FROM nodes WHERE id = ?"
+    assert wait_until(lambda: limited.sql(reason, sandbox.sandbox_id)[0][0]) == "out of memory"
+
+
+def test_a_source_near_its_limit_survives_its_captures(limited):
+    sandbox = capped_sandbox(limited)
+    churn = (
+        "held = bytearray(b'x') * (130 << 20); print('held', flush=True)\n"
+        "while True: held[::4096] = bytes([held[0] ^ 1]) * 33280"
+    )
+    running = Conversation.start(sandbox, f'exec python3 -c "{churn}"')
+    assert running.line() == "held"
+    for _ in range(3):
+        fork_one(sandbox).kill()
+    assert [command.pid for command in sandbox.commands.list()] == [running.pid]
+    assert (
+        int(cgroup_file(limited, sandbox, "memory", "memory.limit_in_bytes", "memory.max"))
+        == MEMORY_MIB << 20
+    )
+
+
+def test_file_calls_and_kill_answer_when_no_process_can_start(limited):
+    sandbox = capped_sandbox(limited)
+    bomb = f"""
+import os, signal
+try:
+    for made in range({10 * PROCESSES}):
+        if not os.fork():
+            signal.pause()
+except BlockingIOError:
+    print(made, flush=True)
+signal.pause()
+"""
+    running = Conversation.start(sandbox, f"exec python3 -c '{bomb}'")
+    assert PROCESSES - 5 < int(running.line()) < PROCESSES
+    sandbox.files.write("folder/note", "still here")
+    assert sandbox.files.read("folder/note") == "still here"
+    assert [entry.name for entry in sandbox.files.list("folder")] == ["note"]
+    assert output_of(Sandbox.create("base"), "echo neighbour") == "neighbour\n"
+    assert sandbox.commands.kill(running.pid)
+    assert sandbox.kill()
+
+
+def test_processor_time_has_a_quota(limited):
+    assert (
+        cgroup_file(limited, capped_sandbox(limited), "cpu", "cpu.cfs_quota_us", "cpu.max").split()[0]
+        == "100000"
+    )
+
+
+def test_a_fork_gets_as_many_children_as_there_is_room_for(start_server):
+    server = start_server(env={"COPPICE_MAX_SANDBOXES": "8"})
+    wait_until(lambda: not server.metric('coppice_jobs{kind="teardown"}'), "the templates' builders to go")
+    source = Sandbox.create("base")
+    children = source.fork(count=10)
+    assert [isinstance(child, Sandbox) for child in children] == [True] * 7 + [False] * 3
+    assert "limit of 8" in str(children[-1])
+    assert server.request("POST", "/v1/sandboxes", {"snapshot_tag": "base"}).status == 429
+    assert output_of(children[6], "echo ok") == "ok\n"
+
+
+def test_a_host_without_cgroups_is_named_by_doctor(scratch):
+    hide = 'mount -t tmpfs none /sys/fs/cgroup && exec "$@"'
+    command = [
+        "unshare",
+        "--map-root-user",
+        "--mount",
+        "sh",
+        "-c",
+        hide,
+        "sh",
+        BINARY,
+        "doctor",
+        "--data",
+        scratch,
+    ]
+    said = subprocess.run(command, capture_output=True, text=True).stdout
+    assert "limits on memory, processors, processes are not enforced" in said
+    assert "Delegate=yes" in said
