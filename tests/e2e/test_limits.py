@@ -75,7 +75,7 @@ def test_a_memory_hog_is_killed_and_its_sandbox_and_neighbours_go_on(limited):
 def test_a_sandbox_whose_agent_is_killed_for_memory_ends_with_that_reason(limited):
     sandbox = capped_sandbox(limited)
     path = f"/v1/sandboxes/{sandbox.sandbox_id}"
-    hog = Conversation.start(sandbox, f"echo started; read; exec {holding(2 * MEMORY_MIB)}")
+    hog = Conversation.start(sandbox, f"echo started; read; sleep 99 | {holding(120)} & {holding(120)}")
     assert hog.line() == "started"
     Path(f"/proc/{limited.call('GET', path)['pid']}/oom_score_adj").write_text("1000")
     with suppress(SandboxException):
