@@ -162,6 +162,21 @@ def test_nothing_can_be_written_and_no_other_file_reached(server, tmp_path):
     assert "no such function" in refusal(server, "SELECT readfile('api-key')")
 
 
+@pytest.mark.parametrize(
+    "sql",
+    [
+        "SELECT * FROM node AS one NATURAL FULL JOIN node AS other",
+        "SELECT resumption FROM (SELECT NULL AS resumption) FULL JOIN node USING (resumption)",
+        "SELECT 1 FROM node JOIN (SELECT 'a guess' AS resumption) USING (resumption)",
+        "WITH nodes AS (SELECT * FROM node AS one NATURAL FULL JOIN node AS other) SELECT * FROM nodes",
+        ";SELECT * FROM node AS one NATURAL FULL JOIN node AS other",
+    ],
+)
+def test_a_join_cannot_reach_a_column_that_no_view_shows(server, sql):
+    """SQLite does not ask the authorizer about the columns that a join matches by name."""
+    assert "not authorized" in refusal(server, sql)
+
+
 def test_no_view_holds_a_key_a_token_or_an_environment_value(private_server):
     server = private_server
     sandbox = wire.create(server, envVars={"HIDDEN": "sandbox-secret"})

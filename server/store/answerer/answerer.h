@@ -5,6 +5,7 @@
 #include "coppice/query.h"
 
 #include <sqlite3.h>
+#include <stdbool.h>
 
 enum query_status {
     QUERY_ANSWERED = 0, /* the reply */
@@ -14,3 +15,5 @@ enum query_status {
 
 /* guard.c: opens a connection that can only read the views. Returns SQLite's code. */
 int query_connect(const char *database_path, sqlite3 **ret);
+/* Whether a statement that the authorizer has passed may also be run. */
+bool query_keeps_to_the_views(sqlite3_stmt *statement);

@@ -1,10 +1,14 @@
 /* What users' SQL may do. Everything is denied unless it is named here. */
 #include "store/answerer/answerer.h"
 
-#include <stdbool.h>
+#include "coppice/buffer.h"
+
+#include <string.h>
 #include <strings.h>
 
 #define LOCK_WAIT_MS 2000
+/* Of the table `node`. No view shows it. */
+#define PRIVATE_COLUMN "resumption"
 
 static bool is_among(const char *name, const char *const *names)
 {
@@ -23,7 +27,7 @@ static bool may_read(const char *table, const char *column, const char *view)
         return true;
     /* A WITH clause can pose as a view, so a column that no view shows is denied by its name. */
     return view && IS_AMONG(table, "node", "path", "command", "chunk", "event") &&
-           !IS_AMONG(column, "resumption");
+           !IS_AMONG(column, PRIVATE_COLUMN);
 }
 
 static int authorize(void *context, int action, const char *first, const char *second, const char *schema,
@@ -35,6 +39,52 @@ static int authorize(void *context, int action, const char *first, const char *s
                    (action == SQLITE_FUNCTION && !IS_AMONG(second, "load_extension", "fts3_tokenizer")) ||
                    (action == SQLITE_PRAGMA && IS_AMONG(first, "table_info"));
     return allowed ? SQLITE_OK : SQLITE_DENY;
+}
+
+/* Each row of EXPLAIN is an instruction: its address, its name and its operands. */
+static bool reads_column(sqlite3_stmt *listing, int root_page, int column)
+{
+    scoped_buffer struct buffer cursors = {0}; /* a byte for each: whether it is opened on that table */
+    int code = SQLITE_DONE;
+    /* A cursor may be opened further down than it is read. */
+    for (int pass = 0; pass < 2 && code == SQLITE_DONE; pass++, sqlite3_reset(listing))
+        while ((code = sqlite3_step(listing)) == SQLITE_ROW) {
+            const char *name = (const char *)sqlite3_column_text(listing, 1);
+            size_t cursor = (size_t)sqlite3_column_int(listing, 2);
+            int operand = sqlite3_column_int(listing, 3);
+            if (IS_AMONG(name, "OpenRead") && operand == root_page) {
+                while (cursors.length <= cursor)
+                    buffer_append(&cursors, "", 1);
+                cursors.data[cursor] = true;
+            }
+            if (!name || (IS_AMONG(name, "Column") && operand == column && cursor < cursors.length &&
+                          cursors.data[cursor]))
+                return true;
+        }
+    return code != SQLITE_DONE;
+}
+
+/* SQLite never asks the authorizer about the columns that a NATURAL join or USING matches, and a FULL JOIN
+ * even returns them. So this looks at what the compiled statement reads. */
+bool query_keeps_to_the_views(sqlite3_stmt *statement)
+{
+    static const char locate[] =
+        "SELECT rootpage, cid FROM sqlite_master AS t, pragma_table_info('node') AS c"
+        " WHERE t.name = 'node' AND c.name = '" PRIVATE_COLUMN "'";
+    if (sqlite3_stmt_isexplain(statement))
+        return true;
+    sqlite3 *connection = sqlite3_db_handle(statement);
+    const char *source = sqlite3_sql(statement);
+    scoped_buffer struct buffer sql = {0};
+    buffer_printf(&sql, "EXPLAIN %s", source + strspn(source, "; \t\r\n"));
+    sqlite3_stmt *place = NULL, *listing = NULL;
+    bool keeps = sqlite3_prepare_v2(connection, locate, -1, &place, NULL) == SQLITE_OK &&
+                 sqlite3_step(place) == SQLITE_ROW &&
+                 sqlite3_prepare_v2(connection, sql.data, -1, &listing, NULL) == SQLITE_OK &&
+                 !reads_column(listing, sqlite3_column_int(place, 0), sqlite3_column_int(place, 1));
+    sqlite3_finalize(place);
+    sqlite3_finalize(listing);
+    return keeps;
 }
 
 int query_connect(const char *database_path, sqlite3 **ret)
