@@ -37,7 +37,7 @@ struct image_source {
 #define IMAGE_NAME_LENGTH 64
 
 struct pulled_image {
-    char name[IMAGE_NAME_LENGTH + 1]; /* of its folder: the digest of its configuration */
+    char name[IMAGE_NAME_LENGTH + 1]; /* of its folder: a digest of its repository and its configuration */
     struct pairs env;
     char *user, *workdir; /* each may be NULL */
 };

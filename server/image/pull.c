@@ -33,6 +33,7 @@ struct pull {
     char *work_dir;
     int work_fd;
     uid_t first_id;
+    char configuration_digest[IMAGE_NAME_LENGTH + 1];
 };
 
 static void free_document(cJSON **document)
@@ -158,17 +159,33 @@ static char *copy_member(const cJSON *object, const char *name)
     return text && *text ? xstrdup(text) : NULL;
 }
 
-static int read_configuration(const struct pull *pull, struct pulled_image *image, struct error *err)
+static void digest_of(const char *bytes, size_t length, char ret[static IMAGE_NAME_LENGTH + 1])
+{
+    unsigned char digest[SHA256_DIGEST_LENGTH];
+    scoped_buffer struct buffer digits = {0};
+    hex_encode(&digits, SHA256((const unsigned char *)bytes, length, digest), sizeof digest);
+    memcpy(ret, digits.data, IMAGE_NAME_LENGTH + 1);
+}
+
+/* Nothing checks that the layers are those that the configuration lists, so anyone can publish a well-known
+ * configuration over other files. What was pulled therefore stands only for its own repository. */
+static void name_image(const struct pull *pull, const char *reference, struct pulled_image *image)
+{
+    const char *slash = strrchr(reference, '/'), *last_part = slash ? slash + 1 : reference;
+    int length = (int)(last_part + strcspn(last_part, ":@") - reference);
+    scoped_free char *identity = xasprintf("%.*s %s", length, reference, pull->configuration_digest);
+    digest_of(identity, strlen(identity), image->name);
+}
+
+static int read_configuration(struct pull *pull, struct pulled_image *image, struct error *err)
 {
     const char *argv[] = {"skopeo",   "--tmpdir", pull->work_dir, "inspect", "--authfile=auth.json",
                           "--config", "--raw",    pull->location, NULL};
-    scoped_buffer struct buffer text = {0}, name = {0};
+    scoped_buffer struct buffer text = {0};
     if (run_skopeo(pull, argv, err) < 0 ||
         read_file_at(pull->work_fd, "stdout", MAX_DOCUMENT_BYTES, &text, err) < 0)
         return error_result(err);
-    unsigned char digest[SHA256_DIGEST_LENGTH];
-    hex_encode(&name, SHA256((const unsigned char *)text.data, text.length, digest), sizeof digest);
-    memcpy(image->name, name.data, sizeof image->name);
+    digest_of(text.data, text.length, pull->configuration_digest);
 
     scoped(free_document) cJSON *document = cJSON_ParseWithLength(text.data, text.length);
     if (!text_equal(cJSON_GetStringValue(member_of(document, "architecture")), "amd64") ||
@@ -216,7 +233,7 @@ static int apply_layers(const struct pull *pull, const cJSON *layers, int root_f
     return layers_finish(root_fd, pull->first_id, err);
 }
 
-static int download(const struct pull *pull, const char *name, const char *image_dir, struct error *err)
+static int download(const struct pull *pull, const char *image_dir, struct error *err)
 {
     const char *argv[] = {"skopeo",  "--tmpdir",     pull->work_dir, "copy", "--authfile=auth.json",
                           "--quiet", pull->location, "dir:blobs",    NULL};
@@ -225,7 +242,7 @@ static int download(const struct pull *pull, const char *name, const char *image
         read_file_at(pull->work_fd, "blobs/manifest.json", MAX_DOCUMENT_BYTES, &text, err) < 0)
         return error_result(err);
     scoped(free_document) cJSON *manifest = cJSON_ParseWithLength(text.data, text.length);
-    if (!text_equal(blob_name(member_of(manifest, "config")), name))
+    if (!text_equal(blob_name(member_of(manifest, "config")), pull->configuration_digest))
         return error_set(err, EAGAIN, "it changed while it was being fetched");
 
     scoped_free char *draft = xasprintf("%s/image", pull->work_dir), *root = xasprintf("%s/root", draft);
@@ -256,8 +273,9 @@ static int pull_in_work_dir(struct pull *pull, const struct image_source *source
         return error_errno(err, "open %s", pull->work_dir);
     if (write_credentials(pull, source, err) < 0 || read_configuration(pull, image, err) < 0)
         return error_result(err);
+    name_image(pull, source->reference, image);
     scoped_free char *image_dir = xasprintf("%s/%s", images_dir, image->name);
-    return access(image_dir, F_OK) == 0 ? 0 : download(pull, image->name, image_dir, err);
+    return access(image_dir, F_OK) == 0 ? 0 : download(pull, image_dir, err);
 }
 
 int image_pull(const struct image_source *source, const char *images_dir, uid_t first_id,

@@ -1,5 +1,7 @@
 """Templates from OCI images, which the real skopeo fetches from loopback or from a file."""
 
+import contextlib
+import json
 import subprocess
 import tarfile
 
@@ -126,6 +128,17 @@ def test_a_private_image_needs_its_password_every_time(puller, registry):
     for credentials in ({}, {"username": "ada", "password": "wrong"}):
         with pytest.raises(BuildException, match="sign in first"):
             start_from(reference, **credentials)
+
+
+def test_an_image_cannot_pose_as_another_by_its_configuration(puller, registry):
+    genuine = Image(busybox_layer(), tar(entry("which", b"genuine")))
+    forged = Image(busybox_layer(), tar(entry("which", b"forged")))
+    forged.blobs |= genuine.blobs
+    configuration = json.loads(genuine.manifest)["config"]
+    forged.manifest = json.dumps(json.loads(forged.manifest) | {"config": configuration}).encode()
+    with contextlib.suppress(BuildException):
+        start_from(registry.publish("stranger/app", forged))
+    assert output(start_from(registry.publish("maker/app", genuine)), "cat /which") == "genuine"
 
 
 def test_an_unusable_image_says_why(puller, registry):
