@@ -62,8 +62,10 @@ void egress_close(struct egress *egress);
  * the rules are borrowed until the link is closed. */
 struct egress_link *egress_link_open(struct egress *egress, int frames_fd, const struct egress_rules *rules);
 /* Says that the rules have changed. They hold for every frame sent from now on, and connections that they
- * forbid are reset. Both calls accept NULL. */
+ * forbid are reset. This and the next two calls accept NULL. */
 void egress_link_update(struct egress_link *link);
+/* While a link is held, frames that are sent wait in the descriptor, and connections stay open. */
+void egress_link_hold(struct egress_link *link, bool held);
 void egress_link_close(struct egress_link *link);
 
 /* Gateways are forked from this program, run with this word and three arguments. Its main must call this. */

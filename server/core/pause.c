@@ -1,7 +1,8 @@
 /* Pauses a sandbox: capture, sync the contents, commit the row, and only then kill.
  *
- * Its processes run on until the kill, so that a failure at any step costs nothing. Its agent stays parked,
- * so nobody sees what they do after the capture, which they will do again when it is resumed. */
+ * Its processes run on until the kill, so that a failure at any step costs nothing. Its agent stays parked
+ * and its way out is held, so nobody sees what they do after the capture, which they will do again when it is
+ * resumed. */
 #include "coppice/clock.h"
 #include "core/change.h"
 
@@ -30,6 +31,7 @@ static void finish(struct pause *pause)
     struct change *change = &pause->change;
     struct core *core = change->operation.core;
     core->paused_count--;
+    egress_link_hold(change->sandbox->way_out, false);
     if (pause->saved) {
         workers_submit(core->teardowns, change->failure.code ? delete_in_engine : close_in_engine, NULL,
                        pause->saved);
@@ -98,6 +100,7 @@ static void begin(struct change *change)
     struct sandbox *sandbox = change->sandbox;
     unsigned flags = CAPTURE_STAY_PARKED | (pause->files_only ? CAPTURE_FILES_ONLY : 0);
     sandbox->core->paused_count++;
+    egress_link_hold(sandbox->way_out, true);
     if (sandbox->info.paused)
         error_describe(&change->failure, EALREADY, "sandbox %s is already paused", sandbox->id);
     else if (sandbox->core->paused_count > SANDBOX_MAX_PAUSED)

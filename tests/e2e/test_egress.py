@@ -3,12 +3,14 @@
 import hashlib
 import os
 import signal
+import sqlite3
 import stat
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from pathlib import Path
 
 import pytest
-from e2b import Sandbox, Template
+from e2b import Sandbox, SandboxException, Template
 
 from building import build
 from forking import Conversation, fork_one, output_of
@@ -348,6 +350,40 @@ def test_rules_survive_a_fork_a_rollback_a_pause_and_a_restart(internet, start_s
     assert child.get_info().allow_internet_access is False
     assert reached(dialler.within(child.connect()), hosts) == hosts[:2]
     assert reached(dialler.within(source.connect()), hosts) == hosts[1:]
+
+
+COUNTER = """
+import itertools, socket, sys, time
+out = socket.socket(type=socket.SOCK_DGRAM)
+for number in itertools.count():
+    out.sendto(b"%d" % number, (sys.argv[1], 9))
+    time.sleep(0.002)
+"""
+
+
+def test_nothing_is_sent_twice_across_a_pause_and_a_failed_one_leaves_the_way_open(internet, online):
+    heard = []
+    internet.serve_udp(internet.outside, PUBLIC, 9, lambda number: heard.append(int(number)) or b"ok")
+
+    def hear_more():
+        count = len(heard)
+        wait_until(lambda: len(heard) > count + 20)
+
+    sandbox = Sandbox.create("base")
+    sandbox.files.write("counter.py", COUNTER)
+    sandbox.commands.run(f"python3 counter.py {PUBLIC}", background=True, timeout=0)
+    hear_more()
+    for _ in range(3):
+        sandbox.pause()
+        sandbox.connect()
+        hear_more()
+    assert len(heard) == len(set(heard))
+
+    with closing(sqlite3.connect(online.data_dir / "lineage.db")) as rival:
+        rival.execute("BEGIN IMMEDIATE")
+        with pytest.raises(SandboxException, match="locked"):
+            sandbox.pause()
+    hear_more()
 
 
 @pytest.mark.parametrize(

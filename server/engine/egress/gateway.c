@@ -150,15 +150,18 @@ static Slirp *create_stack(struct gateway *gateway)
 static int read_frames(struct gateway *gateway, Slirp *stack, struct error *err)
 {
     static uint8_t frame[FRAME_MAX_BYTES];
-    for (int i = 0; i < FRAMES_PER_ROUND; i++) {
-        ssize_t size = read(gateway->frames_fd, frame, sizeof frame);
+    for (int i = 0; i < FRAMES_PER_ROUND && !gateway->is_held; i++) {
+        ssize_t size = gateway->waiting_size ? (ssize_t)gateway->waiting_size
+                                             : read(gateway->frames_fd, frame, sizeof frame);
         if (size < 0 && errno == EAGAIN)
             break;
         if (size <= 0)
             return error_set(err, EPIPE, "the link is gone");
         if (gateway_take_rules(gateway, err) < 0)
             return error_result(err);
-        take_from_guest(gateway, stack, frame, (size_t)size);
+        gateway->waiting_size = gateway->is_held ? (size_t)size : 0;
+        if (!gateway->is_held)
+            take_from_guest(gateway, stack, frame, (size_t)size);
     }
     return 0;
 }
@@ -167,7 +170,8 @@ static int serve_one_round(struct gateway *gateway, Slirp *stack, struct error *
 {
     gateway->polled_count = 0;
     const struct pollfd *control = &gateway->polled[gateway_poll(gateway, gateway->control_fd, POLLIN)];
-    const struct pollfd *frames = &gateway->polled[gateway_poll(gateway, gateway->frames_fd, POLLIN)];
+    int frames_fd = gateway->is_held ? -1 : gateway->frames_fd;
+    const struct pollfd *frames = &gateway->polled[gateway_poll(gateway, frames_fd, POLLIN)];
     const struct pollfd *queries = &gateway->polled[gateway->polled_count];
     resolver_poll(gateway);
     uint32_t timeout_ms = UINT32_MAX;
@@ -179,7 +183,7 @@ static int serve_one_round(struct gateway *gateway, Slirp *stack, struct error *
         return error_result(err);
     resolver_collect(gateway, queries);
     slirp_pollfds_poll(stack, false, get_events, gateway);
-    return frames->revents ? read_frames(gateway, stack, err) : 0;
+    return frames->revents || gateway->waiting_size ? read_frames(gateway, stack, err) : 0;
 }
 
 int gateway_run(struct gateway *gateway, uid_t user, const struct buffer *filter, struct error *err)

@@ -11,9 +11,9 @@
 /* The starter gets requests here: a byte with two descriptors, the link's frames and its control socket. */
 #define STARTER_REQUESTS_FD 3
 
-/* A control socket carries rules to the gateway: '0' or '1' for no_internet, then each list with its NUL. The
- * first are there before it starts. When either end closes, the other lets go. */
-#define RULES_MAX_BYTES (1 + 2 * (EGRESS_MAX_LIST_BYTES + 1))
+/* A control socket carries rules to the gateway: '0' or '1' for no_internet and for a hold, then each list
+ * with its NUL. The first are there before it starts. When either end closes, the other lets go. */
+#define RULES_MAX_BYTES (2 + 2 * (EGRESS_MAX_LIST_BYTES + 1))
 
 #define GATEWAY_MAX_DESCRIPTORS 2048
 #define GATEWAY_MAX_QUERIES 128
@@ -37,6 +37,8 @@ struct resolver {
 struct gateway {
     int frames_fd, control_fd;
     int routes_fd;
+    bool is_held;
+    size_t waiting_size; /* of a frame that was read as a hold began; or 0 */
     struct policy policy;
     struct names names;
     struct resolver resolver;

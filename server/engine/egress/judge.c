@@ -72,10 +72,11 @@ int gateway_take_rules(struct gateway *gateway, struct error *err)
         if (size <= 0)
             return error_set(err, EPIPE, "the server hung up");
 
-        const char *allow = message + 1, *deny = allow + strlen(allow) + 1;
+        const char *allow = message + 2, *deny = allow + strlen(allow) + 1;
         rule_list_free(&policy->allow);
         rule_list_free(&policy->deny);
         policy->no_internet = message[0] == '1';
+        gateway->is_held = message[1] == '1';
         if (rule_list_parse(&policy->allow, allow, true, err) < 0 ||
             rule_list_parse(&policy->deny, deny, false, err) < 0)
             return error_wrap(err, "read the rules");

@@ -37,6 +37,7 @@ struct egress_link {
     struct watched *frames;
     struct watched *control; /* NULL unless it is served */
     struct list queued;
+    bool is_held;
     bool failure_is_logged;
 };
 
@@ -119,8 +120,8 @@ static bool send_rules(const struct egress_link *link)
 {
     const struct egress_rules *rules = link->rules;
     scoped_buffer struct buffer message = {0};
-    buffer_printf(&message, "%d%s%c%s", rules->no_internet, rules->allow ? rules->allow : "", '\0',
-                  rules->deny ? rules->deny : "");
+    buffer_printf(&message, "%d%d%s%c%s", rules->no_internet, link->is_held, rules->allow ? rules->allow : "",
+                  '\0', rules->deny ? rules->deny : "");
     return send(link->control->fd, message.data, message.length + 1, MSG_NOSIGNAL) > 0;
 }
 
@@ -220,6 +221,14 @@ void egress_link_update(struct egress_link *link)
 {
     if (link && link->control && !send_rules(link))
         fail(link, "its gateway did not take the new rules");
+}
+
+void egress_link_hold(struct egress_link *link, bool held)
+{
+    if (!link || link->is_held == held)
+        return;
+    link->is_held = held;
+    egress_link_update(link);
 }
 
 void egress_link_close(struct egress_link *link)
