@@ -90,10 +90,12 @@ export class Scene {
 
   private paint(): void {
     if (!this.picture || this.camera.width === 0) return;
+    // Asked first: a glow that ends during the painting still needs a frame to clear it.
+    const glowing = performance.now() < this.glowsUntil;
     this.painter.paint(this.picture);
     this.placeRing();
     clearTimeout(this.fade);
-    if (performance.now() < this.glowsUntil) this.fade = setTimeout(() => this.paintSoon(), GLOW_STEP_MS);
+    if (glowing) this.fade = setTimeout(() => this.paintSoon(), GLOW_STEP_MS);
   }
 
   private placeRing(): void {
