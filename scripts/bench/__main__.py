@@ -5,6 +5,7 @@ import sys
 from collections.abc import Callable
 
 from bench import (
+    bursts,
     command_start,
     dashboard,
     fan_out,
@@ -23,6 +24,8 @@ from harness import Server, ServerError, scratch_folder
 
 BENCHMARKS: dict[str, Callable[[Server, int], list[Row]]] = {
     "fan-out": fan_out.run,
+    "pool": bursts.run_pool,
+    "bursts": bursts.run,
     "pause": pause.run,
     "large-memory": large_memory.run_first_branch,
     "large-rebranch": large_memory.run_later_branches,
