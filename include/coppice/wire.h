@@ -21,7 +21,8 @@
 #define WIRE_MAX_REQUEST_BYTES (20 * MIB)
 #define WIRE_MAX_ANSWER_BYTES (3 * MIB)
 #define WIRE_MAX_ID ((uint64_t)1 << 62)
-#define WIRE_MAX_COMMANDS 257           /* COMMAND_MAX_RUNNING and the interpreter */
+#define WIRE_MAX_INTERPRETERS 64 /* one for each context, and those that are being killed */
+#define WIRE_MAX_COMMANDS (256 + WIRE_MAX_INTERPRETERS) /* COMMAND_MAX_RUNNING and those */
 #define WIRE_MAX_CONFIG_BYTES (2 * MIB) /* of all running commands, so that their table fits in a frame */
 #define WIRE_MAX_TRANSFERS 256
 #define WIRE_MAX_DIALS 512

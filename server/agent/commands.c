@@ -204,16 +204,17 @@ static void adopt(const struct wire_command *entry)
 
 static int check_room(const struct wire_command *entry, struct error *err)
 {
-    size_t count = 1;
-    size_t config_bytes = entry->config.left;
+    unsigned is_interpreter = entry->flags & WIRE_INTERPRETER;
+    size_t limit = is_interpreter ? WIRE_MAX_INTERPRETERS : WIRE_MAX_COMMANDS - WIRE_MAX_INTERPRETERS;
+    size_t count = 0;
+    size_t config_bytes = is_interpreter ? 0 : entry->config.left;
     list_for_each (struct command, command, &commands, link) {
-        count += !(command->flags & WIRE_INTERPRETER);
+        count += (command->flags & WIRE_INTERPRETER) == is_interpreter;
         config_bytes += command->config.length;
     }
-    if (entry->flags & WIRE_INTERPRETER)
-        return 0;
-    if (count >= WIRE_MAX_COMMANDS)
-        return error_set(err, EAGAIN, "%d commands are already running", WIRE_MAX_COMMANDS - 1);
+    if (count >= limit)
+        return error_set(err, EAGAIN, "%zu %s are already running", limit,
+                         is_interpreter ? "interpreters" : "commands");
     if (config_bytes > WIRE_MAX_CONFIG_BYTES)
         return error_set(err, EAGAIN,
                          "the arguments and variables of the running commands would exceed %zu MiB",

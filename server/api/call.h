@@ -39,8 +39,9 @@ enum access {
 };
 
 struct route {
-    const char *method;  /* NULL for any */
-    const char *pattern; /* "*" matches a segment, which becomes the call's ID; a last "+" matches any rest */
+    const char *method; /* NULL for any */
+    /* "?" matches a segment, "*" one that becomes the call's ID, and a last "+" any rest. */
+    const char *pattern;
     call_handler *handler;
     enum body_kind body;
     enum access access;

@@ -10,12 +10,15 @@ bool route_matches(const char *pattern, const char *path, char **ret_id)
     const char *id = NULL;
     size_t id_length = 0;
     for (; *pattern && *pattern != '+'; pattern++) {
-        if (*pattern == '*') {
-            id = path;
-            id_length = strcspn(path, "/");
-            path += id_length;
-            if (!id_length)
+        if (*pattern == '*' || *pattern == '?') {
+            size_t length = strcspn(path, "/");
+            if (!length)
                 return false;
+            if (*pattern == '*') {
+                id = path;
+                id_length = length;
+            }
+            path += length;
         } else if (*pattern != *path++) {
             return false;
         }

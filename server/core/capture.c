@@ -160,14 +160,15 @@ static bool read_parked_agent(struct capture *capture, struct wire_reader *in)
     }
 
     const struct sandbox *source = capture->source;
-    const char *loss = source->interpreter.loss;
+    scoped_buffer struct buffer contexts = {0};
     if (capture->flags & CAPTURE_FILES_ONLY) {
         *parked = (struct parked_agent){.files_only = true};
         table = manifest_empty_table();
-        loss = NULL;
+    } else {
+        contexts_encode(source, &contexts);
     }
     manifest_encode(&capture->manifest, &source->info.env, source->defaults, source->interpreter.prelude,
-                    loss, table);
+                    (struct wire_reader){.next = contexts.data, .left = contexts.length}, table);
     parked->table = capture->manifest.data;
     parked->table_size = capture->manifest.length;
     return wire_is_complete(in);

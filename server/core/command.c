@@ -255,10 +255,7 @@ void commands_inherit(struct sandbox *sandbox, const struct manifest *manifest)
 {
     struct wire_reader table = manifest_commands(manifest);
     for (struct wire_command entry; wire_get_command(&table, &entry);) {
-        struct command *command = new_command(sandbox, &entry);
-        if (command->is_interpreter)
-            interpreter_inherit(sandbox, command);
-        publish_start(command, true);
+        publish_start(new_command(sandbox, &entry), true);
     }
 }
 

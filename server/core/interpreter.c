@@ -1,84 +1,103 @@
-/* The server's side of interpreter.py, which describes the messages.
+/* Takes runs through a context's kernel. kernels/coppice_python.py describes the messages.
  *
- * One run is sent at a time. Its ID is random, because a child's interpreter may still be answering a request
+ * One run is sent at a time. Its ID is random, because a child's kernel may still be answering a request
  * that was made of its source; such lines reach the lineage, but no watcher. */
 #include "coppice/interpreter.h"
 
-#include "coppice/embed.h"
 #include "coppice/memory.h"
-#include "core/command.h"
-#include "core/message.h"
+#include "core/context.h"
 
 #include <signal.h>
 
-EMBED_FILE(interpreter_source, "server/core/interpreter.py");
-
-/* The source travels in a variable, to keep it out of process listings. The working folder is left off the
- * path until the imports are done, since a file there could shadow one of them. */
-#define BOOTSTRAP \
-    "import os, sys; del sys.path[0]; exec(compile(os.environ.pop('COPPICE_INTERPRETER'), '<coppice>', " \
-    "'exec'))"
 #define MAX_EARLY_BYTES (128 * KIB)
+#define QUOTED_STDERR_BYTES 200
 
 struct run {
     struct operation operation;
-    struct sandbox *sandbox;
+    struct code_context *context;
+    /* A run has one of these two. With the second it is empty, and only shows that the kernel has started. */
     const struct code_watcher *watcher;
+    context_callback *on_ready;
+    bool is_creation; /* its failure takes the context with it */
     char id[ID_LENGTH + 1];
     cJSON *request; /* until it is sent */
     bool started;
+    bool told_main_result;
     /* The agent sends pipe output ahead of messages, so some can overtake the start. By stream. */
     struct buffer early[2];
 };
 
-static void send_next(struct sandbox *sandbox);
+static void send_next(struct code_context *context);
+
+static void tell_readiness(struct run *run, const struct code_outcome *outcome, const struct error *failure)
+{
+    struct error err;
+    if (!failure && outcome->exception) {
+        const struct buffer *said = &run->early[1];
+        size_t length = said->length < QUOTED_STDERR_BYTES ? said->length : QUOTED_STDERR_BYTES;
+        error_describe(&err, EIO, "the context did not start: %s%s%.*s", outcome->exception->value,
+                       length ? "; it printed: " : "", (int)length,
+                       length ? said->data + said->length - length : "");
+        failure = &err;
+    }
+    run->on_ready(run->operation.context, failure ? NULL : run->context, failure);
+}
 
 static void end_run(struct run *run, const struct code_outcome *outcome, const struct error *failure)
 {
     cJSON_Delete(take_pointer(&run->request));
+    bool is_due = operation_end(&run->operation);
+    if (is_due && run->watcher)
+        run->watcher->on_end(run->operation.context, outcome, failure);
+    else if (is_due)
+        tell_readiness(run, outcome, failure);
     buffer_free(&run->early[0]);
     buffer_free(&run->early[1]);
-    if (operation_end(&run->operation))
-        run->watcher->on_end(run->operation.context, outcome, failure);
 }
 
-static void end_current(struct sandbox *sandbox, const struct code_outcome *outcome,
+static void end_current(struct code_context *context, const struct code_outcome *outcome,
                         const struct error *failure)
 {
-    struct interpreter *interpreter = &sandbox->interpreter;
-    struct run *run = take_pointer(&interpreter->current);
-    if (interpreter->watch)
-        operation_resume(interpreter->watch);
+    struct run *run = take_pointer(&context->current);
+    if (context->watch)
+        operation_resume(context->watch);
+    if (run->is_creation && !context->kernel && !context->queued)
+        context_drop(context);
     end_run(run, outcome, failure);
-    send_next(sandbox);
+    send_next(context);
 }
 
-static void interrupt(struct sandbox *sandbox)
+static void interrupt(struct code_context *context)
 {
     struct error ignored; /* it fails only if the sandbox has ended or is stuck */
-    if (sandbox->interpreter.command)
-        command_signal(sandbox->interpreter.command, SIGINT, NULL, NULL, &ignored);
+    if (context->kernel)
+        command_signal(context->kernel, SIGINT, NULL, NULL, &ignored);
+}
+
+static bool is_watched(const struct run *run)
+{
+    return run->watcher && !run->operation.silent;
 }
 
 static void tell_output(struct run *run, enum output_stream stream, const char *bytes, size_t length)
 {
-    if (length && !run->operation.silent)
+    if (length && is_watched(run))
         run->watcher->on_output(run->operation.context, stream, bytes, length);
 }
 
 static void tell_start(struct run *run, int64_t count)
 {
     run->started = true;
-    if (!run->operation.silent)
+    if (is_watched(run))
         run->watcher->on_start(run->operation.context, count);
     tell_output(run, OUTPUT_STDOUT, run->early[0].data, run->early[0].length);
     tell_output(run, OUTPUT_STDERR, run->early[1].data, run->early[1].length);
 }
 
-static void take_output(struct sandbox *sandbox, struct run *run, enum output_stream stream,
+static void take_output(struct code_context *context, struct run *run, enum output_stream stream,
                         const char *bytes, size_t length)
 {
-    events_publish_output(sandbox, 0, sandbox->interpreter.command->info.pid, stream, bytes, length);
+    events_publish_output(context->sandbox, 0, context->kernel->info.pid, stream, bytes, length);
     if (run && run->started) {
         tell_output(run, stream, bytes, length);
     } else if (run) {
@@ -89,94 +108,84 @@ static void take_output(struct sandbox *sandbox, struct run *run, enum output_st
     }
 }
 
-static void on_message(void *context, const struct message *message)
+static void on_message(void *argument, const struct message *message)
 {
-    struct sandbox *sandbox = context;
-    struct run *run = sandbox->interpreter.current;
+    struct code_context *context = argument;
+    struct run *run = context->current;
     if (run && strcmp(run->id, message->id) != 0)
         run = NULL;
 
-    if (message->type == MESSAGE_OUTPUT) {
-        take_output(sandbox, run, message->stream, message->bytes, message->length);
+    if (message->type == MESSAGE_OUTPUT && context->kernel) {
+        take_output(context, run, message->stream, message->bytes, message->length);
     } else if (run && message->type == MESSAGE_START && !run->started) {
-        sandbox->interpreter.knows_env = true;
+        context->knows_env = true;
         /* A run that was cancelled on its way there could not be interrupted until now. */
         if (run->operation.silent)
-            interrupt(sandbox);
+            interrupt(context);
         tell_start(run, message->count);
+    } else if (run && message->type == MESSAGE_RESULT && run->started && is_watched(run) &&
+               run->watcher->on_result) {
+        run->told_main_result |= message->result.is_main;
+        run->watcher->on_result(run->operation.context, &message->result);
     } else if (run && message->type == MESSAGE_END) {
-        end_current(sandbox, &message->outcome, NULL);
+        struct code_outcome outcome = message->outcome;
+        if (run->told_main_result)
+            outcome.result = NULL;
+        end_current(context, &outcome, NULL);
     }
 }
 
-static void on_output(void *context, enum output_stream stream, const char *bytes, size_t length)
+static void on_output(void *argument, enum output_stream stream, const char *bytes, size_t length)
 {
-    struct sandbox *sandbox = context;
+    struct code_context *context = argument;
     if ((int)stream == WIRE_CONTROL)
-        messages_read(&sandbox->interpreter.messages, bytes, length, on_message, sandbox);
+        messages_read(&context->messages, bytes, length, on_message, context);
     else
-        take_output(sandbox, sandbox->interpreter.current, stream, bytes, length);
+        take_output(context, context->current, stream, bytes, length);
 }
 
-/* Ends the current run with the news that the globals are gone. */
-static void report_loss(void *argument)
+/* Ends a run that its kernel will never answer. */
+static void end_with_exception(struct run *run, const char *name, const char *value)
 {
-    struct sandbox *sandbox = argument;
-    struct interpreter *interpreter = &sandbox->interpreter;
-    struct run *run = interpreter->current;
-    if (!run)
-        return;
     if (!run->started)
         tell_start(run, 0);
-    scoped_free char *loss = run->operation.silent ? NULL : take_pointer(&interpreter->loss);
-    scoped_free char *value = xasprintf(
-        "the interpreter %s and its variables are lost; the next run starts a new one", loss ? loss : "died");
-    scoped_free char *traceback = xasprintf("InterpreterDied: %s\n", value);
-    struct code_exception exception = {"InterpreterDied", value, traceback};
-    end_current(sandbox, &(struct code_outcome){.exception = &exception}, NULL);
+    scoped_free char *traceback = xasprintf("%s: %s\n", name, value);
+    struct code_outcome outcome = {.exception = &(struct code_exception){name, value, traceback}};
+    if (run == run->context->current)
+        end_current(run->context, &outcome, NULL);
+    else
+        end_run(run, &outcome, NULL);
 }
 
-static void report_earlier_loss(void *argument)
+/* Ends the current run with the news that the globals are gone. A deferred call finds the run's memory still
+ * there, since it was deferred before the run could be released. */
+static void report_loss(void *argument)
 {
-    report_loss(argument);
-    sandbox_release(argument);
+    struct run *run = argument;
+    if (!run || run->operation.released)
+        return;
+    scoped_free char *loss = run->operation.silent ? NULL : take_pointer(&run->context->loss);
+    scoped_free char *value =
+        xasprintf("the interpreter %s%s", loss ? loss : "died",
+                  run->watcher ? " and its variables are lost; the next run starts a new one" : "");
+    end_with_exception(run, "InterpreterDied", value);
 }
 
-static void on_end(void *context, const struct command_exit *exit, const struct error *failure)
+static void on_end(void *argument, const struct command_exit *exit, const struct error *failure)
 {
-    struct sandbox *sandbox = context;
-    struct interpreter *interpreter = &sandbox->interpreter;
-    interpreter->command = NULL;
-    interpreter->watch = NULL;
-    interpreter->knows_env = false;
-    messages_reset(&interpreter->messages);
+    struct code_context *context = argument;
+    context_forget_kernel(context);
     if (failure) {
-        if (interpreter->current)
-            end_current(sandbox, NULL, failure);
+        if (context->current)
+            end_current(context, NULL, failure);
         return;
     }
-    free(interpreter->loss);
-    interpreter->loss = exit->signal ? xasprintf("was killed by signal %d", exit->signal)
-                                     : xasprintf("exited with status %d", exit->code);
-    report_loss(sandbox);
+    context->loss = exit->signal ? xasprintf("was killed by signal %d", exit->signal)
+                                 : xasprintf("exited with status %d", exit->code);
+    report_loss(context->current);
 }
 
-void interpreter_inherit(struct sandbox *sandbox, struct command *command)
-{
-    static const struct command_watcher watcher = {.on_output = on_output, .on_end = on_end};
-    sandbox->interpreter.command = command;
-    sandbox->interpreter.watch = command_attach(command, &watcher, sandbox);
-}
-
-static void start_process(struct sandbox *sandbox)
-{
-    const char *const argv[] = {"python3", "-c", BOOTSTRAP};
-    scoped_pairs struct pairs env = {0};
-    pairs_set(&env, "COPPICE_INTERPRETER", interpreter_source);
-    pairs_set(&env, "COPPICE_PRELUDE", sandbox->interpreter.prelude ? sandbox->interpreter.prelude : "");
-    struct command_config config = {.argv = argv, .argc = ARRAY_LENGTH(argv), .env = env};
-    interpreter_inherit(sandbox, command_start_interpreter(sandbox, &config));
-}
+const struct command_watcher kernel_watcher = {.on_output = on_output, .on_end = on_end};
 
 static void add_pairs(cJSON *request, const char *name, const struct pairs *pairs)
 {
@@ -185,13 +194,13 @@ static void add_pairs(cJSON *request, const char *name, const struct pairs *pair
         cJSON_AddStringToObject(object, pairs->items[i].key, pairs->items[i].value);
 }
 
-static int send_request(struct sandbox *sandbox, struct run *run, struct error *err)
+static int send_request(struct code_context *context, struct run *run, struct error *err)
 {
-    if (!sandbox->interpreter.command)
-        start_process(sandbox);
-    if (!sandbox->interpreter.knows_env) {
+    if (!context->kernel)
+        context_start_kernel(context);
+    if (!context->knows_env) {
         scoped_pairs struct pairs env = {0};
-        sandbox_full_env(sandbox, &env);
+        sandbox_full_env(context->sandbox, &env);
         add_pairs(run->request, "sandbox_env", &env);
     }
     char *text = cJSON_PrintUnformatted(run->request);
@@ -201,8 +210,8 @@ static int send_request(struct sandbox *sandbox, struct run *run, struct error *
     buffer_printf(&line, "\n%s\n", text);
     cJSON_free(text);
     cJSON_Delete(take_pointer(&run->request));
-    /* If the write fails later, the interpreter is dying, and that is reported. */
-    if (!command_write_stdin(sandbox->interpreter.command, line.data, line.length, NULL, NULL, err))
+    /* If the write fails later, the kernel is dying, and that is reported. */
+    if (!command_write_stdin(context->kernel, line.data, line.length, NULL, NULL, err))
         return error_result(err);
     return 0;
 }
@@ -210,49 +219,50 @@ static int send_request(struct sandbox *sandbox, struct run *run, struct error *
 static void on_pause_change(struct operation *operation)
 {
     struct run *run = (struct run *)operation;
-    struct interpreter *interpreter = &run->sandbox->interpreter;
-    if (run != interpreter->current || !interpreter->watch)
+    struct code_context *context = run->context;
+    if (run != context->current || !context->watch)
         return;
     if (operation->paused && !operation->silent)
-        operation_pause(interpreter->watch);
+        operation_pause(context->watch);
     else
-        operation_resume(interpreter->watch);
+        operation_resume(context->watch);
 }
 
 /* Makes `run` the current one, unless it fails. */
-static int begin(struct sandbox *sandbox, struct run *run, struct error *err)
+static int begin(struct code_context *context, struct run *run, struct error *err)
 {
-    if (sandbox->interpreter.loss) {
-        sandbox_hold(sandbox);
-        core_defer(sandbox->core, report_earlier_loss, sandbox);
-    } else if (send_request(sandbox, run, err) < 0) {
+    if (context->loss)
+        core_defer(context->sandbox->core, report_loss, run);
+    else if (send_request(context, run, err) < 0)
         return error_result(err);
-    }
-    sandbox->interpreter.current = run;
+    context->current = run;
     on_pause_change(&run->operation);
     return 0;
 }
 
-static void send_next(struct sandbox *sandbox)
+static struct run *take_queued(struct code_context *context)
 {
-    struct interpreter *interpreter = &sandbox->interpreter;
-    while (!interpreter->current && !sandbox->end_reason) {
-        struct run *run = list_pop(&interpreter->queue, struct run, operation.link);
-        if (!run)
-            return;
-        interpreter->queued--;
-        struct error err;
-        if (begin(sandbox, run, &err) < 0)
+    struct run *run = list_pop(&context->queue, struct run, operation.link);
+    context->queued -= run != NULL;
+    return run;
+}
+
+static void send_next(struct code_context *context)
+{
+    struct error err;
+    for (struct run *run; !context->current && !context->sandbox->end_reason && (run = take_queued(context));)
+        if (begin(context, run, &err) < 0)
             end_run(run, NULL, &err);
-    }
 }
 
 void interpreter_close(struct sandbox *sandbox, const struct error *reason)
 {
-    if (sandbox->interpreter.current)
-        end_current(sandbox, NULL, reason);
-    for (struct run *run; (run = list_pop(&sandbox->interpreter.queue, struct run, operation.link));)
-        end_run(run, NULL, reason);
+    list_for_each (struct code_context, context, &sandbox->interpreter.contexts, link) {
+        if (context->current)
+            end_current(context, NULL, reason);
+        for (struct run *run; (run = take_queued(context));)
+            end_run(run, NULL, reason);
+    }
 }
 
 static void on_cancel(struct operation *operation)
@@ -260,61 +270,125 @@ static void on_cancel(struct operation *operation)
     struct run *run = (struct run *)operation;
     if (list_is_linked(&operation->link)) {
         list_remove(&operation->link);
-        run->sandbox->interpreter.queued--;
+        run->context->queued--;
         end_run(run, NULL, NULL);
         return;
     }
     on_pause_change(operation);
-    if (run->started)
-        interrupt(run->sandbox);
+    if (run->started && run == run->context->current)
+        interrupt(run->context);
 }
 
-static struct operation *submit(struct sandbox *sandbox, const char *code, const struct pairs *env,
-                                bool settle, const struct code_watcher *watcher, void *context,
-                                struct error *err)
+/* Without code, the run settles the kernel. The caller says who is told. */
+static struct run *submit(struct code_context *context, const char *code, const struct pairs *env,
+                          void *argument, struct error *err)
 {
     static const struct operation_type type = {on_cancel, on_pause_change};
-    struct interpreter *interpreter = &sandbox->interpreter;
-    if (sandbox_check_available(sandbox, err) < 0)
+    if (sandbox_check_available(context->sandbox, err) < 0)
         return NULL;
-    struct run *run = operation_new(sizeof *run, sandbox->core, &type, context);
-    run->sandbox = sandbox;
-    run->watcher = watcher;
+    struct run *run = operation_new(sizeof *run, context->sandbox->core, &type, argument);
+    run->context = context;
     make_id('r', run->id);
     run->request = cJSON_CreateObject();
     cJSON_AddStringToObject(run->request, "id", run->id);
-    cJSON_AddStringToObject(run->request, "code", code);
+    cJSON_AddStringToObject(run->request, "code", code ? code : "");
     if (env && env->count)
         add_pairs(run->request, "env", env);
-    if (settle)
+    if (!code)
         cJSON_AddTrueToObject(run->request, "settle");
 
-    if (interpreter->current || interpreter->queued) {
-        list_append(&interpreter->queue, &run->operation.link);
-        interpreter->queued++;
-    } else if (begin(sandbox, run, err) < 0) {
+    if (context->current || context->queued) {
+        list_append(&context->queue, &run->operation.link);
+        context->queued++;
+    } else if (begin(context, run, err) < 0) {
         run->operation.silent = true;
         end_run(run, NULL, NULL);
         return NULL;
     }
+    return run;
+}
+
+static struct operation *watched_by(struct run *run, const struct code_watcher *watcher)
+{
+    if (!run)
+        return NULL;
+    run->watcher = watcher;
     return &run->operation;
 }
 
-struct operation *code_run(struct sandbox *sandbox, const char *code, const struct pairs *env,
-                           const struct code_watcher *watcher, void *context, struct error *err)
+struct operation *code_run_in(struct code_context *context, const char *code, const struct pairs *env,
+                              const struct code_watcher *watcher, void *argument, struct error *err)
 {
     if (strlen(code) > CODE_MAX_BYTES)
         error_describe(err, E2BIG, "the code is longer than %zu MiB", CODE_MAX_BYTES / MIB);
-    else if (sandbox->interpreter.queued >= CODE_MAX_QUEUED)
+    else if (context->queued >= CODE_MAX_QUEUED)
         error_describe(err, EAGAIN, "%d runs of code are already waiting in sandbox %s", CODE_MAX_QUEUED,
-                       sandbox->id);
+                       context->sandbox->id);
     else if (!env || pairs_check_env(env, err) == 0)
-        return submit(sandbox, code, env, false, watcher, context, err);
+        return watched_by(submit(context, code, env, argument, err), watcher);
     return NULL;
 }
 
-struct operation *interpreter_settle(struct sandbox *sandbox, const struct code_watcher *watcher,
-                                     void *context, struct error *err)
+struct operation *code_run(struct sandbox *sandbox, const char *code, const struct pairs *env,
+                           const struct code_watcher *watcher, void *argument, struct error *err)
 {
-    return submit(sandbox, "", NULL, true, watcher, context, err);
+    return code_run_in(code_context_default(sandbox, LANGUAGE_PYTHON), code, env, watcher, argument, err);
+}
+
+struct operation *interpreter_settle(struct sandbox *sandbox, const struct code_watcher *watcher,
+                                     void *argument, struct error *err)
+{
+    struct code_context *context = code_context_default(sandbox, LANGUAGE_PYTHON);
+    return watched_by(submit(context, NULL, NULL, argument, err), watcher);
+}
+
+struct operation *code_context_create(struct sandbox *sandbox, enum language language, const char *cwd,
+                                      context_callback *done, void *argument, struct error *err)
+{
+    struct code_context *context = context_add(sandbox, language, cwd, err);
+    if (!context)
+        return NULL;
+    struct run *run = submit(context, NULL, NULL, argument, err);
+    if (run) {
+        run->on_ready = done;
+        run->is_creation = true;
+        return &run->operation;
+    }
+    if (context_kill_kernel(context, &(struct error){0}) == 0)
+        context_drop(context);
+    return NULL;
+}
+
+/* Ends the kernel and the runs, the waiting ones first so that none of them starts another kernel. */
+static int stop(struct code_context *context, const char *name, const char *value, struct error *err)
+{
+    if (context_kill_kernel(context, err) < 0)
+        return error_result(err);
+    for (struct run *run; (run = take_queued(context));)
+        end_with_exception(run, name, value);
+    if (context->current) {
+        context->current->is_creation = false;
+        end_with_exception(context->current, name, value);
+    }
+    return 0;
+}
+
+struct operation *code_context_restart(struct code_context *context, context_callback *done, void *argument,
+                                       struct error *err)
+{
+    if (stop(context, "ContextRestarted", "the context was restarted", err) < 0)
+        return NULL;
+    struct run *run = submit(context, NULL, NULL, argument, err);
+    if (!run)
+        return NULL;
+    run->on_ready = done;
+    return &run->operation;
+}
+
+int code_context_remove(struct code_context *context, struct error *err)
+{
+    if (stop(context, "ContextRemoved", "the context was removed", err) < 0)
+        return error_result(err);
+    context_drop(context);
+    return 0;
 }

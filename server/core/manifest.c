@@ -4,7 +4,7 @@
 #include "coppice/sandbox.h"
 
 /* Version 1 has no defaults. */
-#define MANIFEST_VERSION 2
+#define MANIFEST_VERSION 3
 /* Linux refuses to pass a longer argument or variable to a program. */
 #define MAX_EXEC_TEXT_BYTES (128 * KIB - 1)
 
@@ -128,17 +128,46 @@ struct wire_reader manifest_empty_table(void)
 }
 
 void manifest_encode(struct buffer *out, const struct pairs *env, struct defaults defaults,
-                     const char *prelude, const char *interpreter_loss, struct wire_reader table)
+                     const char *prelude, struct wire_reader contexts, struct wire_reader table)
 {
     scoped_buffer struct buffer encoded_env = {0};
     pairs_encode(&encoded_env, env);
     wire_put_number(out, MANIFEST_VERSION);
     wire_put_blob(out, encoded_env.data, encoded_env.length);
     wire_put_text(out, prelude);
-    wire_put_text(out, interpreter_loss);
+    wire_put_blob(out, contexts.next, contexts.left);
     wire_put_blob(out, table.next, table.left);
     wire_put_text(out, defaults.user);
     wire_put_text(out, defaults.workdir);
+}
+
+void manifest_put_context(struct buffer *out, const struct saved_context *context)
+{
+    wire_put_text(out, context->info.id);
+    wire_put_number(out, context->info.language);
+    wire_put_text(out, context->info.cwd);
+    wire_put_text(out, context->loss);
+    wire_put_number(out, context->command_id);
+}
+
+bool manifest_get_context(struct wire_reader *in, struct saved_context *ret)
+{
+    if (!in->left)
+        return false;
+    ret->info.id = wire_get_text(in);
+    ret->info.language = (enum language)wire_get_number(in, LANGUAGE_COUNT - 1);
+    ret->info.cwd = get_optional_text(in);
+    ret->loss = get_optional_text(in);
+    ret->command_id = wire_get_number(in, WIRE_MAX_ID);
+    return !in->failed;
+}
+
+static bool contexts_are_valid(struct wire_reader in)
+{
+    size_t count = 0;
+    for (struct saved_context context; manifest_get_context(&in, &context);)
+        count++;
+    return count <= CODE_MAX_CONTEXTS + LANGUAGE_COUNT && wire_is_complete(&in);
 }
 
 static bool table_is_valid(struct wire_reader table)
@@ -161,7 +190,7 @@ static bool table_is_valid(struct wire_reader table)
         if (!valid)
             return false;
     }
-    return interpreters <= 1 && wire_is_complete(&table);
+    return interpreters <= WIRE_MAX_INTERPRETERS && wire_is_complete(&table);
 }
 
 int manifest_decode(const void *bytes, size_t length, struct manifest *ret, struct error *err)
@@ -173,7 +202,11 @@ int manifest_decode(const void *bytes, size_t length, struct manifest *ret, stru
     struct manifest manifest = {0};
     manifest.env = wire_get_blob(&in);
     manifest.prelude = get_optional_text(&in);
-    manifest.interpreter_loss = get_optional_text(&in);
+    if (version > 2)
+        manifest.contexts = wire_get_blob(&in);
+    else
+        manifest.only_context = (struct saved_context){
+            {"python", LANGUAGE_PYTHON, NULL}, get_optional_text(&in), ANY_INTERPRETER};
     manifest.table = wire_get_blob(&in);
     if (version > 1) {
         manifest.defaults.user = get_optional_text(&in);
@@ -185,6 +218,8 @@ int manifest_decode(const void *bytes, size_t length, struct manifest *ret, stru
     pairs_decode(&encoded_env, &env);
     if (!wire_is_complete(&in) || !wire_is_complete(&encoded_env) || pairs_check_env(&env, err) < 0)
         return error_set(err, EBADMSG, "its manifest is damaged");
+    if (!contexts_are_valid(manifest.contexts))
+        return error_set(err, EBADMSG, "its list of contexts is malformed");
     if (!table_is_valid(manifest.table))
         return error_set(err, EBADMSG, "its table of commands is malformed");
     *ret = manifest;

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "coppice/command.h"
+#include "coppice/interpreter.h"
 #include "coppice/wire.h"
 
 /* For commands and file calls that name none. NULL stands for "user", and for the user's home. */
@@ -11,23 +12,35 @@ struct defaults {
     const char *workdir;
 };
 
+#define ANY_INTERPRETER UINT64_MAX
+
+struct saved_context {
+    struct code_context_info info;
+    const char *loss;    /* how its kernel died, if nobody has been told yet */
+    uint64_t command_id; /* its kernel's entry in the table; 0 for none */
+};
+
 /* Points into the encoded bytes. */
 struct manifest {
-    struct wire_reader env;       /* pairs */
-    const char *prelude;          /* Python that a new interpreter runs first */
-    const char *interpreter_loss; /* how the interpreter died, if nobody has been told yet */
-    struct wire_reader table;     /* the agent's own */
+    struct wire_reader env;            /* pairs */
+    const char *prelude;               /* Python that a new interpreter runs first */
+    struct wire_reader contexts;       /* for manifest_get_context */
+    struct saved_context only_context; /* instead, before version 3; its ID is NULL otherwise */
+    struct wire_reader table;          /* the agent's own */
     struct defaults defaults;
 };
 
 /* A table of no commands, as a sandbox has after a cold start. */
 struct wire_reader manifest_empty_table(void);
 void manifest_encode(struct buffer *out, const struct pairs *env, struct defaults defaults,
-                     const char *prelude, const char *interpreter_loss, struct wire_reader table);
+                     const char *prelude, struct wire_reader contexts, struct wire_reader table);
 /* Checks all of it, the table and its commands included. */
 int manifest_decode(const void *bytes, size_t length, struct manifest *ret, struct error *err);
 /* The entries of a table that has been checked, for wire_get_command. */
 struct wire_reader manifest_commands(const struct manifest *manifest);
+void manifest_put_context(struct buffer *out, const struct saved_context *context);
+/* False at the end, and if the entry is malformed. */
+bool manifest_get_context(struct wire_reader *in, struct saved_context *ret);
 
 /* Each refuses what is over the limits of coppice/sandbox.h, naming `what`. */
 int pairs_check(const struct pairs *pairs, const char *what, struct error *err);

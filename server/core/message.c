@@ -44,6 +44,22 @@ static bool decode_base64(const char *text, struct buffer *out)
     return true;
 }
 
+static bool is_printable_ascii(const char *text)
+{
+    while (*text >= ' ' && *text <= '~')
+        text++;
+    return !*text;
+}
+
+static bool read_result(const cJSON *object, struct code_result *ret)
+{
+    const char *formats = text_field(object, "formats");
+    ret->is_main = cJSON_IsTrue(cJSON_GetObjectItemCaseSensitive(object, "main"));
+    ret->text = text_field(object, "text");
+    ret->formats = formats && *formats ? formats : NULL;
+    return !formats || is_printable_ascii(formats);
+}
+
 static void deliver(const cJSON *object, message_callback *on_message, void *context)
 {
     const char *type = text_field(object, "type");
@@ -57,6 +73,8 @@ static void deliver(const cJSON *object, message_callback *on_message, void *con
         double count = cJSON_GetNumberValue(cJSON_GetObjectItemCaseSensitive(object, "count"));
         message.type = MESSAGE_START;
         message.count = count >= 0 && count <= MAX_COUNT ? (int64_t)count : 0;
+    } else if (strcmp(type, "result") == 0 && read_result(object, &message.result)) {
+        message.type = MESSAGE_RESULT;
     } else if (strcmp(type, "end") == 0) {
         message.type = MESSAGE_END;
         if (exception.name && exception.value && exception.traceback)

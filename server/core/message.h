@@ -1,4 +1,4 @@
-/* Parses what interpreter.py sends. Any code in the sandbox can write these bytes, and a branch can cut a
+/* Parses what a kernel sends. Any code in the sandbox can write these bytes, and a branch can cut a
  * line short, so a line that is malformed or too long is skipped. */
 #pragma once
 
@@ -14,6 +14,7 @@ struct message {
     enum {
         MESSAGE_START,
         MESSAGE_OUTPUT,
+        MESSAGE_RESULT,
         MESSAGE_END
     } type;
     const char *id;
@@ -21,6 +22,7 @@ struct message {
     enum output_stream stream; /* MESSAGE_OUTPUT, as are the next two */
     const char *bytes;
     size_t length;
+    struct code_result result;   /* MESSAGE_RESULT */
     struct code_outcome outcome; /* MESSAGE_END */
 };
 

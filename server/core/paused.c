@@ -16,6 +16,7 @@ struct sandbox *paused_new(struct core *core, const char *saved_id, int64_t paus
     memcpy(sandbox->saved_id, saved_id, sizeof sandbox->saved_id);
     list_init(&sandbox->commands);
     list_init(&sandbox->ended_commands);
+    list_init(&sandbox->interpreter.contexts);
     core->paused_count++;
     return sandbox;
 }

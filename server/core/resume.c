@@ -29,7 +29,8 @@ static int open_saved(struct revival *revival, struct error *err)
         return error_result(err);
     if (files_only) {
         revival->manifest.table = manifest_empty_table();
-        revival->manifest.interpreter_loss = NULL;
+        revival->manifest.contexts = (struct wire_reader){0};
+        revival->manifest.only_context = (struct saved_context){0};
     }
     return 0;
 }

@@ -39,8 +39,7 @@ void sandbox_release(struct sandbox *sandbox)
     egress_rules_free(&sandbox->info.egress);
     free((void *)sandbox->info.template_id);
     free((void *)sandbox->info.template_name);
-    free(sandbox->interpreter.prelude);
-    free(sandbox->interpreter.loss);
+    contexts_free(sandbox);
     free(sandbox->end_reason);
     free(sandbox);
 }
@@ -179,7 +178,7 @@ struct sandbox *sandbox_adopt(struct core *core, const struct started_sandbox *s
     sandbox->info.host_pid = engine_sandbox_pid(started->engine);
     list_init(&sandbox->commands);
     list_init(&sandbox->ended_commands);
-    list_init(&sandbox->interpreter.queue);
+    list_init(&sandbox->interpreter.contexts);
     list_init(&sandbox->captures);
     samples_begin(sandbox);
 
@@ -211,9 +210,8 @@ void sandbox_greet(struct sandbox *sandbox, const struct manifest *manifest)
     channel_send(&sandbox->channel);
     if (!manifest)
         return;
-    sandbox->interpreter.prelude = manifest->prelude ? xstrdup(manifest->prelude) : NULL;
-    sandbox->interpreter.loss = manifest->interpreter_loss ? xstrdup(manifest->interpreter_loss) : NULL;
     commands_inherit(sandbox, manifest);
+    contexts_inherit(sandbox, manifest);
 }
 
 void sandbox_full_env(const struct sandbox *sandbox, struct pairs *ret)

@@ -134,27 +134,30 @@ static void open_in_engine(void *job)
         opening->opened = opened;
 }
 
-static void on_opened(void *job)
+void snapshot_opened(struct snapshot *snapshot, const struct error *failure)
 {
-    struct opening *opening = job;
-    struct snapshot *snapshot = opening->snapshot;
-    snapshot->engine = opening->opened;
-    snapshot->manifest = opening->manifest;
-    struct error refusal = {0};
-    if (!opening->opened)
-        error_describe(&refusal, EIO, "snapshot %s cannot be used: %s", snapshot->info.id,
-                       opening->failure.message);
-    free(opening);
-
     /* A callback may ask again, and must then start afresh. */
     struct list waiters;
     list_init(&waiters);
     while (!list_is_empty(&snapshot->opening))
         list_append(&waiters, list_take_first(&snapshot->opening));
     for (struct waiter *waiter; (waiter = list_pop(&waiters, struct waiter, link));) {
-        waiter->done(waiter->context, refusal.code ? &refusal : NULL);
+        waiter->done(waiter->context, failure);
         free(waiter);
     }
+}
+
+static void on_opened(void *job)
+{
+    scoped_free struct opening *opening = job;
+    struct snapshot *snapshot = opening->snapshot;
+    snapshot->engine = opening->opened;
+    snapshot->manifest = opening->manifest;
+    struct error refusal;
+    if (!opening->opened)
+        error_describe(&refusal, EIO, "snapshot %s cannot be used: %s", snapshot->info.id,
+                       opening->failure.message);
+    snapshot_opened(snapshot, opening->opened ? NULL : &refusal);
 }
 
 void snapshot_open(struct snapshot *snapshot, done_callback *done, void *context)
@@ -163,7 +166,9 @@ void snapshot_open(struct snapshot *snapshot, done_callback *done, void *context
         done(context, NULL);
         return;
     }
-    if (list_is_empty(&snapshot->opening)) {
+    if (list_is_empty(&snapshot->opening) && snapshot_is_stock(snapshot)) {
+        template_build_late(snapshot);
+    } else if (list_is_empty(&snapshot->opening)) {
         struct opening *opening = xcalloc(1, sizeof *opening);
         opening->snapshot = snapshot;
         workers_submit(snapshot->core->captures, open_in_engine, on_opened, opening);
@@ -247,9 +252,9 @@ void snapshots_load(struct core *core)
 void snapshots_close(struct core *core)
 {
     for (struct snapshot *snapshot; (snapshot = list_pop(&core->snapshots, struct snapshot, link));) {
-        if (snapshot_is_stock(snapshot) && !snapshot->borrows_engine)
+        if (snapshot_is_stock(snapshot) && snapshot->engine)
             engine_snapshot_delete(snapshot->engine);
-        else if (!snapshot_is_stock(snapshot) && snapshot->engine)
+        else if (snapshot->engine)
             engine_snapshot_close(snapshot->engine);
         template_free(snapshot->template);
         free(snapshot);

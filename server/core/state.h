@@ -187,26 +187,25 @@ int sequence_open(struct core *core, const char *data_dir, struct error *err);
 void sequence_close(struct core *core);
 uint64_t sequence_next(struct core *core);
 
-/* interpreter.c */
+/* contexts.c and interpreter.c */
+
+/* A prelude that begins so gives the sandbox's Python contexts IPython's semantics. Snapshots store it. */
+#define NOTEBOOK_PRELUDE "# notebook\n"
 
 struct interpreter {
-    struct command *command; /* NULL until it is started, and after it dies */
-    struct operation *watch;
-    char *prelude;
-    char *loss; /* how it died, until somebody has been told */
-    bool knows_env;
-    struct list queue;
-    size_t queued;
-    struct run *current;
-    struct message_reader messages;
+    char *prelude; /* Python that the default context runs whenever it starts */
+    struct list contexts;
 };
 
-void interpreter_inherit(struct sandbox *sandbox, struct command *command);
+void contexts_encode(const struct sandbox *sandbox, struct buffer *out);
+/* Follows commands_inherit. */
+void contexts_inherit(struct sandbox *sandbox, const struct manifest *manifest);
+void contexts_free(struct sandbox *sandbox);
 /* Fails what is still queued, once the sandbox has ended. */
 void interpreter_close(struct sandbox *sandbox, const struct error *reason);
 /* An empty run that readies the interpreter to be the parent of many, and starts its count again. */
 struct operation *interpreter_settle(struct sandbox *sandbox, const struct code_watcher *watcher,
-                                     void *context, struct error *err);
+                                     void *argument, struct error *err);
 
 /* sandbox.c */
 
@@ -367,7 +366,6 @@ struct snapshot {
     struct tree_node *entry;
     struct engine_snapshot *engine; /* NULL until it is opened */
     struct template_info *template; /* NULL unless it is one */
-    bool borrows_engine;            /* from a template with the same contents */
     struct manifest manifest;
     size_t holds;        /* being listed is one; without any, it is deleted */
     uint64_t cool_at_ms; /* on the loop's clock; 0 when it is cold */
@@ -395,6 +393,8 @@ void snapshot_hold(struct snapshot *snapshot);
 void snapshot_release(struct snapshot *snapshot, const char *reason);
 /* Makes snapshot->engine and ->manifest usable, calling `done` at once if they are. The caller holds it. */
 void snapshot_open(struct snapshot *snapshot, done_callback *done, void *context);
+/* Ends the opening of a stock template that was built on first use. */
+void snapshot_opened(struct snapshot *snapshot, const struct error *failure);
 /* Notes that a restore has warmed it. */
 void snapshot_touch(struct snapshot *snapshot);
 
@@ -414,5 +414,7 @@ void templates_delete_untagged(struct core *core);
 
 /* templates.c */
 
+/* Builds a stock template that has waited for its first use, then calls snapshot_opened. */
+void template_build_late(struct snapshot *template);
 /* Prepares the image and the templates, then calls core->on_ready. */
 void templates_build(struct core *core, const char *cache_dir, const char *packages);

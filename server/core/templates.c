@@ -1,5 +1,6 @@
 /* Builds the stock templates at each start: boot a builder, warm it, capture it and keep that warm. Builders
- * are outside the lineage, and a template's row keeps its ID from one start to the next. */
+ * are outside the lineage, and a template's row keeps its ID from one start to the next. A template that
+ * is slow to warm is listed at the start and built when it is first used. */
 #include "coppice/image.h"
 #include "coppice/memory.h"
 #include "core/state.h"
@@ -8,26 +9,32 @@
 /* Python rewrites a function's code once it has run a few times. Better here than in every child. */
 #define WARM_UP_RUNS 24
 
-struct identity {
+static const struct recipe {
     const char *id;
     const char *name;
-};
-
-static const struct recipe {
-    const char *prelude;           /* NULL leaves the interpreter to be started on first use */
-    const char *warm_up[2];        /* an expression and statements, which take different paths */
-    struct identity identities[2]; /* the templates that share its contents */
+    bool is_late;
+    const char *prelude;    /* NULL leaves the interpreter to be started on first use */
+    const char *first_run;  /* may be NULL */
+    const char *warm_up[2]; /* an expression and statements, which take different paths */
 } recipes[] = {
-    {.identities = {{"tbase", "base"}}},
-    {.prelude = "import numpy",
-     .warm_up = {"numpy.arange(3.0).sum()", "print(numpy.ones(2)); [0.5]"},
-     .identities = {{"tpython", "python"}, {"tcodeinterpreterv1", "code-interpreter-v1"}}},
+    {.id = "tbase", .name = "base"},
+    {.id = "tpython",
+     .name = "python",
+     .prelude = "import numpy",
+     .warm_up = {"numpy.arange(3.0).sum()", "print(numpy.ones(2)); [0.5]"}},
+    {.id = "tcodeinterpreterv1",
+     .name = "code-interpreter-v1",
+     .is_late = true,
+     .prelude = NOTEBOOK_PRELUDE "import matplotlib.pyplot, numpy, pandas",
+     /* Loads what drawing a chart and showing a table need. */
+     .first_run = "matplotlib.pyplot.plot([1, 2]); pandas.DataFrame({'a': [1.5]})",
+     .warm_up = {"numpy.arange(3.0).sum()", "print(numpy.ones(2)); [0.5]"}},
 };
 
 struct build {
     struct core *core;
     const struct recipe *recipe;
-    char *image_dir;
+    struct snapshot *listed; /* if it is built late */
     struct started_sandbox started;
     struct sandbox *builder;
     size_t runs;
@@ -53,58 +60,67 @@ static void report(struct core *core, const struct error *failure)
         on_ready(core->ready_context, failure);
 }
 
-static void list_template(struct core *core, const struct identity *identity, const struct captured *captured,
-                          bool borrows_engine)
+static void note_sizes(struct snapshot *template, const struct captured *captured)
 {
-    struct node fields = {
-        .id = identity->id,
-        .name = identity->name,
-        .kind = NODE_TEMPLATE,
-        .state = NODE_READY,
-        .pause_us = captured->report.pause_us,
-        .memory_bytes = captured->report.memory_bytes,
-        .stored_bytes = captured->report.stored_bytes,
-    };
-    struct tree_node *entry = tree_lookup(core, identity->id);
-    if (entry) {
+    struct node *node = &template->entry->node;
+    template->info.pause_us = node->pause_us = captured->report.pause_us;
+    template->info.memory_bytes = node->memory_bytes = captured->report.memory_bytes;
+    template->info.stored_bytes = node->stored_bytes = captured->report.stored_bytes;
+    tree_changed(template->core, template->entry);
+}
+
+static struct snapshot *list_template(struct core *core, const struct recipe *recipe)
+{
+    struct node fields = {.id = recipe->id, .name = recipe->name, .kind = NODE_TEMPLATE, .state = NODE_READY};
+    struct tree_node *entry = tree_lookup(core, recipe->id);
+    if (entry)
         tree_hold(core, entry);
-        entry->node.pause_us = fields.pause_us;
-        entry->node.memory_bytes = fields.memory_bytes;
-        entry->node.stored_bytes = fields.stored_bytes;
-        tree_changed(core, entry);
-    } else {
+    else
         entry = tree_add(core, NULL, &fields);
-    }
-    struct snapshot *template = snapshot_new(core, entry, captured);
-    template->borrows_engine = borrows_engine;
+    struct snapshot *template = snapshot_new(core, entry, NULL);
+    template->manifest.prelude = recipe->prelude; /* builds from it key their cache on this */
     snapshot_list(template);
+    return template;
+}
+
+static void become_ready(struct core *core)
+{
+    for (size_t i = 0; i < ARRAY_LENGTH(recipes); i++)
+        if (recipes[i].is_late)
+            list_template(core, &recipes[i]);
+    store_flush(core->store);
+    core->ready = true;
+    report(core, NULL);
 }
 
 static void finish(struct build *build, const struct error *failure)
 {
     struct core *core = build->core;
-    const struct identity *identities = build->recipe->identities;
+    struct snapshot *listed = build->listed;
     if (build->builder) {
         sandbox_kill(build->builder);
         sandbox_release(build->builder);
     }
     core->building--;
+    struct error err;
     if (failure) {
-        core->build_failed = true;
-        struct error err;
-        error_describe(&err, failure->code, "build template %s: %s", identities[0].name, failure->message);
-        report(core, &err);
+        error_describe(&err, listed ? EIO : failure->code, "build template %s: %s", build->recipe->name,
+                       failure->message);
     } else {
-        for (size_t i = 0; i < ARRAY_LENGTH(build->recipe->identities) && identities[i].id; i++)
-            list_template(core, &identities[i], &build->captured, i > 0);
+        struct snapshot *template = listed ? listed : list_template(core, build->recipe);
+        template->engine = build->captured.engine;
+        template->manifest = build->captured.manifest;
+        note_sizes(template, &build->captured);
     }
-    free(build->image_dir);
     free(build);
 
-    if (!core->building && !core->build_failed) {
-        store_flush(core->store);
-        core->ready = true;
-        report(core, NULL);
+    if (listed) {
+        snapshot_opened(listed, failure ? &err : NULL);
+    } else if (failure) {
+        core->build_failed = true;
+        report(core, &err);
+    } else if (!core->building && !core->build_failed) {
+        become_ready(core);
     }
 }
 
@@ -168,11 +184,15 @@ static void on_run_end(void *context, const struct code_outcome *outcome, const 
 /* Takes the next step with a running builder. */
 static void advance(struct build *build)
 {
-    static const struct code_watcher watcher = {on_run_start, on_run_output, on_run_end};
+    static const struct code_watcher watcher = {on_run_start, on_run_output, on_run_end, NULL};
     const struct recipe *recipe = build->recipe;
     const char *code = recipe->warm_up[build->runs % ARRAY_LENGTH(recipe->warm_up)];
+    if (!build->runs && recipe->first_run)
+        code = recipe->first_run;
     bool under_way;
-    if (!recipe->prelude || build->runs > WARM_UP_RUNS)
+    if (build->core->closing)
+        under_way = error_set(&build->failure, ECANCELED, "the server is stopping") == 0;
+    else if (!recipe->prelude || build->runs > WARM_UP_RUNS)
         under_way = capture_start(build->builder, 0, 0, on_captured, build, &build->failure) == 0;
     else if (build->runs == WARM_UP_RUNS)
         under_way = interpreter_settle(build->builder, &watcher, build, &build->failure);
@@ -186,7 +206,7 @@ static void boot_in_engine(void *job)
 {
     struct build *build = job;
     struct started_sandbox *started = &build->started;
-    if (engine_boot(build->core->engine, build->image_dir, started->id, &started->engine,
+    if (engine_boot(build->core->engine, build->core->image_dir, started->id, &started->engine,
                     &started->channel_fd, &build->failure) < 0)
         started->engine = NULL;
 }
@@ -209,6 +229,22 @@ static void on_booted(void *job)
     advance(build);
 }
 
+static void start_build(struct core *core, const struct recipe *recipe, struct snapshot *listed)
+{
+    struct build *build = xcalloc(1, sizeof *build);
+    *build = (struct build){.core = core, .recipe = recipe, .listed = listed};
+    make_id('b', build->started.id);
+    core->building++;
+    workers_submit(core->captures, boot_in_engine, on_booted, build);
+}
+
+void template_build_late(struct snapshot *template)
+{
+    for (size_t i = 0; i < ARRAY_LENGTH(recipes); i++)
+        if (strcmp(recipes[i].id, template->info.id) == 0)
+            start_build(template->core, &recipes[i], template);
+}
+
 static void ensure_image(void *argument)
 {
     struct image_job *job = argument;
@@ -221,16 +257,12 @@ static void on_image(void *argument)
     struct image_job *job = argument;
     struct core *core = job->core;
     core->building--;
-    for (size_t i = 0; i < ARRAY_LENGTH(recipes) && job->image_dir && !core->closing; i++) {
-        struct build *build = xcalloc(1, sizeof *build);
-        *build = (struct build){.core = core, .recipe = &recipes[i], .image_dir = xstrdup(job->image_dir)};
-        make_id('b', build->started.id);
-        core->building++;
-        workers_submit(core->captures, boot_in_engine, on_booted, build);
-    }
+    core->image_dir = job->image_dir;
+    for (size_t i = 0; i < ARRAY_LENGTH(recipes) && job->image_dir && !core->closing; i++)
+        if (!recipes[i].is_late)
+            start_build(core, &recipes[i], NULL);
     if (!job->image_dir)
         report(core, &job->failure);
-    core->image_dir = job->image_dir;
     free(job->cache_dir);
     free(job->packages);
     free(job);

@@ -1,6 +1,7 @@
 import os
 from contextlib import ExitStack
 
+import e2b_code_interpreter
 import pytest
 
 from harness import Server, e2b_variables, scratch_folder
@@ -13,6 +14,9 @@ def pytest_configure():
     for name in [name for name in os.environ if name.startswith("E2B_")]:
         del os.environ[name]
     os.environ.update(e2b_variables("http://127.0.0.1:1", "e2b_0"))
+    # Most tests only want an interpreter, and the SDK's own default takes seconds to warm on each server.
+    e2b_code_interpreter.Sandbox.default_template = "python"
+    e2b_code_interpreter.AsyncSandbox.default_template = "python"
     os.environ["COPPICE_EGRESS"] = "off"  # also for a server that the harness does not start
 
 

@@ -118,6 +118,29 @@ test("forks and snapshots carry the interpreter's variables", async () => {
   assert.equal(await Sandbox.deleteSnapshot(snapshotId), true);
 });
 
+test("the default interpreter gives rich results, contexts and languages, in a fork too", async () => {
+  const parent = await Interpreter.create();
+  await parent.runCode("import pandas\ntable = pandas.DataFrame({'n': [1.5, None]})");
+  const context = await parent.createCodeContext({ language: "javascript", cwd: "/tmp" });
+  await parent.runCode("const x = await Promise.resolve(process.cwd())", { context });
+  const [child] = await parent.fork();
+
+  const [table, figure] = (await child.runCode("%matplotlib inline\ntable.plot.bar()\ntable")).results;
+  assert.deepEqual([table.data, table.isMainResult], [{ n: [1.5, null] }, true]);
+  assert.match(table.html, /<table/);
+  assert.deepEqual([figure.png.slice(0, 5), figure.chart.type], ["iVBOR", "bar"]);
+  assert.deepEqual((await child.runCode("echo hi", { language: "bash" })).logs.stdout, ["hi\n"]);
+  await assert.rejects(child.runCode("1", { language: "r" }), /"r" is not supported/);
+
+  await assert.rejects(child.runCode("for (;;);", { context, timeoutMs: 500 }), { name: "TimeoutError" });
+  assert.equal((await child.runCode("x", { context })).text, "/tmp");
+  await child.restartCodeContext(context);
+  assert.equal((await child.runCode("x", { context })).error.name, "ReferenceError");
+  await child.removeCodeContext(context);
+  const has = async (sandbox) => (await sandbox.listCodeContexts()).some(({ id }) => id === context.id);
+  assert.deepEqual([await has(parent), await has(child)], [true, false]);
+});
+
 test("a paused sandbox resumes on connect, or on use if it asked to", async () => {
   const sandbox = await Interpreter.create("python", { lifecycle: { onTimeout: "pause", autoResume: true } });
   await sandbox.runCode("x = 10");

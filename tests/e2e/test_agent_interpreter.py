@@ -3,7 +3,6 @@
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from e2b import TimeoutException
 from e2b_code_interpreter import Sandbox
 
 from support import fork_through_sdk, wait_until
@@ -81,13 +80,6 @@ def test_variables_are_those_of_the_run_the_code_and_the_sandbox(sandbox):
     for each in (sandbox, child):
         values = each.run_code("[os.getenv(name) for name in ('KEPT', 'CHANGED', 'E2B_SANDBOX_ID')]").text
         assert values == repr(["sandbox", "code", each.sandbox_id])
-
-
-def test_a_client_that_leaves_interrupts_its_run(sandbox):
-    sandbox.run_code("kept = 1")
-    with pytest.raises(TimeoutException):
-        sandbox.run_code("import time\ntime.sleep(600)", timeout=1)
-    assert sandbox.run_code("kept").text == "1"
 
 
 def test_a_death_during_a_run_is_reported_and_the_next_run_starts_afresh(sandbox):

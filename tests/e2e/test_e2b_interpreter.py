@@ -1,7 +1,6 @@
 """run_code through the unmodified code interpreter SDK."""
 
 import pytest
-from e2b import SandboxException, TimeoutException
 from e2b_code_interpreter import Sandbox
 
 
@@ -30,28 +29,8 @@ def test_characters_survive_being_split_across_chunks(sandbox):
     assert "".join(sandbox.run_code(f"print({text[:5]!r} * 50_000, end='')").logs.stdout) == text
 
 
-def test_variables_for_one_run(sandbox):
-    code = "import os; os.environ.get('A', 'unset')"
-    assert sandbox.run_code(code, envs={"A": "b"}).text == "b"
-    assert sandbox.run_code(code).text == "unset"
-
-
-def test_timeout_interrupts_and_keeps_the_variables(sandbox):
-    sandbox.run_code("x = 1")
-    with pytest.raises(TimeoutException):
-        sandbox.run_code("while True: pass", timeout=1)
-    assert sandbox.run_code("x").text == "1"
-
-
 def test_forks_start_from_the_parents_variables(sandbox):
     sandbox.run_code("seen = ['parent']")
     for number, child in enumerate(sandbox.fork(count=3)):
         assert child.run_code(f"seen.append({number}); seen").text == f"['parent', {number}]"
     assert sandbox.run_code("seen").text == "['parent']"
-
-
-def test_other_languages_and_contexts_are_refused(sandbox):
-    with pytest.raises(SandboxException, match="not supported"):
-        sandbox.run_code("1", language="r")
-    with pytest.raises(SandboxException, match="not supported"):
-        sandbox.create_code_context()

@@ -25,7 +25,7 @@ static struct buffer wrap(const struct buffer *table)
     scoped_pairs struct pairs env = {0};
     pairs_set(&env, "KEY", "value");
     struct buffer encoded = {0};
-    manifest_encode(&encoded, &env, (struct defaults){"ada", "/srv"}, "import numpy", NULL,
+    manifest_encode(&encoded, &env, (struct defaults){"ada", "/srv"}, "import numpy", (struct wire_reader){0},
                     (struct wire_reader){table->data, table->length, false});
     return encoded;
 }
@@ -44,7 +44,7 @@ Test(manifest, carries_the_environment_and_the_commands)
     struct manifest manifest;
     cr_assert_eq(manifest_decode(encoded.data, encoded.length, &manifest, &err), 0);
     cr_assert_str_eq(manifest.prelude, "import numpy");
-    cr_assert_null(manifest.interpreter_loss);
+    cr_assert_null(manifest.only_context.info.id);
     scoped_pairs struct pairs env = {0};
     pairs_decode(&manifest.env, &env);
     cr_assert_str_eq(pairs_get(&env, "KEY"), "value");
@@ -106,13 +106,41 @@ Test(manifest, a_table_cannot_repeat_an_id)
     cr_assert_not(is_accepted(&table));
 }
 
-Test(manifest, a_table_has_one_interpreter_at_most)
+Test(manifest, a_table_has_a_bounded_number_of_interpreters)
 {
     scoped_buffer struct buffer table = {0};
-    add_command(&table, 1, WIRE_INTERPRETER);
+    for (uint64_t id = 1; id <= WIRE_MAX_INTERPRETERS; id++)
+        add_command(&table, id, WIRE_INTERPRETER);
     cr_assert(is_accepted(&table));
-    add_command(&table, 2, WIRE_INTERPRETER);
+    add_command(&table, WIRE_MAX_INTERPRETERS + 1, WIRE_INTERPRETER);
     cr_assert_not(is_accepted(&table));
+}
+
+Test(manifest, the_interpreter_of_version_1_becomes_the_default_context)
+{
+    scoped_buffer struct buffer encoded = {0};
+    wire_put_number(&encoded, 1);
+    wire_put_blob(&encoded, &(uint64_t){0}, sizeof(uint64_t));
+    wire_put_text(&encoded, "import numpy");
+    wire_put_text(&encoded, "exited with status 5");
+    wire_put_blob(&encoded, manifest_empty_table().next, manifest_empty_table().left);
+    struct manifest manifest;
+    cr_assert_eq(manifest_decode(encoded.data, encoded.length, &manifest, &err), 0);
+    cr_assert_str_eq(manifest.only_context.info.id, "python");
+    cr_assert_str_eq(manifest.only_context.loss, "exited with status 5");
+    cr_assert_eq(manifest.only_context.command_id, ANY_INTERPRETER);
+}
+
+Test(manifest, a_context_in_an_unknown_language_is_refused)
+{
+    for (enum language language = LANGUAGE_BASH; language <= LANGUAGE_COUNT; language++) {
+        scoped_buffer struct buffer contexts = {0}, encoded = {0};
+        manifest_put_context(&contexts, &(struct saved_context){.info = {"c1", language, "/srv"}});
+        manifest_encode(&encoded, &(struct pairs){0}, (struct defaults){0}, NULL,
+                        (struct wire_reader){contexts.data, contexts.length, false}, manifest_empty_table());
+        cr_assert_eq(manifest_decode(encoded.data, encoded.length, &(struct manifest){0}, &err),
+                     language == LANGUAGE_BASH ? 0 : -EBADMSG);
+    }
 }
 
 Test(manifest, a_table_has_a_bounded_number_of_commands)

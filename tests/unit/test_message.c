@@ -15,6 +15,8 @@ static void describe(void *context, const struct message *message)
         buffer_printf(&seen, "start %d", (int)message->count);
     else if (message->type == MESSAGE_OUTPUT)
         buffer_append(&seen, message->bytes, message->length);
+    else if (message->type == MESSAGE_RESULT)
+        buffer_printf(&seen, "showed %s", message->result.formats);
     else if (outcome->exception)
         buffer_printf(&seen, "raised %s", outcome->exception->name);
     else
@@ -37,6 +39,14 @@ Test(message, a_run_is_read_a_byte_at_a_time)
     const char expected[] = "r:start 3;r:a\0bc;r:gave '\"';";
     cr_assert_eq(seen.length, sizeof expected - 1);
     cr_assert_arr_eq(seen.data, expected, sizeof expected);
+}
+
+Test(message, formats_cannot_break_a_line_or_its_encoding)
+{
+    feed("{\"id\":\"r\",\"type\":\"result\",\"formats\":\"a\\nb\"}\n");
+    feed("{\"id\":\"r\",\"type\":\"result\",\"formats\":\"a\xff\"}\n");
+    feed("{\"id\":\"r\",\"type\":\"result\",\"formats\":\"\\\"png\\\":1\"}\n");
+    cr_assert_str_eq(seen.data, "r:showed \"png\":1;");
 }
 
 Test(message, halves_of_lines_and_nonsense_are_skipped)

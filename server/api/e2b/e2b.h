@@ -93,6 +93,8 @@ done_callback process_reply_empty;
 
 /* download.c, upload.c and execute.c */
 call_handler files_download, files_upload, interpreter_execute;
+call_handler interpreter_create_context, interpreter_list_contexts, interpreter_restart_context,
+    interpreter_remove_context;
 
 /* egress.c */
 void e2b_read_egress_lists(struct fields *network, struct egress_rules *rules);

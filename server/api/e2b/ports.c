@@ -104,7 +104,10 @@ static void send_interpreter_error(struct call *call, int status, const struct e
 static const struct route interpreter_routes[] = {
     {"POST", "/execute", interpreter_execute, BODY_LARGE_JSON, WAKING},
     {"GET", "/health", get_health, BODY_NONE, PUBLIC},
-    {NULL, "/contexts+", route_not_implemented, BODY_NONE, GUARDED},
+    {"POST", "/contexts", interpreter_create_context, BODY_JSON, WAKING},
+    {"GET", "/contexts", interpreter_list_contexts, BODY_NONE, WAKING},
+    {"POST", "/contexts/?/restart", interpreter_restart_context, BODY_JSON, WAKING},
+    {"DELETE", "/contexts/?", interpreter_remove_context, BODY_NONE, WAKING},
     {0},
 };
 

@@ -91,7 +91,7 @@ static void on_code_end(void *context, const struct code_outcome *outcome, const
 
 int native_eval(struct call *call, struct error *err)
 {
-    static const struct code_watcher watcher = {ignore_count, keep_output, on_code_end};
+    static const struct code_watcher watcher = {ignore_count, keep_output, on_code_end, NULL};
     struct fields fields = call_fields(call, err);
     const char *code = fields_text(&fields, "code", REQUIRED);
     if (fields_close(&fields) < 0)

@@ -1,13 +1,15 @@
-"""The interpreter behind run_code: an ordinary process, which learns of a fork by its sandbox's new ID.
+"""The plain Python kernel: an ordinary process, which learns of a fork by its sandbox's new ID.
 
-It speaks lines of JSON with the server on descriptor 3. A branch or an interrupt may cut a line
-short, so each begins with a newline, and both sides skip what they cannot parse.
+Every kernel speaks lines of JSON with the server on descriptor 3. A branch or an interrupt may cut a
+line short, so each begins with a newline, and both sides skip what they cannot parse.
 
     request  {id, code, env?, sandbox_env?, settle?}
     answers  {id, type: "start", count}
              {id, type: "stdout" | "stderr", data}    any number; base64
+             {id, type: "result", main, text?, formats?}    any number; see struct code_result
              {id, type: "end", result? | name, value, traceback}
 
+SIGINT interrupts a run. "settle" asks for the count to start again.
 Every page that a request writes to is copied in each child, so the path of a request stays short.
 """
 
@@ -61,13 +63,13 @@ def compile_cell(source: str, filename: str) -> list[CodeType]:
     return [compile(tree, filename, "exec", flags, dont_inherit=True), *last]
 
 
-def describe(error: BaseException) -> dict[str, str]:
+def describe(error: BaseException, hidden: tuple[str, ...] = ("<coppice>",)) -> dict[str, str]:
     try:
         value = str(error)
     except BaseException:
         value = "<str() failed>"
     report = traceback.TracebackException.from_exception(error)
-    report.stack[:] = [frame for frame in report.stack if frame.filename != "<coppice>"]
+    report.stack[:] = [frame for frame in report.stack if not frame.filename.startswith(hidden)]
     return {
         "name": printable(type(error).__name__),
         "value": printable(value),
@@ -78,8 +80,8 @@ def describe(error: BaseException) -> dict[str, str]:
 class Stream(io.RawIOBase):
     """Lies under sys.stdout or sys.stderr, and keeps their output in order with the answers."""
 
-    def __init__(self, interpreter: "Interpreter", kind: str, fd: int) -> None:
-        self.interpreter = interpreter
+    def __init__(self, kernel: "Kernel", kind: str, fd: int) -> None:
+        self.kernel = kernel
         self.kind = kind
         self.fd = fd
         self.name = f"<{kind}>"
@@ -95,12 +97,12 @@ class Stream(io.RawIOBase):
 
     def write(self, data: Any) -> int:
         view = memoryview(data).cast("B")
-        if self.interpreter.forked:
+        if self.kernel.forked:
             write_all(self.fd, view)
             return len(view)
         for start in range(0, len(view), OUTPUT_CHUNK_BYTES):
             chunk = b2a_base64(view[start : start + OUTPUT_CHUNK_BYTES], newline=False)
-            self.interpreter.send({"type": self.kind, "data": chunk.decode()})
+            self.kernel.send({"type": self.kind, "data": chunk.decode()})
         return len(view)
 
 
@@ -205,7 +207,7 @@ class Generators:
                 seed()
 
 
-class Interpreter:
+class Kernel:
     def __init__(self) -> None:
         self.module = ModuleType("__main__")
         self.encode = json.JSONEncoder(ensure_ascii=False, separators=(",", ":")).encode
@@ -289,6 +291,13 @@ class Interpreter:
                 else:
                     os.environ[key] = value
 
+    def settle(self) -> None:
+        self.count = 0
+        linecache.clearcache()
+        # A collection writes to every object that it visits, which would unshare their pages.
+        gc.collect()
+        gc.freeze()
+
     def answer(self, request: dict[str, Any]) -> None:
         self.request_id = request["id"]
         self.count += 1
@@ -299,11 +308,7 @@ class Interpreter:
         if self.forked:
             os._exit(0)
         if "settle" in request:
-            # A collection writes to every object that it visits, which would unshare their pages.
-            self.count = 0
-            linecache.clearcache()
-            gc.collect()
-            gc.freeze()
+            self.settle()
         self.send({"type": "end", **outcome})
 
     def serve(self, prelude: str) -> None:
@@ -326,7 +331,3 @@ class Interpreter:
                 except ValueError:
                     continue
                 self.answer(request)
-
-
-if __name__ == "__main__":
-    Interpreter().serve(os.environ.pop("COPPICE_PRELUDE"))

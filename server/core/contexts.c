@@ -1,0 +1,239 @@
+/* A sandbox's contexts. Each has a kernel: a program from kernels/, started when it is first needed, which
+ * the agent runs as a command with a control socket. The manifest says which command is whose. */
+#include "coppice/embed.h"
+#include "coppice/memory.h"
+#include "coppice/text.h"
+#include "core/context.h"
+
+#include <limits.h>
+#include <signal.h>
+
+EMBED_FILE(python_source, "server/core/kernels/coppice_python.py");
+EMBED_FILE(notebook_source, "server/core/kernels/coppice_notebook.py");
+EMBED_FILE(charts_source, "server/core/kernels/coppice_charts.py");
+EMBED_FILE(bash_source, "server/core/kernels/coppice_bash.py");
+EMBED_FILE(javascript_source, "server/core/kernels/javascript.js");
+
+/* Sources travel in variables, to keep them out of process listings; the arguments name them. The working
+ * folder is left off the path until the imports are done, since a file there could shadow one of them. */
+#define PYTHON_BOOTSTRAP \
+    "import os, sys; del sys.path[0]\n" \
+    "for name in sys.argv[1:]: module = sys.modules[name] = type(sys)(name); " \
+    "exec(compile(os.environ.pop(name), '<coppice>', 'exec'), vars(module))\n" \
+    "module.Kernel().serve(os.environ.pop('COPPICE_PRELUDE', ''))"
+
+static const char *const language_names[LANGUAGE_COUNT] = {
+    [LANGUAGE_PYTHON] = "python",
+    [LANGUAGE_JAVASCRIPT] = "javascript",
+    [LANGUAGE_BASH] = "bash",
+};
+
+const char *language_name(enum language language)
+{
+    return language_names[language];
+}
+
+int language_parse(const char *name, enum language *ret, struct error *err)
+{
+    for (enum language language = 0; language < LANGUAGE_COUNT; language++) {
+        if (strcasecmp(strcasecmp(name, "js") == 0 ? "javascript" : name, language_names[language]) == 0) {
+            *ret = language;
+            return 0;
+        }
+    }
+    return error_set(err, EINVAL, "the language \"%.100s\" is not supported: use python, javascript or bash",
+                     name);
+}
+
+static struct code_context *new_context(struct sandbox *sandbox, const char *id, enum language language,
+                                        const char *cwd)
+{
+    struct code_context *context = xcalloc(1, sizeof *context);
+    context->info = (struct code_context_info){xstrdup(id), language, cwd ? xstrdup(cwd) : NULL};
+    context->sandbox = sandbox;
+    list_init(&context->queue);
+    list_append(&sandbox->interpreter.contexts, &context->link);
+    return context;
+}
+
+static void free_context(void *argument)
+{
+    struct code_context *context = argument;
+    messages_reset(&context->messages);
+    free((void *)context->info.id);
+    free((void *)context->info.cwd);
+    free(context->loss);
+    free(context);
+}
+
+static bool is_default(const struct code_context *context)
+{
+    return text_equal(context->info.id, language_name(context->info.language));
+}
+
+struct code_context *context_add(struct sandbox *sandbox, enum language language, const char *cwd,
+                                 struct error *err)
+{
+    size_t count = 0;
+    list_for_each (struct code_context, context, &sandbox->interpreter.contexts, link)
+        count += !is_default(context);
+    if (count >= CODE_MAX_CONTEXTS) {
+        error_describe(err, EAGAIN, "sandbox %s has %d contexts already, beside the default ones",
+                       sandbox->id, CODE_MAX_CONTEXTS);
+        return NULL;
+    }
+    if (cwd && strlen(cwd) >= PATH_MAX) {
+        error_describe(err, EINVAL, "cwd is longer than %d bytes", PATH_MAX - 1);
+        return NULL;
+    }
+    char id[ID_LENGTH + 1];
+    make_id('c', id);
+    return new_context(sandbox, id, language, cwd && *cwd ? cwd : NULL);
+}
+
+void context_drop(struct code_context *context)
+{
+    if (!list_is_linked(&context->link))
+        return;
+    list_remove(&context->link);
+    core_defer(context->sandbox->core, free_context, context);
+}
+
+struct code_context *code_context_find(struct sandbox *sandbox, const char *id)
+{
+    list_for_each (struct code_context, context, &sandbox->interpreter.contexts, link)
+        if (text_equal(context->info.id, id))
+            return context;
+    for (enum language language = 0; language < LANGUAGE_COUNT; language++)
+        if (text_equal(id, language_name(language)))
+            return new_context(sandbox, id, language, NULL);
+    return NULL;
+}
+
+struct code_context *code_context_default(struct sandbox *sandbox, enum language language)
+{
+    return code_context_find(sandbox, language_name(language));
+}
+
+struct code_context *code_context_first(struct sandbox *sandbox)
+{
+    for (enum language language = 0; language < LANGUAGE_COUNT; language++)
+        code_context_default(sandbox, language);
+    return list_first(&sandbox->interpreter.contexts, struct code_context, link);
+}
+
+struct code_context *code_context_next(struct code_context *context)
+{
+    return list_after(&context->sandbox->interpreter.contexts, &context->link, struct code_context, link);
+}
+
+const struct code_context_info *code_context_info(const struct code_context *context)
+{
+    return &context->info;
+}
+
+char *code_context_folder(const struct code_context *context)
+{
+    const struct defaults *defaults = &context->sandbox->defaults;
+    const char *cwd = context->info.cwd ? context->info.cwd : defaults->workdir;
+    if (cwd)
+        return xstrdup(cwd);
+    const char *user = defaults->user ? defaults->user : "user";
+    return text_equal(user, "root") ? xstrdup("/root") : xasprintf("/home/%s", user);
+}
+
+static void attach(struct code_context *context, struct command *kernel)
+{
+    context->kernel = kernel;
+    context->watch = command_attach(kernel, &kernel_watcher, context);
+}
+
+void context_start_kernel(struct code_context *context)
+{
+    const char *prelude = context->sandbox->interpreter.prelude;
+    const char *argv[6] = {"python3", "-c", PYTHON_BOOTSTRAP};
+    size_t argc = 3;
+    scoped_pairs struct pairs sources = {0};
+    if (context->info.language == LANGUAGE_JAVASCRIPT) {
+        argv[0] = "node";
+        argv[1] = "-e";
+        argv[2] = "eval(process.env.coppice_javascript)";
+        pairs_set(&sources, "coppice_javascript", javascript_source);
+    } else {
+        pairs_set(&sources, argv[argc++] = "coppice_python", python_source);
+    }
+    if (context->info.language == LANGUAGE_BASH)
+        pairs_set(&sources, argv[argc++] = "coppice_bash", bash_source);
+    if (context->info.language == LANGUAGE_PYTHON && prelude) {
+        if (text_after(prelude, NOTEBOOK_PRELUDE)) {
+            pairs_set(&sources, argv[argc++] = "coppice_charts", charts_source);
+            pairs_set(&sources, argv[argc++] = "coppice_notebook", notebook_source);
+        }
+        if (is_default(context))
+            pairs_set(&sources, "COPPICE_PRELUDE", prelude);
+    }
+    struct command_config config = {.argv = argv, .argc = argc, .env = sources, .cwd = context->info.cwd};
+    attach(context, command_start_interpreter(context->sandbox, &config));
+}
+
+void context_forget_kernel(struct code_context *context)
+{
+    context->kernel = NULL;
+    context->watch = NULL;
+    context->knows_env = false;
+    free(take_pointer(&context->loss));
+    messages_reset(&context->messages);
+}
+
+int context_kill_kernel(struct code_context *context, struct error *err)
+{
+    if (context->kernel && !command_signal(context->kernel, SIGKILL, NULL, NULL, err))
+        return error_result(err);
+    operation_cancel(context->watch);
+    context_forget_kernel(context);
+    return 0;
+}
+
+void contexts_encode(const struct sandbox *sandbox, struct buffer *out)
+{
+    list_for_each (struct code_context, context, &sandbox->interpreter.contexts, link) {
+        uint64_t command_id = context->kernel ? context->kernel->exchange.id : 0;
+        manifest_put_context(out, &(struct saved_context){context->info, context->loss, command_id});
+    }
+}
+
+static void inherit(struct sandbox *sandbox, const struct saved_context *saved)
+{
+    struct code_context *context =
+        new_context(sandbox, saved->info.id, saved->info.language, saved->info.cwd);
+    context->loss = saved->loss ? xstrdup(saved->loss) : NULL;
+    list_for_each (struct command, command, &sandbox->commands, link) {
+        bool is_its_own = saved->command_id == command->exchange.id || saved->command_id == ANY_INTERPRETER;
+        if (is_its_own && command->is_interpreter && !context->kernel && list_is_empty(&command->watchers))
+            attach(context, command);
+    }
+}
+
+void contexts_inherit(struct sandbox *sandbox, const struct manifest *manifest)
+{
+    sandbox->interpreter.prelude = manifest->prelude ? xstrdup(manifest->prelude) : NULL;
+    if (manifest->only_context.info.id)
+        inherit(sandbox, &manifest->only_context);
+    struct wire_reader in = manifest->contexts;
+    for (struct saved_context saved; manifest_get_context(&in, &saved);)
+        inherit(sandbox, &saved);
+
+    /* A kernel that is nobody's was being restarted or removed at the instant of the capture. */
+    struct error ignored;
+    list_for_each (struct command, command, &sandbox->commands, link)
+        if (command->is_interpreter && list_is_empty(&command->watchers))
+            command_signal(command, SIGKILL, NULL, NULL, &ignored);
+}
+
+void contexts_free(struct sandbox *sandbox)
+{
+    struct list *contexts = &sandbox->interpreter.contexts;
+    for (struct code_context *context; (context = list_pop(contexts, struct code_context, link));)
+        free_context(context);
+    free(sandbox->interpreter.prelude);
+}
