@@ -26,6 +26,7 @@
 #define FRAGMENT_BYTES (32 * KIB)
 
 struct websocket {
+    struct net *net;
     struct lws *wsi;
     const struct websocket_events *events;
     void *context;
@@ -126,6 +127,7 @@ static void on_closed(struct websocket *websocket)
     lws_set_opaque_user_data(websocket->wsi, NULL);
     websocket->is_open = false;
     websocket->events->closed(websocket->context);
+    websocket->net->socket_count--;
     buffer_free(&websocket->incoming);
     buffer_free(&websocket->queue);
     uv_close((uv_handle_t *)&websocket->gathering, free_websocket);
@@ -203,10 +205,12 @@ int websocket_accept(struct http_request *request, const struct websocket_events
         return error_set(err, EMFILE, "libwebsockets cannot take another connection");
 
     struct websocket *websocket = xcalloc(1, sizeof *websocket);
-    *websocket = (struct websocket){.wsi = wsi, .events = events, .context = context};
+    *websocket = (struct websocket){.net = net, .wsi = wsi, .events = events, .context = context};
     uv_timer_init(net->loops[0], &websocket->gathering);
     websocket->gathering.data = websocket;
     lws_set_opaque_user_data(wsi, websocket);
+    /* It outlasts the relay by what it has yet to read, and net_close must wait for that too. */
+    net->socket_count++;
 
     struct socket *client = connection_hijack(request->connection, &replay);
     http_watch(request, NULL, NULL);

@@ -4,6 +4,8 @@ import json
 import re
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
 import pytest
 from websockets.exceptions import ConnectionClosed, InvalidStatus
@@ -278,15 +280,36 @@ def test_fragments_are_joined_and_pings_answered_amid_output(client):
 
 
 def test_shutdown_is_clean_with_work_under_way(private_server):
-    with Client(private_server) as client:
+    with Client(private_server) as client, Client(private_server, slow=True) as stuck:
         sandbox = client.create()
+        stuck.send("command.start", sandbox_id=client.create(), args=["yes"])
         client.call("output.subscribe", sandbox_id=sandbox)
         client.call("tree.subscribe", activity=True)
+        client.run(sandbox, "sleep 1")
         client.send("sandbox.exec", sandbox_id=sandbox, args=["sleep", "100"])
         client.call("terminal.open", sandbox_id=sandbox, cols=80, rows=24)
         private_server.stop()
         with pytest.raises(ConnectionClosed):
             client.take(lambda _: False)
+
+
+def test_shutdown_is_clean_with_requests_still_unread(private_server):
+    """What is on its way in must not be served by a core that has closed."""
+    request = json.dumps(
+        {"jsonrpc": "2.0", "method": "tree.subscribe", "params": {"activity": True}}
+    ).encode()
+    frames = (bytes([0x81, 0x80 | len(request), 0, 0, 0, 0]) + request) * 10_000
+
+    def send_many(connection):
+        with suppress(OSError):
+            for _ in range(100):
+                connection.sendall(frames)
+
+    with Client(private_server) as busy, Client(private_server) as other, ThreadPoolExecutor() as pool:
+        pool.submit(send_many, busy.socket.socket)
+        for _ in range(20):
+            other.call("session.info")
+        private_server.stop()
 
 
 def test_examples_in_the_manual_print_what_it_says(server):
