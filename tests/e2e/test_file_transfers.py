@@ -5,6 +5,7 @@ import http.client
 import os
 import urllib.parse
 import zlib
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from pathlib import Path
 
@@ -308,3 +309,14 @@ def test_long_removal_lets_requests_and_forks_through(server, sandbox):
     assert not sandbox.files.exists("many")
     names, listed = output_of(child, "stat -c %h counted; ls many | wc -l").split()
     assert int(names) == int(listed) + 1
+
+
+def test_uploads_to_one_path_at_once_leave_one_of_them_whole(server):
+    sandbox = Sandbox.create("base")
+    versions = [bytes([letter]) * (letter % 8 + 1) * 500_000 for letter in b"abcdefgh"]
+    with ThreadPoolExecutor(len(versions)) as pool:
+        for _ in range(10):
+            sandbox.files.write("contested", "")
+            list(pool.map(lambda version: sandbox.files.write("contested", version), versions))
+            found = bytes(sandbox.files.read("contested", format="bytes"))
+            assert (len(found), set(found)) in [(len(version), {version[0]}) for version in versions]

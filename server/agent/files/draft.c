@@ -11,11 +11,13 @@
 #include "coppice/memory.h"
 
 #include <fcntl.h>
+#include <pthread.h>
 #include <stdio.h>
 #include <sys/sendfile.h>
 #include <sys/xattr.h>
 
 #define MAX_LINKS 40
+#define TURN_COUNT 61
 #define REPLACE_FROM_BYTES ((off_t)(16 * MIB))
 #define MAX_ATTRIBUTE_BYTES (64 * KIB) /* Linux's own limit, for a value and for the list of names */
 
@@ -169,8 +171,21 @@ static int copy_contents(int from, int to, off_t size)
     return 0;
 }
 
+static int copy_into(const struct draft *draft, int fd, off_t size)
+{
+    struct stat old;
+    /* Writing drops the set-ID bits. */
+    bool failed = fstat(fd, &old) < 0 || copy_contents(draft->fd, fd, size) < 0 ||
+                  (size <= old.st_size && ftruncate(fd, size) < 0) ||
+                  set_metadata(fd, &draft->metadata) < 0 ||
+                  ((old.st_mode & (S_ISUID | S_ISGID)) && fchmod(fd, old.st_mode & ALLPERMS) < 0);
+    return failed ? -1 : 0;
+}
+
+/* Uploads to one file take turns, or it would end as a mixture of them. */
 static int overwrite(const struct draft *draft, off_t size, bool create, struct error *err)
 {
+    static pthread_mutex_t turns[TURN_COUNT]; /* by inode number */
     const char *path = draft->target;
     scoped_fd int fd = open(path, O_WRONLY | OPEN_FLAGS | (create ? O_CREAT : 0), 0644);
     struct stat old;
@@ -178,12 +193,10 @@ static int overwrite(const struct draft *draft, off_t size, bool create, struct 
         return error_errno(err, "open '%s'", path);
     if (check_regular(old.st_mode, path, err) < 0)
         return error_result(err);
-    /* Writing drops the set-ID bits. */
-    if (copy_contents(draft->fd, fd, size) < 0 || (size <= old.st_size && ftruncate(fd, size) < 0) ||
-        set_metadata(fd, &draft->metadata) < 0 ||
-        ((old.st_mode & (S_ISUID | S_ISGID)) && fchmod(fd, old.st_mode & ALLPERMS) < 0))
-        return error_errno(err, "write '%s'", path);
-    return 0;
+    pthread_mutex_lock(&turns[old.st_ino % TURN_COUNT]);
+    int r = copy_into(draft, fd, size) < 0 ? error_errno(err, "write '%s'", path) : 0;
+    pthread_mutex_unlock(&turns[old.st_ino % TURN_COUNT]);
+    return r;
 }
 
 static int publish(struct draft *draft, int *ret_old_fd, struct error *err)
