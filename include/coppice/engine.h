@@ -48,6 +48,18 @@ struct capture_report {
     uint64_t stored_bytes; /* memory and files newly written for it */
 };
 
+/* Borrowed for the life of the process. All but the name concern the microvm engine alone. */
+struct engine_options {
+    const char *name;
+    const char *cache_dir;
+    const char *firecracker; /* the program; NULL looks on PATH */
+    const char *accelerator; /* "kvm" or "tcg"; NULL takes KVM if it works */
+    uint64_t ram_bytes;
+};
+
+/* Chooses the engine of this process, which is otherwise "process". Does not block. */
+int engine_choose(const struct engine_options *options, struct error *err);
+
 /* Gains the privileges that the engine needs. Call it first, while the process has one thread. An ordinary
  * user becomes root of a user namespace here. A failure names what is missing and the remedy. */
 int engine_enter(struct error *err);
@@ -82,6 +94,8 @@ int engine_capture(struct engine_sandbox *sandbox, const char *snapshot_id, cons
 
 /* The agent's PID on the host. Does not block. */
 pid_t engine_sandbox_pid(const struct engine_sandbox *sandbox);
+/* Why it died, if the engine knows, once its channel has ended; or NULL. Borrowed. Does not block. */
+const char *engine_sandbox_fault(const struct engine_sandbox *sandbox);
 /* How many of its processes were killed for want of memory. Does not block. */
 uint64_t engine_sandbox_memory_kills(const struct engine_sandbox *sandbox);
 /* The frames of its link, or -1; borrowed. Does not block. */

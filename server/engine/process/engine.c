@@ -51,7 +51,8 @@ static unsigned count_lanes(void)
     return 2 * count < HOLDER_MAX_LANES ? 2 * (unsigned)count : HOLDER_MAX_LANES;
 }
 
-int engine_open(const char *data_dir, const struct limits *limits, struct engine **ret, struct error *err)
+int process_engine_open(const char *data_dir, const struct limits *limits, struct engine **ret,
+                        struct error *err)
 {
     struct engine *engine = xcalloc(1, sizeof *engine);
     engine->objects_fd = engine->snapshots_fd = engine->baselines_fd = engine->berths_fd =
@@ -75,19 +76,19 @@ int engine_open(const char *data_dir, const struct limits *limits, struct engine
     return 0;
 }
 
-int engine_enable_links(struct engine *engine, struct error *err)
+int process_engine_enable_links(struct engine *engine, struct error *err)
 {
     int r = egress_check_host(err);
     engine->makes_links = r == 0;
     return r;
 }
 
-const char *engine_shortfall(const struct engine *engine)
+const char *process_engine_shortfall(const struct engine *engine)
 {
     return cgroups_shortfall(engine->cgroups);
 }
 
-void engine_close(struct engine *engine)
+void process_engine_close(struct engine *engine)
 {
     berths_close(engine->berths);
     cgroups_close(engine->cgroups);

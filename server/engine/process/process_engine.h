@@ -12,6 +12,7 @@
 
 #include "coppice/engine.h"
 #include "engine/cgroups.h"
+#include "engine/engines.h"
 #include "engine/process/berths.h"
 #include "engine/process/shared/holder_protocol.h"
 #include "engine/process/shared/state.h"
@@ -64,9 +65,6 @@ static inline bool engine_is_rootless(void)
     return engine_first_id() == ROOTLESS_FIRST_ID;
 }
 
-/* engine.c */
-int id_check(const char *id, struct error *err);
-
 /* host_check.c */
 int host_check(const struct engine *engine, struct error *err);
 
@@ -100,7 +98,6 @@ void objects_forget(struct engine *engine);
 struct engine_snapshot *snapshot_from_state(struct engine *engine, const char *id, struct state *state);
 struct engine_snapshot *snapshot_ref(struct engine_snapshot *snapshot);
 void snapshot_unref(struct engine_snapshot *snapshot);
-int image_read_id(const char *image_dir, struct buffer *id, struct error *err);
 /* The snapshot of a sandbox that has only its agent. */
 int snapshot_of_image(struct engine *engine, const char *image_dir, struct engine_snapshot **ret,
                       struct error *err);

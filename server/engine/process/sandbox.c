@@ -10,8 +10,8 @@
 #include <sys/socket.h>
 #include <sys/wait.h>
 
-int engine_restore(struct engine_snapshot *snapshot, const char *id, struct engine_sandbox **ret,
-                   int *ret_channel_fd, struct error *err)
+int process_engine_restore(struct engine_snapshot *snapshot, const char *id, struct engine_sandbox **ret,
+                           int *ret_channel_fd, struct error *err)
 {
     int ends[2];
     int r = id_check(id, err);
@@ -44,8 +44,8 @@ int engine_restore(struct engine_snapshot *snapshot, const char *id, struct engi
     return 0;
 }
 
-int engine_boot(struct engine *engine, const char *image_dir, const char *id, struct engine_sandbox **ret,
-                int *ret_channel_fd, struct error *err)
+int process_engine_boot(struct engine *engine, const char *image_dir, const char *id,
+                        struct engine_sandbox **ret, int *ret_channel_fd, struct error *err)
 {
     struct engine_snapshot *empty;
     int r = snapshot_of_image(engine, image_dir, &empty, err);
@@ -56,30 +56,36 @@ int engine_boot(struct engine *engine, const char *image_dir, const char *id, st
     return r;
 }
 
-pid_t engine_sandbox_pid(const struct engine_sandbox *sandbox)
+pid_t process_engine_sandbox_pid(const struct engine_sandbox *sandbox)
 {
     return sandbox->pid;
 }
 
-int engine_sandbox_link_fd(const struct engine_sandbox *sandbox)
+int process_engine_sandbox_link_fd(const struct engine_sandbox *sandbox)
 {
     return sandbox->link_fd;
 }
 
-uint64_t engine_sandbox_memory_kills(const struct engine_sandbox *sandbox)
+const char *process_engine_sandbox_fault(const struct engine_sandbox *sandbox)
+{
+    (void)sandbox;
+    return NULL;
+}
+
+uint64_t process_engine_sandbox_memory_kills(const struct engine_sandbox *sandbox)
 {
     return cgroup_memory_kills(sandbox->engine->cgroups, sandbox->cgroup);
 }
 
 /* PID 1 is the server's child, so its number cannot be reused before engine_sandbox_destroy reaps it. That
  * saves a descriptor for each sandbox. The kernel ends the rest of the namespace with it. */
-void engine_sandbox_kill(struct engine_sandbox *sandbox)
+void process_engine_sandbox_kill(struct engine_sandbox *sandbox)
 {
     if (sandbox->pid > 0)
         kill(sandbox->pid, SIGKILL);
 }
 
-void engine_sandbox_destroy(struct engine_sandbox *sandbox)
+void process_engine_sandbox_destroy(struct engine_sandbox *sandbox)
 {
     engine_sandbox_kill(sandbox);
     if (sandbox->pid > 0)

@@ -66,7 +66,7 @@ int snapshot_of_image(struct engine *engine, const char *image_dir, struct engin
     return 0;
 }
 
-const void *engine_snapshot_agent_table(const struct engine_snapshot *snapshot, size_t *ret_size)
+const void *process_engine_snapshot_agent_table(const struct engine_snapshot *snapshot, size_t *ret_size)
 {
     struct span table = snapshot->state.sandbox.rows->agent_table;
     const void *bytes = state_bytes(&snapshot->state, table);
@@ -74,13 +74,13 @@ const void *engine_snapshot_agent_table(const struct engine_snapshot *snapshot, 
     return bytes;
 }
 
-void engine_snapshot_close(struct engine_snapshot *snapshot)
+void process_engine_snapshot_close(struct engine_snapshot *snapshot)
 {
     engine_snapshot_cool(snapshot);
     snapshot_unref(snapshot);
 }
 
-void engine_snapshot_delete(struct engine_snapshot *snapshot)
+void process_engine_snapshot_delete(struct engine_snapshot *snapshot)
 {
     engine_snapshot_discard(snapshot->engine, snapshot->id);
     engine_snapshot_close(snapshot);

@@ -105,7 +105,7 @@ static int store(struct engine_snapshot *snapshot, int dir_fd, struct uses *uses
     return 0;
 }
 
-int engine_snapshot_sync(struct engine_snapshot *snapshot, struct error *err)
+int process_engine_snapshot_sync(struct engine_snapshot *snapshot, struct error *err)
 {
     struct engine *engine = snapshot->engine;
     if (mkdirat(engine->snapshots_fd, snapshot->id, 0700) < 0)
@@ -194,19 +194,19 @@ static int open_stored(struct engine *engine, const char *id, bool files_only, s
     return 0;
 }
 
-int engine_snapshot_open(struct engine *engine, const char *id, struct engine_snapshot **ret,
-                         struct error *err)
+int process_engine_snapshot_open(struct engine *engine, const char *id, struct engine_snapshot **ret,
+                                 struct error *err)
 {
     return open_stored(engine, id, false, ret, err);
 }
 
-int engine_snapshot_open_files(struct engine *engine, const char *id, struct engine_snapshot **ret,
-                               struct error *err)
+int process_engine_snapshot_open_files(struct engine *engine, const char *id, struct engine_snapshot **ret,
+                                       struct error *err)
 {
     return open_stored(engine, id, true, ret, err);
 }
 
-void engine_snapshot_discard(struct engine *engine, const char *id)
+void process_engine_snapshot_discard(struct engine *engine, const char *id)
 {
     struct error err;
     scoped(uses_free) struct uses uses = {0};
@@ -225,7 +225,7 @@ static int compare_ids(const void *left, const void *right)
     return strcmp(*(const char *const *)left, *(const char *const *)right);
 }
 
-void engine_snapshots_keep_only(struct engine *engine, const char **ids, size_t count)
+void process_engine_snapshots_keep_only(struct engine *engine, const char **ids, size_t count)
 {
     qsort(ids, count, sizeof *ids, compare_ids);
     scoped_dir DIR *dir = open_dir_at(engine->snapshots_fd, ".");

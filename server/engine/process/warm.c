@@ -123,7 +123,7 @@ static int start_holder(struct engine_snapshot *snapshot, struct error *err)
     return r < 0 ? r : holder_start_deferred(snapshot, NULL, 0, err);
 }
 
-int engine_snapshot_warm(struct engine_snapshot *snapshot, struct error *err)
+int process_engine_snapshot_warm(struct engine_snapshot *snapshot, struct error *err)
 {
     pthread_mutex_lock(&snapshot->holder_lock);
     int r = start_holder(snapshot, err);
@@ -131,7 +131,7 @@ int engine_snapshot_warm(struct engine_snapshot *snapshot, struct error *err)
     return r;
 }
 
-void engine_snapshot_cool(struct engine_snapshot *snapshot)
+void process_engine_snapshot_cool(struct engine_snapshot *snapshot)
 {
     pthread_mutex_lock(&snapshot->holder_lock);
     stop_holder(snapshot);

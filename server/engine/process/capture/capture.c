@@ -222,8 +222,9 @@ static int capture_in_attempts(struct engine_sandbox *sandbox, const char *snaps
     }
 }
 
-int engine_capture(struct engine_sandbox *sandbox, const char *snapshot_id, const struct parked_agent *agent,
-                   struct engine_snapshot **ret, struct capture_report *ret_report, struct error *err)
+int process_engine_capture(struct engine_sandbox *sandbox, const char *snapshot_id,
+                           const struct parked_agent *agent, struct engine_snapshot **ret,
+                           struct capture_report *ret_report, struct error *err)
 {
     const struct cgroups *cgroups = sandbox->engine->cgroups;
     cgroup_allow_for_copy(cgroups, sandbox->cgroup, true);

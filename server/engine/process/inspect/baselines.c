@@ -16,7 +16,7 @@ static void visit_names(struct engine *engine, char *list, void (*visit)(struct 
             visit(engine, name);
 }
 
-int engine_baseline_keep(const struct engine_probe *probe, const char *id, struct error *err)
+int process_engine_baseline_keep(const struct engine_probe *probe, const char *id, struct error *err)
 {
     struct engine *engine = probe->origin->engine;
     const struct state *state = &probe->origin->state;
@@ -42,7 +42,7 @@ int engine_baseline_keep(const struct engine_probe *probe, const char *id, struc
     return fsync(engine->baselines_fd) < 0 ? error_errno(err, "make the baseline durable") : 0;
 }
 
-void engine_baseline_discard(struct engine *engine, const char *id)
+void process_engine_baseline_discard(struct engine *engine, const char *id)
 {
     scoped_buffer struct buffer list = {0};
     if (read_file_at(engine->baselines_fd, id, MAX_LIST_BYTES, &list, &(struct error){0}) == 0 &&
@@ -63,8 +63,8 @@ int baselines_scan(struct engine *engine, struct error *err)
     return 0;
 }
 
-void engine_baselines_keep_only(struct engine *engine, bool (*is_wanted)(void *context, const char *id),
-                                void *context)
+void process_engine_baselines_keep_only(struct engine *engine,
+                                        bool (*is_wanted)(void *context, const char *id), void *context)
 {
     scoped_dir DIR *dir = open_dir_at(engine->baselines_fd, ".");
     for (struct dirent *entry; dir && (entry = next_entry(dir));)

@@ -143,8 +143,8 @@ static int walk_folder(struct walk *walk, const struct folder_pair *folder, cons
     return r;
 }
 
-int engine_list_changes(const struct engine_comparison *comparison, change_visitor *visit, void *context,
-                        bool *ret_truncated, struct error *err)
+int process_engine_list_changes(const struct engine_comparison *comparison, change_visitor *visit,
+                                void *context, bool *ret_truncated, struct error *err)
 {
     scoped(sides_close) struct sides sides = {0};
     if (sides_open(comparison, &sides, err) < 0)
@@ -176,8 +176,8 @@ static int open_path(const struct folder_pair *root, char *path, struct file_pai
     return 0;
 }
 
-int engine_read_versions(const struct engine_comparison *comparison, const char *path, size_t max_bytes,
-                         struct file_versions *out, struct error *err)
+int process_engine_read_versions(const struct engine_comparison *comparison, const char *path,
+                                 size_t max_bytes, struct file_versions *out, struct error *err)
 {
     scoped_free char *names = xasprintf("%s/", path);
     if (path[0] != '/' || !path[1] || strstr(names, "/../") || strstr(names, "/./") || strstr(path, "//"))

@@ -9,7 +9,7 @@
 
 #define TIME_LIMIT_SECONDS 5
 
-struct engine_probe *engine_probe_open(const struct engine_sandbox *sandbox)
+struct engine_probe *process_engine_probe_open(const struct engine_sandbox *sandbox)
 {
     struct engine_probe *probe = xcalloc(1, sizeof *probe);
     probe->origin = snapshot_ref(sandbox->origin);
@@ -18,7 +18,7 @@ struct engine_probe *engine_probe_open(const struct engine_sandbox *sandbox)
     return probe;
 }
 
-void engine_probe_close(struct engine_probe *probe)
+void process_engine_probe_close(struct engine_probe *probe)
 {
     snapshot_unref(probe->origin);
     free(probe);
@@ -69,7 +69,7 @@ static void add_children(pid_t pid, struct buffer *pids)
             buffer_append(pids, text.data, text.length);
 }
 
-int engine_measure_processes(const struct engine_probe *probe, struct usage *usage, struct error *err)
+int process_engine_measure_processes(const struct engine_probe *probe, struct usage *usage, struct error *err)
 {
     int64_t deadline_us = deadline_from_now();
     scoped_buffer struct buffer pids = {0};
@@ -102,7 +102,7 @@ static void add_folder(int parent_fd, const char *name, unsigned depth, int64_t 
     }
 }
 
-int engine_measure_disk(const struct engine_probe *probe, uint64_t *ret_bytes, struct error *err)
+int process_engine_measure_disk(const struct engine_probe *probe, uint64_t *ret_bytes, struct error *err)
 {
     scoped_fd int upper_fd = probe_open_upper(probe);
     if (upper_fd < 0)

@@ -1,0 +1,219 @@
+/* Passes each call to the engine that was chosen. */
+#include "engine/engines.h"
+
+#include "coppice/memory.h"
+#include "coppice/text.h"
+
+#define AS_MEMBER(call) __typeof__(engine_##call) *(call);
+#define OF_PROCESS(call) .call = process_engine_##call,
+
+static const struct engine_type {
+    const char *name;
+    const char *folder; /* in the data folder; a stored snapshot is its snapshots/ID */
+    ENGINE_CALLS(AS_MEMBER)
+} types[] = {
+    {"process", "engine", ENGINE_CALLS(OF_PROCESS)},
+};
+
+static const struct engine_type *chosen = types;
+static struct engine_options options;
+static char *data_folder;
+
+int engine_choose(const struct engine_options *wanted, struct error *err)
+{
+    for (const struct engine_type *type = types; type < types + ARRAY_LENGTH(types); type++)
+        if (text_equal(wanted->name, type->name)) {
+            chosen = type;
+            options = *wanted;
+            return 0;
+        }
+    return error_set(err, EINVAL, "the engine \"%s\" is not supported: use \"process\" or \"microvm\"",
+                     wanted->name);
+}
+
+const struct engine_options *engine_options(void)
+{
+    return &options;
+}
+
+static int refuse_foreign(const char *id, struct error *err)
+{
+    for (const struct engine_type *type = types; type < types + ARRAY_LENGTH(types); type++) {
+        scoped_free char *path = xasprintf("%s/%s/snapshots/%s", data_folder, type->folder, id);
+        if (type != chosen && access(path, F_OK) == 0)
+            return error_set(err, ENOTSUP, "it was made by the %s engine, and this server runs the %s engine",
+                             type->name, chosen->name);
+    }
+    return 0;
+}
+
+int engine_open(const char *data_dir, const struct limits *limits, struct engine **ret, struct error *err)
+{
+    free(data_folder);
+    data_folder = xstrdup(data_dir);
+    return chosen->open(data_dir, limits, ret, err);
+}
+
+const char *engine_shortfall(const struct engine *engine)
+{
+    return chosen->shortfall(engine);
+}
+
+int engine_enable_links(struct engine *engine, struct error *err)
+{
+    return chosen->enable_links(engine, err);
+}
+
+void engine_close(struct engine *engine)
+{
+    chosen->close(engine);
+}
+
+int engine_boot(struct engine *engine, const char *image_dir, const char *id, struct engine_sandbox **ret,
+                int *ret_channel_fd, struct error *err)
+{
+    return chosen->boot(engine, image_dir, id, ret, ret_channel_fd, err);
+}
+
+int engine_restore(struct engine_snapshot *snapshot, const char *id, struct engine_sandbox **ret,
+                   int *ret_channel_fd, struct error *err)
+{
+    return chosen->restore(snapshot, id, ret, ret_channel_fd, err);
+}
+
+int engine_capture(struct engine_sandbox *sandbox, const char *snapshot_id, const struct parked_agent *agent,
+                   struct engine_snapshot **ret, struct capture_report *ret_report, struct error *err)
+{
+    return chosen->capture(sandbox, snapshot_id, agent, ret, ret_report, err);
+}
+
+pid_t engine_sandbox_pid(const struct engine_sandbox *sandbox)
+{
+    return chosen->sandbox_pid(sandbox);
+}
+
+const char *engine_sandbox_fault(const struct engine_sandbox *sandbox)
+{
+    return chosen->sandbox_fault(sandbox);
+}
+
+uint64_t engine_sandbox_memory_kills(const struct engine_sandbox *sandbox)
+{
+    return chosen->sandbox_memory_kills(sandbox);
+}
+
+int engine_sandbox_link_fd(const struct engine_sandbox *sandbox)
+{
+    return chosen->sandbox_link_fd(sandbox);
+}
+
+void engine_sandbox_kill(struct engine_sandbox *sandbox)
+{
+    chosen->sandbox_kill(sandbox);
+}
+
+void engine_sandbox_destroy(struct engine_sandbox *sandbox)
+{
+    chosen->sandbox_destroy(sandbox);
+}
+
+const void *engine_snapshot_agent_table(const struct engine_snapshot *snapshot, size_t *ret_size)
+{
+    return chosen->snapshot_agent_table(snapshot, ret_size);
+}
+
+int engine_snapshot_sync(struct engine_snapshot *snapshot, struct error *err)
+{
+    return chosen->snapshot_sync(snapshot, err);
+}
+
+int engine_snapshot_open(struct engine *engine, const char *id, struct engine_snapshot **ret,
+                         struct error *err)
+{
+    return refuse_foreign(id, err) < 0 ? error_result(err) : chosen->snapshot_open(engine, id, ret, err);
+}
+
+int engine_snapshot_open_files(struct engine *engine, const char *id, struct engine_snapshot **ret,
+                               struct error *err)
+{
+    return refuse_foreign(id, err) < 0 ? error_result(err)
+                                       : chosen->snapshot_open_files(engine, id, ret, err);
+}
+
+int engine_snapshot_warm(struct engine_snapshot *snapshot, struct error *err)
+{
+    return chosen->snapshot_warm(snapshot, err);
+}
+
+void engine_snapshot_cool(struct engine_snapshot *snapshot)
+{
+    chosen->snapshot_cool(snapshot);
+}
+
+void engine_snapshot_close(struct engine_snapshot *snapshot)
+{
+    chosen->snapshot_close(snapshot);
+}
+
+void engine_snapshot_delete(struct engine_snapshot *snapshot)
+{
+    chosen->snapshot_delete(snapshot);
+}
+
+void engine_snapshot_discard(struct engine *engine, const char *id)
+{
+    chosen->snapshot_discard(engine, id);
+}
+
+void engine_snapshots_keep_only(struct engine *engine, const char **ids, size_t count)
+{
+    chosen->snapshots_keep_only(engine, ids, count);
+}
+
+struct engine_probe *engine_probe_open(const struct engine_sandbox *sandbox)
+{
+    return chosen->probe_open(sandbox);
+}
+
+void engine_probe_close(struct engine_probe *probe)
+{
+    chosen->probe_close(probe);
+}
+
+int engine_measure_processes(const struct engine_probe *probe, struct usage *usage, struct error *err)
+{
+    return chosen->measure_processes(probe, usage, err);
+}
+
+int engine_measure_disk(const struct engine_probe *probe, uint64_t *ret_bytes, struct error *err)
+{
+    return chosen->measure_disk(probe, ret_bytes, err);
+}
+
+int engine_baseline_keep(const struct engine_probe *probe, const char *id, struct error *err)
+{
+    return chosen->baseline_keep(probe, id, err);
+}
+
+void engine_baseline_discard(struct engine *engine, const char *id)
+{
+    chosen->baseline_discard(engine, id);
+}
+
+void engine_baselines_keep_only(struct engine *engine, bool (*is_wanted)(void *context, const char *id),
+                                void *context)
+{
+    chosen->baselines_keep_only(engine, is_wanted, context);
+}
+
+int engine_list_changes(const struct engine_comparison *comparison, change_visitor *visit, void *context,
+                        bool *ret_truncated, struct error *err)
+{
+    return chosen->list_changes(comparison, visit, context, ret_truncated, err);
+}
+
+int engine_read_versions(const struct engine_comparison *comparison, const char *path, size_t max_bytes,
+                         struct file_versions *out, struct error *err)
+{
+    return chosen->read_versions(comparison, path, max_bytes, out, err);
+}

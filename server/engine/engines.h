@@ -1,0 +1,29 @@
+/* The engines behind coppice/engine.h. Each implements every call under its own prefix, and gives the opaque
+ * structs its own members: a process runs one engine, so they never meet. */
+#pragma once
+
+#include "coppice/engine.h"
+
+// clang-format off
+#define ENGINE_CALLS(each) \
+    each(open) each(shortfall) each(enable_links) \
+    each(close) each(boot) each(restore) \
+    each(capture) each(sandbox_pid) each(sandbox_fault) \
+    each(sandbox_memory_kills) each(sandbox_link_fd) each(sandbox_kill) \
+    each(sandbox_destroy) each(snapshot_agent_table) each(snapshot_sync) \
+    each(snapshot_open) each(snapshot_open_files) each(snapshot_warm) \
+    each(snapshot_cool) each(snapshot_close) each(snapshot_delete) \
+    each(snapshot_discard) each(snapshots_keep_only) each(probe_open) \
+    each(probe_close) each(measure_processes) each(measure_disk) \
+    each(baseline_keep) each(baseline_discard) each(baselines_keep_only) \
+    each(list_changes) each(read_versions)
+// clang-format on
+
+#define DECLARE_IN_EACH_ENGINE(call) __typeof__(engine_##call) process_engine_##call, microvm_##call;
+ENGINE_CALLS(DECLARE_IN_EACH_ENGINE)
+
+const struct engine_options *engine_options(void);
+int id_check(const char *id, struct error *err);
+int image_read_id(const char *image_dir, struct buffer *id, struct error *err);
+/* The agent's program, which travels inside the server. */
+const char *agent_program_bytes(size_t *ret_size);
