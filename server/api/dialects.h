@@ -5,6 +5,7 @@
 extern const struct dialect e2b_control_dialect;
 extern const struct dialect e2b_signed_dialect; /* /files, where the request names no sandbox */
 extern const struct dialect e2b_proxy_dialect;
+extern const struct dialect legacy_dialect;
 extern const struct dialect native_dialect;
 extern const struct dialect ws_dialect;
 extern const struct dialect page_dialect;

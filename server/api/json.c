@@ -14,7 +14,7 @@ static int malformed(struct error *err, const char *cause, size_t offset)
 
 /* Moves *at from an opening quote to the closing one. cJSON would silently end the string at a bad escape or
  * a NUL. */
-static int check_string(const char *text, size_t length, size_t *at, struct error *err)
+static int check_string(const char *text, size_t length, size_t *at, bool takes_nul, struct error *err)
 {
     for (size_t i = *at + 1, size; i < length; i += size) {
         size = utf8_character_size(text + i, length - i);
@@ -35,18 +35,18 @@ static int check_string(const char *text, size_t length, size_t *at, struct erro
         memcpy(digits, text + i + 2, strnlen(text + i + 2, 4));
         if (strspn(digits, "0123456789abcdefABCDEF") != 4)
             return malformed(err, "invalid \\u escape", i);
-        if (text_equal(digits, "0000"))
+        if (!takes_nul && text_equal(digits, "0000"))
             return error_set(err, EINVAL, "JSON strings cannot hold NUL (\\u0000 at byte %zu)", i);
     }
     return malformed(err, "unterminated string", *at);
 }
 
-static int check_text(const char *text, size_t length, struct error *err)
+static int check_text(const char *text, size_t length, bool takes_nul, struct error *err)
 {
     long depth = 0, values = 0;
     for (size_t at = 0; at < length; at++) {
         char c = text[at];
-        if (c == '"' && check_string(text, length, &at, err) < 0)
+        if (c == '"' && check_string(text, length, &at, takes_nul, err) < 0)
             return error_result(err);
         if (c == '\0')
             return malformed(err, "expected UTF-8, but found a NUL", at);
@@ -60,17 +60,51 @@ static int check_text(const char *text, size_t length, struct error *err)
     return 0;
 }
 
-int json_parse(const char *text, size_t length, cJSON **ret, struct error *err)
+static int parse_checked(const char *text, size_t length, cJSON **ret, struct error *err)
 {
-    int r = check_text(text, length, err);
-    if (r < 0)
-        return r;
     const char *stop = text;
     cJSON *json = cJSON_ParseWithLengthOpts(text, length + 1, &stop, true);
     if (!json)
         return malformed(err, *stop ? "unexpected text" : "unexpected end", (size_t)(stop - text));
     *ret = json;
     return 0;
+}
+
+int json_parse(const char *text, size_t length, cJSON **ret, struct error *err)
+{
+    int r = check_text(text, length, false, err);
+    return r < 0 ? r : parse_checked(text, length, ret, err);
+}
+
+int json_parse_with_nul(const char *text, size_t length, cJSON **ret, struct error *err)
+{
+    static const char escape[] = "\\u0000";
+    int r = check_text(text, length, true, err);
+    if (r < 0)
+        return r;
+    if (!length || !strstr(text, escape))
+        return parse_checked(text, length, ret, err);
+
+    scoped_buffer struct buffer marked = {0};
+    const char *rest = text;
+    for (const char *at = text; (at = strchr(at, '\\')) && at[1]; at += 2) {
+        if (!text_after(at, escape))
+            continue;
+        buffer_append(&marked, rest, (size_t)(at - rest));
+        buffer_append_text(&marked, JSON_NUL);
+        rest = at + strlen(escape);
+    }
+    buffer_append_text(&marked, rest);
+    return parse_checked(marked.data, marked.length, ret, err);
+}
+
+void json_restore_nul(struct buffer *out, const char *string)
+{
+    for (const char *nul; (nul = strstr(string, JSON_NUL)); string = nul + strlen(JSON_NUL)) {
+        buffer_append(out, string, (size_t)(nul - string));
+        buffer_append(out, "", 1);
+    }
+    buffer_append_text(out, string);
 }
 
 void json_print(struct buffer *out, cJSON *value)

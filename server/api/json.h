@@ -19,6 +19,11 @@ static inline void json_free(cJSON **json)
 
 /* A NUL must follow the text. No string in the result is cut short or holds invalid UTF-8. */
 int json_parse(const char *text, size_t length, cJSON **ret, struct error *err);
+/* The same, but a NUL in a string is taken, and stands there as JSON_NUL, which is never part of UTF-8. */
+#define JSON_NUL "\xc0\x80"
+int json_parse_with_nul(const char *text, size_t length, cJSON **ret, struct error *err);
+/* Appends the bytes that such a string stands for. */
+void json_restore_nul(struct buffer *out, const char *string);
 
 /* Writes a value on one line, and frees it. */
 void json_print(struct buffer *out, cJSON *value);

@@ -22,17 +22,18 @@
 #define MAX_REASON_LENGTH 123
 #define CLOSE_SECONDS 5
 #define GATHER_MS 3
+#define KEPT_END_BYTES ((size_t)512)
 /* Small enough that a writable socket pair takes all of it. */
 #define FRAGMENT_BYTES (32 * KIB)
 
 struct websocket {
     struct net *net;
     struct lws *wsi;
-    const struct websocket_events *events;
+    struct websocket_events events;
     void *context;
     struct buffer incoming;
-    const char *incoming_fault; /* why the message that is arriving is being skipped */
-    struct buffer queue;        /* whole frames */
+    bool is_oversized;   /* the message that is arriving */
+    struct buffer queue; /* whole frames */
     enum websocket_close_code close_code;
     const char *close_reason;
     bool is_open;
@@ -91,8 +92,17 @@ static int on_writable(struct websocket *websocket)
         }
     }
     websocket->is_flushing = false;
-    websocket->events->drained(websocket->context);
+    websocket->events.drained(websocket->context);
     return 0;
+}
+
+static void keep_ends(struct buffer *message)
+{
+    if (message->length <= 2 * KEPT_END_BYTES)
+        return;
+    memmove(message->data + KEPT_END_BYTES, message->data + message->length - KEPT_END_BYTES,
+            KEPT_END_BYTES + 1);
+    message->length = 2 * KEPT_END_BYTES;
 }
 
 static void on_fragment(struct websocket *websocket, const char *bytes, size_t length)
@@ -100,20 +110,26 @@ static void on_fragment(struct websocket *websocket, const char *bytes, size_t l
     struct buffer *incoming = &websocket->incoming;
     if (websocket->close_reason)
         return;
-    if (lws_frame_is_binary(websocket->wsi))
-        websocket->incoming_fault = "messages must be text, not binary";
-    else if (incoming->length + length > WEBSOCKET_MAX_MESSAGE_BYTES)
-        websocket->incoming_fault = "the message is larger than the limit of 1 MiB";
-    if (!websocket->incoming_fault)
+    const struct websocket_events *events = &websocket->events;
+    bool is_binary = lws_frame_is_binary(websocket->wsi);
+    if (!is_binary)
         buffer_append(incoming, bytes, length);
+    websocket->is_oversized |= incoming->length > events->max_message_mib * MIB;
+    if (websocket->is_oversized)
+        keep_ends(incoming);
     if (!lws_is_final_fragment(websocket->wsi))
         return;
 
-    if (websocket->incoming_fault)
-        websocket->events->unusable(websocket->context, websocket->incoming_fault);
-    else
-        websocket->events->message(websocket->context, incoming->data, incoming->length);
-    websocket->incoming_fault = NULL;
+    if (is_binary) {
+        events->unusable(websocket->context, "messages must be text, not binary", "");
+    } else if (websocket->is_oversized) {
+        scoped_free char *cause =
+            xasprintf("the message is larger than the limit of %zu MiB", events->max_message_mib);
+        events->unusable(websocket->context, cause, incoming->data);
+    } else {
+        events->message(websocket->context, incoming->data, incoming->length);
+    }
+    websocket->is_oversized = false;
     buffer_free(incoming);
 }
 
@@ -126,7 +142,7 @@ static void on_closed(struct websocket *websocket)
 {
     lws_set_opaque_user_data(websocket->wsi, NULL);
     websocket->is_open = false;
-    websocket->events->closed(websocket->context);
+    websocket->events.closed(websocket->context);
     websocket->net->socket_count--;
     buffer_free(&websocket->incoming);
     buffer_free(&websocket->queue);
@@ -205,7 +221,7 @@ int websocket_accept(struct http_request *request, const struct websocket_events
         return error_set(err, EMFILE, "libwebsockets cannot take another connection");
 
     struct websocket *websocket = xcalloc(1, sizeof *websocket);
-    *websocket = (struct websocket){.net = net, .wsi = wsi, .events = events, .context = context};
+    *websocket = (struct websocket){.net = net, .wsi = wsi, .events = *events, .context = context};
     uv_timer_init(net->loops[0], &websocket->gathering);
     websocket->gathering.data = websocket;
     lws_set_opaque_user_data(wsi, websocket);

@@ -3,8 +3,6 @@
 
 #include "net/http.h"
 
-#define WEBSOCKET_MAX_MESSAGE_BYTES MIB
-
 enum websocket_close_code {
     WEBSOCKET_POLICY_VIOLATION = 1008,
 };
@@ -19,9 +17,11 @@ struct lws_protocols;
 
 struct websocket_events {
     void (*message)(void *context, const char *text, size_t length); /* a NUL follows; UTF-8 is unchecked */
-    void (*unusable)(void *context, const char *cause); /* a binary or oversized message was skipped */
+    /* A binary or oversized message was skipped. Of an oversized one, `ends` has the start and the end. */
+    void (*unusable)(void *context, const char *cause, const char *ends);
     void (*drained)(void *context);
     void (*closed)(void *context); /* always the last; the WebSocket is freed when it returns */
+    size_t max_message_mib;
 };
 
 const struct lws_protocols *websocket_protocols(void);

@@ -76,6 +76,7 @@ static const struct route routes[] = {
     {"DELETE", "/sandboxes/*", route_kill_sandbox, BODY_NONE, GUARDED},
     {"POST", "/sandboxes/*/fork", e2b_fork, BODY_JSON, GUARDED},
     {"POST", "/sandboxes/*/timeout", e2b_set_timeout, BODY_JSON, GUARDED},
+    {"POST", "/sandboxes/*/refreshes", e2b_refresh, BODY_JSON, GUARDED},
     {"POST", "/sandboxes/*/connect", e2b_connect, BODY_JSON, GUARDED},
     {"POST", "/v2/sandboxes/*/connect", e2b_connect, BODY_JSON, GUARDED},
     {"POST", "/sandboxes/*/pause", e2b_pause, BODY_JSON, GUARDED},
@@ -98,7 +99,6 @@ static const struct route routes[] = {
     /* The SDKs would read a 404 here as "no such sandbox". */
     {"GET", "/templates/*", route_not_implemented, BODY_NONE, GUARDED},
     {NULL, "/sandboxes/*/pause/+", route_not_implemented, BODY_NONE, GUARDED},
-    {NULL, "/sandboxes/*/refreshes", route_not_implemented, BODY_NONE, GUARDED},
     {NULL, "/sandboxes/*/paused-retention", route_not_implemented, BODY_NONE, GUARDED},
     {NULL, "/unstable/+", route_not_implemented, BODY_NONE, GUARDED},
     {NULL, "/teams+", route_not_implemented, BODY_NONE, GUARDED},

@@ -3,6 +3,7 @@
 
 #include "api/call.h"
 
+#define E2B_LEGACY_PORT 49982
 #define E2B_ENVD_PORT 49983
 #define ENVD_VERSION "0.6.4"
 #define E2B_DEFAULT_SECONDS 300
@@ -25,6 +26,12 @@ call_handler e2b_run_once, e2b_get_metrics, e2b_list_metrics, e2b_get_logs;
 
 /* sandboxes.c */
 call_handler e2b_create_v1, e2b_create_v2, e2b_fork, e2b_get, e2b_set_timeout;
+/* The secret with which SDKs 0.x reach a sandbox. With a port and the ID, it must fit a host's label of 63.
+ */
+struct client_id {
+    char text[32 + 1];
+};
+struct client_id e2b_client_id(const struct sandbox_info *sandbox);
 /* With its tokens. */
 cJSON *e2b_access_json(const struct sandbox_info *sandbox);
 cJSON *e2b_detail_json(const struct api *api, const struct sandbox_info *sandbox);
@@ -33,7 +40,7 @@ cJSON *e2b_detail_json(const struct api *api, const struct sandbox_info *sandbox
 struct sandbox *e2b_running_sandbox(struct call *call, struct error *err);
 
 /* lifecycle.c */
-call_handler e2b_pause, e2b_connect, e2b_resume;
+call_handler e2b_pause, e2b_connect, e2b_resume, e2b_refresh;
 void e2b_read_lifecycle(struct fields *fields, struct lifecycle *lifecycle);
 
 /* address.c and ports.c */
@@ -92,6 +99,8 @@ struct command *process_select(struct call *call, struct fields *fields);
 done_callback process_reply_empty;
 
 /* download.c, upload.c and execute.c */
+/* Puts `prefix` before the name of each file. */
+int files_upload_under(struct call *call, const char *prefix, struct error *err);
 call_handler files_download, files_upload, interpreter_execute;
 call_handler interpreter_create_context, interpreter_list_contexts, interpreter_restart_context,
     interpreter_remove_context;

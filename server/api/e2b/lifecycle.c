@@ -57,6 +57,26 @@ static void on_resumed(void *context, const struct error *failure)
         reply_with_access(call, 201);
 }
 
+/* Never brings the deadline nearer. */
+static void extend_deadline(struct sandbox *sandbox, int64_t timeout_ms)
+{
+    int64_t ends_at_ms = sandbox_info(sandbox)->ends_at_ms;
+    if (ends_at_ms && ends_at_ms < unix_time_ms() + timeout_ms)
+        sandbox_set_timeout(sandbox, timeout_ms);
+}
+
+int e2b_refresh(struct call *call, struct error *err)
+{
+    struct fields fields = call_fields(call, err);
+    int64_t seconds = fields_integer(&fields, "duration", 0, MAX_TIMEOUT_SECONDS, 0);
+    struct sandbox *sandbox = fields_close(&fields) < 0 ? NULL : e2b_running_sandbox(call, err);
+    if (!sandbox)
+        return error_result(err);
+    extend_deadline(sandbox, 1000 * (seconds > E2B_DEFAULT_V1_SECONDS ? seconds : E2B_DEFAULT_V1_SECONDS));
+    call_reply(call, 204, NULL);
+    return 0;
+}
+
 static void on_connected(void *context, const struct error *failure)
 {
     struct call *call = context;
@@ -66,11 +86,8 @@ static void on_connected(void *context, const struct error *failure)
         return;
     }
     call->operation = NULL;
-    /* Connecting never brings the deadline nearer. */
     const struct resume_options *options = call->state;
-    int64_t ends_at_ms = sandbox_info(sandbox)->ends_at_ms;
-    if (ends_at_ms && ends_at_ms < unix_time_ms() + options->timeout_ms)
-        sandbox_set_timeout(sandbox, options->timeout_ms);
+    extend_deadline(sandbox, options->timeout_ms);
     reply_with_access(call, 200);
 }
 

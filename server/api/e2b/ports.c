@@ -116,6 +116,8 @@ const struct dialect *e2b_dialect_of_port(uint16_t port)
     static const struct dialect envd = {envd_routes, check_access_token, send_envd_error, NULL};
     static const struct dialect interpreter = {interpreter_routes, check_either_token, send_interpreter_error,
                                                NULL};
+    if (port == E2B_LEGACY_PORT)
+        return &legacy_dialect;
     if (port == E2B_ENVD_PORT)
         return &envd;
     return port == INTERPRETER_PORT ? &interpreter : &e2b_proxy_dialect;

@@ -1,18 +1,31 @@
 #include "api/e2b/e2b.h"
 #include "coppice/text.h"
 
+#include <openssl/sha.h>
+#include <stdio.h>
+
 /* The lowest version with which the SDKs attempt everything, so that a refusal is ours and names its cause.
  */
-#define CLIENT_ID "coppice"
 /* "endAt" is required, even of a sandbox that has no deadline. */
 #define NEVER "9999-01-01T00:00:00.000Z"
+
+/* It follows from the access token, so it lasts as long, and does not give that away. */
+struct client_id e2b_client_id(const struct sandbox_info *sandbox)
+{
+    unsigned char digest[SHA256_DIGEST_LENGTH];
+    SHA256((const unsigned char *)sandbox->access_token, SANDBOX_TOKEN_LENGTH, digest);
+    struct client_id id;
+    for (size_t i = 0; i < sizeof id.text / 2; i++)
+        snprintf(id.text + 2 * i, 3, "%02x", digest[i]);
+    return id;
+}
 
 static cJSON *identity_json(const struct sandbox_info *sandbox)
 {
     cJSON *json = cJSON_CreateObject();
     json_add_text(json, "sandboxID", sandbox->id);
     json_add_text(json, "templateID", sandbox->template_id);
-    json_add_text(json, "clientID", CLIENT_ID);
+    json_add_text(json, "clientID", e2b_client_id(sandbox).text);
     json_add_text(json, "envdVersion", ENVD_VERSION);
     if (sandbox->template_name)
         json_add_text(json, "alias", sandbox->template_name);

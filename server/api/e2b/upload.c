@@ -18,6 +18,7 @@
 
 /* The call's operation is the file being written, if there is one. */
 struct upload {
+    const char *prefix; /* of the parts' file names */
     struct file_write_options options;
     struct gunzip *gunzip; /* NULL for a plain body */
     size_t skipped_bytes;  /* since the last file */
@@ -94,9 +95,9 @@ static int start_file(struct call *call, const char *filename, struct error *err
     struct sandbox *sandbox = call_sandbox(call, err);
     if (!sandbox)
         return error_result(err);
-    return call_await(
-        call, file_write_with(sandbox, path ? path : filename, user, &upload->options, &writer, call, err),
-        err);
+    scoped_free char *target = path ? xstrdup(path) : xasprintf("%s%s", upload->prefix, filename);
+    return call_await(call, file_write_with(sandbox, target, user, &upload->options, &writer, call, err),
+                      err);
 }
 
 static void finish_file(struct call *call)
@@ -210,7 +211,7 @@ static void read_metadata(const struct http_head *head, struct pairs *metadata)
     }
 }
 
-int files_upload(struct call *call, struct error *err)
+int files_upload_under(struct call *call, const char *prefix, struct error *err)
 {
     static const struct http_events events = {.body = on_body, .body_end = on_body_end, .gone = call_on_gone};
     const char *encoding = http_header(call->http, "Content-Encoding");
@@ -219,6 +220,7 @@ int files_upload(struct call *call, struct error *err)
         return error_result(err);
 
     struct upload *upload = xcalloc(1, sizeof *upload);
+    upload->prefix = prefix;
     upload->written = cJSON_CreateArray();
     upload->is_multipart = http_has_content_type(call->http, "multipart/form-data");
     upload->gunzip = is_gzip ? gunzip_new() : NULL;
@@ -239,4 +241,9 @@ int files_upload(struct call *call, struct error *err)
     http_watch(call->http, &events, call);
     http_read_body(call->http, true);
     return 0;
+}
+
+int files_upload(struct call *call, struct error *err)
+{
+    return files_upload_under(call, "", err);
 }

@@ -110,7 +110,7 @@ int ws_start_command(struct call *call, struct error *err)
     return fields_close(&fields) < 0 ? error_result(err) : attach(call, NULL, &config, err);
 }
 
-static struct terminal_size read_size(struct fields *fields)
+struct terminal_size ws_read_terminal_size(struct fields *fields)
 {
     fields_require(fields, "cols");
     fields_require(fields, "rows");
@@ -125,7 +125,7 @@ int ws_open_terminal(struct call *call, struct error *err)
     struct fields fields = call_fields(call, err);
     scoped_command struct command_config given = {.has_terminal = true};
     native_read_command(&fields, OPTIONAL, 0, &given);
-    given.terminal_size = read_size(&fields);
+    given.terminal_size = ws_read_terminal_size(&fields);
     struct command_config config = given;
     if (!config.argc) {
         config.argv = login_shell;
@@ -245,7 +245,7 @@ int ws_send_signal(struct call *call, struct error *err)
 int ws_resize_terminal(struct call *call, struct error *err)
 {
     struct fields fields = call_fields(call, err);
-    struct terminal_size size = read_size(&fields);
+    struct terminal_size size = ws_read_terminal_size(&fields);
     struct command *command = select_command(call, &fields);
     return call_await(call, command ? command_resize(command, size, reply_empty, call, err) : NULL, err);
 }

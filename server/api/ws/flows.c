@@ -60,6 +60,8 @@ void flow_end(struct flow *flow)
 {
     if (!flow)
         return;
+    if (flow->release)
+        flow->release(flow);
     operation_cancel(flow->operation);
     list_remove(&flow->link);
     flow->session->flow_count--;

@@ -1,7 +1,7 @@
 /* Every method of /v1/ws. */
 #include "api/native/native.h"
 #include "api/ws/session.h"
-#include "coppice/text.h"
+#include "coppice/memory.h"
 #include "coppice/version.h"
 
 static int describe_session(struct call *call, struct error *err)
@@ -39,7 +39,10 @@ static int kill_sandboxes(struct call *call, struct error *err)
 
 #define METHOD(name, id_param, handler, access) \
     { \
-        {NULL, name, handler, BODY_JSON, access}, id_param \
+        {NULL, name, handler, BODY_JSON, access}, id_param, \
+        { \
+            0 \
+        } \
     }
 
 static const struct method methods[] = {
@@ -70,12 +73,28 @@ static const struct method methods[] = {
     METHOD("tree.unsubscribe", NULL, ws_unsubscribe_tree, VIEWING),
     METHOD("output.subscribe", NULL, ws_subscribe_output, VIEWING),
     METHOD("output.unsubscribe", NULL, ws_unsubscribe_output, VIEWING),
+    {.route = {0}},
 };
 
-const struct method *method_find(const char *name)
+/* Moves the ID out of the params. */
+static int take_id_param(struct call *call, struct error *err)
 {
-    for (size_t i = 0; i < ARRAY_LENGTH(methods); i++)
-        if (text_equal(methods[i].route.pattern, name))
-            return &methods[i];
-    return NULL;
+    const char *name = call_method(call)->id_param;
+    if (!name)
+        return 0;
+    struct fields fields = call_fields(call, err);
+    call->id = xstrdup(fields_text(&fields, name, REQUIRED));
+    if (err->code)
+        return error_result(err);
+    cJSON_DeleteItemFromObjectCaseSensitive(call->json, name);
+    return 0;
 }
+
+const struct protocol native_protocol = {
+    .methods = methods,
+    .prepare = take_id_param,
+    .parse = json_parse,
+    .empty_result = cJSON_CreateObject,
+    .max_message_mib = 1,
+    .max_queued_mib = 64,
+};

@@ -6,8 +6,6 @@
 #include <math.h>
 #include <string.h>
 
-/* Flows are paused long before this. Replies cannot be, so their reader is dropped. */
-#define MAX_QUEUED_BYTES (64 * MIB)
 #define MAX_PENDING_REQUESTS 1024
 #define MAX_ID_LENGTH 256
 #define MAX_EXACT_INTEGER 0x1p53
@@ -29,7 +27,7 @@ struct request {
 
 void rpc_send(struct session *session, const struct buffer *text, enum websocket_haste haste)
 {
-    if (websocket_queued_bytes(session->websocket) > MAX_QUEUED_BYTES)
+    if (websocket_queued_bytes(session->websocket) > session->protocol->max_queued_mib * MIB)
         websocket_close(session->websocket, WEBSOCKET_POLICY_VIOLATION, "the client reads too slowly");
     websocket_send(session->websocket, text->data, text->length, haste);
 }
@@ -74,11 +72,38 @@ static void reply_error(struct session *session, const cJSON *id, enum rpc_code 
     send_message(session, "id", copy_id(id), "error", error);
 }
 
-void rpc_refuse_message(struct session *session, const char *cause)
+static bool is_valid_id(const cJSON *id)
+{
+    return cJSON_IsNumber(id) || (cJSON_IsString(id) && strlen(id->valuestring) <= MAX_ID_LENGTH &&
+                                  utf8_is_valid(id->valuestring, strlen(id->valuestring)));
+}
+
+/* The ID of a request that cannot be read, if it is the first or the last member, as in E2B's SDKs. Their
+ * callers would otherwise wait in vain. Inside a string, the quotes of this key would be escaped. */
+static cJSON *salvage_id(const char *text)
+{
+    static const char key[] = "\"id\":";
+    const char *first = text_after(text_after(text, "{"), key), *value = first, *end = NULL;
+    for (const char *at = text; !first && at && (at = strstr(at, key)); value = at)
+        at += strlen(key);
+    cJSON *id = value ? cJSON_ParseWithLengthOpts(value, strnlen(value, KIB), &end, false) : NULL;
+    if (is_valid_id(id) && (first || text_equal(end, "}")))
+        return id;
+    cJSON_Delete(id);
+    return NULL;
+}
+
+static void refuse(struct session *session, const char *text, enum rpc_code code, const struct error *failure)
+{
+    scoped_json cJSON *id = session->protocol->salvages_ids ? salvage_id(text) : NULL;
+    reply_error(session, id, code, failure);
+}
+
+void rpc_refuse_message(struct session *session, const char *cause, const char *ends)
 {
     struct error err;
     error_describe(&err, EINVAL, "%s", cause);
-    reply_error(session, NULL, RPC_INVALID_REQUEST, &err);
+    refuse(session, ends, RPC_INVALID_REQUEST, &err);
 }
 
 static struct request *request_of(struct call *call)
@@ -89,6 +114,11 @@ static struct request *request_of(struct call *call)
 struct session *call_session(struct call *call)
 {
     return request_of(call)->session;
+}
+
+const struct method *call_method(const struct call *call)
+{
+    return container_of(call->route, struct method, route);
 }
 
 static void finish(struct request *request)
@@ -110,7 +140,7 @@ static void send_result(struct call *call, cJSON *json)
     struct request *request = request_of(call);
     if (request->id)
         send_message(request->session, "id", copy_id(request->id), "result",
-                     json ? json : cJSON_CreateObject());
+                     json ? json : request->session->protocol->empty_result());
     else
         cJSON_Delete(json);
     finish(request);
@@ -123,17 +153,6 @@ static void send_error(struct call *call, int status, const struct error *failur
     if (request->id)
         reply_error(request->session, request->id, is_invalid ? RPC_INVALID_PARAMS : RPC_FAILED, failure);
     finish(request);
-}
-
-/* Moves the ID out of the params, which are then what a REST body would be. */
-static int take_id_param(struct call *call, const char *name, struct error *err)
-{
-    struct fields fields = call_fields(call, err);
-    call->id = xstrdup(fields_text(&fields, name, REQUIRED));
-    if (err->code)
-        return error_result(err);
-    cJSON_DeleteItemFromObjectCaseSensitive(call->json, name);
-    return 0;
 }
 
 /* Takes the params. */
@@ -153,8 +172,7 @@ static void start(struct session *session, const struct method *method, const cJ
         error_describe(&err, EAGAIN, "a connection can have at most %d requests under way",
                        MAX_PENDING_REQUESTS);
         call_fail(call, &err);
-    } else if (call_check_access(call, &err) < 0 ||
-               (method->id_param && take_id_param(call, method->id_param, &err) < 0)) {
+    } else if (call_check_access(call, &err) < 0 || session->protocol->prepare(call, &err) < 0) {
         call_fail(call, &err);
     } else {
         call_run(call);
@@ -164,9 +182,17 @@ static void start(struct session *session, const struct method *method, const cJ
 static const cJSON *read_id(struct fields *fields)
 {
     const cJSON *id = fields_value(fields, "id");
-    if (!id || cJSON_IsNumber(id) || (cJSON_IsString(id) && strlen(id->valuestring) <= MAX_ID_LENGTH))
+    if (!id || is_valid_id(id))
         return id;
     fields_reject(fields, "id", "must be a number, or a string of at most 256 bytes");
+    return NULL;
+}
+
+static const struct method *find_method(const struct protocol *protocol, const char *name)
+{
+    for (const struct method *method = protocol->methods; method->route.pattern; method++)
+        if (text_equal(method->route.pattern, name))
+            return method;
     return NULL;
 }
 
@@ -174,8 +200,8 @@ void rpc_receive(struct session *session, const char *text, size_t length)
 {
     struct error err;
     scoped_json cJSON *message = NULL;
-    if (json_parse(text, length, &message, &err) < 0) {
-        reply_error(session, NULL, RPC_PARSE_ERROR, &err);
+    if (session->protocol->parse(text, length, &message, &err) < 0) {
+        refuse(session, text, RPC_PARSE_ERROR, &err);
         return;
     }
 
@@ -189,7 +215,7 @@ void rpc_receive(struct session *session, const char *text, size_t length)
         return;
     }
 
-    const struct method *method = method_find(name);
+    const struct method *method = find_method(session->protocol, name);
     if (method) {
         start(session, method, id,
               params ? cJSON_DetachItemFromObjectCaseSensitive(message, "params") : NULL);

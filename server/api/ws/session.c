@@ -11,9 +11,9 @@ static void on_message(void *context, const char *text, size_t length)
     rpc_receive(context, text, length);
 }
 
-static void on_unusable(void *context, const char *cause)
+static void on_unusable(void *context, const char *cause, const char *ends)
 {
-    rpc_refuse_message(context, cause);
+    rpc_refuse_message(context, cause, ends);
 }
 
 static void on_drained(void *context)
@@ -23,25 +23,39 @@ static void on_drained(void *context)
 
 static void on_closed(void *context)
 {
-    flows_end(context); /* first, since a flow may point to its request */
-    rpc_drop_requests(context);
-    free(context);
+    struct session *session = context;
+    flows_end(session); /* first, since a flow may point to its request */
+    rpc_drop_requests(session);
+    list_remove(&session->link);
+    free(session->sandbox_id);
+    free(session);
 }
 
-static int open_session(struct call *call, struct error *err)
+int session_open(struct call *call, const struct protocol *protocol, struct list *sessions, struct error *err)
 {
-    static const struct websocket_events events = {on_message, on_unusable, on_drained, on_closed};
+    struct websocket_events events = {on_message, on_unusable, on_drained, on_closed,
+                                      protocol->max_message_mib};
     struct session *session = xcalloc(1, sizeof *session);
+    session->protocol = protocol;
     session->api = call->api;
     session->view_only = call->view_only;
     list_init(&session->requests);
     list_init(&session->flows);
     int r = websocket_accept(call->http, &events, session, &session->websocket, err);
-    if (r < 0)
+    if (r < 0) {
         free(session);
-    else
-        call_hand_over(call);
-    return r;
+        return r;
+    }
+    session->sandbox_id = take_pointer(&call->id);
+    if (sessions)
+        list_append(sessions, &session->link);
+    call_hand_over(call);
+    return 0;
+}
+
+static int open_session(struct call *call, struct error *err)
+{
+    return session_open(call, &native_protocol, NULL, err);
 }
 
 /* Browsers let any page open a WebSocket to any host, and say which page did. Other clients send no Origin.
