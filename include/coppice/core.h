@@ -79,7 +79,7 @@ struct operation;
 /* No callback follows. Allowed inside any of its callbacks but the last. Accepts NULL. */
 void operation_cancel(struct operation *operation);
 /* Back-pressure on command output, code output and file reads: after a pause, at most 512 KiB more arrives
- * (plus one result, for code). Both calls may be repeated, and do nothing to other operations. */
+ * (plus one result, for code). Both calls may be repeated, and do nothing to other operations or to NULL. */
 void operation_pause(struct operation *operation);
 void operation_resume(struct operation *operation);
 

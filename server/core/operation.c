@@ -62,7 +62,7 @@ void operation_cancel(struct operation *operation)
 
 static void set_paused(struct operation *operation, bool paused)
 {
-    if (operation->silent || operation->paused == paused)
+    if (!operation || operation->silent || operation->paused == paused)
         return;
     operation->paused = paused;
     if (operation->type->on_pause_change)

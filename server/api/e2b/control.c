@@ -46,6 +46,9 @@ int e2b_query_integer(const struct call *call, const char *name, int64_t min, in
 
 static int authenticate(struct call *call, struct error *err)
 {
+    /* Older SDKs show a sandbox's ID as ID-CLIENTID. */
+    if (call->id && strstr(call->route->pattern, "/sandboxes/*"))
+        call->id[strcspn(call->id, "-")] = '\0';
     if (http_header(call->http, "Idempotency-Key") && !text_equal(call->http->head.method, "GET"))
         call->around = e2b_run_once;
     return call_check_key(call, http_header(call->http, "X-API-Key"), "in the X-API-Key header", err);

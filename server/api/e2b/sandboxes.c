@@ -14,9 +14,10 @@ struct client_id e2b_client_id(const struct sandbox_info *sandbox)
 {
     unsigned char digest[SHA256_DIGEST_LENGTH];
     SHA256((const unsigned char *)sandbox->access_token, SANDBOX_TOKEN_LENGTH, digest);
+    scoped_buffer struct buffer digits = {0};
+    hex_encode(&digits, digest, sizeof digest);
     struct client_id id;
-    for (size_t i = 0; i < sizeof id.text / 2; i++)
-        snprintf(id.text + 2 * i, 3, "%02x", digest[i]);
+    snprintf(id.text, sizeof id.text, "%s", digits.data);
     return id;
 }
 

@@ -252,7 +252,7 @@ int follower_launch(struct call *call, const struct command_config *config, stru
         return 0;
     }
 
-    struct launch *launch = xmalloc(sizeof *launch);
+    struct launch *launch = xcalloc(1, sizeof *launch);
     *launch = (struct launch){
         .api = call->api,
         .call = call,

@@ -138,7 +138,7 @@ int legacy_scan_ports(struct call *call, struct error *err)
     struct scan *scan = publisher_new(sizeof *scan, call, "codeSnippet", NULL, err);
     if (!scan)
         return error_result(err);
-    scan->timer = xmalloc(sizeof *scan->timer);
+    scan->timer = xcalloc(1, sizeof *scan->timer);
     uv_timer_init(core_loop(call->api->core), scan->timer);
     scan->timer->data = scan;
     scan->publisher.flow.release = release;

@@ -87,7 +87,7 @@ static cJSON *salvage_id(const char *text)
     for (const char *at = text; !first && at && (at = strstr(at, key)); value = at)
         at += strlen(key);
     cJSON *id = value ? cJSON_ParseWithLengthOpts(value, strnlen(value, KIB), &end, false) : NULL;
-    if (is_valid_id(id) && (first || text_equal(end, "}")))
+    if (id && is_valid_id(id) && (first || text_equal(end, "}")))
         return id;
     cJSON_Delete(id);
     return NULL;
