@@ -207,11 +207,17 @@ def test_lines_and_characters_arrive_whole_and_before_the_exit(server):
 
 
 def test_a_slow_client_holds_its_process_back_and_loses_nothing(private_server):
-    with Client(private_server, create(private_server), slow=True) as client:
+    sandbox = create(private_server)
+    with Client(private_server, sandbox, slow=True) as client:
         before = peak_memory_mib(private_server)
-        stdout, _ = client.start("p", "for n in $(seq 1500); do printf '%0100000d\\n' $n; done")
-        assert [int(client.result(stdout)["line"].lstrip("0")) for _ in range(1500)] == list(range(1, 1501))
-        assert peak_memory_mib(private_server) < before + 50
+        client.follow("never started")  # is held back with the rest
+        stdout, _ = client.start("p", "yes $(printf '%0100000d' 7) | head -n 700; touch /tmp/done")
+        probe = {"args": ["sh", "-c", "sleep 2; test -e /tmp/done"]}
+        assert (
+            private_server.call("POST", f"/v1/sandboxes/{sandbox['sandboxID']}/exec", probe)["exit_code"] == 1
+        )
+        assert all(client.result(stdout)["line"] == "7".zfill(100000) for _ in range(700))
+        assert peak_memory_mib(private_server) < before + 40
 
 
 def test_files_have_their_mode_and_their_limit(server):
@@ -249,7 +255,7 @@ def test_bad_requests_name_their_cause(server):
             ("cwd '/missing'", "terminal_start", "t", 80, 24, {}, None, "/missing"),
             ("is not running", "terminal_resize", "t", 80, 24),
             ('"path" cannot hold NUL', "filesystem_remove", "/tmp\0/x"),
-            ("/tmp/no/file", "filesystem_write", "/tmp/no/file", "text"),
+            ("'/tmp/no' does not exist", "filesystem_write", "/tmp/no/file", "text"),
             ("not valid base64", "filesystem_writeBase64", "/tmp/x", "?"),
             ("/etc/passwd", "filesystem_makeDir", "/etc/passwd"),
             ("/missing", "filesystem_subscribe", "watchDir", "/missing"),
