@@ -83,7 +83,6 @@ test("files and watches", async (context) => {
   await files.remove("/tmp/a");
   await assert.rejects(files.list("/tmp/a"), /\/tmp\/a/);
   await assert.rejects(files.write("/tmp/half", "\ud800"), /malformed JSON/);
-  await assert.rejects(files.write("/tmp/large", "x".repeat(32 << 20)), /limit of 32 MiB/);
 
   const path = await sandbox.uploadFile(content, "up é.bin");
   assert.ok(content.equals(await sandbox.downloadFile(path, "buffer")));

@@ -3,6 +3,7 @@
 import itertools
 import json
 import re
+import sys
 from datetime import UTC, datetime
 from pathlib import Path
 
@@ -11,12 +12,12 @@ from websockets.exceptions import InvalidStatus
 from websockets.sync.client import connect
 
 import rpc
-from support import NODE_22, REPOSITORY, wait_until
+from support import NODE_22, wait_until
 from wildcard import run_client
 from wire import addressed_to, api_key, create, dial, peak_memory_mib
 
 HERE = Path(__file__).parent
-LEGACY_PYTHON = REPOSITORY / "build/clients/e2b-0.17/bin/python"
+LEGACY_PYTHON = Path(sys.prefix).parent / "clients/python-0.17/bin/python"
 MIB = 1 << 20
 
 
@@ -234,6 +235,11 @@ def test_files_have_their_mode_and_their_limit(server):
         stdout, _ = client.start("p", "echo >>/tmp/full; stat -c '%a %U %s' /tmp/full")
         assert client.result(stdout)["line"] == f"755 user {16 * MIB + 1}"
         assert "limit of 16 MiB" in client.refusal("filesystem_read", "/tmp/full")
+
+        # JS puts the ID first and Python last. JS's own 10 seconds are too few for this on a busy machine.
+        request = {"id": "js", "method": "filesystem_write", "params": ["/tmp/x", "x" * 32 * MIB]}
+        client.socket.send(json.dumps(request, separators=(",", ":")))
+        assert "limit of 32 MiB" in client.reply("js")["error"]["message"]
 
 
 def test_bad_requests_name_their_cause(server):
