@@ -107,8 +107,7 @@ static void read_table(struct scan *scan)
 {
     static const struct file_reader reader = {on_open, on_data, on_table};
     struct flow *flow = &scan->publisher.flow;
-    struct core *core = flow->session->api->core; /* NULL in the server's last moments */
-    struct sandbox *sandbox = core ? sandbox_find(core, flow->session->sandbox_id) : NULL;
+    struct sandbox *sandbox = sandbox_find(flow->session->api->core, flow->session->sandbox_id);
     struct error ignored;
     flow->operation =
         sandbox ? file_read(sandbox, tables[scan->table_index], "root", &reader, scan, &ignored) : NULL;
