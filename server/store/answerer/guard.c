@@ -44,21 +44,18 @@ static int authorize(void *context, int action, const char *first, const char *s
 /* Each row of EXPLAIN is an instruction: its address, its name and its operands. */
 static bool reads_column(sqlite3_stmt *listing, int root_page, int column)
 {
-    scoped_buffer struct buffer cursors = {0}; /* a byte for each: whether it is opened on that table */
+    /* For each cursor. Those of a huge statement share places, which errs towards refusing it. */
+    bool is_on_table[1 << 16] = {0};
     int code = SQLITE_DONE;
     /* A cursor may be opened further down than it is read. */
     for (int pass = 0; pass < 2 && code == SQLITE_DONE; pass++, sqlite3_reset(listing))
         while ((code = sqlite3_step(listing)) == SQLITE_ROW) {
             const char *name = (const char *)sqlite3_column_text(listing, 1);
-            size_t cursor = (size_t)sqlite3_column_int(listing, 2);
+            size_t cursor = (size_t)sqlite3_column_int(listing, 2) % sizeof is_on_table;
             int operand = sqlite3_column_int(listing, 3);
-            if (IS_AMONG(name, "OpenRead") && operand == root_page) {
-                while (cursors.length <= cursor)
-                    buffer_append(&cursors, "", 1);
-                cursors.data[cursor] = true;
-            }
-            if (!name || (IS_AMONG(name, "Column") && operand == column && cursor < cursors.length &&
-                          cursors.data[cursor]))
+            if (IS_AMONG(name, "OpenRead") && operand == root_page)
+                is_on_table[cursor] = true;
+            if (!name || (IS_AMONG(name, "Column") && operand == column && is_on_table[cursor]))
                 return true;
         }
     return code != SQLITE_DONE;
