@@ -41,6 +41,10 @@ SANDBOX_ROUTES = [
     (49983, "GET", "/files?path=/etc/passwd"),
     (49983, "POST", "/files?path=a"),
     (49999, "POST", "/execute"),
+    (49999, "POST", "/contexts"),
+    (49999, "GET", "/contexts"),
+    (49999, "POST", "/contexts/python/restart"),
+    (49999, "DELETE", "/contexts/python"),
 ]
 
 

@@ -63,7 +63,7 @@ Test(manifest, carries_the_environment_and_the_commands)
     cr_assert_not(wire_get_command(&commands, &entry));
 }
 
-Test(manifest, carries_the_defaults_and_reads_the_version_without_them)
+Test(manifest, carries_the_defaults)
 {
     scoped_buffer struct buffer table = {0};
     add_command(&table, 1, 0);
@@ -72,11 +72,6 @@ Test(manifest, carries_the_defaults_and_reads_the_version_without_them)
     cr_assert_eq(manifest_decode(encoded.data, encoded.length, &manifest, &err), 0);
     cr_assert_str_eq(manifest.defaults.user, "ada");
     cr_assert_str_eq(manifest.defaults.workdir, "/srv");
-
-    size_t old_length = (size_t)(manifest.table.next - encoded.data) + manifest.table.left;
-    memcpy(encoded.data, &(uint64_t){1}, sizeof(uint64_t));
-    cr_assert_eq(manifest_decode(encoded.data, old_length, &manifest, &err), 0);
-    cr_assert(!manifest.defaults.user && !manifest.defaults.workdir);
 }
 
 Test(manifest, every_truncation_is_refused_and_no_damage_reads_out_of_bounds)
@@ -116,7 +111,7 @@ Test(manifest, a_table_has_a_bounded_number_of_interpreters)
     cr_assert_not(is_accepted(&table));
 }
 
-Test(manifest, the_interpreter_of_version_1_becomes_the_default_context)
+Test(manifest, version_1_has_no_defaults_and_one_context)
 {
     scoped_buffer struct buffer encoded = {0};
     wire_put_number(&encoded, 1);
@@ -129,6 +124,7 @@ Test(manifest, the_interpreter_of_version_1_becomes_the_default_context)
     cr_assert_str_eq(manifest.only_context.info.id, "python");
     cr_assert_str_eq(manifest.only_context.loss, "exited with status 5");
     cr_assert_eq(manifest.only_context.command_id, ANY_INTERPRETER);
+    cr_assert(!manifest.defaults.user && !manifest.defaults.workdir);
 }
 
 Test(manifest, a_context_in_an_unknown_language_is_refused)
