@@ -110,5 +110,5 @@ def test_killing_the_sandbox_ends_its_streams(server):
     sandbox = Sandbox.create()
     handle = sandbox.commands.run("sleep 1000", background=True, timeout=0)
     sandbox.kill()
-    with pytest.raises(TimeoutException):
+    with pytest.raises(TimeoutException, match="killed or reached its end of life"):
         handle.wait()

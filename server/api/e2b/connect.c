@@ -1,6 +1,7 @@
 /* Replies in the Connect protocol, with the JSON codec that every E2B SDK uses. */
 #include "api/e2b/e2b.h"
 #include "api/envelope.h"
+#include "coppice/memory.h"
 #include "coppice/text.h"
 
 #include <string.h>
@@ -108,7 +109,11 @@ void connect_send_error(struct call *call, const struct error *failure)
     struct connect_code code = code_of(failure);
     cJSON *json = cJSON_CreateObject();
     json_add_text(json, "code", code.name);
-    json_add_text(json, "message", failure->message);
+    /* Programs written for E2B look for these words, which its SDKs add when a stream is cut. */
+    bool is_gone = failure->code == ERROR_SANDBOX_ENDED && !sandbox_find_any(call->api->core, call->id);
+    scoped_free char *message = xasprintf(
+        "%s%s", failure->message, is_gone ? ". The sandbox was killed or reached its end of life" : "");
+    json_add_text(json, "message", message);
     if (!call->http->streaming) {
         if (!http_has_content_type(call->http, STREAM_TYPE) || failure->code == ERROR_UNAUTHENTICATED) {
             call_reply(call, code.status, json);
