@@ -32,6 +32,7 @@ struct parked_agent {
     const void *table; /* opaque here; kept with the snapshot */
     size_t table_size;
     bool files_only;    /* no process is saved, so a child starts with a new agent and the files alone */
+    bool is_template;   /* it begins a lineage, whatever restarts its builder went through */
     size_t children;    /* about to be restored, if known; storing may then go on behind them */
     const int32_t *fds; /* the descriptors that a child's agent needs, all above the channel */
     size_t fd_count;

@@ -169,6 +169,7 @@ static bool read_parked_agent(struct capture *capture, struct wire_reader *in)
     }
     manifest_encode(&capture->manifest, &source->info.env, source->defaults, source->interpreter.prelude,
                     (struct wire_reader){.next = contexts.data, .left = contexts.length}, table);
+    parked->is_template = capture->flags & CAPTURE_TEMPLATE;
     parked->table = capture->manifest.data;
     parked->table_size = capture->manifest.length;
     return wire_is_complete(in);

@@ -1,6 +1,7 @@
 """Pause and resume, by hand and by themselves, with and without memory."""
 
 import sqlite3
+import uuid
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
 from datetime import UTC, datetime, timedelta
@@ -335,6 +336,29 @@ def test_the_native_routes(server):
         server.call("POST", f"{path}/pause", pause)
         server.call("POST", f"{path}/resume", resume)
         assert "NameError" in server.call("POST", f"{path}/eval", {"code": "kept"})["error"]
+
+
+def test_boot_id_changes_only_when_the_processes_are_left_behind(server):
+    path = "/proc/sys/kernel/random/boot_id"
+    sandbox = Sandbox.create()
+
+    def boot_id(of=sandbox):
+        return uuid.UUID(of.commands.run(f"cat {path}").stdout.strip())
+
+    seen = [boot_id()]
+    for pause, resume in (({"memory": False}, {}), ({}, {"memory": False})):
+        server.call("POST", f"/v1/sandboxes/{sandbox.sandbox_id}/pause", pause)
+        server.call("POST", f"/v1/sandboxes/{sandbox.sandbox_id}/resume", resume)
+        seen.append(boot_id())
+    assert len(set(seen)) == 3
+
+    reader = sandbox.commands.run(f"exec 5<{path}; touch open; read; cat <&5", background=True, stdin=True)
+    wait_until(lambda: sandbox.files.exists("open"), "the file to be open")
+    sandbox.pause()
+    [child] = sandbox.connect().fork()
+    reader = child.commands.connect(reader.pid)
+    reader.send_stdin("\n")
+    assert boot_id() == boot_id(child) == uuid.UUID(reader.wait().stdout.strip()) == seen[-1]
 
 
 @pytest.mark.parametrize("ending", ["none", "kill", "stop"])

@@ -169,7 +169,8 @@ static void drop_processes(struct state *state)
                                                        .image_id = old->image_id,
                                                        .agent_table = old->agent_table,
                                                        .root_folder = old->root_folder,
-                                                       .rootless = old->rootless};
+                                                       .rootless = old->rootless,
+                                                       .boot_id = boot_id_new()};
     *table_add(files.processes) = (struct saved_process){.pid = 1, .group = 1, .session = 1};
     table_for_each (layer, state->layers)
         *table_add(files.layers) = *layer;

@@ -55,6 +55,9 @@ static void save_sandbox(struct capture *capture)
     saved->image_id = state_keep_text(state, state_text(origin, origin->sandbox.rows->image_id));
     saved->agent_table = state_keep(state, capture->agent->table, capture->agent->table_size);
     saved->last_pid = capture->agent->last_pid;
+    /* The host's costs a child nothing to show. */
+    if (!capture->agent->is_template)
+        saved->boot_id = capture->agent->files_only ? boot_id_new() : origin->sandbox.rows->boot_id;
     saved->processor_features = processor_features();
     saved->vdso_checksum = vdso_checksum();
     saved->rootless = engine_is_rootless();

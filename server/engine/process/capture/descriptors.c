@@ -90,7 +90,7 @@ static int save_object(struct capture *capture, const struct descriptor *descrip
 {
     mode_t mode = descriptor->status.st_mode;
     bool named = descriptor->link[0] == '/';
-    if (named && is_in_proc(descriptor->fd))
+    if (named && (is_in_proc(descriptor->fd) || strcmp(descriptor->link, BOOT_ID_PATH) == 0))
         return save_proc_file(capture, descriptor, file, err);
     if (named && (file->flags & O_PATH || S_ISREG(mode) || S_ISDIR(mode) ||
                   (S_ISCHR(mode) && is_stateless_device(descriptor->status.st_rdev)))) {

@@ -84,6 +84,8 @@ static int configure_kernel(const struct init_arguments *arguments, struct error
     if (mount("/proc/sys", "/proc/sys", NULL, MS_BIND, NULL) < 0 ||
         mount_setattr(AT_FDCWD, "/proc/sys", 0, &read_only, sizeof read_only) < 0)
         return error_errno(err, "make /proc/sys read-only");
+    if (boot_id_show(&arguments->holder->state.sandbox.rows->boot_id, err) < 0)
+        return error_result(err);
 
     /* The image links /run/coppice/sandbox-id to the domain name, which spares each child a write. */
     if (sethostname(HOSTNAME, strlen(HOSTNAME)) < 0 ||

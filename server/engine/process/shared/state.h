@@ -7,6 +7,7 @@
 
 #include "coppice/buffer.h"
 #include "coppice/error.h"
+#include "engine/process/shared/boot_id.h"
 #include "engine/process/shared/saved_events.h"
 #include "engine/process/shared/saved_ipc.h"
 #include "engine/process/shared/saved_owner.h"
@@ -16,7 +17,7 @@
 
 #include <stdbool.h>
 
-#define STATE_VERSION 1
+#define STATE_VERSION 2
 #define STATE_MAX_BYTES (512 * MIB)
 
 #define PAGE_BYTES ((uint64_t)4096)
@@ -46,6 +47,7 @@ struct saved_sandbox {
     uint32_t vdso_checksum;
     uint32_t rootless; /* the two modes mark up their layers differently */
     int64_t monotonic_ns, boottime_ns;
+    struct boot_id boot_id;
 };
 
 /* Topmost first. */
