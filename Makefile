@@ -19,14 +19,15 @@ sanitized = $(patsubst %.c,$(BUILD)/sanitized/%.o,$(1))
 # The objects of a source file that embeds other files, in both builds.
 embedder = $(call objects,$(1)) $(call sanitized,$(1))
 
-# The agent and the holder are static programs of their own, carried inside the server.
+# The agent, the holder and a guest's init are static programs of their own, carried inside the server.
 BASE := $(addprefix server/base/,buffer.c descriptors.c error.c fs.c memory.c pairs.c)
 AGENT := $(call sources,server/agent)
 HOLDER := $(call sources,server/engine/process/holder)
 HOLDER_SHARES := $(call sources,server/engine/process/shared)
+INIT := $(call sources,server/engine/microvm/guest)
 # So is the one that answers users' SQL, which shares the host's SQLite.
 ANSWERER := $(call sources,server/store/answerer)
-SERVER := $(filter-out $(AGENT) $(HOLDER) $(ANSWERER),$(call sources,server))
+SERVER := $(filter-out $(AGENT) $(HOLDER) $(INIT) $(ANSWERER),$(call sources,server))
 UNIT := $(call sources,tests/unit) $(filter-out server/cli/main.c,$(SERVER))
 
 WEB := $(addprefix $(BUILD)/web/,index.html app.js app.css)
@@ -42,6 +43,10 @@ $(BUILD)/coppice: $(call objects,$(SERVER))
 	@$(CC) $(CFLAGS) $(LDFLAGS) -pie -Wl,-z,relro,-z,now -o $@ $^ $(LIBRARIES)
 
 $(BUILD)/coppice-agent: $(call objects,$(AGENT) $(BASE))
+	@echo "LD $@"
+	@$(CC) -static -s -Wl,--gc-sections -o $@ $^
+
+$(BUILD)/coppice-init: $(call objects,$(INIT) $(BASE))
 	@echo "LD $@"
 	@$(CC) -static -s -Wl,--gc-sections -o $@ $^
 
@@ -74,6 +79,7 @@ $(BUILD)/web/index.html: web/index.html
 	@install -D -m 644 $< $@
 
 $(call embedder,server/engine/process/programs.c): $(BUILD)/coppice-agent $(BUILD)/coppice-holder
+$(call embedder,server/engine/microvm/assets.c): $(BUILD)/coppice-init server/engine/microvm/assets.sh
 $(call embedder,server/image/bootstrap.c): server/image/bootstrap.sh
 $(call embedder,server/image/recipe.c): server/image/customize.sh server/image/packages.txt
 $(call embedder,server/core/build/script.c): server/core/build/steps.sh
@@ -92,7 +98,7 @@ run: $(BUILD)/coppice
 demo: $(BUILD)/coppice $(VENV)/.sdk
 	@$(PYTHON) scripts/demo.py
 
-bench: $(BUILD)/coppice $(VENV)/.dev | $(SETUP)/browser
+bench: $(BUILD)/coppice $(VENV)/.dev | $(SETUP)/browser $(SETUP)/microvm
 	@PYTHONPATH=scripts $(PYTHON) -m bench $(ARGS)
 
 test: unit
@@ -102,7 +108,7 @@ unit: $(BUILD)/unit-tests
 	$(BUILD)/unit-tests
 
 # For example: make e2e ARGS='-k dashboard'
-e2e: $(BUILD)/coppice $(VENV)/.dev $(OLDER_CLIENTS) $(E2E_MODULES) | $(SETUP)/browser $(SETUP)/images
+e2e: $(BUILD)/coppice $(VENV)/.dev $(OLDER_CLIENTS) $(E2E_MODULES) | $(SETUP)/browser $(SETUP)/images $(SETUP)/microvm
 	$(PYTHON) -m pytest tests/e2e $(ARGS)
 
 install: $(BUILD)/coppice

@@ -13,10 +13,11 @@ build)
 python) packages='python3 python3-venv ca-certificates patch git iproute2' ;;
 unit) packages='libcriterion-dev' ;;
 images) packages='busybox-static' ;;
+microvm) packages='qemu-system-x86 e2fsprogs lz4 xz-utils zstd' ;;
 browser) packages='chromium fonts-dejavu-core' ;;
 lint) packages='clang-format clang-tidy shellcheck' ;;
 *)
-    echo "usage: $0 build|python|unit|images|browser|lint" >&2
+    echo "usage: $0 build|python|unit|images|microvm|browser|lint" >&2
     exit 2
     ;;
 esac

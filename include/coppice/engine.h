@@ -55,7 +55,6 @@ struct engine_options {
     const char *cache_dir;
     const char *firecracker; /* the program; NULL looks on PATH */
     const char *accelerator; /* "kvm" or "tcg"; NULL takes KVM if it works */
-    uint64_t ram_bytes;
 };
 
 /* Chooses the engine of this process, which is otherwise "process". Does not block. */

@@ -21,3 +21,6 @@ int host_check_apparmor(struct error *err);
 /* These follow engine_enter. */
 int host_check_namespaces(struct error *err);
 int host_check_overlay(struct error *err);
+/* Also follows engine_choose, and leaves the guest's kernel in the cache. Returns 0 for KVM and 1 for
+ * emulation, with the monitor and the reason in *finding. */
+int host_check_monitor(struct error *finding);

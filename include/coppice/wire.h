@@ -53,6 +53,8 @@ enum wire_type {
     WIRE_DIAL_SEND,   /* bytes -> WRITTEN... */
     WIRE_DIAL_CREDIT, /* a number of DATA bytes that have been dealt with */
     WIRE_HANG_UP,     /* whether to write what is left first; ends a dial, unanswered */
+    WIRE_RENEW, /* from a guest's init, to a parked agent: descriptors -> one bare byte, then a new agent
+                   holds them */
 
     /* From the agent. */
     WIRE_REPLY = 64,

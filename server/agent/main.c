@@ -114,6 +114,18 @@ static void park(uint64_t id)
     wire_end(&outgoing, frame);
 }
 
+/* In a restored virtual machine. The byte says that nothing sent from now on will be read by the old agent.
+ */
+static void renew(struct wire_reader *fds)
+{
+    require(close_range(ENGINE_AGENT_CHANNEL_FD + 1, ~0U, CLOSE_RANGE_CLOEXEC) == 0);
+    while (fds->left)
+        require(fcntl((int)wire_get_number(fds, INT32_MAX), F_SETFD, 0) == 0 && !fds->failed);
+    require(write_all(ENGINE_AGENT_CHANNEL_FD, "", 1) == 0);
+    execve("/proc/self/exe", (char *[]){"coppice-agent", NULL}, (char *[]){NULL});
+    require(false);
+}
+
 static void serve(struct wire_frame *frame)
 {
     static void (*const handlers[])(struct wire_frame *) = {
@@ -128,6 +140,8 @@ static void serve(struct wire_frame *frame)
     };
     if (state == NEW) {
         greet(frame);
+    } else if (state == PARKED && frame->type == WIRE_RENEW) {
+        renew(&frame->payload);
     } else if (state == PARKED) {
         require(frame->type == WIRE_RESUME);
         files_resume();

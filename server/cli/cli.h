@@ -19,6 +19,7 @@
 struct settings {
     char *listen;
     char *engine;
+    char *firecracker, *accelerator;
     char *data_dir;
     char *cache_dir;
     char *pools;

@@ -153,16 +153,18 @@ static const struct check {
     int (*of_settings)(const struct settings *settings, struct error *err);
     bool follows_engine_enter;
     bool only_warns;
+    const char *engine; /* the one that needs it; NULL for all */
 } checks[] = {
     {"kernel", .of_host = host_check_kernel},
-    {"capture", .of_host = host_check_capture},
+    {"capture", .of_host = host_check_capture, .engine = "process"},
     {"seccomp", .of_host = host_check_seccomp},
     {"subordinate-ids", .of_host = host_check_id_ranges},
     {"uidmap", .of_host = host_check_id_mappers},
     {"apparmor", .of_host = host_check_apparmor},
     {"privilege", .of_host = engine_enter},
     {"namespaces", .of_host = host_check_namespaces, .follows_engine_enter = true},
-    {"overlay", .of_host = host_check_overlay, .follows_engine_enter = true},
+    {"overlay", .of_host = host_check_overlay, .follows_engine_enter = true, .engine = "process"},
+    {"monitor", .of_host = host_check_monitor, .follows_engine_enter = true, .engine = "microvm"},
     {"data-folder", .of_settings = check_data_folder},
     {"cache-folder", .of_settings = check_cache_folder},
     {"image", .of_settings = check_image},
@@ -184,11 +186,16 @@ static struct finding judge(const struct check *check, const struct settings *se
     if (check->follows_engine_enter && engine_enter(err) < 0) {
         finding.verdict = VERDICT_SKIPPED;
         error_describe(err, EPERM, "it cannot be tried until \"privilege\" passes");
-    } else if ((check->of_host ? check->of_host(err) : check->of_settings(settings, err)) < 0) {
-        finding.verdict = check->only_warns ? VERDICT_WARNING : VERDICT_FAILED;
-    } else {
-        *err = (struct error){0};
+        return finding;
     }
+    int r = check->of_host ? check->of_host(err) : check->of_settings(settings, err);
+    bool says_more = check->of_host == host_check_monitor;
+    if (r < 0)
+        finding.verdict = check->only_warns ? VERDICT_WARNING : VERDICT_FAILED;
+    else if (!says_more)
+        *err = (struct error){0};
+    else if (r > 0)
+        finding.verdict = VERDICT_WARNING;
     return finding;
 }
 
@@ -233,6 +240,8 @@ int cli_doctor(const struct settings *settings, struct client *client, struct er
     cJSON *list = cJSON_AddArrayToObject(json, "checks");
     int failures = 0;
     for (const struct check *check = checks; check < checks + ARRAY_LENGTH(checks); check++) {
+        if (check->engine && !text_equal(check->engine, settings->engine))
+            continue;
         struct finding finding = {0};
         if (judge_apart(check, settings, &finding, err) < 0)
             return error_result(err);

@@ -17,7 +17,8 @@
 
 #define ANY SIZE_MAX
 #define SERVER_FLAGS \
-    "listen data cache packages archives pool engine retention-days domain tls-cert tls-key egress " \
+    "listen data cache packages archives pool engine firecracker accel retention-days domain tls-cert " \
+    "tls-key egress " \
     "memory-mib cpus processes max-sandboxes egress-allow egress-deny"
 
 static const struct subcommand subcommands[] = {

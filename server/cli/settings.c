@@ -3,6 +3,7 @@
 #include "cli/cli.h"
 #include "cli/domain.h"
 #include "coppice/demo.h"
+#include "coppice/engine.h"
 #include "coppice/image.h"
 #include "coppice/memory.h"
 #include "coppice/sandbox.h"
@@ -17,6 +18,7 @@
 #define DEFAULT_ENGINE "process"
 #define MAX_RETENTION_DAYS 36500
 #define NOT_GIVEN (-1)
+#define MIN_VM_MIB 128
 #define FIRST_LONG_FLAG 256 /* above getopt's letters */
 #define OPERAND 1           /* what getopt returns for one */
 
@@ -83,7 +85,12 @@ static const struct flag {
      "COPPICE_POOL"},
     {"archives", "DIR", "Image archives that builds may start from; default none", FLAG_TEXT,
      FIELD(archive_dir), "COPPICE_ARCHIVES"},
-    {"engine", "NAME", "Default " DEFAULT_ENGINE, FLAG_TEXT, FIELD(engine), "COPPICE_ENGINE", DEFAULT_ENGINE},
+    {"engine", "NAME", "process or microvm; default " DEFAULT_ENGINE, FLAG_TEXT, FIELD(engine),
+     "COPPICE_ENGINE", DEFAULT_ENGINE},
+    {"firecracker", "FILE", "The monitor for microvm; default the one on PATH, else QEMU", FLAG_TEXT,
+     FIELD(firecracker), "COPPICE_FIRECRACKER"},
+    {"accel", "kvm|tcg", "Insist on KVM, or on emulation; default KVM if it works", FLAG_TEXT,
+     FIELD(accelerator), "COPPICE_ACCEL"},
     {"domain", "NAME[:PORT]", "Sandboxes are PORT-ID.NAME; default " DEFAULT_DOMAIN, FLAG_TEXT, FIELD(domain),
      "COPPICE_DOMAIN", DEFAULT_DOMAIN},
     {"tls-cert", "FILE", "Certificates for *.NAME; default from a local authority", FLAG_TEXT,
@@ -247,6 +254,20 @@ static int resolve_folder(char **folder, const char *xdg_name, const char *under
     return make_absolute(folder, err);
 }
 
+static int choose_engine(struct settings *settings, struct error *err)
+{
+    const char *accelerator = settings->accelerator;
+    if (text_equal(settings->engine, "microvm") && settings->memory_mib < MIN_VM_MIB)
+        return error_set(err, EINVAL, "--memory-mib is a microvm's RAM, and must be at least %d", MIN_VM_MIB);
+    if (accelerator && !text_equal(accelerator, "kvm") && !text_equal(accelerator, "tcg"))
+        return error_set(err, EINVAL, "--accel must be kvm or tcg, not \"%s\"", accelerator);
+    if (make_absolute(&settings->firecracker, err) < 0)
+        return error_result(err);
+    return engine_choose(
+        &(struct engine_options){settings->engine, settings->cache_dir, settings->firecracker, accelerator},
+        err);
+}
+
 static int check_egress(const struct settings *settings, struct error *err)
 {
     if (settings->egress && !text_equal(settings->egress, "on") && !text_equal(settings->egress, "off"))
@@ -278,14 +299,13 @@ int settings_read(struct settings *settings, const struct subcommand *subcommand
         return error_result(err);
     if (takes(subcommand, "egress") && check_egress(settings, err) < 0)
         return error_result(err);
-    if (takes(subcommand, "engine") && !text_equal(settings->engine, DEFAULT_ENGINE))
-        return error_set(err, EINVAL, "the engine \"%s\" is not supported: use \"process\"",
-                         settings->engine);
     if (resolve_folder(&settings->data_dir, "XDG_DATA_HOME", ".local/share", err) < 0)
         return error_result(err);
     if (make_absolute(&settings->archive_dir, err) < 0)
         return error_result(err);
-    return resolve_folder(&settings->cache_dir, "XDG_CACHE_HOME", ".cache", err);
+    if (resolve_folder(&settings->cache_dir, "XDG_CACHE_HOME", ".cache", err) < 0)
+        return error_result(err);
+    return takes(subcommand, "engine") ? choose_engine(settings, err) : 0;
 }
 
 struct limits settings_limits(const struct settings *settings)

@@ -6,6 +6,7 @@
 
 #define AS_MEMBER(call) __typeof__(engine_##call) *(call);
 #define OF_PROCESS(call) .call = process_engine_##call,
+#define OF_MICROVM(call) .call = microvm_##call,
 
 static const struct engine_type {
     const char *name;
@@ -13,6 +14,7 @@ static const struct engine_type {
     ENGINE_CALLS(AS_MEMBER)
 } types[] = {
     {"process", "engine", ENGINE_CALLS(OF_PROCESS)},
+    {"microvm", "microvm", ENGINE_CALLS(OF_MICROVM)},
 };
 
 static const struct engine_type *chosen = types;

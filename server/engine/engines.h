@@ -25,5 +25,7 @@ ENGINE_CALLS(DECLARE_IN_EACH_ENGINE)
 const struct engine_options *engine_options(void);
 int id_check(const char *id, struct error *err);
 int image_read_id(const char *image_dir, struct buffer *id, struct error *err);
+/* Adds what one process of the host uses; nothing if it has gone. */
+void usage_add_process(pid_t pid, struct usage *usage);
 /* The agent's program, which travels inside the server. */
 const char *agent_program_bytes(size_t *ret_size);

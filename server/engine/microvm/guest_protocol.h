@@ -8,6 +8,7 @@
 /* A snapshot holds a running init and agent, so one with another version is refused. */
 #define GUEST_VERSION 1
 #define GUEST_VSOCK_PORT 1024
+#define GUEST_SEED_BYTES 64
 #define GUEST_DONE '.'
 #define GUEST_MAX_REQUEST_BYTES 16384
 /* On the console, before init's last words. */
@@ -15,6 +16,6 @@
 
 enum guest_request {
     GUEST_SET_CLOCK = 128, /* nanoseconds since 1970 */
-    GUEST_WAKE,            /* that, then seed blob, ID, whether it has a link, the agent's descriptors */
+    GUEST_WAKE,            /* seed blob, ID, whether it has a link, the agent's descriptors */
     GUEST_SYNC,
 };

@@ -36,7 +36,7 @@ static int64_t deadline_from_now(void)
 }
 
 /* Throughout, a process that has gone counts for nothing. */
-static void add_process(pid_t pid, struct usage *usage)
+void usage_add_process(pid_t pid, struct usage *usage)
 {
     /* Its own user and system time, then that of the children it has reaped. */
     enum {
@@ -81,7 +81,7 @@ int process_engine_measure_processes(const struct engine_probe *probe, struct us
         char *end = NULL;
         pid_t pid = (pid_t)strtol(pids.data, &end, 10);
         buffer_consume(&pids, (size_t)(end - pids.data) + (*end != '\0'));
-        add_process(pid, usage);
+        usage_add_process(pid, usage);
         add_children(pid, &pids);
     }
     return 0;

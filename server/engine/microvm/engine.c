@@ -1,0 +1,64 @@
+#include "coppice/fs.h"
+#include "coppice/log.h"
+#include "coppice/memory.h"
+#include "engine/microvm/microvm.h"
+
+#include <fcntl.h>
+
+/* What a monitor may use besides its guest's RAM. */
+#define MONITOR_MEMORY_BYTES (512 * MIB)
+#define MONITOR_THREADS 256
+
+static int open_folder(const char *dir, const char *name, bool empties, struct error *err)
+{
+    scoped_free char *path = xasprintf("%s/%s", dir, name);
+    if ((empties && remove_tree_at(AT_FDCWD, path, err) < 0) || make_directories(path, 0700, err) < 0)
+        return -1;
+    int fd = open(path, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
+    if (fd < 0)
+        error_describe_errno(err, "open %s", path);
+    return fd;
+}
+
+int microvm_open(const char *data_dir, const struct limits *limits, struct engine **ret, struct error *err)
+{
+    struct engine *engine = xcalloc(1, sizeof *engine);
+    engine->dir = xasprintf("%s/microvm", data_dir);
+    engine->snapshots_fd = engine->sandboxes_fd = -1;
+    engine->ram_bytes = limits->memory_bytes;
+    engine->cgroups = cgroups_open(&(struct limits){.memory_bytes = engine->ram_bytes + MONITOR_MEMORY_BYTES,
+                                                    .millicpus = limits->millicpus,
+                                                    .processes = MONITOR_THREADS});
+    if ((engine->snapshots_fd = open_folder(engine->dir, "snapshots", false, err)) < 0 ||
+        (engine->sandboxes_fd = open_folder(engine->dir, "sandboxes", true, err)) < 0 ||
+        snapshots_remove_drafts(engine, err) < 0 ||
+        platform_choose(engine->dir, &engine->platform, err) < 0) {
+        microvm_close(engine);
+        return error_wrap(err, "the microvm engine cannot start");
+    }
+    log_info("microvm: %s", engine->platform.description);
+    *ret = engine;
+    return 0;
+}
+
+const char *microvm_shortfall(const struct engine *engine)
+{
+    return cgroups_shortfall(engine->cgroups);
+}
+
+int microvm_enable_links(struct engine *engine, struct error *err)
+{
+    (void)err;
+    engine->makes_links = true;
+    return 0;
+}
+
+void microvm_close(struct engine *engine)
+{
+    cgroups_close(engine->cgroups);
+    platform_free(&engine->platform);
+    close_fd(&engine->snapshots_fd);
+    close_fd(&engine->sandboxes_fd);
+    free(engine->dir);
+    free(engine);
+}

@@ -1,0 +1,17 @@
+/* The parts of a guest's init. */
+#pragma once
+
+#include <stdbool.h>
+
+#define VIRTIO_CONSOLE 3
+#define VIRTIO_VSOCK 19
+
+/* init.c: ends the guest, naming the action and errno, unless it succeeded. */
+void must(bool succeeded, const char *action);
+
+/* setup.c */
+void kernel_prepare(void);
+bool has_virtio_device(unsigned type);
+void network_set_link(bool is_up);
+/* Mounts the root, and returns the agent's channel. */
+int agent_start(void);
