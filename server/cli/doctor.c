@@ -202,6 +202,11 @@ static struct finding judge(const struct check *check, const struct settings *se
 static int judge_apart(const struct check *check, const struct settings *settings, struct finding *ret,
                        struct error *err)
 {
+    /* This one asks whether the process is alone in its cgroup. */
+    if (check->of_settings == check_limits) {
+        *ret = judge(check, settings);
+        return 0;
+    }
     int ends[2];
     if (pipe2(ends, O_CLOEXEC) < 0)
         return error_errno(err, "create a pipe");

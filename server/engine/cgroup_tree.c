@@ -110,20 +110,30 @@ static int create_folder(struct cgroup_tree *tree, struct error *err)
     return error_errno(err, "create a cgroup");
 }
 
+/* The kernel would let a cgroup with processes hand down cpu and pids, but that makes it the root of a
+ * threaded subtree, below which no process can go. The root cgroup, which has no type, is exempt. */
+static int vacate(int own_fd, struct error *err)
+{
+    if (faccessat(own_fd, "cgroup.type", F_OK, 0) < 0)
+        return 0;
+    scoped_buffer struct buffer members = {0};
+    scoped_free char *self = xasprintf("%d\n", getpid());
+    if (read_file_at(own_fd, "cgroup.procs", 64 * MIB, &members, err) < 0)
+        return error_result(err);
+    if (!members.length)
+        return 0;
+    if (strcmp(members.data, self) != 0)
+        return error_set(err, EBUSY, "the server shares its cgroup with other processes");
+    mkdirat(own_fd, SERVER_LEAF, 0755);
+    return cgroup_write(own_fd, SERVER_LEAF "/cgroup.procs", "0", err);
+}
+
 static int hand_down(const struct cgroup_tree *tree, const char *controller, struct error *err)
 {
+    if (vacate(tree->own_fd, err) < 0)
+        return error_result(err);
     scoped_free char *change = xasprintf("+%s", controller);
     int r = cgroup_write(tree->own_fd, "cgroup.subtree_control", change, err);
-    if (r == -EBUSY) {
-        mkdirat(tree->own_fd, SERVER_LEAF, 0755);
-        if ((r = cgroup_write(tree->own_fd, SERVER_LEAF "/cgroup.procs", "0", err)) == 0 &&
-            (r = cgroup_write(tree->own_fd, "cgroup.subtree_control", change, err)) < 0) {
-            cgroup_write(tree->own_fd, "cgroup.procs", "0", &(struct error){0});
-            unlinkat(tree->own_fd, SERVER_LEAF, AT_REMOVEDIR);
-        }
-    }
-    if (r == -EBUSY)
-        return error_set(err, EBUSY, "the server shares its cgroup with other processes");
     if (r == -ENOENT)
         return error_set(err, ENOENT, "the server's cgroup was not given the %s controller", controller);
     return r < 0 ? r : cgroup_write(tree->fd, "cgroup.subtree_control", change, err);

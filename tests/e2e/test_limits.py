@@ -159,3 +159,35 @@ def test_a_host_without_cgroups_is_named_by_doctor(scratch):
     said = subprocess.run(command, capture_output=True, text=True).stdout
     assert "limits on memory, processors, processes are not enforced" in said
     assert "Delegate=yes" in said
+
+
+@pytest.fixture
+def delegated():
+    """A cgroup such as systemd gives a service, and the command prefix that runs a program in it."""
+    root = Path("/sys/fs/cgroup")
+    if not os.access(root / "cgroup.subtree_control", os.W_OK) or (root / "cgroup.type").exists():
+        pytest.skip("needs to be root at the top of cgroup v2, as in `make e2e-nested`")
+    (root / "cgroup.subtree_control").write_text("+memory +cpu +pids")
+    folder = root / f"coppice-test-{os.getpid()}"
+    folder.mkdir()
+    yield folder, ["sh", "-c", f'echo $$ >{folder}/cgroup.procs && exec "$@"', "sh"]
+    for path, _, _ in os.walk(folder, topdown=False):
+        os.rmdir(path)
+
+
+def doctor_on_limits(prefix, scratch):
+    said = subprocess.run([*prefix, BINARY, "doctor", "--data", scratch], capture_output=True, text=True)
+    return next(line for line in said.stdout.splitlines() if " limits" in line)
+
+
+def test_a_cgroup_of_its_own_gets_every_controller(delegated, scratch):
+    folder, prefix = delegated
+    assert doctor_on_limits(prefix, scratch).split() == ["ok", "limits"]
+    assert (folder / "cgroup.subtree_control").read_text().split() == ["cpu", "memory", "pids"]
+
+
+def test_a_shared_cgroup_is_named_and_left_as_it_was(delegated, scratch):
+    folder, prefix = delegated
+    assert "shares its cgroup" in doctor_on_limits([*prefix, "timeout", "60"], scratch)
+    assert not (folder / "cgroup.subtree_control").read_text().split()
+    assert not [path for path in folder.iterdir() if path.is_dir()]
