@@ -36,7 +36,7 @@ WEB := $(addprefix $(BUILD)/web/,index.html app.js app.css)
 .DELETE_ON_ERROR:
 all: $(BUILD)/coppice
 
-include scripts/setup.mk scripts/lint.mk
+include scripts/setup.mk scripts/lint.mk scripts/nested/nested.mk
 
 $(BUILD)/coppice: $(call objects,$(SERVER))
 	@echo "LD $@"

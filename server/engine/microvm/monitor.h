@@ -84,7 +84,7 @@ struct monitor_driver {
     void (*release)(struct machine *machine);
 };
 
-extern const struct monitor_driver qemu_driver;
+extern const struct monitor_driver firecracker_driver, qemu_driver;
 
 /* jail.c */
 

@@ -13,9 +13,6 @@
 #define PROBE_RAM_BYTES (128 * MIB)
 #define PROBE_DEADLINE_S 10
 
-/* Weak until every build has that driver. */
-extern const struct monitor_driver firecracker_driver __attribute__((weak));
-
 static char *find_program(const char *name)
 {
     scoped_free char *folders = xasprintf("%s:/usr/bin", getenv("PATH") ? getenv("PATH") : "");
@@ -91,7 +88,7 @@ static int choose(struct platform *platform, const char *dir, struct buffer *rea
         return error_set(err, errno, "cannot run %s (%m); correct --firecracker", firecracker);
     if (!may_use_kvm) {
         buffer_append_text(reason, "--accel asks for it");
-    } else if (!firecracker || !&firecracker_driver) {
+    } else if (!firecracker) {
         buffer_append_text(reason, "firecracker is not on PATH, and ");
     } else if (try_kvm(platform, &firecracker_driver, firecracker, dir, err) == 0) {
         buffer_printf(reason, "%s booted a guest", firecracker);

@@ -55,8 +55,10 @@ static void load_modules(void)
     glob("/*.ko", 0, NULL, &paths);
     for (size_t i = 0; i < paths.gl_pathc; i++) {
         scoped_fd int fd = open(paths.gl_pathv[i], O_RDONLY | O_CLOEXEC);
+        /* The gateway takes whole frames, so a card must not leave checksums and segments to the host. */
+        const char *options = strstr(paths.gl_pathv[i], "virtio_net") ? "csum=0" : "";
         if (!strstr(paths.gl_pathv[i], "vsock") || has_virtio_device(VIRTIO_VSOCK))
-            must(syscall(SYS_finit_module, fd, "", 0) == 0 || errno == EEXIST, "load a module");
+            must(syscall(SYS_finit_module, fd, options, 0) == 0 || errno == EEXIST, "load a module");
         unlink(paths.gl_pathv[i]);
     }
     globfree(&paths);

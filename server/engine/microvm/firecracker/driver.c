@@ -1,0 +1,149 @@
+/* Drives an unpatched Firecracker through its API. The jail stands in for its jailer, and its own seccomp
+ * filters stay on. */
+#include "coppice/memory.h"
+#include "engine/microvm/firecracker/firecracker.h"
+
+#include <cjson/cJSON.h>
+#include <inttypes.h>
+#include <linux/audit.h>
+#include <linux/filter.h>
+#include <linux/seccomp.h>
+#include <string.h>
+#include <sys/syscall.h>
+
+/* Earlier ones can lose a vsock connection that is made just after a restore. */
+#define OLDEST_VERSION "1.16.1"
+
+/* Firecracker exits when the keyboard controller resets the machine, and has little else of that controller.
+ */
+#define KERNEL_ARGUMENTS \
+    GUEST_KERNEL_ARGUMENTS " reboot=k pci=off swiotlb=noforce i8042.noaux i8042.nomux i8042.dumbkbd"
+
+struct firecracker {
+    bool was_booted;
+};
+
+/* A snapshot syncs three files while the guest stands still, none of which outlives the machine: the engine
+ * syncs its own copies. So fsync succeeds at once. */
+static const struct sock_filter skip_fsync[] = {
+    BPF_STMT(BPF_LD | BPF_W | BPF_ABS, offsetof(struct seccomp_data, arch)),
+    BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, AUDIT_ARCH_X86_64, 1, 0),
+    BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_KILL_PROCESS),
+    BPF_STMT(BPF_LD | BPF_W | BPF_ABS, offsetof(struct seccomp_data, nr)),
+    BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, SYS_fsync, 0, 1),
+    BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ERRNO),
+    BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ALLOW),
+};
+
+static int check_version(const struct machine *machine, struct error *err)
+{
+    scoped_buffer struct buffer answer = {0};
+    if (firecracker_call(machine, "GET", "/version", NULL, &answer, err) < 0)
+        return error_result(err);
+    cJSON *object = cJSON_ParseWithLength(answer.data, answer.length);
+    const char *version = cJSON_GetStringValue(cJSON_GetObjectItem(object, "firecracker_version"));
+    int r = 0;
+    if (!version || strverscmp(version, OLDEST_VERSION) < 0)
+        r = error_set(err, ENOTSUP, "Firecracker %.20s is too old: use " OLDEST_VERSION " or later",
+                      version ? version : "without a version");
+    cJSON_Delete(object);
+    return r;
+}
+
+static int boot(const struct machine *machine, struct error *err)
+{
+    scoped_free char *size =
+        xasprintf("{\"vcpu_count\":1,\"mem_size_mib\":%" PRIu64 ",\"track_dirty_pages\":true}",
+                  machine->ram_bytes / MIB);
+    const char *const steps[][2] = {
+        {"/machine-config", size},
+        {"/boot-source", "{\"kernel_image_path\":\"" JAIL_KERNEL "\",\"initrd_path\":\"" JAIL_INITRD "\","
+                         "\"boot_args\":\"" KERNEL_ARGUMENTS "\"}"},
+        {"/drives/root", "{\"drive_id\":\"root\",\"path_on_host\":\"" JAIL_ROOT_DISK "\","
+                         "\"is_root_device\":false,\"is_read_only\":true}"},
+        {"/drives/own", "{\"drive_id\":\"own\",\"path_on_host\":\"" JAIL_FOLDER "/" DISK_NAME "\","
+                        "\"is_root_device\":false,\"is_read_only\":false}"},
+        {"/network-interfaces/link",
+         "{\"iface_id\":\"link\",\"host_dev_name\":\"" FIRECRACKER_TAP "\",\"guest_mac\":\"" GUEST_MAC "\"}"},
+        {"/vsock", "{\"guest_cid\":3,\"uds_path\":\"" JAIL_FOLDER "/" FIRECRACKER_VSOCK_NAME "\"}"},
+        {"/actions", "{\"action_type\":\"InstanceStart\"}"},
+    };
+    int r = check_version(machine, err);
+    for (size_t i = 0; r == 0 && i < ARRAY_LENGTH(steps); i++)
+        r = firecracker_call(machine, "PUT", steps[i][0], steps[i][1], NULL, err);
+    return r;
+}
+
+/* Without tracking, a later snapshot would write every page that is in the host's cache. */
+static int restore(const struct machine *machine, struct error *err)
+{
+    return firecracker_call(machine, "PUT", "/snapshot/load",
+                            "{\"snapshot_path\":\"" JAIL_DEVICES "\","
+                            "\"mem_backend\":{\"backend_type\":\"File\",\"backend_path\":\"" JAIL_RAM "\"},"
+                            "\"track_dirty_pages\":true,\"resume_vm\":true}",
+                            NULL, err);
+}
+
+static int start(struct machine *machine, struct error *err)
+{
+    struct firecracker *state = machine->driver_state = xcalloc(1, sizeof *state);
+    state->was_booted = machine->kernel != NULL;
+    scoped_fd int network_fd = firecracker_make_link(machine, err);
+    if (network_fd < 0)
+        return error_result(err);
+
+    static char api_path[] = JAIL_FOLDER "/" FIRECRACKER_API_NAME;
+    scoped_buffer struct buffer filter = {0};
+    buffer_append(&filter, skip_fsync, sizeof skip_fsync);
+    struct jail_plan plan = {
+        .arguments = (char *[]){"firecracker", "--api-sock", api_path, "--level", "Error", NULL},
+        .stdin_fd = -1,
+        .network_fd = network_fd,
+        .filter = &filter,
+    };
+    if (jail_start(machine, &plan, err) < 0)
+        return error_result(err);
+    return state->was_booted ? boot(machine, err) : restore(machine, err);
+}
+
+/* Its disks are synchronous, so no write is under way once it has answered. */
+static int pause_guest(struct machine *machine, struct error *err)
+{
+    return firecracker_call(machine, "PATCH", "/vm", "{\"state\":\"Paused\"}", NULL, err);
+}
+
+static int resume_guest(struct machine *machine, struct error *err)
+{
+    return firecracker_call(machine, "PATCH", "/vm", "{\"state\":\"Resumed\"}", NULL, err);
+}
+
+/* Saving the devices writes to the guest's memory, so the pages are read afterwards. */
+static int save(struct machine *machine, struct pages *out, struct error *err)
+{
+    const struct firecracker *state = machine->driver_state;
+    int r = firecracker_call(machine, "PUT", "/snapshot/create",
+                             "{\"snapshot_type\":\"Diff\","
+                             "\"snapshot_path\":\"" JAIL_FOLDER "/" SAVED_DEVICES_NAME "\","
+                             "\"mem_file_path\":\"" JAIL_FOLDER "/" FIRECRACKER_DIFF_NAME "\"}",
+                             NULL, err);
+    if (state->was_booted)
+        return r < 0 ? r : firecracker_read_booted(machine, out, err);
+    unlinkat(machine->folder_fd, FIRECRACKER_DIFF_NAME, 0);
+    return r < 0 ? r : firecracker_read_restored(machine, out, err);
+}
+
+static void release(struct machine *machine)
+{
+    free(take_pointer(&machine->driver_state));
+}
+
+const struct monitor_driver firecracker_driver = {
+    .name = "firecracker",
+    .start = start,
+    .connect = firecracker_connect,
+    .save_breaks_stream = true,
+    .pause = pause_guest,
+    .save = save,
+    .resume = resume_guest,
+    .release = release,
+};
