@@ -103,6 +103,7 @@ bench: $(BUILD)/coppice $(VENV)/.dev | $(SETUP)/browser $(SETUP)/microvm
 
 test: unit
 	@$(MAKE) e2e
+	@$(MAKE) e2e ARGS='--engine microvm --core'
 
 unit: $(BUILD)/unit-tests
 	$(BUILD)/unit-tests

@@ -18,6 +18,7 @@ REPOSITORY = Path(__file__).resolve().parent.parent
 BINARY = Path(os.environ.get("COPPICE_BINARY", REPOSITORY / "build/coppice")).resolve()
 CACHE_HOME = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
 CACHE = Path(os.environ.get("COPPICE_CACHE") or CACHE_HOME / "coppice")
+DEFAULT_SETTINGS = {"COPPICE_CACHE": str(CACHE), "COPPICE_EGRESS": "off"}
 
 # The command prefix that lets an ordinary user act on files owned by sandboxes.
 AS_ROOT = [] if os.geteuid() == 0 else ["unshare", "--map-root-user", "--map-auto"]
@@ -132,7 +133,7 @@ class Server:
             output = log if self.log_path else None
             self.process = subprocess.Popen(
                 [*self.command, "--listen", self.address or self.listen],
-                env=env | {"COPPICE_CACHE": str(CACHE), "COPPICE_EGRESS": "off"} | self.env,
+                env=env | DEFAULT_SETTINGS | self.env,
                 stdin=subprocess.DEVNULL,
                 stdout=output,
                 stderr=output,

@@ -3,6 +3,7 @@ import os
 import platform
 import sys
 from collections.abc import Callable
+from functools import partial
 
 from bench import (
     bursts,
@@ -13,6 +14,7 @@ from bench import (
     lineage_queries,
     long_lineage,
     many_files,
+    microvm,
     network,
     open_database,
     pause,
@@ -41,6 +43,12 @@ BENCHMARKS: dict[str, Callable[[Server, int], list[Row]]] = {
     "streaming": streaming.run,
     "dashboard": dashboard.run,
 }
+# Under emulation these take many minutes.
+ON_REQUEST: dict[str, Callable[[Server, int], list[Row]]] = {
+    "microvm": partial(microvm.run_fan_out, [1, 10]),
+    "microvm-100": partial(microvm.run_fan_out, [100]),
+    "microvm-pause": microvm.run_pause,
+}
 
 
 def main() -> None:
@@ -48,7 +56,9 @@ def main() -> None:
         prog="bench", description="Exits with 1 if a target is missed, and 2 if a benchmark fails."
     )
     parser.add_argument("--runs", type=int, default=5, help="runs behind each median (default: 5)")
-    parser.add_argument("--only", choices=BENCHMARKS, action="append", help="run just this benchmark")
+    parser.add_argument(
+        "--only", choices=BENCHMARKS | ON_REQUEST, action="append", help="run just this benchmark"
+    )
     options = parser.parse_args()
     if options.runs < 1:
         parser.error("--runs must be at least 1")
@@ -60,7 +70,7 @@ def main() -> None:
         try:
             with scratch_folder() as folder, Server(folder / "data") as server:
                 os.environ.update(server.e2b_env)
-                rows += BENCHMARKS[name](server, options.runs)
+                rows += (BENCHMARKS | ON_REQUEST)[name](server, options.runs)
         except (BenchError, ServerError) as error:
             print(f"bench: {name}: {error}", file=sys.stderr)
             failed = True

@@ -6,7 +6,7 @@ import pytest
 
 from harness import Server, e2b_variables, scratch_folder
 
-pytest_plugins = ["browsing"]
+pytest_plugins = ["browsing", "engines"]
 
 
 def pytest_configure():

@@ -1,0 +1,83 @@
+"""`--engine microvm` runs test_microvm.py and the engine-neutral tests in QEMU; `--core` keeps a few."""
+
+import pytest
+
+import harness
+
+MICROVM_FILE = "test_microvm.py"
+# The other files look into the process engine, or start no sandbox.
+NEUTRAL_FILES = {
+    "test_child_identity.py",
+    "test_e2b_async.py",
+    "test_e2b_commands.py",
+    "test_e2b_files.py",
+    "test_e2b_interpreter.py",
+    "test_e2b_sandboxes.py",
+    "test_egress.py",
+    "test_file_watchers.py",
+    "test_fork.py",
+    "test_pause.py",
+    "test_ports.py",
+    "test_rollback.py",
+    "test_terminals.py",
+}
+# In those, by the start of their names.
+PROCESS_ONLY = (
+    # They count its processes or stored files, or damage them.
+    "test_a_child_that_cannot_start",
+    "test_a_files_only_snapshot_",
+    "test_a_paused_sandbox_has_no_process",
+    "test_a_rollback_that_fails",
+    "test_a_rollback_whose_restore_fails",
+    "test_a_stop_with_many_sandboxes",
+    "test_changes_that_race",
+    "test_nothing_is_left_after_all",
+    "test_rollback_of_a_paused_sandbox",
+    # They need state that cannot be captured, or its namespaces.
+    "test_a_failed_auto_pause",
+    "test_clocks_are_right_and_sleeps_end",
+    "test_refused_state",
+)
+CORE = (
+    "test_a_counter_in_memory_continues_everywhere",
+    "test_a_great_grandchild_has_sudo",
+    "test_a_paused_sandbox_resumes_where_it_was",
+    "test_bytes_come_back_unchanged",
+    "test_every_way_to_ask_gives_the_sandboxs_own_id",
+    "test_failure_carries_the_code",
+    "test_long_output_is_whole",
+    "test_rollback_moves_between_snapshots",
+    "test_stdin_can_be_streamed",
+)
+EMULATED_TIMEOUT_S = 900
+
+
+def pytest_addoption(parser):
+    parser.addoption("--engine", choices=["process", "microvm"], default="process")
+    parser.addoption("--core", action="store_true", help="with microvm, only the tests that CI runs")
+
+
+def pytest_configure(config):
+    if config.getoption("engine") == "microvm":
+        harness.DEFAULT_SETTINGS.update(
+            COPPICE_ENGINE="microvm", COPPICE_ACCEL="tcg", COPPICE_MEMORY_MIB="512"
+        )
+
+
+def is_wanted(config, item):
+    is_microvm = config.getoption("engine") == "microvm"
+    if item.path.name == MICROVM_FILE:
+        return is_microvm
+    if not is_microvm:
+        return True
+    if config.getoption("core"):
+        return item.name.startswith(CORE)
+    return item.path.name in NEUTRAL_FILES and not item.name.startswith(PROCESS_ONLY)
+
+
+def pytest_collection_modifyitems(config, items):
+    config.hook.pytest_deselected(items=[item for item in items if not is_wanted(config, item)])
+    items[:] = [item for item in items if is_wanted(config, item)]
+    if config.getoption("engine") == "microvm":
+        for item in items:
+            item.add_marker(pytest.mark.timeout(EMULATED_TIMEOUT_S, func_only=True))

@@ -1,0 +1,219 @@
+"""What only the microvm engine promises. These run under `--engine microvm`; see engines.py."""
+
+import json
+import os
+import re
+import signal
+import subprocess
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import pytest
+from e2b_code_interpreter import Sandbox
+
+from command_line import LOCAL
+from forking import Conversation, fork_one, output_of
+from harness import BINARY, CACHE, Server, ServerError, fork_through_sdk, wait_until
+from internet import Internet
+from island import OTHER_PUBLIC, PUBLIC
+from storage import processes_of
+from test_egress import reached, start_dialler
+from web import fetch, start_web_server
+
+# Keeps a count in memory and on the disk, which it reads past the guest's cache.
+LEDGER = """
+import mmap, os, select, sys
+fd, page, count = os.open("ledger", os.O_RDWR | os.O_CREAT | os.O_DIRECT), mmap.mmap(-1, 4096), 0
+while True:
+    page[:8] = count.to_bytes(8, "little")
+    os.pwrite(fd, page, 4096 * (count % 64))
+    count += 1
+    if count > 64:
+        os.preadv(fd, [page], 4096 * (count % 64))
+        assert int.from_bytes(page[:8], "little") == count - 64, "the disk is from another instant"
+        if select.select([0], [], [], 0)[0]:
+            print(sys.stdin.readline().strip(), flush=True)
+"""
+
+
+def monitor_of(server, sandbox):
+    return server.call("GET", f"/v1/sandboxes/{sandbox.sandbox_id}")["pid"]
+
+
+def end_of(server, sandbox):
+    query = "SELECT state, end_reason FROM nodes WHERE id = ? AND end_reason IS NOT NULL"
+    return wait_until(lambda: server.sql(query, sandbox.sandbox_id), "its end", 60)[0]
+
+
+def doctor(*flags, before=":"):
+    command = [
+        BINARY,
+        "doctor",
+        "--json",
+        "--engine",
+        "microvm",
+        "--listen",
+        "127.0.0.1:0",
+        "--cache",
+        CACHE,
+        *flags,
+    ]
+    namespace = ["unshare", "--mount", "sh", "-ec", f'{before}; exec "$@"', "sh"] if before != ":" else []
+    report = json.loads(subprocess.run([*namespace, *command], env=LOCAL, capture_output=True).stdout)
+    return next(check for check in report["checks"] if check["name"] == "monitor")
+
+
+def test_a_guest_has_its_own_kernel_and_emulation_is_announced(server):
+    boot_id = Path("/proc/sys/kernel/random/boot_id")
+    release, guest_boot_id = output_of(Sandbox.create("base"), f"uname -r; cat {boot_id}").split()
+    assert release.endswith("-cloud-amd64")
+    assert guest_boot_id != boot_id.read_text().strip()
+    assert "slow and no security boundary" in server.log()
+
+
+def test_siblings_draw_different_numbers_and_know_the_time(server):
+    parent = Sandbox.create("python")
+    parent.run_code("import os, time")
+    snapshot = parent.create_snapshot()
+    time.sleep(3)  # by which a clock that was not set would be behind
+    drawn = set()
+    for _ in range(2):
+        before = time.time()
+        child = Sandbox.create(snapshot.snapshot_id)
+        now, numbers = json.loads(
+            child.run_code("print([time.time(), list(os.getrandom(16))])").logs.stdout[0]
+        )
+        assert before - 1 < now < time.time() + 1
+        drawn.add(bytes(numbers))
+    assert len(drawn) == 2
+
+
+def test_a_live_branch_goes_three_deep_and_each_has_its_own_disk(server):
+    family = [Sandbox.create("python")]
+    family[0].run_code("path = []")
+    for depth in range(3):
+        family[-1].run_code(f"path.append({depth}); print({depth}, file=open('path', 'a'), flush=True)")
+        family.append(fork_one(family[-1]))
+    family.append(fork_one(family[0]))
+    for sandbox in family:
+        sandbox.files.write("path-end", sandbox.sandbox_id)
+    for sandbox, depth in zip(family, [1, 2, 3, 3, 1], strict=True):
+        assert sandbox.run_code("path").text == str(list(range(depth)))
+        files = output_of(
+            sandbox,
+            "sync; echo 1 >/proc/sys/vm/drop_caches; cat path path-end",
+            user="root",
+            cwd="/home/user",
+        )
+        assert files.split() == [*map(str, range(depth)), sandbox.sandbox_id]
+    assert re.search(r"paused [\d.]+ ms .* merged in [\d.]+ ms into [\d.]+ MiB on disk", server.log())
+
+
+def test_a_disk_under_constant_writes_is_of_the_same_instant_as_memory(server):
+    sandbox = Sandbox.create("base")
+    sandbox.files.write("ledger.py", LEDGER)
+    ledger = Conversation.start(sandbox, "exec python3 ledger.py")
+    for _ in range(3):
+        assert ledger.ask("source") == "source"
+        child = fork_one(sandbox)
+        sandbox.kill()
+        sandbox, ledger = child, ledger.within(child)
+    assert ledger.ask("child") == "child"
+
+
+def test_a_killed_monitor_or_a_panic_ends_only_its_own_sandbox(server):
+    parent = Sandbox.create("base")
+    killed, panicked = fork_through_sdk(parent, 2)
+    os.kill(monitor_of(server, killed), signal.SIGKILL)
+    with suppress(Exception):
+        panicked.commands.run("echo c >/proc/sysrq-trigger", user="root")
+    assert end_of(server, killed) == ("failed", "its monitor was killed by signal 9")
+    assert end_of(server, panicked) == ("failed", "its guest's kernel panicked: sysrq triggered crash")
+    assert output_of(parent, "echo alive") == "alive\n"
+
+
+def test_a_monitor_is_confined_and_cannot_write_its_snapshot(server):
+    process = Path(f"/proc/{monitor_of(server, Sandbox.create('base'))}")
+    status = dict(line.split(":\t") for line in (process / "status").read_text().splitlines())
+    assert not {"0", str(os.getuid())} & set(status["Uid"].split())
+    assert (int(status["CapEff"], 16), status["NoNewPrivs"], status["Seccomp"]) == (0, "1", "2")
+    mounts = [line.split() for line in (process / "mountinfo").read_text().splitlines()]
+    assert [each[4] for each in mounts if "rw" in each[5].split(",") and not each[4].startswith("/dev/")] == [
+        "/vm"
+    ]
+    assert "/ram" in [each[4] for each in mounts]
+    assert "eth0" not in (process / "net/dev").read_text()
+
+
+def test_ports_usage_and_the_refusal_of_a_diff(server):
+    sandbox = Sandbox.create("base")
+    assert fetch(server, start_web_server(sandbox)).status == 200
+    assert sandbox.get_metrics()[-1].mem_used > 0
+    reply = server.request("GET", f"/v1/sandboxes/{sandbox.sandbox_id}/diff")
+    assert reply.status >= 400
+    assert b"the microvm engine cannot compare files" in reply.body
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="only root can move between network namespaces")
+def test_the_outbound_policy_holds_in_a_child(server, scratch, start_server):
+    with Internet(scratch) as internet:
+        online = start_server(**internet.server_options())
+        source, dialler = start_dialler(network={"deny_out": [OTHER_PUBLIC]})
+        hosts = [PUBLIC, OTHER_PUBLIC, "files.test"]
+        for each in dialler, dialler.within(fork_one(source)):
+            assert reached(each, hosts) == [PUBLIC, "files.test"]
+        assert dialler.ask(f"Download({PUBLIC!r}).after(4 << 20)") == "flowing"
+        online.stop()
+
+
+def test_a_pause_survives_a_crash_and_is_refused_if_foreign_or_damaged(private_server):
+    server = private_server
+    sandbox, damaged = Sandbox.create("python"), Sandbox.create("base")
+    sandbox.run_code("kept = 42; open('file', 'w').write('kept')")
+    snapshots = server.data_dir / "microvm/snapshots"
+    damaged.pause()
+    [record] = snapshots.glob("*/record")
+    os.truncate(record.with_name("ram"), 1 << 20)
+    sandbox.pause()
+    Sandbox.create("base")
+    monitors = processes_of(server)
+    server.kill()
+    wait_until(lambda: not any(Path(f"/proc/{pid}/fd/1").exists() for pid in monitors), "its monitors to end")
+
+    def resume(of, on, **body):
+        return on.request("POST", f"/v1/sandboxes/{of.sandbox_id}/resume", body)
+
+    with Server(server.data_dir, env={"COPPICE_ENGINE": "process"}) as other:
+        assert (
+            b"made by the microvm engine, and this server runs the process engine"
+            in resume(sandbox, other).body
+        )
+    server.start()
+    assert b"ram is truncated or damaged" in resume(damaged, server).body
+    assert sandbox.connect().run_code("kept").text == "42"
+    sandbox.pause()
+    assert resume(sandbox, server, memory=False).status == 200
+    assert sandbox.connect().files.read("file") == "kept"
+    server.kill_sandboxes()
+    wait_until(lambda: not os.listdir(server.data_dir / "microvm/sandboxes"), "the machines' folders to go")
+
+
+def test_doctor_names_the_monitor_and_the_accelerator(server):
+    found = doctor("--accel", "tcg")
+    assert found["status"] == "warning"
+    assert found["problem"].startswith("qemu under emulation (tcg), which is slow and no security boundary")
+    assert "correct --firecracker" in doctor("--firecracker", "/nowhere")["remedy"]
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="only root can hide /dev/kvm")
+def test_a_kvm_that_opens_but_cannot_boot_is_not_used(server, scratch):
+    broken = "[ ! -e /dev/kvm ] || mount --bind /dev/null /dev/kvm"
+    assert re.match("qemu under emulation .* QEMU cannot use KVM", doctor(before=broken)["problem"])
+    insisting = Server(
+        scratch / "data",
+        env={"COPPICE_ACCEL": "kvm"},
+        prefix=["unshare", "--mount", "sh", "-ec", f'{broken}; exec "$@"', "sh"],
+    )
+    with pytest.raises(ServerError, match=r"the microvm engine cannot start: .*QEMU cannot use KVM"):
+        insisting.start()
