@@ -5,7 +5,7 @@
 #include "coppice/memory.h"
 #include "core/state.h"
 
-#define BUILD_DEADLINE_MS 120000
+#define BUILD_DEADLINE_MS 600000 /* enough for an emulated machine */
 /* Python rewrites a function's code once it has run a few times. Better here than in every child. */
 #define WARM_UP_RUNS 24
 

@@ -6,6 +6,7 @@ import re
 import signal
 import subprocess
 import time
+import zlib
 from contextlib import suppress
 from pathlib import Path
 
@@ -191,6 +192,9 @@ def test_a_pause_survives_a_crash_and_is_refused_if_foreign_or_damaged(private_s
         )
     server.start()
     assert b"ram is truncated or damaged" in resume(damaged, server).body
+    body = record.read_bytes()[:-8].replace(b"qemu on tcg", b"qemu on kvm")
+    record.write_bytes(body + zlib.crc32(body).to_bytes(8, "little"))
+    assert re.search(rb"made by qemu on kvm .* this server runs qemu on tcg", resume(damaged, server).body)
     assert sandbox.connect().run_code("kept").text == "42"
     sandbox.pause()
     assert resume(sandbox, server, memory=False).status == 200

@@ -17,6 +17,7 @@
 
 #define RELAY_BYTES (128 * KIB)
 #define CONSOLE_BYTES (16 * KIB)
+#define ANSWER_DEADLINE_S 300 /* long, since a guest that misses it is ended */
 #define EXIT_GRACE_MS 2000
 #define THREAD_STACK_BYTES (512 * KIB)
 
@@ -207,14 +208,9 @@ static int ask_until(struct vm *vm, enum guest_request type, int64_t deadline_us
     return exchange(vm, &request, deadline_us, err);
 }
 
-static int64_t usual_deadline(void)
-{
-    return monotonic_us() + (int64_t)MONITOR_DEADLINE_MS * 1000;
-}
-
 int vm_ask(struct vm *vm, enum guest_request type, struct error *err)
 {
-    return ask_until(vm, type, usual_deadline(), err);
+    return ask_until(vm, type, monotonic_us() + (int64_t)ANSWER_DEADLINE_S * 1000000, err);
 }
 
 static int connect_until(struct vm *vm, int64_t deadline_us, struct error *err)
@@ -227,7 +223,7 @@ static int connect_until(struct vm *vm, int64_t deadline_us, struct error *err)
 
 int vm_reconnect(struct vm *vm, struct error *err)
 {
-    return connect_until(vm, usual_deadline(), err);
+    return connect_until(vm, monotonic_us() + (int64_t)MONITOR_DEADLINE_MS * 1000, err);
 }
 
 static int start_thread(struct vm *vm, struct error *err)
