@@ -1,8 +1,12 @@
 /* Passes each call to the engine that was chosen. */
 #include "engine/engines.h"
 
+#include "coppice/fs.h"
 #include "coppice/memory.h"
 #include "coppice/text.h"
+
+#include <fcntl.h>
+#include <string.h>
 
 #define AS_MEMBER(call) __typeof__(engine_##call) *(call);
 #define OF_PROCESS(call) .call = process_engine_##call,
@@ -18,24 +22,38 @@ static const struct engine_type {
 };
 
 static const struct engine_type *chosen = types;
-static struct engine_options options;
+static struct engine_options chosen_options;
 static char *data_folder;
 
-int engine_choose(const struct engine_options *wanted, struct error *err)
+int engine_choose(const struct engine_options *options, struct error *err)
 {
     for (const struct engine_type *type = types; type < types + ARRAY_LENGTH(types); type++)
-        if (text_equal(wanted->name, type->name)) {
+        if (text_equal(options->name, type->name)) {
             chosen = type;
-            options = *wanted;
+            chosen_options = *options;
             return 0;
         }
     return error_set(err, EINVAL, "the engine \"%s\" is not supported: use \"process\" or \"microvm\"",
-                     wanted->name);
+                     options->name);
 }
 
 const struct engine_options *engine_options(void)
 {
-    return &options;
+    return &chosen_options;
+}
+
+int id_check(const char *id, struct error *err)
+{
+    size_t length = strspn(id, "abcdefghijklmnopqrstuvwxyz0123456789");
+    if (!length || id[length] || length > ENGINE_MAX_ID_LENGTH)
+        return error_set(err, EINVAL, "\"%s\" is not a valid ID", id);
+    return 0;
+}
+
+int image_read_id(const char *image_dir, struct buffer *id, struct error *err)
+{
+    scoped_free char *path = xasprintf("%s/id", image_dir);
+    return read_file_at(AT_FDCWD, path, KIB, id, err);
 }
 
 static int refuse_foreign(const char *id, struct error *err)

@@ -39,9 +39,8 @@ PROCESS_ONLY = (
     "test_refused_state",
 )
 CORE = (
-    "test_a_counter_in_memory_continues_everywhere",
-    "test_a_great_grandchild_has_sudo",
     "test_a_paused_sandbox_resumes_where_it_was",
+    "test_a_shell_waiting_on_a_pipeline",
     "test_bytes_come_back_unchanged",
     "test_every_way_to_ask_gives_the_sandboxs_own_id",
     "test_failure_carries_the_code",

@@ -73,6 +73,11 @@ def test_a_guest_has_its_own_kernel_and_emulation_is_announced(server):
     assert "slow and no security boundary" in server.log()
 
 
+def test_an_idle_guest_stops_its_timer_tick(server):
+    modes = output_of(Sandbox.create("base"), "grep nohz_mode /proc/timer_list", user="root")
+    assert modes.split()[-1] != "0"
+
+
 def test_siblings_draw_different_numbers_and_know_the_time(server):
     parent = Sandbox.create("python")
     parent.run_code("import os, time")

@@ -81,6 +81,7 @@ static void prepare_once(void)
     tsc_khz = (uint64_t)((double)(ticks[1] - ticks[0]) * 1e6 / (double)(ns[1] - ns[0]));
 }
 
+/* Without arat an emulated guest never stops its timer tick, and idles at 5% of a core. */
 static void describe_machine(const struct machine *machine, struct buffer *words)
 {
     buffer_printf(words,
@@ -91,7 +92,7 @@ static void describe_machine(const struct machine *machine, struct buffer *words
                   machine->ram_bytes,
                   machine->uses_kvm
                       ? "kvm -cpu host"
-                      : "tcg,tb-size=64 -cpu qemu64,+ssse3,+sse4.1,+sse4.2,+popcnt,+rdrand,-svm");
+                      : "tcg,tb-size=64 -cpu qemu64,+ssse3,+sse4.1,+sse4.2,+popcnt,+rdrand,+arat,-svm");
     buffer_printf(
         words,
         " -drive id=root,if=none,format=raw,readonly=on,file.locking=off,file=" JAIL_ROOT_DISK

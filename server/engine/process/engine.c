@@ -7,14 +7,6 @@
 #include <sched.h>
 #include <string.h>
 
-int id_check(const char *id, struct error *err)
-{
-    size_t length = strspn(id, "abcdefghijklmnopqrstuvwxyz0123456789");
-    if (!length || id[length] || length > ENGINE_MAX_ID_LENGTH)
-        return error_set(err, EINVAL, "\"%s\" is not a valid ID", id);
-    return 0;
-}
-
 static int open_folder(const struct engine *engine, const char *name, int *ret_fd, struct error *err)
 {
     scoped_free char *path = xasprintf("%s/%s", engine->dir, name);

@@ -42,12 +42,6 @@ void snapshot_unref(struct engine_snapshot *snapshot)
     free(snapshot);
 }
 
-int image_read_id(const char *image_dir, struct buffer *id, struct error *err)
-{
-    scoped_free char *path = xasprintf("%s/id", image_dir);
-    return read_file_at(AT_FDCWD, path, KIB, id, err);
-}
-
 int snapshot_of_image(struct engine *engine, const char *image_dir, struct engine_snapshot **ret,
                       struct error *err)
 {
