@@ -1,4 +1,5 @@
 import os
+import signal
 from contextlib import ExitStack
 
 import e2b_code_interpreter
@@ -18,6 +19,8 @@ def pytest_configure():
     e2b_code_interpreter.Sandbox.default_template = "python"
     e2b_code_interpreter.AsyncSandbox.default_template = "python"
     os.environ["COPPICE_EGRESS"] = "off"  # also for a server that the harness does not start
+    # A run in the background starts with SIGINT ignored, which the programs under test would inherit.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(scope="session")
