@@ -62,7 +62,10 @@ def test_a_sandbox_can_read_its_own_id(sandbox):
 
 def test_nothing_of_the_host_is_in_the_image(sandbox):
     assert output_of(sandbox, "hostname; cat /etc/hostname").split() == ["coppice", "coppice"]
-    assert output_of(sandbox, "cat /etc/resolv.conf; ls /etc | grep machine-id || true") == ""
+    assert (
+        output_of(sandbox, "cat /etc/resolv.conf") == "nameserver 192.0.0.1\noptions edns0\n"
+    )  # the gateway
+    assert output_of(sandbox, "ls /etc | grep machine-id || true") == ""
     names = {name for line in output_of(sandbox, "cat /etc/hosts").splitlines() for name in line.split()[1:]}
     assert names == {"coppice", "localhost", "ip6-localhost", "ip6-loopback"}
     assert output_of(sandbox, "sudo find /var/log /etc/apt/auth.conf.d -type f") == ""
