@@ -2,7 +2,6 @@
 CACHE := $(or $(COPPICE_CACHE),$(or $(XDG_CACHE_HOME),$(HOME)/.cache)/coppice)
 NESTED = scripts/nested/run.sh $(BUILD)/nested $(CURDIR) $(abspath $(BUILD)) $(CACHE)
 NESTED_PYTEST = COPPICE_BINARY=$(COPPICE_BINARY) COPPICE_CACHE=$(CACHE) $(PYTHON) -m pytest -v
-FIRECRACKER_TESTS := tests/e2e/test_firecracker.py
 
 .PHONY: e2e-nested e2e-firecracker fill-cache
 
@@ -21,4 +20,5 @@ endif
 
 e2e-firecracker: fill-cache
 	install -D $(FIRECRACKER) $(BUILD)/nested/bin/firecracker
-	$(NESTED) -- env PATH=$(abspath $(BUILD))/nested/bin:/usr/sbin:/usr/bin $(NESTED_PYTEST) $(FIRECRACKER_TESTS) $(ARGS)
+	$(NESTED) -- env PATH=$(abspath $(BUILD))/nested/bin:/usr/sbin:/usr/bin $(NESTED_PYTEST) \
+		--engine microvm --firecracker --core $(or $(ARGS),tests/e2e)

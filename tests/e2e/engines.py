@@ -1,5 +1,7 @@
 """`--engine microvm` runs test_microvm.py and the engine-neutral tests in QEMU; `--core` keeps a few."""
 
+import shutil
+
 import pytest
 
 import harness
@@ -48,11 +50,17 @@ CORE = (
     "test_rollback_moves_between_snapshots",
     "test_stdin_can_be_streamed",
 )
+QEMU_ONLY = (
+    "test_a_guest_has_its_own_kernel_and_emulation",
+    "test_a_kvm_that_opens_but_cannot_boot",
+    "test_doctor_names_the_monitor",
+)
 EMULATED_TIMEOUT_S = 900
 
 
 def pytest_addoption(parser):
     parser.addoption("--engine", choices=["process", "microvm"], default="process")
+    parser.addoption("--firecracker", action="store_true", help="with microvm, use the one on PATH, on KVM")
     parser.addoption("--core", action="store_true", help="with microvm, only the tests that CI runs")
 
 
@@ -61,10 +69,17 @@ def pytest_configure(config):
         harness.DEFAULT_SETTINGS.update(
             COPPICE_ENGINE="microvm", COPPICE_ACCEL="tcg", COPPICE_MEMORY_MIB="512"
         )
+    if config.getoption("firecracker"):
+        program = shutil.which("firecracker")
+        if not program:
+            raise pytest.UsageError("firecracker is not on PATH")
+        harness.DEFAULT_SETTINGS.update(COPPICE_ACCEL="kvm", COPPICE_FIRECRACKER=program)
 
 
 def is_wanted(config, item):
     is_microvm = config.getoption("engine") == "microvm"
+    if config.getoption("firecracker") and item.name.startswith(QEMU_ONLY):
+        return False
     if item.path.name == MICROVM_FILE:
         return is_microvm
     if not is_microvm:
