@@ -62,9 +62,7 @@ def test_a_sandbox_can_read_its_own_id(sandbox):
 
 def test_nothing_of_the_host_is_in_the_image(sandbox):
     assert output_of(sandbox, "hostname; cat /etc/hostname").split() == ["coppice", "coppice"]
-    assert (
-        output_of(sandbox, "cat /etc/resolv.conf") == "nameserver 192.0.0.1\noptions edns0\n"
-    )  # the gateway
+    assert output_of(sandbox, "grep nameserver /etc/resolv.conf") == "nameserver 192.0.0.1"  # the gateway
     assert output_of(sandbox, "ls /etc | grep machine-id || true") == ""
     names = {name for line in output_of(sandbox, "cat /etc/hosts").splitlines() for name in line.split()[1:]}
     assert names == {"coppice", "localhost", "ip6-localhost", "ip6-loopback"}

@@ -84,9 +84,11 @@ def test_a_memory_file_that_was_not_finished_is_never_relied_on(private_server):
 
 
 def test_a_large_fork_leaves_no_file_or_process_behind(private_server):
-    before = stored(private_server, "objects"), processes_of(private_server)
+    def holdings():
+        return stored(private_server, "objects") | processes_of(private_server)
+
+    before = holdings()
     fork_one(large_source()[0])
+    assert holdings() - before
     private_server.kill_sandboxes()
-    wait_until(
-        lambda: (stored(private_server, "objects"), processes_of(private_server)) == before, "the clearing up"
-    )
+    wait_until(lambda: not holdings() - before, "the clearing up")
