@@ -14,7 +14,7 @@ def name_of(pid):
 
 
 def processes_of(server):
-    """The PIDs of the server's children: an agent for each sandbox, and the holders. Not the berths' founders."""
+    """The PIDs of the server's lasting children: an agent for each sandbox, and the holders."""
     pids = set()
     for children in Path(f"/proc/{server.pid}/task").glob("*/children"):
         with suppress(FileNotFoundError, ProcessLookupError):
