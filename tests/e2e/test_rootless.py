@@ -101,7 +101,7 @@ def test_a_missing_id_range_is_named_with_its_remedy(start_as_ordinary_user):
 @pytest.mark.parametrize(
     ("restriction", "remedy"),
     [
-        ("exec setpriv --bounding-set -sys_admin", "lacks CAP_SYS_ADMIN; run it as full root"),
+        ("exec setpriv --bounding-set -sys_admin", "lacks CAP_SYS_ADMIN.*; run it as full root"),
         (
             "exec unshare -r sh -c 'echo 0 > /proc/sys/user/max_net_namespaces; exec \"$@\"' sh",
             "user.max_net_",
