@@ -98,9 +98,9 @@ void sandbox_end(struct sandbox *sandbox, enum node_state state, const char *rea
 {
     if (sandbox->end_reason)
         return;
-    stop(sandbox, reason);
+    stop(sandbox, reason); /* `reason` may be the engine's, which a worker now frees */
     if (sandbox->entry) {
-        tree_end(sandbox->core, sandbox->entry, state, reason);
+        tree_end(sandbox->core, sandbox->entry, state, sandbox->end_reason);
         baseline_discard_if_ended(sandbox->core, sandbox->entry);
     }
     if (sandbox->info.paused)
