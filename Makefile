@@ -32,7 +32,7 @@ UNIT := $(call sources,tests/unit) $(filter-out server/cli/main.c,$(SERVER))
 
 WEB := $(addprefix $(BUILD)/web/,index.html app.js app.css)
 
-.PHONY: all demo run test unit e2e bench install clean
+.PHONY: all demo run test unit e2e e2e-sanitized bench install clean
 .DELETE_ON_ERROR:
 all: $(BUILD)/coppice
 
@@ -61,6 +61,10 @@ $(BUILD)/coppice-query: $(call objects,$(ANSWERER) $(sort $(BASE) server/base/js
 $(BUILD)/unit-tests: $(call sanitized,$(UNIT))
 	@echo "LD $@"
 	@$(CC) $(SANITIZE) -o $@ $^ $(LIBRARIES) -lcriterion
+
+$(BUILD)/sanitized/coppice: $(call sanitized,$(SERVER) tests/sanitized/options.c)
+	@echo "LD $@"
+	@$(CC) $(SANITIZE) -o $@ $^ $(LIBRARIES)
 
 $(BUILD)/obj/%.o: %.c | $(SETUP)/build
 	@mkdir -p $(@D)
@@ -109,7 +113,10 @@ unit: $(BUILD)/unit-tests
 	$(BUILD)/unit-tests
 
 # For example: make e2e ARGS='-k dashboard'
-e2e: $(BUILD)/coppice $(VENV)/.dev $(OLDER_CLIENTS) $(E2E_MODULES) | $(SETUP)/browser $(SETUP)/images $(SETUP)/microvm
+e2e: $(BUILD)/coppice
+e2e-sanitized: $(BUILD)/sanitized/coppice
+e2e-sanitized: export COPPICE_BINARY = $(abspath $(BUILD)/sanitized/coppice)
+e2e e2e-sanitized: $(VENV)/.dev $(OLDER_CLIENTS) $(E2E_MODULES) | $(SETUP)/browser $(SETUP)/images $(SETUP)/microvm
 	$(PYTHON) -m pytest tests/e2e $(ARGS)
 
 install: $(BUILD)/coppice

@@ -3,6 +3,7 @@
 import http.client
 import json
 import os
+import re
 import shutil
 import sqlite3
 import subprocess
@@ -27,6 +28,7 @@ START_LIMIT_S = 1800  # the first start builds the image
 STOP_LIMIT_S = 60
 REQUEST_LIMIT_S = 120
 SDK_FORK_LIMIT = 20
+SANITIZER_REPORT = re.compile(r"^(==\d+==\s*ERROR: \w+Sanitizer|\S+:\d+:\d+: runtime error: )", re.MULTILINE)
 
 T = TypeVar("T")
 
@@ -88,6 +90,7 @@ class Server:
         self.process: subprocess.Popen[bytes] | None = None
         self.url = ""
         self.key = ""
+        self.checked_log_length = 0
 
     def __enter__(self) -> "Server":
         self.start()
@@ -119,7 +122,15 @@ class Server:
         return e2b_variables(self.url, self.key)
 
     def log(self) -> str:
-        return self.log_path.read_text(errors="replace") if self.log_path else ""
+        return self.log_path.read_text(errors="replace") if self.log_path and self.log_path.exists() else ""
+
+    def check_log(self) -> None:
+        """Raises, once, if a sanitizer has reported on the server or on a process that it started."""
+        log = self.log()
+        report = SANITIZER_REPORT.search(log, self.checked_log_length)
+        self.checked_log_length = len(log)
+        if report:
+            raise ServerError(f"a sanitizer reported:\n{log[report.start() :]}")
 
     def start(self) -> None:
         self.launch()
@@ -180,6 +191,7 @@ class Server:
             self.process.kill()
             self.process.wait()
         self.process = None
+        self.check_log()
 
     def restart(self) -> None:
         self.stop()

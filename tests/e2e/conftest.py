@@ -1,6 +1,7 @@
 import os
 import signal
 from contextlib import ExitStack
+from http.client import HTTPException
 
 import e2b_code_interpreter
 import pytest
@@ -41,7 +42,15 @@ def clean_shared_server(request):
     earlier_sandboxes, earlier_log = shared.sandbox_ids(), shared.log()
     yield
     print(shared.log().removeprefix(earlier_log), end="")
-    shared.kill_sandboxes(keep=earlier_sandboxes)
+    try:
+        shared.kill_sandboxes(keep=earlier_sandboxes)
+    except (OSError, HTTPException):
+        try:
+            shared.stop()  # says how it ended
+        finally:
+            shared.start()  # so that only this test fails
+        raise
+    shared.check_log()
 
 
 @pytest.fixture

@@ -65,5 +65,8 @@ def read_to_end(connection):
 
 
 def peak_memory_mib(server):
+    """0 for a sanitized server, which holds on to what it frees. The plain build's run judges memory."""
+    if "libasan" in Path(f"/proc/{server.pid}/maps").read_text():
+        return 0
     status = Path(f"/proc/{server.pid}/status").read_text()
     return int(status.split("VmHWM:")[1].split()[0]) / 1024

@@ -15,8 +15,11 @@
 #include <sys/resource.h>
 #include <sys/syscall.h>
 
-/* libslirp keeps 256 KiB for each connection. */
-#define MAX_MEMORY_BYTES (768 * MIB)
+#ifdef __SANITIZE_ADDRESS__
+#define MAX_MEMORY_BYTES RLIM_INFINITY /* its terabytes of shadow count as data */
+#else
+#define MAX_MEMORY_BYTES (768 * MIB) /* libslirp keeps 256 KiB for each connection */
+#endif
 
 static const int ALLOWED_CALLS[] = {
     SYS_read,     SYS_readv,      SYS_recvfrom,   SYS_recvmsg,     SYS_write,         SYS_writev,
