@@ -1,3 +1,4 @@
+#include "api/callers.h"
 #include "api/dialects.h"
 #include "coppice/text.h"
 
@@ -28,14 +29,32 @@ static const struct dialect *dialect_for(const char *path)
     return text_equal(path, "/files") ? &e2b_signed_dialect : &e2b_control_dialect;
 }
 
+/* A sandbox's own server judges origins itself. On the other routes here, the address holds the secret. */
+static bool takes_any_origin(const struct dialect *dialect, const struct http_request *request)
+{
+    return dialect == &e2b_proxy_dialect || dialect == &legacy_dialect || text_equal(request->path, "/files");
+}
+
+static int check_head(const struct api *api, const struct dialect *dialect,
+                      const struct http_request *request, struct error *err)
+{
+    if (callers_check_host(api, request, err) < 0 ||
+        (!takes_any_origin(dialect, request) && callers_check_origin(request, err) < 0))
+        return error_result(err);
+    /* A sandbox's own server reads a query as it likes. */
+    if (request->query_problem && dialect != &e2b_proxy_dialect)
+        return error_set(err, EINVAL, "%s", request->query_problem);
+    return 0;
+}
+
 void api_handle(struct http_request *request, void *context)
 {
     char *sandbox_id = NULL;
     const struct dialect *dialect = e2b_sandbox_dialect(context, request, &sandbox_id);
-    /* A sandbox's own server reads a query as it likes. */
-    if (request->query_problem && dialect != &e2b_proxy_dialect) {
+    struct error err;
+    if (check_head(context, dialect, request, &err) < 0) {
         free(sandbox_id);
-        http_refuse(request, 400, request->query_problem);
+        http_refuse(request, error_status(&err), err.message);
         return;
     }
     call_start(context, dialect ? dialect : dialect_for(request->path), request, sandbox_id);

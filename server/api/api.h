@@ -14,6 +14,7 @@ struct api {
     const char *key;
     char view_key[VIEW_KEY_LENGTH + 1]; /* opens only what changes nothing */
     const char *domain;                 /* of the sandboxes' host names, without a port */
+    const char *hosts;                  /* further names that it answers to, as in --hosts; may be NULL */
     struct replays *replays;            /* NULL until an Idempotency-Key is used */
     /* The size of a sandbox: its limits, or the machine's size where that is less. */
     int64_t cpu_count;

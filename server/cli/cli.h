@@ -29,7 +29,7 @@ struct settings {
     char *archive_dir;
     char *egress, *egress_allow, *egress_deny;
     char *url;
-    char *domain;
+    char *domain, *hosts;
     char *tls_cert, *tls_key; /* both or neither */
     bool tls;
 

@@ -18,7 +18,7 @@
 #define ANY SIZE_MAX
 #define SERVER_FLAGS \
     "listen data cache packages archives pool engine firecracker accel retention-days domain tls-cert " \
-    "tls-key egress " \
+    "tls-key hosts egress " \
     "memory-mib cpus processes max-sandboxes egress-allow egress-deny"
 
 static const struct subcommand subcommands[] = {

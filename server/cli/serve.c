@@ -84,7 +84,8 @@ static int announce(const struct server *server, const struct settings *settings
         json_add_text(json, "dashboard", dashboard);
         print_json(json);
     } else {
-        printf("dashboard: %s\n", dashboard);
+        /* Anything but a terminal is likely to be a log. */
+        printf("dashboard: %s\n", isatty(STDOUT_FILENO) ? dashboard : url);
     }
     fflush(stdout);
     clearerr(stdout); /* nobody need be reading */
@@ -104,6 +105,9 @@ static int serve_clients(struct server *server, const struct settings *settings,
 
     scoped_free char *domain = domain_name(settings->domain);
     server->api.domain = domain;
+    scoped_free char *listen_name = domain_name(settings->listen);
+    scoped_free char *hosts = xasprintf("%s,%s", listen_name, settings->hosts ? settings->hosts : "");
+    server->api.hosts = hosts;
     scoped(tls_identity_free) struct tls_identity *identity = NULL;
     int r = domain_open(settings, net_authority(server->net), &identity, err);
     net_offer_tls(server->net, identity);

@@ -1,5 +1,6 @@
 /* Flags and their variables. A new one is a field of struct settings, a row here, and its name in the rows of
  * main.c that take it. */
+#include "api/callers.h"
 #include "cli/cli.h"
 #include "cli/domain.h"
 #include "coppice/demo.h"
@@ -93,6 +94,8 @@ static const struct flag {
      FIELD(accelerator), "COPPICE_ACCEL"},
     {"domain", "NAME[:PORT]", "Sandboxes are PORT-ID.NAME; default " DEFAULT_DOMAIN, FLAG_TEXT, FIELD(domain),
      "COPPICE_DOMAIN", DEFAULT_DOMAIN},
+    {"hosts", "A,*.B", "Names to answer to, beside addresses, localhost and the domain", FLAG_TEXT,
+     FIELD(hosts), "COPPICE_HOSTS"},
     {"tls-cert", "FILE", "Certificates for *.NAME; default from a local authority", FLAG_TEXT,
      FIELD(tls_cert), "COPPICE_TLS_CERT"},
     {"tls-key", "FILE", "Their key", FLAG_TEXT, FIELD(tls_key), "COPPICE_TLS_KEY"},
@@ -296,6 +299,8 @@ int settings_read(struct settings *settings, const struct subcommand *subcommand
     if (takes(subcommand, "pool") && core_check_pools(settings->pools, err) < 0)
         return error_result(err);
     if (takes(subcommand, "domain") && domain_check_settings(settings, err) < 0)
+        return error_result(err);
+    if (takes(subcommand, "hosts") && callers_check_host_list(settings->hosts, err) < 0)
         return error_result(err);
     if (takes(subcommand, "egress") && check_egress(settings, err) < 0)
         return error_result(err);

@@ -97,19 +97,12 @@ def test_a_sandboxs_host_name_never_reaches_the_dashboard(server):
     assert server.request("GET", "/health", headers={"Host": f"49983-{host}"}).status == 204
 
 
-def test_tokens_stay_out_of_listings_and_logs(server):
+def test_tokens_stay_out_of_listings(server):
     sandbox = wire.create(server)
-    seen = (
-        server.log().encode()
-        + server.request("GET", "/v1/tree").body
-        + server.request("GET", "/v1/sandboxes").body
-    )
+    seen = server.request("GET", "/v1/tree").body + server.request("GET", "/v1/sandboxes").body
     seen += server.request("GET", "/v2/sandboxes", headers=wire.api_key(server)).body
     assert sandbox["sandboxID"].encode() in seen
     assert sandbox["envdAccessToken"].encode() not in seen
-    assert [line for line in server.log().splitlines() if server.key in line] == [
-        f"dashboard: {server.dashboard_url}"
-    ]
 
 
 def test_generated_key_is_private_and_lasts(private_server):

@@ -440,7 +440,7 @@ def test_a_sandboxs_origin_serves_nothing_of_the_servers(server, site):
         assert fetch(server, site, path, headers=headers).json()["target"] == path
     with connect(server) as connection:
         assert exchange(connection, "8000-gone.sbx.localhost").status == 502
-        assert exchange(connection, "10-0-0-1.machines.test").status == 200
+        assert exchange(connection, "10-0-0-1.machines.localhost").status == 200
 
 
 def test_content_addressed_by_headers_cannot_run_on_the_dashboards_origin(server, site):

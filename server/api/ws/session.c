@@ -2,9 +2,6 @@
 
 #include "api/dialects.h"
 #include "coppice/memory.h"
-#include "coppice/text.h"
-
-#include <strings.h>
 
 static void on_message(void *context, const char *text, size_t length)
 {
@@ -58,21 +55,8 @@ static int open_session(struct call *call, struct error *err)
     return session_open(call, &native_protocol, NULL, err);
 }
 
-/* Browsers let any page open a WebSocket to any host, and say which page did. Other clients send no Origin.
- */
-static bool is_same_origin(const struct http_request *request)
-{
-    const char *origin = http_header(request, "Origin"), *host = http_header(request, "Host");
-    if (!origin)
-        return true;
-    const char *authority = text_after(origin, text_after(origin, "https") ? "https://" : "http://");
-    return authority && host && strcasecmp(authority, host) == 0;
-}
-
 static int authenticate(struct call *call, struct error *err)
 {
-    if (!is_same_origin(call->http))
-        return error_set(err, EACCES, "the Origin header does not match Host");
     const char *key = call_authorization(call, "Bearer");
     return call_check_key(call, key ? key : query_get(&call->http->query, "key"),
                           "as \"Authorization: Bearer KEY\" or as ?key=KEY", err);
