@@ -49,6 +49,8 @@ struct core_config {
     const char *pools;    /* the warm pools, as TEMPLATE=N separated by commas; may be NULL */
     struct limits limits; /* of each sandbox */
     size_t max_sandboxes;
+    uint64_t storage_bytes; /* for all snapshots; 0 for no limit */
+    int64_t reserve_mib;    /* of free space, for the database; negative for what suits the disk */
     /* Called once, when the templates can be started or never will be. Not called after core_close. */
     done_callback *on_ready;
     void *context;

@@ -12,6 +12,7 @@ int host_check_seccomp(struct error *err);
 int host_check_limits(const struct limits *limits, struct error *err);
 /* Of a folder that exists. */
 int host_check_file_system(const char *dir, struct error *err);
+int host_check_quotas(const char *dir, struct error *err);
 
 /* What engine_enter needs. Root passes them all. */
 int host_check_id_ranges(struct error *err);

@@ -6,6 +6,7 @@
 /* Zero means no limit. */
 struct limits {
     uint64_t memory_bytes; /* pages that it shares with its snapshot do not count */
+    uint64_t disk_bytes;   /* nor do files that it has not changed */
     uint32_t millicpus;
     uint32_t processes; /* threads count too */
 };
@@ -13,3 +14,6 @@ struct limits {
 #define LIMIT_MAX_MEMORY_MIB (16 << 20)
 #define LIMIT_MAX_CPUS 4096
 #define LIMIT_MAX_PROCESSES (4 << 20)
+#define LIMIT_MAX_DISK_MIB (1 << 30)
+/* The least that a file counts for. */
+#define DISK_BYTES_PER_FILE 4096

@@ -18,13 +18,15 @@ struct totals {
     uint64_t sandboxes_started, sandboxes_failed;
     uint64_t commands_started, commands_failed;
     uint64_t output_bytes;
+    uint64_t disk_counts;
     struct histogram forks, pauses;
 };
 
 struct metrics {
     struct totals totals;
     size_t running, paused, max_running, pooled, snapshots;
-    size_t restores, captures, teardowns, queries; /* queued or under way */
+    size_t restores, captures, teardowns, queries;     /* queued or under way */
+    uint64_t free_bytes, reserve_bytes, sandbox_bytes; /* on the data folder's disk */
 };
 
 struct metrics core_metrics(struct core *core);

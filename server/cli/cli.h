@@ -26,6 +26,7 @@ struct settings {
     char *packages;
     int64_t retention_days;
     int64_t memory_mib, cpus, processes, max_sandboxes;
+    int64_t disk_mib, storage_mib, reserve_mib;
     char *archive_dir;
     char *egress, *egress_allow, *egress_deny;
     char *url;

@@ -19,7 +19,7 @@
 #define SERVER_FLAGS \
     "listen data cache packages archives pool engine firecracker accel retention-days domain tls-cert " \
     "tls-key hosts egress " \
-    "memory-mib cpus processes max-sandboxes egress-allow egress-deny"
+    "memory-mib cpus processes disk-mib storage-mib reserve-mib max-sandboxes egress-allow egress-deny"
 
 static const struct subcommand subcommands[] = {
     {"serve", cli_serve, SUBCOMMAND_LOCAL, "", 0, 0, SERVER_FLAGS, "Run the server until SIGTERM or SIGINT",

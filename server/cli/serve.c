@@ -50,7 +50,8 @@ static void measure_machine(struct api *api, const char *data_dir)
     const struct limits *limits = core_limits(api->core);
     api->cpu_count = within_limit(uv_available_parallelism(), (limits->millicpus + 999ULL) / 1000);
     api->memory_mib = within_limit(uv_get_total_memory(), limits->memory_bytes) / (int64_t)MIB;
-    api->disk_mib = statvfs(data_dir, &disk) < 0 ? 0 : (int64_t)(disk.f_blocks * disk.f_frsize / MIB);
+    uint64_t disk_bytes = statvfs(data_dir, &disk) < 0 ? 0 : disk.f_blocks * disk.f_frsize;
+    api->disk_mib = within_limit(disk_bytes, limits->disk_bytes) / (int64_t)MIB;
 }
 
 static void on_ready(void *context, const struct error *failure)
@@ -166,6 +167,8 @@ int cli_serve(const struct settings *settings, struct client *client, struct err
         .network = {network_mode(settings->egress), settings->egress_allow, settings->egress_deny},
         .limits = settings_limits(settings),
         .max_sandboxes = (size_t)settings->max_sandboxes,
+        .storage_bytes = (uint64_t)settings->storage_mib * MIB,
+        .reserve_mib = settings->reserve_mib,
         .on_ready = on_ready,
         .context = &server,
         .retention_days = settings->retention_days,

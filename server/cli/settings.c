@@ -80,6 +80,12 @@ static const struct flag {
      "COPPICE_CPUS", "2", .max = LIMIT_MAX_CPUS},
     {"processes", "N", "Processes and threads in each sandbox; default 2048, 0 for no limit", FLAG_NUMBER,
      FIELD(processes), "COPPICE_PROCESSES", "2048", .max = LIMIT_MAX_PROCESSES},
+    {"disk-mib", "N", "Files that each sandbox may add or change; default 16384, 0 for no limit", FLAG_NUMBER,
+     FIELD(disk_mib), "COPPICE_DISK_MIB", "16384", .max = LIMIT_MAX_DISK_MIB},
+    {"storage-mib", "N", "Disk for all snapshots; default 0, for no limit", FLAG_NUMBER, FIELD(storage_mib),
+     "COPPICE_STORAGE_MIB", "0", .max = LIMIT_MAX_DISK_MIB},
+    {"reserve-mib", "N", "Free space kept for the database; default 1024, or 5% of a small disk", FLAG_NUMBER,
+     FIELD(reserve_mib), "COPPICE_RESERVE_MIB", .max = LIMIT_MAX_DISK_MIB},
     {"max-sandboxes", "N", "How many may run at once; default 4000", FLAG_NUMBER, FIELD(max_sandboxes),
      "COPPICE_MAX_SANDBOXES", "4000", .min = 1, .max = SANDBOX_MAX_LIVE},
     {"pool", "TEMPLATE=N,...", "Keep N children of a template ready; default none", FLAG_TEXT, FIELD(pools),
@@ -316,6 +322,7 @@ int settings_read(struct settings *settings, const struct subcommand *subcommand
 struct limits settings_limits(const struct settings *settings)
 {
     return (struct limits){.memory_bytes = (uint64_t)settings->memory_mib * MIB,
+                           .disk_bytes = (uint64_t)settings->disk_mib * MIB,
                            .millicpus = (uint32_t)settings->cpus * 1000,
                            .processes = (uint32_t)settings->processes};
 }

@@ -19,6 +19,7 @@ struct capture {
     uv_timer_t deadline;
     uv_async_t thawed;
     bool resumed;
+    bool needs_room;
     unsigned flags;
     capture_callback *done; /* NULL once it has been called */
     void *context;
@@ -108,9 +109,12 @@ static void run_in_engine(void *job)
     struct capture *capture = job;
     struct captured *result = &capture->result;
     struct engine_snapshot *snapshot = NULL;
-    if (engine_capture(capture->source->engine, result->id, &capture->parked, &snapshot, &result->report,
+    struct storage *storage = &capture->source->core->storage;
+    if ((capture->needs_room && storage_check_room(storage, &capture->failure) < 0) ||
+        engine_capture(capture->source->engine, result->id, &capture->parked, &snapshot, &result->report,
                        &capture->failure) < 0)
         return;
+    storage_add(storage, result->report.stored_bytes);
     /* The engine's copy lasts as long as the snapshot. */
     size_t size = 0;
     const void *bytes = engine_snapshot_agent_table(snapshot, &size);
@@ -226,9 +230,18 @@ int capture_start(struct sandbox *source, unsigned flags, size_t children, captu
         return error_set(err, EINVAL, "sandbox %s cannot be branched: a tree has at most %d levels",
                          source->id, TREE_MAX_DEPTH);
 
+    /* A full server must still be able to start, and to save its sandboxes when it stops. */
+    bool needs_room = core_is_ready(source->core);
+    if (needs_room && disk_check_reserve(source->core, err) < 0)
+        return error_result(err);
+
     struct capture *capture = xcalloc(1, sizeof *capture);
-    *capture = (struct capture){
-        .source = source, .flags = flags, .parked.children = children, .done = done, .context = context};
+    *capture = (struct capture){.source = source,
+                                .flags = flags,
+                                .needs_room = needs_room,
+                                .parked.children = children,
+                                .done = done,
+                                .context = context};
     make_id(flags & CAPTURE_TEMPLATE ? 't' : 's', capture->result.id);
     uv_timer_init(source->core->loop, &capture->deadline);
     uv_async_init(source->core->loop, &capture->thawed, on_thawed);

@@ -107,7 +107,7 @@ int core_open(uv_loop_t *loop, const struct core_config *config, struct core **r
     list_init(&core->snapshots);
 
     if (open_parts(core, config->data_dir, err) < 0 || network_open(core, &config->network, err) < 0 ||
-        builds_open(core, config, err) < 0) {
+        builds_open(core, config, err) < 0 || disk_open(core, config, err) < 0) {
         egress_close(core->egress);
         builds_close(core);
         tree_free(core);
@@ -166,6 +166,7 @@ static void close_when_quiet(uv_prepare_t *check)
         return;
 
     inquiries_close(core);
+    disk_close(core);
     workers_close(core->restores);
     workers_close(core->teardowns);
     for (struct sandbox *paused; (paused = list_pop(&core->sandboxes, struct sandbox, link));)

@@ -1,9 +1,8 @@
 #include "core/state.h"
 
 static const char *const pool_names[INQUIRY_KINDS] = {
-    [INQUIRY_QUERY] = "queries",
-    [INQUIRY_DIFF] = "diffs",
-    [INQUIRY_USAGE] = "measurements",
+    [INQUIRY_QUERY] = "queries",    [INQUIRY_DIFF] = "diffs",       [INQUIRY_USAGE] = "measurements",
+    [INQUIRY_SPACE] = "free space", [INQUIRY_DISK] = "disk counts",
 };
 
 void inquiries_open(struct core *core)

@@ -79,6 +79,7 @@ static void stop(struct sandbox *sandbox, const char *reason)
 {
     sandbox->end_reason = xstrdup(reason);
     list_remove(&sandbox->link);
+    list_remove(&sandbox->disk.link);
     if (sandbox->info.paused) {
         sandbox->core->paused_count--;
         core_defer(sandbox->core, release_job, sandbox);
@@ -164,6 +165,8 @@ int sandboxes_admit(struct core *core, size_t count, struct error *err)
 {
     if (core->sandbox_count + count > core->max_sandboxes)
         return sandboxes_describe_limit(core, err);
+    if (disk_check_reserve(core, err) < 0)
+        return error_result(err);
     core->sandbox_count += count;
     return 0;
 }
@@ -191,6 +194,7 @@ struct sandbox *sandbox_adopt(struct core *core, const struct started_sandbox *s
         return NULL;
     }
     network_attach(sandbox);
+    disk_watch_sandbox(sandbox);
     uv_timer_init(core->loop, &sandbox->deadline);
     sandbox->deadline.data = sandbox;
     sandbox->holds = 3; /* the channel, the timer and the caller */

@@ -11,6 +11,7 @@
 #include "coppice/store.h"
 #include "coppice/workers.h"
 #include "core/channel.h"
+#include "core/disk.h"
 #include "core/inquiry.h"
 #include "core/last_line.h"
 #include "core/manifest.h"
@@ -76,6 +77,8 @@ struct core {
     size_t sandbox_count; /* from admission until nothing is left of them */
     size_t max_sandboxes;
     struct limits limits;
+    struct disk_watch disk;
+    struct storage storage;
     size_t paused_count; /* and those being paused; sandbox_count leaves them out */
     struct pools *pools;
     struct list snapshots;
@@ -235,6 +238,7 @@ struct sandbox {
         int64_t at_us, due_us; /* monotonic */
         uint64_t cpu_ms;
     } sampled;
+    struct disk_account disk;
 
     struct list captures; /* the first is under way */
     size_t capture_count;

@@ -30,8 +30,10 @@ static void finish(struct inquiry *inquiry, bool wanted, const struct error *fai
     struct measurement *job = (struct measurement *)inquiry;
     if (!failure)
         store_record_usage(inquiry->operation.core->store, inquiry->sandbox->id, &job->usage);
-    if (!failure && job->with_disk)
+    if (!failure && job->with_disk) {
         samples_add(inquiry->sandbox, &job->usage, job->disk_us);
+        disk_note(inquiry->sandbox, job->usage.disk_bytes);
+    }
     if (wanted)
         job->done(inquiry->operation.context, &job->usage, failure);
 }

@@ -4,6 +4,7 @@
 #include "coppice/fs.h"
 #include "coppice/memory.h"
 #include "coppice/text.h"
+#include "engine/disk_usage.h"
 
 #include <fcntl.h>
 #include <string.h>
@@ -77,6 +78,19 @@ int engine_open(const char *data_dir, const struct limits *limits, struct engine
 const char *engine_shortfall(const struct engine *engine)
 {
     return chosen->shortfall(engine);
+}
+
+bool engine_has_disk_quota(const struct engine *engine)
+{
+    return chosen->has_disk_quota(engine);
+}
+
+uint64_t engine_measure_storage(void)
+{
+    scoped_free char *snapshots = xasprintf("%s/%s/snapshots", data_folder, chosen->folder);
+    scoped_free char *objects = xasprintf("%s/%s/objects", data_folder, chosen->folder);
+    return disk_bytes_in_folder(AT_FDCWD, snapshots, INT64_MAX) +
+           disk_bytes_in_folder(AT_FDCWD, objects, INT64_MAX);
 }
 
 int engine_enable_links(struct engine *engine, struct error *err)

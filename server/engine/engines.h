@@ -16,7 +16,7 @@
     each(snapshot_discard) each(snapshots_keep_only) each(probe_open) \
     each(probe_close) each(measure_processes) each(measure_disk) \
     each(baseline_keep) each(baseline_discard) each(baselines_keep_only) \
-    each(list_changes) each(read_versions)
+    each(list_changes) each(read_versions) each(has_disk_quota)
 // clang-format on
 
 #define DECLARE_IN_EACH_ENGINE(call) __typeof__(engine_##call) process_engine_##call, microvm_##call;

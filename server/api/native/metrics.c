@@ -60,6 +60,9 @@ int native_metrics(struct call *call, struct error *err)
         {"coppice_jobs", "{kind=\"capture\"}", now.captures, NULL},
         {"coppice_jobs", "{kind=\"teardown\"}", now.teardowns, NULL},
         {"coppice_jobs", "{kind=\"query\"}", now.queries, NULL},
+        {"coppice_disk_bytes", "{kind=\"free\"}", now.free_bytes, "Space on the data folder's disk."},
+        {"coppice_disk_bytes", "{kind=\"reserve\"}", now.reserve_bytes, NULL},
+        {"coppice_disk_bytes", "{kind=\"sandboxes\"}", now.sandbox_bytes, NULL},
         {"forkd_build_info", version, 1, "The version, under forkd's name."},
         {"forkd_sandboxes_active", "", now.running, "Running sandboxes, under forkd's name."},
         {"forkd_snapshots_total", "", now.snapshots, "Templates and kept snapshots, under forkd's name."},
@@ -71,6 +74,7 @@ int native_metrics(struct call *call, struct error *err)
         {"coppice_commands_started_total", "", totals->commands_started, "Commands, less inherited ones."},
         {"coppice_commands_failed_total", "", totals->commands_failed, "Commands that did not exit with 0."},
         {"coppice_output_bytes_total", "", totals->output_bytes, "Output of sandboxes, stored or not."},
+        {"coppice_disk_counts_total", "", totals->disk_counts, "Counts of a sandbox's files, for its limit."},
     };
     scoped_buffer struct buffer text = {0};
     write_samples(&text, "gauge", gauges, ARRAY_LENGTH(gauges));

@@ -46,6 +46,13 @@ const char *microvm_shortfall(const struct engine *engine)
     return cgroups_shortfall(engine->cgroups);
 }
 
+/* A guest would take a write that the host refuses for a broken disk. */
+bool microvm_has_disk_quota(const struct engine *engine)
+{
+    (void)engine;
+    return false;
+}
+
 int microvm_enable_links(struct engine *engine, struct error *err)
 {
     (void)err;

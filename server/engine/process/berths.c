@@ -122,12 +122,13 @@ static int make_folders(const struct engine *engine, const char *name, struct er
         if (mkdirat(engine->berths_fd, path, 0700) < 0)
             return error_errno(err, "create the sandbox's folder");
     }
-    return 0;
+    return quota_impose(engine, engine->berths_fd, name, err);
 }
 
 static void berth_clear(const struct engine *engine, const char *name)
 {
     struct error err;
+    quota_lift(engine, engine->berths_fd, name);
     if (remove_tree_at(engine->berths_fd, name, &err) < 0)
         log_error("%s", err.message);
     cgroup_remove(engine->cgroups, name);

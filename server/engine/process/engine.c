@@ -21,6 +21,8 @@ static int open_folders(struct engine *engine, const char *data_dir, struct erro
     scoped_free char *dir = xasprintf("%s/engine", data_dir);
     scoped_free char *jail = xasprintf("%s/jail", dir), *sandboxes = xasprintf("%s/sandboxes", dir);
     scoped_free char *berths = xasprintf("%s/berths", dir);
+    quotas_lift_abandoned(berths);
+    quotas_lift_abandoned(sandboxes);
     int r;
     if ((r = make_directories(jail, 0700, err)) < 0 || (r = remove_tree_at(AT_FDCWD, berths, err)) < 0 ||
         (r = remove_tree_at(AT_FDCWD, sandboxes, err)) < 0)
@@ -64,6 +66,7 @@ int process_engine_open(const char *data_dir, const struct limits *limits, struc
         engine_close(engine);
         return r;
     }
+    quotas_open(engine, limits->disk_bytes);
     *ret = engine;
     return 0;
 }
@@ -78,6 +81,11 @@ int process_engine_enable_links(struct engine *engine, struct error *err)
 const char *process_engine_shortfall(const struct engine *engine)
 {
     return cgroups_shortfall(engine->cgroups);
+}
+
+bool process_engine_has_disk_quota(const struct engine *engine)
+{
+    return engine->quota_bytes;
 }
 
 void process_engine_close(struct engine *engine)

@@ -14,6 +14,7 @@
 #include "engine/cgroups.h"
 #include "engine/engines.h"
 #include "engine/process/berths.h"
+#include "engine/process/quotas.h"
 #include "engine/process/shared/holder_protocol.h"
 #include "engine/process/shared/state.h"
 
@@ -30,6 +31,7 @@ struct engine {
     bool makes_links;
     atomic_uint sandbox_serial;
     struct cgroups *cgroups;
+    uint64_t quota_bytes; /* 0 without project quotas */
     struct berths *berths;
 
     pthread_mutex_t objects_lock;

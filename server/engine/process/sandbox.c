@@ -92,6 +92,7 @@ void process_engine_sandbox_destroy(struct engine_sandbox *sandbox)
         TEMP_FAILURE_RETRY(waitpid(sandbox->pid, NULL, 0));
 
     struct error err;
+    quota_lift(sandbox->engine, sandbox->engine->sandboxes_fd, sandbox->id);
     if (remove_tree_at(sandbox->engine->sandboxes_fd, sandbox->id, &err) < 0)
         log_error("%s", err.message);
     cgroup_remove(sandbox->engine->cgroups, sandbox->cgroup);

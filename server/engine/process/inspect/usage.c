@@ -2,10 +2,16 @@
 #include "coppice/clock.h"
 #include "coppice/fs.h"
 #include "coppice/memory.h"
+#include "engine/disk_usage.h"
 #include "engine/process/capture/procfs.h"
 #include "engine/process/inspect/inspect.h"
+#include "engine/process/shared/maps.h"
 
+#include <inttypes.h>
+#include <linux/magic.h>
+#include <search.h>
 #include <string.h>
+#include <sys/vfs.h>
 
 #define TIME_LIMIT_SECONDS 5
 
@@ -69,45 +75,98 @@ static void add_children(pid_t pid, struct buffer *pids)
             buffer_append(pids, text.data, text.length);
 }
 
-int process_engine_measure_processes(const struct engine_probe *probe, struct usage *usage, struct error *err)
+/* False if time ran out. */
+static bool visit_processes(const struct engine_probe *probe, int64_t deadline_us,
+                            void (*visit)(pid_t pid, void *context), void *context)
 {
-    int64_t deadline_us = deadline_from_now();
     scoped_buffer struct buffer pids = {0};
     buffer_printf(&pids, "%d ", probe->pid);
-    while (pids.length) {
-        if (monotonic_us() > deadline_us)
-            return error_set(err, ETIMEDOUT, "its processes cannot be measured within %d seconds",
-                             TIME_LIMIT_SECONDS);
+    while (pids.length && monotonic_us() < deadline_us) {
         char *end = NULL;
         pid_t pid = (pid_t)strtol(pids.data, &end, 10);
         buffer_consume(&pids, (size_t)(end - pids.data) + (*end != '\0'));
-        usage_add_process(pid, usage);
+        visit(pid, context);
         add_children(pid, &pids);
     }
-    return 0;
+    return !pids.length;
 }
 
-static void add_folder(int parent_fd, const char *name, unsigned depth, int64_t deadline_us, uint64_t *bytes)
+static void add_process(pid_t pid, void *usage)
 {
-    scoped_dir DIR *dir = depth > MAX_FOLDER_DEPTH ? NULL : open_dir_at(parent_fd, name);
-    for (struct dirent *entry; dir && monotonic_us() < deadline_us && (entry = next_entry(dir));) {
-        struct stat status;
-        if (fstatat(dirfd(dir), entry->d_name, &status, AT_SYMLINK_NOFOLLOW) < 0)
+    usage_add_process(pid, usage);
+}
+
+int process_engine_measure_processes(const struct engine_probe *probe, struct usage *usage, struct error *err)
+{
+    if (visit_processes(probe, deadline_from_now(), add_process, usage))
+        return 0;
+    return error_set(err, ETIMEDOUT, "its processes cannot be measured within %d seconds",
+                     TIME_LIMIT_SECONDS);
+}
+
+/* Files that have lost their last name, and take space for as long as a process uses them. */
+struct nameless {
+    void *inodes; /* a tsearch tree, whose keys are the numbers themselves */
+    uint64_t bytes;
+};
+
+static int compare_keys(const void *left, const void *right)
+{
+    return ((uintptr_t)left > (uintptr_t)right) - ((uintptr_t)left < (uintptr_t)right);
+}
+
+static void keep_key(void *key)
+{
+    (void)key;
+}
+
+static void add_if_nameless(int dir_fd, const char *link, struct nameless *nameless)
+{
+    struct stat status;
+    if (fstatat(dir_fd, link, &status, 0) < 0 || status.st_nlink || !S_ISREG(status.st_mode))
+        return;
+    /* Shared memory looks the same, and counts as memory. */
+    scoped_fd int fd = openat(dir_fd, link, O_PATH | O_CLOEXEC);
+    struct statfs system;
+    const void *key = (const void *)(uintptr_t)status.st_ino;
+    if (fd >= 0 && fstatfs(fd, &system) == 0 && system.f_type == OVERLAYFS_SUPER_MAGIC &&
+        !tfind(key, &nameless->inodes, compare_keys) && tsearch(key, &nameless->inodes, compare_keys))
+        nameless->bytes += disk_bytes_of_name(&status);
+}
+
+static void add_nameless_files(pid_t pid, void *nameless)
+{
+    scoped_fd int process_fd = procfs_open(pid, ".", O_PATH | O_DIRECTORY);
+    scoped_dir DIR *fds = process_fd < 0 ? NULL : open_dir_at(process_fd, "fd");
+    for (struct dirent *entry; fds && (entry = next_entry(fds));)
+        add_if_nameless(dirfd(fds), entry->d_name, nameless);
+
+    /* Only real root may follow the links in map_files. */
+    scoped_buffer struct buffer maps = {0};
+    if (!fds || engine_is_rootless() || procfs_read(pid, "maps", &maps, &(struct error){0}) < 0)
+        return;
+    char *rest = maps.data;
+    for (const char *line; (line = strsep(&rest, "\n"));) {
+        struct maps_line mapping;
+        if (!strstr(line, " (deleted)") || !maps_parse_line(line, &mapping))
             continue;
-        /* The names of one file share its blocks. */
-        uint64_t names = S_ISDIR(status.st_mode) || !status.st_nlink ? 1 : status.st_nlink;
-        *bytes += (uint64_t)status.st_blocks * S_BLKSIZE / names;
-        if (S_ISDIR(status.st_mode))
-            add_folder(dirfd(dir), entry->d_name, depth + 1, deadline_us, bytes);
+        scoped_free char *link = xasprintf("map_files/%" PRIx64 "-%" PRIx64, mapping.start, mapping.end);
+        add_if_nameless(process_fd, link, nameless);
     }
 }
 
 int process_engine_measure_disk(const struct engine_probe *probe, uint64_t *ret_bytes, struct error *err)
 {
-    scoped_fd int upper_fd = probe_open_upper(probe);
-    if (upper_fd < 0)
-        return error_errno(err, "open the upper folder");
-    *ret_bytes = 0;
-    add_folder(upper_fd, ".", 0, deadline_from_now(), ret_bytes);
+    scoped_fd int folder_fd = openat(probe->origin->engine->sandboxes_fd, probe->id, O_PATH | O_CLOEXEC);
+    if (folder_fd < 0)
+        return error_errno(err, "open the sandbox's folder");
+    /* These come first, so that a file that is deleted meanwhile is missed rather than counted twice. */
+    struct nameless nameless = {0};
+    visit_processes(probe, deadline_from_now(), add_nameless_files, &nameless);
+    tdestroy(nameless.inodes, keep_key);
+    int64_t deadline_us = deadline_from_now();
+    /* The overlay keeps one more name there for a file that has several. */
+    *ret_bytes = nameless.bytes + disk_bytes_in_folder(folder_fd, "work/index", deadline_us) +
+                 disk_bytes_in_folder(folder_fd, "upper", deadline_us);
     return 0;
 }

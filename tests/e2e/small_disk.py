@@ -1,0 +1,62 @@
+"""A server whose data folder is a small ext4 of its own, mounted in a namespace that only it enters."""
+
+import os
+import subprocess
+from contextlib import contextmanager
+from pathlib import Path
+
+import pytest
+
+from harness import Server, scratch_folder
+
+
+class SmallDiskServer(Server):
+    """`data_dir` leads into the namespace."""
+
+    def __init__(self, keeper, mount_point, env):
+        super().__init__(Path(f"/proc/{keeper.pid}/root{mount_point}"), env=env)
+        enter = ["nsenter", "--mount", "--target", str(keeper.pid)]
+        self.command = [*enter, str(self.binary), "serve", "--data", str(mount_point)]
+        self.doctor = [*enter, str(self.binary), "doctor", "--data", str(mount_point)]
+
+    def free_mib(self):
+        disk = os.statvfs(self.data_dir)
+        return disk.f_bavail * disk.f_frsize >> 20
+
+    def sql(self, query, *parameters):
+        return list(map(tuple, self.call("POST", "/v1/sql", {"sql": query, "params": parameters})["rows"]))
+
+
+@contextmanager
+def serve_on_small_disk(size_mib, env, quotas=False):
+    if os.geteuid() != 0 or not Path("/dev/loop-control").exists():
+        pytest.skip("needs root and loop devices, to mount a disk for the server")
+    with scratch_folder() as folder:
+        image, mount_point = folder / "image", folder / "data"
+        mount_point.mkdir()
+        features = ["-O", "quota,project"] if quotas else []
+        make = [
+            "/sbin/mkfs.ext4",
+            "-q",
+            "-m0",
+            "-b4096",
+            "-I256",
+            "-i16384",
+            *features,
+            image,
+            f"{size_mib}M",
+        ]
+        subprocess.run(make, check=True, capture_output=True)
+        mount = f"mount -o loop{',prjquota' * quotas} {image} {mount_point} && echo mounted && exec cat"
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+        with subprocess.Popen(["unshare", "--mount", "sh", "-c", mount], text=True, **pipes) as keeper:
+            is_mounted = keeper.stdout.readline()
+            if quotas and not is_mounted:
+                pytest.skip(
+                    "this kernel cannot mount ext4 with quotas (CONFIG_QFMT_V2); `make e2e-nested` can"
+                )
+            assert is_mounted
+            with SmallDiskServer(keeper, mount_point, env) as server:
+                assert server.free_mib() < size_mib
+                yield server
+                print(server.log(), end="")
