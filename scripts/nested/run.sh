@@ -84,16 +84,18 @@ until [ -S $run/files ]; do
     sleep 0.1
 done
 
-# With -icount the machine's clock follows the instructions that it has run, so that deadlines inside it hold
-# however slow the emulation is.
+# The kernel is told that the host's counter runs at 50 GHz, so its clock is some twenty times slow and deadlines
+# inside it hold. Its timers would then fire early again and again, so it keeps to a periodic tick. QEMU's own
+# way, -icount, hangs nested guests: they take an interrupt while they have interrupts off.
+slow_clock='tsc_early_khz=50000000 tsc=reliable nohz=off highres=off'
 timeout --foreground $LIMIT_S qemu-system-x86_64 -nodefaults -display none -no-reboot \
-    -machine q35,memory-backend=ram -accel tcg -cpu max -icount shift=0 \
+    -machine q35,memory-backend=ram -accel tcg -cpu max \
     -m $MEMORY -object memory-backend-memfd,id=ram,size=$MEMORY,share=on \
     -chardev socket,id=files,path=$run/files -device vhost-user-fs-pci,chardev=files,tag=shared \
     -drive file=/dev/fd/8,format=raw,if=virtio,cache=unsafe \
     -serial stdio -serial file:$run/status \
     -kernel "$work/kernel/vmlinuz" -initrd $run/initrd \
-    -append 'console=ttyS0 quiet panic=-1 mitigations=off cryptomgr.notests' </dev/null
+    -append "console=ttyS0 quiet panic=-1 mitigations=off cryptomgr.notests $slow_clock" </dev/null
 
 status=$(tr -dc 0-9 <$run/status)
 [ -n "$status" ] || fail "the machine stopped before the command ended"
