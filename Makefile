@@ -25,6 +25,7 @@ AGENT := $(call sources,server/agent)
 HOLDER := $(call sources,server/engine/process/holder)
 HOLDER_SHARES := $(call sources,server/engine/process/shared)
 INIT := $(call sources,server/engine/microvm/guest)
+INIT_SHARES := $(call sources,server/engine/overlay)
 # So is the one that answers users' SQL, which shares the host's SQLite.
 ANSWERER := $(call sources,server/store/answerer)
 SERVER := $(filter-out $(AGENT) $(HOLDER) $(INIT) $(ANSWERER),$(call sources,server))
@@ -46,7 +47,7 @@ $(BUILD)/coppice-agent: $(call objects,$(AGENT) $(BASE))
 	@echo "LD $@"
 	@$(CC) -static -s -Wl,--gc-sections -o $@ $^
 
-$(BUILD)/coppice-init: $(call objects,$(INIT) $(BASE))
+$(BUILD)/coppice-init: $(call objects,$(INIT) $(INIT_SHARES) $(BASE))
 	@echo "LD $@"
 	@$(CC) -static -s -Wl,--gc-sections -o $@ $^
 

@@ -158,8 +158,12 @@ struct engine_comparison {
     const struct engine_probe *probe; /* the files as they are, or NULL for those of the stored snapshot: */
     const char *snapshot_id;
     const char *baseline_id; /* what they are compared with; NULL for what the probed sandbox started with */
-    int64_t deadline_us;     /* on the monotonic clock */
+    const struct engine_snapshot *captured; /* the probed sandbox's files, if the engine needs them so */
+    int64_t deadline_us; /* on the monotonic clock; the engine's own preparations do not count */
 };
+
+/* Whether a running sandbox's files must be captured to be compared. Does not block. */
+bool engine_compares_captures(void);
 
 /* Returns false to stop. */
 typedef bool change_visitor(void *context, const struct file_change *change);

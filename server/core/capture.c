@@ -104,6 +104,11 @@ static void delete_in_engine(void *job)
     engine_snapshot_delete(job);
 }
 
+void capture_discard(struct core *core, struct engine_snapshot *snapshot)
+{
+    workers_submit(core->teardowns, delete_in_engine, NULL, snapshot);
+}
+
 static void run_in_engine(void *job)
 {
     struct capture *capture = job;
@@ -133,7 +138,7 @@ static void on_engine_done(void *job)
     if (source->end_reason) {
         /* Some of its processes may have died before they were captured. */
         if (capture->result.engine)
-            workers_submit(source->core->teardowns, delete_in_engine, NULL, capture->result.engine);
+            capture_discard(source->core, capture->result.engine);
         sandbox_describe_end(source, &capture->failure);
         finish(capture, &capture->failure);
     } else if (!capture->result.engine) {

@@ -10,6 +10,7 @@ struct diff_job {
     struct inquiry inquiry;
     diff_callback *done;
     struct engine_comparison comparison;
+    struct engine_snapshot *captured;
     char *path;
     struct buffer changes; /* of struct file_change, each owning its path */
     size_t path_bytes;
@@ -57,6 +58,21 @@ static void finish(struct inquiry *inquiry, bool wanted, const struct error *fai
     buffer_free(&job->changes);
     buffer_free(&job->diff.text);
     free(job->path);
+    if (job->captured)
+        capture_discard(inquiry->operation.core, job->captured);
+}
+
+static void on_captured(void *context, struct sandbox *source, const struct captured *captured,
+                        const struct error *failure)
+{
+    struct diff_job *job = context;
+    if (failure) {
+        job->inquiry.failure = *failure;
+    } else {
+        job->comparison.captured = job->captured = captured->engine;
+        capture_let_go(source);
+    }
+    inquiry_submit(&job->inquiry);
 }
 
 struct operation *sandbox_diff(struct sandbox *sandbox, const char *path, diff_callback *done, void *context,
@@ -75,7 +91,11 @@ struct operation *sandbox_diff(struct sandbox *sandbox, const char *path, diff_c
         .snapshot_id = sandbox->saved_id,
         .baseline_id = sandbox->is_successor ? sandbox->id : NULL,
     };
-    inquiry_submit(&job->inquiry);
+    bool captures = job->inquiry.probe && engine_compares_captures();
+    /* Like a pause's, this capture adds nothing to the lineage. */
+    if (!captures || capture_start(sandbox, CAPTURE_FILES_ONLY | CAPTURE_STAY_PARKED, 0, on_captured, job,
+                                   &job->inquiry.failure) < 0)
+        inquiry_submit(&job->inquiry);
     return &job->inquiry.operation;
 }
 

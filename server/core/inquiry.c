@@ -59,7 +59,7 @@ static void run(void *job)
     struct error err;
     if (inquiry->cancelled)
         error_describe(&inquiry->failure, ECANCELED, "it was cancelled");
-    else if (inquiry->type->run(inquiry, &err) < 0)
+    else if (!inquiry->failure.code && inquiry->type->run(inquiry, &err) < 0)
         inquiry->failure = err;
     if (inquiry->probe)
         engine_probe_close(inquiry->probe);

@@ -360,6 +360,8 @@ int capture_start(struct sandbox *source, unsigned flags, size_t children, captu
                   void *context, struct error *err);
 /* Due even if the source has ended. */
 void capture_let_go(struct sandbox *source);
+/* Deletes what was captured, on a worker. */
+void capture_discard(struct core *core, struct engine_snapshot *snapshot);
 
 /* snapshot.c */
 

@@ -16,10 +16,11 @@
 static const struct engine_type {
     const char *name;
     const char *folder; /* in the data folder; a stored snapshot is its snapshots/ID */
+    bool compares_captures;
     ENGINE_CALLS(AS_MEMBER)
 } types[] = {
-    {"process", "engine", ENGINE_CALLS(OF_PROCESS)},
-    {"microvm", "microvm", ENGINE_CALLS(OF_MICROVM)},
+    {"process", "engine", false, ENGINE_CALLS(OF_PROCESS)},
+    {"microvm", "microvm", true, ENGINE_CALLS(OF_MICROVM)},
 };
 
 static const struct engine_type *chosen = types;
@@ -238,6 +239,11 @@ void engine_baselines_keep_only(struct engine *engine, bool (*is_wanted)(void *c
                                 void *context)
 {
     chosen->baselines_keep_only(engine, is_wanted, context);
+}
+
+bool engine_compares_captures(void)
+{
+    return chosen->compares_captures;
 }
 
 int engine_list_changes(const struct engine_comparison *comparison, change_visitor *visit, void *context,

@@ -7,6 +7,7 @@ import pytest
 import harness
 
 MICROVM_FILE = "test_microvm.py"
+FIRECRACKER_FILE = "test_firecracker.py"
 # The other files look into the process engine, or start no sandbox.
 NEUTRAL_FILES = {
     "test_child_identity.py",
@@ -76,10 +77,27 @@ def pytest_configure(config):
         harness.DEFAULT_SETTINGS.update(COPPICE_ACCEL="kvm", COPPICE_FIRECRACKER=program)
 
 
+@pytest.fixture(scope="session", autouse=True)
+def insist_on_firecracker(pytestconfig):
+    """A server whose Firecracker cannot boot takes QEMU, and the tests would pass on that."""
+    wait_until_ready = harness.Server.wait_until_ready
+
+    def wait_and_check(server):
+        wait_until_ready(server)
+        assert "microvm: qemu" not in server.log(), server.log()
+
+    with pytest.MonkeyPatch.context() as patch:
+        if pytestconfig.getoption("firecracker"):
+            patch.setattr(harness.Server, "wait_until_ready", wait_and_check)
+        yield
+
+
 def is_wanted(config, item):
     is_microvm = config.getoption("engine") == "microvm"
     if config.getoption("firecracker") and item.name.startswith(QEMU_ONLY):
         return False
+    if item.path.name == FIRECRACKER_FILE:
+        return config.getoption("firecracker")
     if item.path.name == MICROVM_FILE:
         return is_microvm
     if not is_microvm:

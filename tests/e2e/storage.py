@@ -5,7 +5,7 @@ import subprocess
 from contextlib import suppress
 from pathlib import Path
 
-from harness import AS_ROOT
+from harness import AS_ROOT, DEFAULT_SETTINGS
 
 
 def name_of(pid):
@@ -22,12 +22,16 @@ def processes_of(server):
     return {pid for pid in pids if name_of(pid) not in {"berths", None}}
 
 
+def engine_folder(server):
+    return server.data_dir / DEFAULT_SETTINGS.get("COPPICE_ENGINE", "engine")
+
+
 def stored(server, folder):
-    return set(os.listdir(server.data_dir / "engine" / folder))
+    return set(os.listdir(engine_folder(server) / folder))
 
 
 def stored_mib(server):
-    command = [*AS_ROOT, "du", "-sm", server.data_dir / "engine"]
+    command = [*AS_ROOT, "du", "-sm", engine_folder(server)]
     return int(subprocess.run(command, capture_output=True, check=False).stdout.split()[0])
 
 

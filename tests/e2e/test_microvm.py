@@ -18,7 +18,8 @@ from forking import Conversation, fork_one, output_of
 from harness import BINARY, CACHE, Server, ServerError, fork_through_sdk, wait_until
 from internet import Internet
 from island import OTHER_PUBLIC, PUBLIC
-from storage import processes_of
+from storage import processes_of, stored
+from test_diff import changes, child_after, file_diff, shell
 from test_egress import reached, start_dialler
 from web import fetch, start_web_server
 
@@ -152,13 +153,31 @@ def test_a_monitor_is_confined_and_cannot_write_its_snapshot(server):
     assert "eth0" not in (process / "net/dev").read_text()
 
 
-def test_ports_usage_and_the_refusal_of_a_diff(server):
+def test_ports_and_usage(server):
     sandbox = Sandbox.create("base")
     assert fetch(server, start_web_server(sandbox)).status == 200
     assert sandbox.get_metrics()[-1].mem_used > 0
-    reply = server.request("GET", f"/v1/sandboxes/{sandbox.sandbox_id}/diff")
-    assert reply.status >= 400
-    assert b"the microvm engine cannot compare files" in reply.body
+
+
+def test_a_diff_sees_unflushed_writes_and_outlasts_the_parent_and_a_pause(server):
+    child = child_after(server, "mkdir old; echo one | tee old/in same edited")
+    shell(
+        server,
+        child,
+        "mv old new; echo one >same; echo two >edited; rm /etc/issue",
+        cwd="/tmp/work",
+        user="root",
+    )
+    assert changes(server, child) == {
+        "/etc/issue": "deleted",
+        "/tmp/work/edited": "modified",
+        **dict.fromkeys(["/tmp/work/new", "/tmp/work/new/in"], "added"),
+        **dict.fromkeys(["/tmp/work/old", "/tmp/work/old/in"], "deleted"),
+    }
+    server.call("POST", f"/v1/sandboxes/{child}/pause", {})
+    assert file_diff(server, child, "edited")["diff"].endswith("\n-one\n+two\n")
+    server.kill_sandboxes()
+    wait_until(lambda: not stored(server, "baselines"), "its baseline to go")
 
 
 @pytest.mark.skipif(os.geteuid() != 0, reason="only root can move between network namespaces")
@@ -197,15 +216,17 @@ def test_a_pause_survives_a_crash_and_is_refused_if_foreign_or_damaged(private_s
         )
     server.start()
     assert b"ram is truncated or damaged" in resume(damaged, server).body
-    body = record.read_bytes()[:-8].replace(b"qemu on tcg", b"qemu on kvm")
+    body = re.sub(rb"(qemu|firecracker) on ", lambda ours: ours[0].upper(), record.read_bytes()[:-8])
     record.write_bytes(body + zlib.crc32(body).to_bytes(8, "little"))
-    assert re.search(rb"made by qemu on kvm .* this server runs qemu on tcg", resume(damaged, server).body)
+    assert re.search(
+        rb"made by (QEMU|FIRECRACKER) ON .* this server runs \w+ on ", resume(damaged, server).body
+    )
     assert sandbox.connect().run_code("kept").text == "42"
     sandbox.pause()
     assert resume(sandbox, server, memory=False).status == 200
     assert sandbox.connect().files.read("file") == "kept"
     server.kill_sandboxes()
-    wait_until(lambda: not os.listdir(server.data_dir / "microvm/sandboxes"), "the machines' folders to go")
+    wait_until(lambda: not stored(server, "sandboxes"), "the machines' folders to go")
 
 
 def test_doctor_names_the_monitor_and_the_accelerator(server):

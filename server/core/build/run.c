@@ -73,17 +73,12 @@ static void set_layer(struct build *build, struct shelved *layer, struct engine_
     build->layer_files = files;
 }
 
-static void delete_in_engine(void *job)
-{
-    engine_snapshot_delete(job);
-}
-
 static void finish(struct build *build)
 {
     dismiss_builder(build);
     set_layer(build, NULL, NULL);
     if (build->captured.engine)
-        workers_submit(build->core->teardowns, delete_in_engine, NULL, build->captured.engine);
+        capture_discard(build->core, build->captured.engine);
     if (build->result)
         snapshot_release(build->result, build->info.failure.code ? build->info.failure.message : "deleted");
     if (build->source)

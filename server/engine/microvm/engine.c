@@ -24,13 +24,14 @@ int microvm_open(const char *data_dir, const struct limits *limits, struct engin
 {
     struct engine *engine = xcalloc(1, sizeof *engine);
     engine->dir = xasprintf("%s/microvm", data_dir);
-    engine->snapshots_fd = engine->sandboxes_fd = -1;
+    engine->snapshots_fd = engine->sandboxes_fd = engine->baselines_fd = -1;
     engine->ram_bytes = limits->memory_bytes;
     engine->cgroups = cgroups_open(&(struct limits){.memory_bytes = engine->ram_bytes + MONITOR_MEMORY_BYTES,
                                                     .millicpus = limits->millicpus,
                                                     .processes = MONITOR_THREADS});
     if ((engine->snapshots_fd = open_folder(engine->dir, "snapshots", false, err)) < 0 ||
         (engine->sandboxes_fd = open_folder(engine->dir, "sandboxes", true, err)) < 0 ||
+        (engine->baselines_fd = open_folder(engine->dir, "baselines", false, err)) < 0 ||
         snapshots_remove_drafts(engine, err) < 0 ||
         platform_choose(engine->dir, &engine->platform, err) < 0) {
         microvm_close(engine);
@@ -66,6 +67,7 @@ void microvm_close(struct engine *engine)
     platform_free(&engine->platform);
     close_fd(&engine->snapshots_fd);
     close_fd(&engine->sandboxes_fd);
+    close_fd(&engine->baselines_fd);
     free(engine->dir);
     free(engine);
 }

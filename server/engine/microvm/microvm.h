@@ -3,6 +3,7 @@
  *   initrd                  the guest's init, agent and modules; made at each start
  *   snapshots/ID/           `ram`, `devices` and `disk`, never changed; and `record`, once it is durable
  *   sandboxes/ID.SERIAL/    a running monitor's folder, with its disk
+ *   baselines/ID            the disk that a paused or rolled-back sandbox first started with
  *
  * No snapshot refers to another, and a child keeps open what it needs of its own. */
 #pragma once
@@ -31,7 +32,7 @@ struct platform {
 
 struct engine {
     char *dir;
-    int snapshots_fd, sandboxes_fd;
+    int snapshots_fd, sandboxes_fd, baselines_fd;
     struct platform platform;
     uint64_t ram_bytes;
     bool makes_links;
@@ -63,9 +64,16 @@ struct engine_sandbox {
     char name[FOLDER_NAME_SIZE]; /* of its folder and its cgroup */
     char *image_dir;
     int disk_fd;
-    int origin_ram_fd; /* what its unwritten pages hold; -1 after a boot */
+    int origin_disk_fd; /* what that was copied from */
+    int origin_ram_fd;  /* what its unwritten pages hold; -1 after a boot */
     struct machine machine;
     struct vm *vm;
+};
+
+struct engine_probe {
+    struct engine *engine;
+    pid_t pid;
+    int disk_fd, origin_disk_fd;
 };
 
 /* platform.c */
@@ -99,8 +107,17 @@ void vm_hang_up(struct vm *vm);
 const char *vm_fault(struct vm *vm);
 void vm_destroy(struct vm *vm);
 
-/* sandbox.c: makes machine->folder, with a copy of a disk in it. */
-int machine_make_folder(struct machine *machine, const char *disk, int *ret_disk_fd, struct error *err);
+/* sandbox.c */
+int machine_make_folder(struct machine *machine, struct error *err);
+/* Puts a copy of a disk in that folder, and returns it open. */
+int machine_add_disk(const struct machine *machine, const char *name, int from_fd, struct error *err);
+/* Boots a machine without an agent on copies of a snapshot's disk and another. Its channel leads to init, and
+ * it is destroyed like a sandbox. */
+int comparer_start(const struct engine_snapshot *snapshot, int second_disk_fd, struct engine_sandbox **ret,
+                   struct error *err);
+
+/* baselines.c: returns the disk that is to be compared with, open. */
+int baseline_open_disk(const struct engine_comparison *comparison, struct error *err);
 
 static inline enum snapshot_part snapshot_part_count(const struct engine_snapshot *snapshot)
 {

@@ -1,18 +1,22 @@
 /* A monitor runs one virtual machine. Its driver knows how to ask it for that, and nothing of sandboxes.
  *
- * Every machine has one processor, a serial console on the monitor's stdout, two virtio disks (the root,
- * read-only, then its own), a network card, and one byte stream to the guest's init: a virtio console port,
- * or else vsock port GUEST_VSOCK_PORT. The monitor must exit when the guest reboots.
+ * Every machine has one processor, a serial console on the monitor's stdout, virtio disks (the root,
+ * read-only, then its own, then perhaps a second), a network card, and one byte stream to the guest's init: a
+ * virtio console port, or else vsock port GUEST_VSOCK_PORT. The monitor must exit when the guest reboots.
  *
  * Every call may block, though not for ever, and a machine takes one at a time. */
 #pragma once
 
 #include "coppice/buffer.h"
+#include "coppice/clock.h"
 #include "coppice/error.h"
 
+#include <errno.h>
+#include <poll.h>
 #include <stdbool.h>
 #include <stdint.h>
 #include <sys/types.h>
+#include <unistd.h>
 
 #define MONITOR_DEADLINE_MS 60000 /* for any one answer */
 #define GUEST_MAC "02:00:c0:00:00:02"
@@ -27,7 +31,8 @@
 #define JAIL_DEVICES "/devices"
 #define JAIL_ROOT_DISK "/root-disk"
 #define JAIL_FOLDER "/vm"
-#define DISK_NAME "disk"                  /* raw */
+#define DISK_NAME "disk" /* raw */
+#define SECOND_DISK_NAME "disk2"
 #define SAVED_DEVICES_NAME "devices.next" /* absent before each save */
 
 struct cgroups;
@@ -40,6 +45,7 @@ struct machine {
     const char *kernel, *initrd; /* to boot; or NULL, and */
     const char *ram, *devices;   /* to restore */
     const char *root_disk;
+    bool has_second_disk; /* at a boot */
     const char *folder;
     int folder_fd; /* the monitor owns the folder, so trust nothing in it */
     uid_t user;    /* and group */
@@ -85,6 +91,13 @@ struct monitor_driver {
 };
 
 extern const struct monitor_driver firecracker_driver, qemu_driver;
+
+/* False at the deadline, which is on the monotonic clock. */
+static inline bool await_ready(int fd, short event, int64_t deadline_us)
+{
+    int64_t left_ms = (deadline_us - monotonic_us()) / 1000;
+    return left_ms > 0 && TEMP_FAILURE_RETRY(poll(&(struct pollfd){fd, event, 0}, 1, (int)left_ms)) > 0;
+}
 
 /* jail.c */
 

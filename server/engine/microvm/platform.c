@@ -45,11 +45,14 @@ static int boot_to_init(const struct platform *platform, const char *dir, struct
     struct machine machine = platform_machine(platform, PROBE_RAM_BYTES);
     machine.root_disk = platform->blank_disk;
     machine.folder = folder;
+    scoped_fd int blank_fd = open(platform->blank_disk, O_RDONLY | O_CLOEXEC);
     scoped_fd int disk_fd = -1;
     struct vm *vm = NULL;
     int r = remove_tree_at(AT_FDCWD, folder, err);
     if (r == 0)
-        r = machine_make_folder(&machine, platform->blank_disk, &disk_fd, err);
+        r = machine_make_folder(&machine, err);
+    if (r == 0 && (disk_fd = machine_add_disk(&machine, DISK_NAME, blank_fd, err)) < 0)
+        r = error_result(err);
     if (r == 0)
         r = vm_start(platform->driver, &machine, monotonic_us() + (int64_t)PROBE_DEADLINE_S * 1000000, NULL,
                      &vm, err);

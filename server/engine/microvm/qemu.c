@@ -81,6 +81,13 @@ static void prepare_once(void)
     tsc_khz = (uint64_t)((double)(ticks[1] - ticks[0]) * 1e6 / (double)(ns[1] - ns[0]));
 }
 
+static void add_disk(struct buffer *words, const char *id, const char *options)
+{
+    buffer_printf(words,
+                  " -drive id=%s,if=none,format=raw,file.locking=off,%s -device virtio-blk-device,drive=%s",
+                  id, options, id);
+}
+
 /* Without arat an emulated guest never stops its timer tick, and idles at 5% of a core. */
 static void describe_machine(const struct machine *machine, struct buffer *words)
 {
@@ -93,16 +100,16 @@ static void describe_machine(const struct machine *machine, struct buffer *words
                   machine->uses_kvm
                       ? "kvm -cpu host"
                       : "tcg,tb-size=64 -cpu qemu64,+ssse3,+sse4.1,+sse4.2,+popcnt,+rdrand,+arat,-svm");
-    buffer_printf(
-        words,
-        " -drive id=root,if=none,format=raw,readonly=on,file.locking=off,file=" JAIL_ROOT_DISK
-        " -drive id=own,if=none,format=raw,cache=unsafe,discard=unmap,file.locking=off,file=" JAIL_FOLDER
-        "/" DISK_NAME " -device virtio-blk-device,drive=root -device virtio-blk-device,drive=own"
-        " -chardev socket,id=qmp,fd=%d -mon chardev=qmp,mode=control"
-        " -chardev socket,id=stream,fd=%d -device virtio-serial-device,max_ports=2"
-        " -device virtserialport,chardev=stream,nr=1 -netdev socket,id=link,fd=%d"
-        " -device virtio-net-device,netdev=link,guest_announce=off,mac=" GUEST_MAC,
-        JAIL_FIRST_FD + QMP, JAIL_FIRST_FD + STREAM, JAIL_FIRST_FD + LINK);
+    add_disk(words, "root", "readonly=on,file=" JAIL_ROOT_DISK);
+    add_disk(words, "own", "cache=unsafe,discard=unmap,file=" JAIL_FOLDER "/" DISK_NAME);
+    if (machine->has_second_disk)
+        add_disk(words, "second", "cache=unsafe,file=" JAIL_FOLDER "/" SECOND_DISK_NAME);
+    buffer_printf(words,
+                  " -chardev socket,id=qmp,fd=%d -mon chardev=qmp,mode=control"
+                  " -chardev socket,id=stream,fd=%d -device virtio-serial-device,max_ports=2"
+                  " -device virtserialport,chardev=stream,nr=1 -netdev socket,id=link,fd=%d"
+                  " -device virtio-net-device,netdev=link,guest_announce=off,mac=" GUEST_MAC,
+                  JAIL_FIRST_FD + QMP, JAIL_FIRST_FD + STREAM, JAIL_FIRST_FD + LINK);
     if (machine->kernel)
         buffer_append_text(words,
                            " -kernel " JAIL_KERNEL " -initrd " JAIL_INITRD " -object memory-backend-ram");
@@ -185,9 +192,7 @@ static int read_message(struct qemu *qemu, int64_t deadline_us, cJSON **ret, str
     struct buffer *unread = &qemu->unread;
     const char *end;
     while (!unread->length || !(end = memchr(unread->data, '\n', unread->length))) {
-        int64_t left_ms = (deadline_us - monotonic_us()) / 1000;
-        if (left_ms <= 0 ||
-            TEMP_FAILURE_RETRY(poll(&(struct pollfd){qemu->qmp_fd, POLLIN, 0}, 1, (int)left_ms)) == 0)
+        if (!await_ready(qemu->qmp_fd, POLLIN, deadline_us))
             return error_set(err, ETIMEDOUT, "QEMU did not answer within %d s", MONITOR_DEADLINE_MS / 1000);
         ssize_t size = read(qemu->qmp_fd, buffer_reserve(unread, 4 * KIB), 4 * KIB);
         if (size <= 0 || unread->length > MAX_REPLY_BYTES)

@@ -11,48 +11,59 @@
 
 /* Emulated boots on a busy host take this long. */
 #define START_DEADLINE_S 180
+#define COMPARER_RAM_BYTES (256 * MIB)
 
-int machine_make_folder(struct machine *machine, const char *disk, int *ret_disk_fd, struct error *err)
+int machine_make_folder(struct machine *machine, struct error *err)
 {
     if (mkdir(machine->folder, 0700) < 0 ||
-        (machine->folder_fd = open(machine->folder, O_RDONLY | O_DIRECTORY | O_CLOEXEC)) < 0)
-        return error_errno(err, "create %s", machine->folder);
-    scoped_fd int from_fd = open(disk, O_RDONLY | O_CLOEXEC);
-    scoped_fd int fd =
-        from_fd < 0 ? -1 : openat(machine->folder_fd, DISK_NAME, O_RDWR | O_CREAT | O_EXCL | O_CLOEXEC, 0600);
-    if (fd < 0 || sparse_copy(from_fd, fd) < 0 || fchown(fd, machine->user, machine->user) < 0 ||
+        (machine->folder_fd = open(machine->folder, O_RDONLY | O_DIRECTORY | O_CLOEXEC)) < 0 ||
         fchown(machine->folder_fd, machine->user, machine->user) < 0)
-        return error_errno(err, "copy the disk");
-    *ret_disk_fd = take_fd(&fd);
+        return error_errno(err, "create %s", machine->folder);
     return 0;
 }
 
-static int wake(struct engine_sandbox *sandbox, const char *id, const struct buffer *agent_fds,
-                struct error *err)
+int machine_add_disk(const struct machine *machine, const char *name, int from_fd, struct error *err)
 {
-    char seed[GUEST_SEED_BYTES];
-    arc4random_buf(seed, sizeof seed);
-    scoped_buffer struct buffer request = {0};
-    size_t frame = wire_begin(&request, (enum wire_type)GUEST_WAKE, 0);
-    wire_put_blob(&request, seed, sizeof seed);
-    wire_put_text(&request, id);
-    wire_put_number(&request, sandbox->engine->makes_links);
-    if (agent_fds->length)
-        buffer_append(&request, agent_fds->data, agent_fds->length);
-    wire_end(&request, frame);
-    return vm_start(sandbox->engine->platform.driver, &sandbox->machine,
-                    monotonic_us() + (int64_t)START_DEADLINE_S * 1000000, &request, &sandbox->vm, err);
+    scoped_fd int fd = openat(machine->folder_fd, name, O_RDWR | O_CREAT | O_EXCL | O_CLOEXEC, 0600);
+    if (fd < 0 || sparse_copy(from_fd, fd) < 0 || fchown(fd, machine->user, machine->user) < 0)
+        return error_errno(err, "copy the disk");
+    return take_fd(&fd);
 }
 
-/* An origin without an ID is a bare image. */
-static int start_machine(struct engine_sandbox *sandbox, const struct engine_snapshot *origin, const char *id,
-                         struct error *err)
+static int open_origin(const char *path, int *ret_fd, struct error *err)
 {
+    return (*ret_fd = open(path, O_RDONLY | O_CLOEXEC)) < 0 ? error_errno(err, "open %s", path) : 0;
+}
+
+struct launch {
+    const struct engine_snapshot *origin; /* without an ID, a bare image */
+    const char *id;
+    uint64_t ram_bytes;
+    int second_disk_fd;     /* or -1 */
+    struct buffer *request; /* the first for init, or NULL */
+};
+
+static int furnish_folder(struct engine_sandbox *sandbox, const struct launch *launch, struct error *err)
+{
+    struct machine *machine = &sandbox->machine;
+    scoped_free char *disk = *launch->origin->id ? snapshot_path(launch->origin, PART_DISK)
+                                                 : xstrdup(sandbox->engine->platform.blank_disk);
+    if (open_origin(disk, &sandbox->origin_disk_fd, err) < 0 || machine_make_folder(machine, err) < 0 ||
+        (sandbox->disk_fd = machine_add_disk(machine, DISK_NAME, sandbox->origin_disk_fd, err)) < 0)
+        return error_result(err);
+    machine->has_second_disk = launch->second_disk_fd >= 0;
+    if (!machine->has_second_disk)
+        return 0;
+    scoped_fd int fd = machine_add_disk(machine, SECOND_DISK_NAME, launch->second_disk_fd, err);
+    return fd < 0 ? error_result(err) : 0;
+}
+
+static int start_machine(struct engine_sandbox *sandbox, const struct launch *launch, struct error *err)
+{
+    const struct engine_snapshot *origin = launch->origin;
     struct engine *engine = sandbox->engine;
     struct machine *machine = &sandbox->machine;
     scoped_free char *folder = xasprintf("%s/sandboxes/%s", engine->dir, sandbox->name), *root_disk = NULL;
-    scoped_free char *disk =
-        *origin->id ? snapshot_path(origin, PART_DISK) : xstrdup(engine->platform.blank_disk);
     scoped_free char *ram = snapshot_path(origin, PART_RAM), *devices = snapshot_path(origin, PART_DEVICES);
     if (assets_ensure_root(origin->image_dir, &root_disk, err) < 0)
         return error_result(err);
@@ -64,36 +75,61 @@ static int start_machine(struct engine_sandbox *sandbox, const struct engine_sna
         machine->kernel = machine->initrd = NULL;
         machine->ram = ram;
         machine->devices = devices;
-        if ((sandbox->origin_ram_fd = open(ram, O_RDONLY | O_CLOEXEC)) < 0)
-            return error_errno(err, "open %s", ram);
+        if (open_origin(ram, &sandbox->origin_ram_fd, err) < 0)
+            return error_result(err);
     }
-    if (machine_make_folder(machine, disk, &sandbox->disk_fd, err) < 0 ||
-        cgroup_create(engine->cgroups, sandbox->name, err) < 0)
+    if (furnish_folder(sandbox, launch, err) < 0 || cgroup_create(engine->cgroups, sandbox->name, err) < 0)
         return error_result(err);
-    return wake(sandbox, id, &origin->agent_fds, err);
+    return vm_start(engine->platform.driver, machine, monotonic_us() + (int64_t)START_DEADLINE_S * 1000000,
+                    launch->request, &sandbox->vm, err);
+}
+
+static int start(const struct launch *launch, struct engine_sandbox **ret, struct error *err)
+{
+    struct engine *engine = launch->origin->engine;
+    struct engine_sandbox *sandbox = xcalloc(1, sizeof *sandbox);
+    *sandbox = (struct engine_sandbox){.engine = engine,
+                                       .image_dir = xstrdup(launch->origin->image_dir),
+                                       .disk_fd = -1,
+                                       .origin_disk_fd = -1,
+                                       .origin_ram_fd = -1,
+                                       .machine = platform_machine(&engine->platform, launch->ram_bytes)};
+    snprintf(sandbox->name, sizeof sandbox->name, "%s.%u", launch->id, engine->serial++);
+    if (start_machine(sandbox, launch, err) < 0) {
+        microvm_sandbox_destroy(sandbox);
+        return error_result(err);
+    }
+    *ret = sandbox;
+    return 0;
+}
+
+int comparer_start(const struct engine_snapshot *snapshot, int second_disk_fd, struct engine_sandbox **ret,
+                   struct error *err)
+{
+    return start(&(struct launch){snapshot, "comparer", COMPARER_RAM_BYTES, second_disk_fd, NULL}, ret, err);
+}
+
+static void put_wake_request(struct buffer *out, const struct engine_snapshot *origin, const char *id)
+{
+    char seed[GUEST_SEED_BYTES];
+    arc4random_buf(seed, sizeof seed);
+    size_t frame = wire_begin(out, (enum wire_type)GUEST_WAKE, 0);
+    wire_put_blob(out, seed, sizeof seed);
+    wire_put_text(out, id);
+    wire_put_number(out, origin->engine->makes_links);
+    buffer_append(out, origin->agent_fds.data, origin->agent_fds.length);
+    wire_end(out, frame);
 }
 
 int microvm_restore(struct engine_snapshot *snapshot, const char *id, struct engine_sandbox **ret,
                     int *ret_channel_fd, struct error *err)
 {
-    struct engine *engine = snapshot->engine;
-    if (id_check(id, err) < 0)
+    scoped_buffer struct buffer request = {0};
+    put_wake_request(&request, snapshot, id);
+    uint64_t ram_bytes = snapshot->ram_bytes ? snapshot->ram_bytes : snapshot->engine->ram_bytes;
+    if (id_check(id, err) < 0 || start(&(struct launch){snapshot, id, ram_bytes, -1, &request}, ret, err) < 0)
         return error_result(err);
-    struct engine_sandbox *sandbox = xcalloc(1, sizeof *sandbox);
-    *sandbox = (struct engine_sandbox){
-        .engine = engine,
-        .image_dir = xstrdup(snapshot->image_dir),
-        .disk_fd = -1,
-        .origin_ram_fd = -1,
-        .machine = platform_machine(&engine->platform,
-                                    snapshot->ram_bytes ? snapshot->ram_bytes : engine->ram_bytes)};
-    snprintf(sandbox->name, sizeof sandbox->name, "%s.%u", id, engine->serial++);
-    if (start_machine(sandbox, snapshot, id, err) < 0) {
-        microvm_sandbox_destroy(sandbox);
-        return error_result(err);
-    }
-    *ret = sandbox;
-    *ret_channel_fd = vm_take_channel(sandbox->vm);
+    *ret_channel_fd = vm_take_channel((*ret)->vm);
     return 0;
 }
 
@@ -140,6 +176,7 @@ void microvm_sandbox_destroy(struct engine_sandbox *sandbox)
     cgroup_remove(sandbox->engine->cgroups, sandbox->name);
     close_fd(&sandbox->machine.folder_fd);
     close_fd(&sandbox->disk_fd);
+    close_fd(&sandbox->origin_disk_fd);
     close_fd(&sandbox->origin_ram_fd);
     free(sandbox->image_dir);
     free(sandbox);

@@ -177,8 +177,7 @@ static void join(struct vm *vm)
 
 static int await(int fd, short event, int64_t deadline_us, struct error *err)
 {
-    int64_t left_ms = (deadline_us - monotonic_us()) / 1000;
-    if (left_ms > 0 && TEMP_FAILURE_RETRY(poll(&(struct pollfd){fd, event, 0}, 1, (int)left_ms)) > 0)
+    if (await_ready(fd, event, deadline_us))
         return 0;
     return error_set(err, ETIMEDOUT, "its guest did not answer in time");
 }

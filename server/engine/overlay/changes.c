@@ -3,8 +3,7 @@
 #include "coppice/clock.h"
 #include "coppice/fs.h"
 #include "coppice/memory.h"
-#include "coppice/text.h"
-#include "engine/process/inspect/inspect.h"
+#include "engine/overlay/compare.h"
 
 #include <string.h>
 
@@ -22,14 +21,20 @@ struct walk {
 };
 
 struct names {
-    TABLE(char *) list;
+    struct buffer list; /* of owned texts */
+    size_t count;
 };
+
+static char **names_of(const struct names *names)
+{
+    return (char **)(void *)names->list.data;
+}
 
 static void names_free(struct names *names)
 {
-    table_for_each (name, names->list)
-        free(*name);
-    free((void *)names->list.rows);
+    for (size_t i = 0; i < names->count; i++)
+        free(names_of(names)[i]);
+    buffer_free(&names->list);
 }
 
 static int compare_names(const void *left, const void *right)
@@ -62,11 +67,13 @@ static int add_names(struct walk *walk, int fd, struct names *names)
     if (!dir)
         return errno == ENOENT ? 0 : -1;
     for (struct dirent *entry; (entry = next_entry(dir));) {
-        if (walk->held_names + names->list.count >= MAX_HELD_NAMES) {
+        if (walk->held_names + names->count >= MAX_HELD_NAMES) {
             walk->truncated = true;
             return 0;
         }
-        *table_add(names->list) = xstrdup(entry->d_name);
+        char *name = xstrdup(entry->d_name);
+        buffer_append(&names->list, (void *)&name, sizeof name);
+        names->count++;
     }
     return errno ? -1 : 0;
 }
@@ -79,8 +86,8 @@ static int list_candidates(struct walk *walk, const struct folder_pair *folder, 
         for (unsigned i = 0; i < view->count - shared; i++)
             if (add_names(walk, view->parts[i].fd, names) < 0)
                 return -1;
-    if (names->list.count)
-        qsort((void *)names->list.rows, names->list.count, sizeof *names->list.rows, compare_names);
+    if (names->count)
+        qsort(names->list.data, names->count, sizeof(char *), compare_names);
     return 0;
 }
 
@@ -131,26 +138,23 @@ static int walk_folder(struct walk *walk, const struct folder_pair *folder, cons
 {
     scoped(names_free) struct names names = {0};
     int r = list_candidates(walk, folder, &names);
-    walk->held_names += names.list.count;
-    for (uint32_t i = 0; r == 0 && !walk->stopped && i < names.list.count; i++) {
-        const char *name = names.list.rows[i];
-        if (i && text_equal(name, names.list.rows[i - 1]))
+    walk->held_names += names.count;
+    for (size_t i = 0; r == 0 && !walk->stopped && i < names.count; i++) {
+        const char *name = names_of(&names)[i];
+        if (i && strcmp(name, names_of(&names)[i - 1]) == 0)
             continue;
         scoped_free char *child = xasprintf("%s/%s", path, name);
         r = walk_entry(walk, folder, name, child);
     }
-    walk->held_names -= names.list.count;
+    walk->held_names -= names.count;
     return r;
 }
 
-int process_engine_list_changes(const struct engine_comparison *comparison, change_visitor *visit,
-                                void *context, bool *ret_truncated, struct error *err)
+int stacks_list_changes(const struct folder_pair *root, int64_t deadline_us, change_visitor *visit,
+                        void *context, bool *ret_truncated, struct error *err)
 {
-    scoped(sides_close) struct sides sides = {0};
-    if (sides_open(comparison, &sides, err) < 0)
-        return error_result(err);
-    struct walk walk = {.visit = visit, .context = context, .deadline_us = comparison->deadline_us};
-    int r = walk_folder(&walk, &sides.root, "");
+    struct walk walk = {.visit = visit, .context = context, .deadline_us = deadline_us};
+    int r = walk_folder(&walk, root, "");
     if (r < 0 && errno != ETIMEDOUT)
         return error_errno(err, "compare the files");
     *ret_truncated = r < 0 || walk.truncated || walk.stopped;
@@ -176,18 +180,14 @@ static int open_path(const struct folder_pair *root, char *path, struct file_pai
     return 0;
 }
 
-int process_engine_read_versions(const struct engine_comparison *comparison, const char *path,
-                                 size_t max_bytes, struct file_versions *out, struct error *err)
+int stacks_read_versions(const struct folder_pair *root, int64_t deadline_us, const char *path,
+                         size_t max_bytes, struct file_versions *out, struct error *err)
 {
     scoped_free char *names = xasprintf("%s/", path);
     if (path[0] != '/' || !path[1] || strstr(names, "/../") || strstr(names, "/./") || strstr(path, "//"))
         return error_set(err, EINVAL, "the path must start with / and name a file, without \".\" or \"..\"");
-    scoped(sides_close) struct sides sides = {0};
-    if (sides_open(comparison, &sides, err) < 0)
-        return error_result(err);
     scoped(file_pair_close) struct file_pair file = FILE_PAIR_NONE;
-    if (open_path(&sides.root, names, &file) < 0 ||
-        file_pair_compare(&file, comparison->deadline_us, &out->kind) < 0)
+    if (open_path(root, names, &file) < 0 || file_pair_compare(&file, deadline_us, &out->kind) < 0)
         return error_errno(err, "compare %.200s", path);
 
     out->has_before = file.handles[BEFORE] >= 0;

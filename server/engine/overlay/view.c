@@ -1,10 +1,11 @@
-#include "engine/process/layers/view.h"
+#include "engine/overlay/view.h"
 
 #include "coppice/memory.h"
-#include "engine/process/layers/copy.h"
-#include "engine/process/shared/attributes.h"
+#include "coppice/scope.h"
 
+#include <errno.h>
 #include <fcntl.h>
+#include <limits.h>
 #include <stdio.h>
 #include <string.h>
 #include <sys/xattr.h>
@@ -13,6 +14,13 @@
 /* Each step of a redirect may meet another, so a sandbox could make one lookup take for ever. */
 #define MAX_LOOKUP_STEPS 65536
 
+static const char *mark_prefix = "trusted.overlay.";
+
+void marks_use_prefix(const char *prefix)
+{
+    mark_prefix = prefix;
+}
+
 struct mark_name {
     char text[32];
 };
@@ -20,7 +28,7 @@ struct mark_name {
 static struct mark_name mark_name(const char *mark)
 {
     struct mark_name name;
-    snprintf(name.text, sizeof name.text, "%s%s", overlay_prefix(engine_is_rootless()), mark);
+    snprintf(name.text, sizeof name.text, "%s%s", mark_prefix, mark);
     return name;
 }
 
@@ -69,17 +77,15 @@ static int add_part(struct view *view, unsigned layer, int dir_fd, const char *n
     return fd;
 }
 
-int view_open(const struct engine *engine, const struct state *state, unsigned base, struct view *out)
+void view_begin(unsigned base, struct view *out)
 {
     *out = (struct view){.root = out, .base = base, .base_path = xstrdup("")};
+}
+
+int view_add_layer(struct view *root, int dir_fd, const char *name)
+{
     errno = E2BIG;
-    if (state->layers.count > MAX_LAYERS)
-        return -1;
-    table_for_each (layer, state->layers)
-        if (add_part(out, out->count, engine->objects_fd, state_text(state, layer->name)) < 0)
-            return -1;
-    scoped_free char *image = xasprintf("%s/root/", state_text(state, state->sandbox.rows->image_dir));
-    return add_part(out, out->count, AT_FDCWD, image) < 0 ? -1 : 0;
+    return root->count > MAX_LAYERS || add_part(root, root->count, dir_fd, name) < 0 ? -1 : 0;
 }
 
 void view_close(struct view *view)

@@ -2,11 +2,15 @@
  * returns -1 and sets errno on failure. */
 #pragma once
 
-#include "engine/process/process_engine.h"
-
+#include <stdbool.h>
 #include <sys/stat.h>
 
 #define MAX_LAYERS 64
+
+static inline bool is_whiteout(const struct stat *status)
+{
+    return S_ISCHR(status->st_mode) && status->st_rdev == 0;
+}
 
 /* How a folder lies over the layers below it. With neither mark, it adds to the folder of the same name. */
 struct marks {
@@ -14,6 +18,8 @@ struct marks {
     char *redirect; /* it adds to this path, or to this name in the same parent */
 };
 
+/* For an overlay that keeps its marks elsewhere than in trusted attributes. Call it before any other. */
+void marks_use_prefix(const char *prefix);
 int marks_read(int fd, struct marks *out);
 int marks_apply(int fd, const struct marks *marks);
 bool marks_equal(const struct marks *a, const struct marks *b);
@@ -34,8 +40,10 @@ struct view {
     unsigned base;
 };
 
-/* The root of a snapshot's layers and image. It must outlive the views made from it, and not move. */
-int view_open(const struct engine *engine, const struct state *state, unsigned base, struct view *out);
+/* The root of a stack, whose layers are then added topmost first. It must outlive the views made from it, and
+ * not move. */
+void view_begin(unsigned base, struct view *out);
+int view_add_layer(struct view *root, int dir_fd, const char *name);
 /* The folder that a folder with this name and these marks would add to, if it lay over `parent`. The view is
  * empty if there is none. */
 int view_enter(const struct view *parent, const char *name, const struct marks *marks, struct view *out);

@@ -1,7 +1,9 @@
 #include "coppice/egress.h"
 #include "coppice/fs.h"
 #include "coppice/memory.h"
+#include "engine/overlay/view.h"
 #include "engine/process/process_engine.h"
+#include "engine/process/shared/attributes.h"
 
 #include <fcntl.h>
 #include <sched.h>
@@ -52,6 +54,7 @@ int process_engine_open(const char *data_dir, const struct limits *limits, struc
     engine->objects_fd = engine->snapshots_fd = engine->baselines_fd = engine->berths_fd =
         engine->sandboxes_fd = -1;
     engine->agent_program_fd = engine->holder_program_fd = engine->filter_fd = -1;
+    marks_use_prefix(overlay_prefix(engine_is_rootless()));
     engine->lanes = count_lanes();
     engine->cgroups = cgroups_open(limits);
     pthread_mutex_init(&engine->objects_lock, NULL);

@@ -50,6 +50,10 @@ static int check_version(const struct machine *machine, struct error *err)
     return r;
 }
 
+#define DRIVE(id, path, is_read_only) \
+    "{\"drive_id\":\"" id "\",\"path_on_host\":\"" path \
+    "\",\"is_root_device\":false,\"is_read_only\":" is_read_only "}"
+
 static int boot(const struct machine *machine, struct error *err)
 {
     scoped_free char *size =
@@ -59,10 +63,10 @@ static int boot(const struct machine *machine, struct error *err)
         {"/machine-config", size},
         {"/boot-source", "{\"kernel_image_path\":\"" JAIL_KERNEL "\",\"initrd_path\":\"" JAIL_INITRD "\","
                          "\"boot_args\":\"" KERNEL_ARGUMENTS "\"}"},
-        {"/drives/root", "{\"drive_id\":\"root\",\"path_on_host\":\"" JAIL_ROOT_DISK "\","
-                         "\"is_root_device\":false,\"is_read_only\":true}"},
-        {"/drives/own", "{\"drive_id\":\"own\",\"path_on_host\":\"" JAIL_FOLDER "/" DISK_NAME "\","
-                        "\"is_root_device\":false,\"is_read_only\":false}"},
+        {"/drives/root", DRIVE("root", JAIL_ROOT_DISK, "true")},
+        {"/drives/own", DRIVE("own", JAIL_FOLDER "/" DISK_NAME, "false")},
+        {"/drives/second",
+         machine->has_second_disk ? DRIVE("second", JAIL_FOLDER "/" SECOND_DISK_NAME, "false") : NULL},
         {"/network-interfaces/link",
          "{\"iface_id\":\"link\",\"host_dev_name\":\"" FIRECRACKER_TAP "\",\"guest_mac\":\"" GUEST_MAC "\"}"},
         {"/vsock", "{\"guest_cid\":3,\"uds_path\":\"" JAIL_FOLDER "/" FIRECRACKER_VSOCK_NAME "\"}"},
@@ -70,7 +74,8 @@ static int boot(const struct machine *machine, struct error *err)
     };
     int r = check_version(machine, err);
     for (size_t i = 0; r == 0 && i < ARRAY_LENGTH(steps); i++)
-        r = firecracker_call(machine, "PUT", steps[i][0], steps[i][1], NULL, err);
+        if (steps[i][1])
+            r = firecracker_call(machine, "PUT", steps[i][0], steps[i][1], NULL, err);
     return r;
 }
 

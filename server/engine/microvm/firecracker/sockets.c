@@ -62,9 +62,7 @@ static int dial(const struct machine *machine, const char *name, int64_t deadlin
 /* Returns how many bytes came, which is 0 at the end. */
 static ssize_t receive(int fd, char *bytes, size_t size, int64_t deadline_us, struct error *err)
 {
-    int64_t left_ms = (deadline_us - monotonic_us()) / 1000;
-    struct pollfd readable = {.fd = fd, .events = POLLIN};
-    if (left_ms < 0 || TEMP_FAILURE_RETRY(poll(&readable, 1, (int)left_ms)) == 0)
+    if (!await_ready(fd, POLLIN, deadline_us))
         return error_set(err, ETIMEDOUT, "no answer in time");
     ssize_t received = read(fd, bytes, size);
     if (received < 0)

@@ -1,7 +1,11 @@
 /* The parts of a guest's init. */
 #pragma once
 
-#include <stdbool.h>
+#include "coppice/wire.h"
+
+#define IMAGE_MOUNT "/image"
+#define OWN_MOUNT "/own"
+#define SECOND_MOUNT "/second"
 
 #define VIRTIO_CONSOLE 3
 #define VIRTIO_VSOCK 19
@@ -13,5 +17,9 @@ void must(bool succeeded, const char *action);
 void kernel_prepare(void);
 bool has_virtio_device(unsigned type);
 void network_set_link(bool is_up);
+void mount_disks(void);
 /* Mounts the root, and returns the agent's channel. */
 int agent_start(void);
+
+/* compare.c: appends the answer. */
+void compare_disks(struct wire_frame *request, struct buffer *out);

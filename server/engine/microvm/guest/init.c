@@ -106,6 +106,10 @@ static void wake(struct wire_reader *in)
 
 static void obey(struct wire_frame *frame)
 {
+    if (frame->type == GUEST_LIST_CHANGES || frame->type == GUEST_READ_VERSIONS) {
+        compare_disks(frame, &to_engine);
+        return;
+    }
     if (frame->type == GUEST_WAKE) {
         wake(&frame->payload);
     } else if (frame->type == GUEST_SYNC) {

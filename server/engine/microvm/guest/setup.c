@@ -110,19 +110,29 @@ void network_set_link(bool is_up)
          "configure eth0");
 }
 
-/* Monitors differ in the order of their disks. */
-static void mount_root(void)
+/* Some monitors number their disks backwards. The image is the read-only one. */
+void mount_disks(void)
 {
+    static const char *const devices[] = {"/dev/vda", "/dev/vdb", "/dev/vdc"};
     scoped_buffer struct buffer read_only = {0};
     must(read_file_at(AT_FDCWD, "/sys/block/vda/ro", 8, &read_only, &(struct error){0}) == 0,
          "find its disks");
-    bool root_is_first = read_only.data[0] == '1';
-    mount_at(root_is_first ? "/dev/vda" : "/dev/vdb", "/image", "ext4", MS_RDONLY, NULL);
-    mount_at(root_is_first ? "/dev/vdb" : "/dev/vda", "/own", "ext4", MS_NOATIME, "noinit_itable,discard");
-    mkdir("/own/upper", 0755);
-    mkdir("/own/work", 0755);
+    size_t last = access(devices[2], F_OK) == 0 ? 2 : 1;
+    bool forwards = read_only.data[0] == '1';
+    mount_at(devices[forwards ? 0 : last], IMAGE_MOUNT, "ext4", MS_RDONLY, NULL);
+    mount_at(devices[forwards ? 1 : last - 1], OWN_MOUNT, "ext4", MS_NOATIME, "noinit_itable,discard");
+    if (last == 2)
+        mount_at(devices[forwards ? 2 : 0], SECOND_MOUNT, "ext4", MS_RDONLY, NULL);
+}
+
+static void mount_root(void)
+{
+    mount_disks();
+    mkdir(OWN_MOUNT "/upper", 0755);
+    mkdir(OWN_MOUNT "/work", 0755);
     mount_at("overlay", "/sandbox", "overlay", 0,
-             "lowerdir=/image,upperdir=/own/upper,workdir=/own/work,redirect_dir=on,index=on");
+             "lowerdir=" IMAGE_MOUNT ",upperdir=" OWN_MOUNT "/upper,workdir=" OWN_MOUNT
+             "/work,redirect_dir=on,index=on");
 }
 
 static void enter_root(void)

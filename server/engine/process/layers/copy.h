@@ -1,6 +1,8 @@
 /* Copying and comparing single files. Each call returns -1 and sets errno on failure. */
 #pragma once
 
+#include "engine/overlay/view.h"
+
 #include <stdbool.h>
 #include <sys/stat.h>
 
@@ -11,11 +13,6 @@ int copy_create(int handle, int dir_fd, const char *name);
 int copy_update(int handle, int dir_fd, const char *name);
 /* Whether two regular files have the same attributes and contents. False if they cannot be read. */
 bool copy_is_faithful(int handle, int other_handle);
-
-static inline bool is_whiteout(const struct stat *status)
-{
-    return S_ISCHR(status->st_mode) && status->st_rdev == 0;
-}
 
 int whiteout_create(int dir_fd, const char *name);
 /* Returns the new folder, open. */
