@@ -58,6 +58,8 @@ int process_engine_open(const char *data_dir, const struct limits *limits, struc
     engine->lanes = count_lanes();
     engine->cgroups = cgroups_open(limits);
     pthread_mutex_init(&engine->objects_lock, NULL);
+    pthread_mutex_init(&engine->donors_lock, NULL);
+    list_init(&engine->donors);
 
     int r;
     if ((r = open_folders(engine, data_dir, err)) < 0 || (r = host_check(engine, err)) < 0 ||
@@ -97,6 +99,7 @@ void process_engine_close(struct engine *engine)
     cgroups_close(engine->cgroups);
     objects_forget(engine);
     pthread_mutex_destroy(&engine->objects_lock);
+    pthread_mutex_destroy(&engine->donors_lock);
     close_fd(&engine->objects_fd);
     close_fd(&engine->snapshots_fd);
     close_fd(&engine->baselines_fd);

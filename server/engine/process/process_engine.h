@@ -11,6 +11,7 @@
 #pragma once
 
 #include "coppice/engine.h"
+#include "coppice/list.h"
 #include "engine/cgroups.h"
 #include "engine/engines.h"
 #include "engine/process/berths.h"
@@ -36,6 +37,9 @@ struct engine {
 
     pthread_mutex_t objects_lock;
     void *objects; /* a tsearch tree */
+
+    pthread_mutex_t donors_lock;
+    struct list donors;
 };
 
 struct engine_snapshot {
@@ -45,9 +49,12 @@ struct engine_snapshot {
     struct state state;
 
     pthread_mutex_t holder_lock;
-    unsigned lane_count;
-    int holder_fd; /* -1 while cold */
-    pid_t lanes[HOLDER_MAX_LANES + 1];
+    size_t known_children; /* 0 unless it serves a single fork */
+    int holder_fd;         /* -1 while cold */
+    pid_t holder_pids[HOLDER_MAX_LANES + 1];
+    unsigned generation; /* how many holders its own descends from */
+    int seed_fd;         /* -1 unless it is a donor */
+    struct list donor_link;
 };
 
 struct engine_sandbox {
@@ -110,6 +117,12 @@ int snapshots_scan(struct engine *engine, struct error *err);
 
 /* inspect/baselines.c: adds the references that baselines hold. */
 int baselines_scan(struct engine *engine, struct error *err);
+
+/* donors.c: under the snapshot's holder_lock. */
+void donor_add(struct engine_snapshot *snapshot);
+void donor_remove(struct engine_snapshot *snapshot);
+/* Starts its holder as the heir of the donor that has most in common with it; -1 if there is none. */
+pid_t donor_start_heir(struct engine_snapshot *snapshot, int *ret_holder_fd);
 
 /* warm.c */
 /* Warms a snapshot that nobody else knows yet, and has its deferred files written in the background. */

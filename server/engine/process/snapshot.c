@@ -18,7 +18,7 @@ struct engine_snapshot *snapshot_from_state(struct engine *engine, const char *i
 {
     struct engine_snapshot *snapshot = xcalloc(1, sizeof *snapshot);
     *snapshot = (struct engine_snapshot){
-        .engine = engine, .references = 1, .state = *state, .lane_count = engine->lanes, .holder_fd = -1};
+        .engine = engine, .references = 1, .state = *state, .holder_fd = -1, .seed_fd = -1};
     *state = (struct state){0};
     snprintf(snapshot->id, sizeof snapshot->id, "%s", id);
     pthread_mutex_init(&snapshot->holder_lock, NULL);

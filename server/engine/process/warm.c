@@ -11,13 +11,20 @@
 #include <sys/socket.h>
 #include <sys/wait.h>
 
-static int spawn_holder(struct engine_snapshot *snapshot, int requests_fd, int state_fd,
-                        size_t deferred_count, struct error *err)
+/* Each generation of heirs makes the fork of a child a little slower. */
+#define MAX_GENERATIONS 2
+
+static int spawn_holder(struct engine_snapshot *snapshot, struct error *err)
 {
     const struct engine *engine = snapshot->engine;
+    int ends[2];
+    if (socketpair(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0, ends) < 0)
+        return error_errno(err, "create a socket pair");
+    snapshot->holder_fd = ends[0];
+    snapshot->generation = 0;
+    scoped_fd int requests_fd = ends[1];
     const int given[HOLDER_FD_END] = {
         [HOLDER_REQUESTS_FD] = requests_fd,
-        [HOLDER_STATE_FD] = state_fd,
         [HOLDER_AGENT_FD] = engine->agent_program_fd,
         [HOLDER_FILTER_FD] = engine->filter_fd,
         [HOLDER_PROGRAM_FD] = engine->holder_program_fd,
@@ -40,15 +47,12 @@ static int spawn_holder(struct engine_snapshot *snapshot, int requests_fd, int s
     posix_spawnattr_init(&attributes);
     posix_spawnattr_setflags(&attributes, POSIX_SPAWN_SETSID);
 
-    char program[32], first_id[16], lanes[16], deferred[24];
+    char program[32], first_id[16];
     snprintf(program, sizeof program, "/proc/self/fd/%d", HOLDER_PROGRAM_FD);
     snprintf(first_id, sizeof first_id, "%u", engine_first_id());
-    snprintf(lanes, sizeof lanes, "%u", snapshot->lane_count);
-    snprintf(deferred, sizeof deferred, "%zu", deferred_count);
     if (!failure)
-        failure = posix_spawn(&snapshot->lanes[0], program, &actions, &attributes,
-                              (char *[]){"coppice-holder", engine->dir, first_id, lanes, deferred, NULL},
-                              (char *[]){NULL});
+        failure = posix_spawn(&snapshot->holder_pids[0], program, &actions, &attributes,
+                              (char *[]){"coppice-holder", engine->dir, first_id, NULL}, (char *[]){NULL});
 
     posix_spawnattr_destroy(&attributes);
     posix_spawn_file_actions_destroy(&actions);
@@ -72,11 +76,12 @@ static int receive_reply(int fd, struct holder_reply *reply, struct error *err)
 /* Lanes finish the requests that are queued, then exit. */
 static void stop_holder(struct engine_snapshot *snapshot)
 {
+    donor_remove(snapshot);
     close_fd(&snapshot->holder_fd);
-    for (size_t i = 0; i < ARRAY_LENGTH(snapshot->lanes); i++)
-        if (snapshot->lanes[i] > 0)
-            TEMP_FAILURE_RETRY(waitpid(snapshot->lanes[i], NULL, 0));
-    memset(snapshot->lanes, 0, sizeof snapshot->lanes);
+    for (size_t i = 0; i < ARRAY_LENGTH(snapshot->holder_pids); i++)
+        if (snapshot->holder_pids[i] > 0)
+            TEMP_FAILURE_RETRY(waitpid(snapshot->holder_pids[i], NULL, 0));
+    memset(snapshot->holder_pids, 0, sizeof snapshot->holder_pids);
 }
 
 static const char *memory_file_name(const struct engine_snapshot *snapshot, uint32_t row)
@@ -84,32 +89,53 @@ static const char *memory_file_name(const struct engine_snapshot *snapshot, uint
     return state_text(&snapshot->state, snapshot->state.memory_files.rows[row].name);
 }
 
-int holder_start_deferred(struct engine_snapshot *snapshot, const struct deferred_file *files, size_t count,
-                          struct error *err)
+static int send_order(struct engine_snapshot *snapshot, size_t deferred_count, struct error *err)
 {
+    size_t children = snapshot->known_children;
+    unsigned lanes = snapshot->engine->lanes;
+    struct holder_order order = {.lanes = children && children < lanes ? (unsigned)children : lanes,
+                                 .deferred_count = deferred_count,
+                                 .is_lasting = !children};
+    bool has_seed =
+        order.is_lasting && snapshot->state.extents.count && snapshot->generation < MAX_GENERATIONS;
+
     scoped_buffer struct buffer state = {0};
     state_encode(&snapshot->state, &state);
     scoped_fd int state_fd = memfd_create("state", MFD_CLOEXEC);
-    int ends[2];
+    int seed_ends[2] = {-1, -1};
     if (state_fd < 0 || write_all(state_fd, state.data, state.length) < 0 ||
-        socketpair(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0, ends) < 0)
+        (has_seed && socketpair(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0, seed_ends) < 0))
         return error_errno(err, "prepare the snapshot's holder");
+    scoped_fd int seeds_end = seed_ends[1];
+    snapshot->seed_fd = seed_ends[0];
+    int fds[] = {[ORDER_STATE_FD] = state_fd, [ORDER_SEED_FD] = seeds_end};
+    if (message_send(snapshot->holder_fd, &order, sizeof order, fds, 1 + has_seed) < 0)
+        return error_errno(err, "give the holder its snapshot");
+    return 0;
+}
 
-    snapshot->holder_fd = ends[0];
+int holder_start_deferred(struct engine_snapshot *snapshot, const struct deferred_file *files, size_t count,
+                          struct error *err)
+{
+    pid_t heir = donor_start_heir(snapshot, &snapshot->holder_fd);
+    snapshot->holder_pids[0] = heir;
+    int r = heir > 0 ? 0 : spawn_holder(snapshot, err);
+    if (r == 0)
+        r = send_order(snapshot, count, err);
     struct holder_reply reply = {0};
-    int r = spawn_holder(snapshot, ends[1], state_fd, count, err);
-    close(ends[1]);
     for (size_t i = 0; r == 0 && i < count; i++)
         if (message_send(snapshot->holder_fd, &files[i].row, sizeof files[i].row,
                          (int[]){files[i].pages_fd, files[i].file_fd}, 2) < 0)
             r = error_errno(err, "hand the source's memory to the snapshot's holder");
     if (r == 0)
         r = receive_reply(snapshot->holder_fd, &reply, err);
-    memcpy(snapshot->lanes + 1, reply.pids, sizeof reply.pids);
+    memcpy(snapshot->holder_pids + 1, reply.pids, sizeof reply.pids);
     for (size_t i = 0; i < count; i++)
         object_set_writer(snapshot->engine, memory_file_name(snapshot, files[i].row), reply.writers[i]);
     if (r < 0)
         stop_holder(snapshot);
+    else if (snapshot->seed_fd >= 0)
+        donor_add(snapshot);
     return r;
 }
 

@@ -166,8 +166,7 @@ static int make_snapshot(struct capture *capture, const char *id, struct engine_
         capture->report.memory_bytes += extent->size;
 
     struct engine_snapshot *snapshot = snapshot_from_state(sandbox->engine, id, &capture->state);
-    if (capture->agent->children && capture->agent->children < snapshot->lane_count)
-        snapshot->lane_count = (unsigned)capture->agent->children;
+    snapshot->known_children = capture->agent->children;
     size_t deferred_count;
     const struct deferred_file *deferred = page_store_deferred(capture->pages, &deferred_count);
     if (deferred_count && holder_start_deferred(snapshot, deferred, deferred_count, err) < 0) {

@@ -16,7 +16,6 @@
 struct earlier_file {
     const char *bytes; /* NULL if it is not to be referred to */
     size_t size;
-    uint64_t used_bytes;
     uint32_t row; /* in the new state, once it is used */
 };
 
@@ -24,6 +23,7 @@ struct page_store {
     struct engine *engine;
     const struct state *earlier;
     struct earlier_file *earlier_files;
+    uint64_t *used_bytes;                  /* of each */
     TABLE(struct saved_extent) candidates; /* ascending */
     uint32_t next_candidate;
 
@@ -47,21 +47,11 @@ struct page_store {
 
 static bool gave_enough(const struct page_store *store, uint32_t index)
 {
-    const struct earlier_file *files = store->earlier_files;
+    const uint64_t *used = store->used_bytes;
     unsigned gave_more = 0;
     for (uint32_t i = 0; i < store->earlier->memory_files.count; i++)
-        gave_more += files[i].used_bytes > files[index].used_bytes ||
-                     (files[i].used_bytes == files[index].used_bytes && i < index);
+        gave_more += used[i] > used[index] || (used[i] == used[index] && i < index);
     return gave_more < MAX_EARLIER_FILES;
-}
-
-static void weigh_earlier_files(struct page_store *store)
-{
-    const struct state *earlier = store->earlier;
-    store->earlier_files = xcalloc(earlier->memory_files.count, sizeof *store->earlier_files);
-    table_for_each (extent, earlier->extents)
-        if (extent->memory_file < earlier->memory_files.count)
-            store->earlier_files[extent->memory_file].used_bytes += extent->size;
 }
 
 /* A file that cannot be mapped only costs the saving. */
@@ -92,7 +82,8 @@ int page_store_open(const struct engine_snapshot *latest, struct state *state, s
     store->earlier = &latest->state;
     store->state = state;
     store->row = NO_ROW;
-    weigh_earlier_files(store);
+    store->earlier_files = xcalloc(latest->state.memory_files.count, sizeof *store->earlier_files);
+    store->used_bytes = state_weigh_memory_files(&latest->state);
     map_earlier_files(store, false);
     object_make_name(store->name, "memory");
     object_ref(store->engine, store->name);
@@ -124,6 +115,7 @@ void page_store_close(struct page_store *store)
         object_unref(store->engine, store->reserved[i].name);
     }
     free(store->earlier_files);
+    free(store->used_bytes);
     free(store->candidates.rows);
     free(store);
 }

@@ -138,7 +138,8 @@ int contents_load_staged(const struct holder *holder, struct error *err)
             int r = check_extent(mapping, extent, err);
             if (r < 0)
                 return r;
-            add_slices(&load, slice_of(holder, mapping, address, extent));
+            if (!holder->inherited[table_index(state->extents, extent)])
+                add_slices(&load, slice_of(holder, mapping, address, extent));
         }
     }
 

@@ -3,8 +3,6 @@
 #include "coppice/fs.h"
 #include "engine/process/holder/holder.h"
 
-#include <sched.h>
-#include <signal.h>
 #include <sys/mman.h>
 #include <sys/prctl.h>
 
@@ -50,7 +48,7 @@ int deferred_start_writers(struct holder *holder, pid_t writers[HOLDER_MAX_DEFER
     table_for_each (file, holder->deferred)
         close_fd(&file->pages_fd);
     table_for_each (file, holder->deferred) {
-        pid_t writer = (pid_t)syscall(SYS_clone, CLONE_PARENT | SIGCHLD, 0, 0, 0, 0);
+        pid_t writer = fork_sibling();
         if (writer < 0)
             return error_errno(err, "start writing the memory file");
         if (writer == 0) {

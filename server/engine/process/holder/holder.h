@@ -5,14 +5,15 @@
  *
  * Once, as the server's user:
  *   jail      a mount namespace with only the snapshot's layers, cheap for each child to copy
+ *   inherit   if it is a fork of a related holder's seed, keep the pages that they have in common
  *   stage     map every private mapping and load its pages, at its final address if that is free
  *   compile   write each process's script
  * For each child, in a lane (a fork of the holder that serves one request at a time):
  *   lane      mount the overlay
- *   usher     enter the berth's cgroup and namespaces; clone PID 1 into the rest. Both share the lane's
- * memory init      enter the root, open the saved files, fork the tree, exec the agent script    drop the
- * holder's memory, start the threads, report, and wait lane      once all have reported, release them
- * together
+ *   usher     enter the berth's cgroup and namespaces; clone PID 1 into the rest
+ *   init      enter the root, open the saved files, fork the tree, exec the agent
+ *   script    drop the holder's memory, start the threads, report, and wait
+ *   lane      once all have reported, release them together
  *
  * No code of the sandbox runs before that release. From the clone on, nothing may allocate: PID 1 borrows the
  * lane's heap and never gives it back. */
@@ -23,6 +24,8 @@
 #include "engine/process/shared/script.h"
 #include "engine/process/shared/state.h"
 
+#include <sched.h>
+#include <signal.h>
 #include <stdatomic.h>
 
 #define MAX_VDSO_PARTS 4
@@ -54,6 +57,7 @@ struct holder {
     struct births births;
     uid_t first_id;
     bool rootless;
+    bool is_lasting;
     char lower_folders[256];
 
     struct region *memory_files; /* mapped for reading, and left out of every child */
@@ -61,6 +65,7 @@ struct holder {
     struct region vdso[MAX_VDSO_PARTS];
     size_t vdso_parts;
     uint64_t *staged_at;        /* for each mapping */
+    bool *inherited;            /* for each extent: its pages came with the fork of a seed */
     struct process_plan *plans; /* for each process */
     TABLE(struct heavy_mapping) heavy;
     TABLE(struct sqlite_key) sqlite_keys;
@@ -82,7 +87,14 @@ struct failure_report {
 };
 #define FAILED_BEFORE_SCRIPT 1
 
+/* The new process is the server's child too. */
+static inline pid_t fork_sibling(void)
+{
+    return (pid_t)syscall(SYS_clone, CLONE_PARENT | SIGCHLD, 0, 0, 0, 0);
+}
+
 /* jail.c */
+/* An heir, which is in its donor's jail, has no engine_dir. */
 int jail_enter(struct holder *holder, const char *engine_dir, struct error *err);
 /* Both return a detached mount. */
 int jail_mount_snapshot(const struct holder *holder, struct error *err);
@@ -105,8 +117,22 @@ int deferred_start_writers(struct holder *holder, pid_t writers[HOLDER_MAX_DEFER
 
 /* stage.c */
 #define SCRIPT_MAX_BYTES (64 * MIB)
-int stage_memory(struct holder *holder, struct error *err);
+/* `donor` may be NULL. */
+int stage_memory(struct holder *holder, const struct holder *donor, struct error *err);
 bool mapping_is_staged(const struct saved_mapping *mapping);
+uint64_t mapping_saved_bytes(const struct state *state, const struct saved_mapping *mapping);
+void regions_sort(struct region *regions, size_t count);
+
+/* large_pages.c */
+bool mapping_is_large_and_dense(const struct state *state, const struct saved_mapping *mapping);
+/* Puts parts of huge pages in the place of the middling mappings, once they are staged and still empty. */
+int large_pages_pack(const struct holder *holder, struct error *err);
+
+/* seed.c */
+/* Takes the descriptor. Returns like fork, but 0 only in the seed's heirs. */
+pid_t seed_start(const struct holder *holder, int seed_fd);
+/* Stages the mappings that can be made from the donor's, and unmaps the rest of those. */
+int seed_inherit(struct holder *heir, const struct holder *donor, struct error *err);
 
 /* sqlite_keys.c: once the memory is staged; then in each process of a child. */
 void sqlite_keys_find(struct holder *holder);

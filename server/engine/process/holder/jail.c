@@ -44,9 +44,10 @@ static int link_layers(struct holder *holder, struct error *err)
 
 int jail_enter(struct holder *holder, const char *engine_dir, struct error *err)
 {
+    const char *image_dir = state_text(&holder->state, holder->state.sandbox.rows->image_dir);
+    scoped_free char *image = engine_dir ? xasprintf("%s/root", image_dir) : xstrdup("/image");
+    engine_dir = engine_dir ? engine_dir : "/data";
     scoped_free char *jail = xasprintf("%s/jail", engine_dir);
-    scoped_free char *image =
-        xasprintf("%s/root", state_text(&holder->state, holder->state.sandbox.rows->image_dir));
     if (unshare(CLONE_NEWNS) < 0 || mount(NULL, "/", NULL, MS_REC | MS_PRIVATE, NULL) < 0 ||
         mount("jail", jail, "tmpfs", 0, "mode=755") < 0 || chdir(jail) < 0 || mkdir("root", 0755) < 0)
         return error_errno(err, "make the holder's mount namespace");

@@ -6,8 +6,6 @@
 #include <linux/filter.h>
 #include <linux/membarrier.h>
 #include <linux/seccomp.h>
-#include <sched.h>
-#include <signal.h>
 #include <sys/param.h>
 #include <sys/prctl.h>
 #include <sys/stat.h>
@@ -23,10 +21,10 @@ static int read_whole(int fd, struct buffer *out, struct error *err)
     return 0;
 }
 
-static int load_state(struct holder *holder, struct error *err)
+static int load_state(struct holder *holder, int fd, struct error *err)
 {
     scoped_buffer struct buffer bytes = {0};
-    int r = read_whole(HOLDER_STATE_FD, &bytes, err);
+    int r = read_whole(fd, &bytes, err);
     return r < 0 ? r : state_decode(bytes.data, bytes.length, &holder->state, err);
 }
 
@@ -54,25 +52,60 @@ static void register_for_barriers(void)
     syscall(SYS_membarrier, MEMBARRIER_CMD_REGISTER_PRIVATE_EXPEDITED_RSEQ, 0, 0);
 }
 
-static int prepare(struct holder *holder, const char *engine_dir, struct error *err)
+/* All that a seed can pass on. */
+static int take_order(struct holder *holder, const struct holder *donor, const char *engine_dir,
+                      struct holder_order *order, int fds[MESSAGE_MAX_FDS], struct error *err)
 {
+    if (message_receive(HOLDER_REQUESTS_FD, order, sizeof *order, fds) != sizeof *order)
+        _exit(1);
+    holder->is_lasting = order->is_lasting;
     int r;
-    if ((r = load_state(holder, err)) < 0 || (r = births_plan(&holder->state, &holder->births, err)) < 0 ||
-        (r = resume_prepare(err)) < 0 || (r = clocks_catch_up(holder->state.sandbox.rows, err)) < 0 ||
-        (r = jail_enter(holder, engine_dir, err)) < 0 || (r = contents_open(holder, err)) < 0 ||
-        (r = files_plan(holder, err)) < 0 || (r = stage_memory(holder, err)) < 0 ||
-        (r = compile_scripts(holder, err)) < 0)
+    if ((r = deferred_receive(holder, order->deferred_count, err)) < 0 ||
+        (r = load_state(holder, fds[ORDER_STATE_FD], err)) < 0 ||
+        (r = births_plan(&holder->state, &holder->births, err)) < 0 || (r = resume_prepare(err)) < 0 ||
+        (r = clocks_catch_up(holder->state.sandbox.rows, err)) < 0 ||
+        (r = jail_enter(holder, donor ? NULL : engine_dir, err)) < 0 ||
+        (r = contents_open(holder, err)) < 0 || (r = files_plan(holder, err)) < 0)
+        return r;
+    return stage_memory(holder, donor, err);
+}
+
+static int get_ready(struct holder *holder, struct holder_reply *reply)
+{
+    int r = compile_scripts(holder, &reply->error);
+    if (r < 0)
         return r;
     sqlite_keys_find(holder);
     register_for_barriers();
-    return load_filter(err);
+    r = load_filter(&reply->error);
+    return r < 0 ? r : deferred_start_writers(holder, reply->writers, &reply->error);
+}
+
+/* Returns only in an heir, which is then to hold another snapshot. */
+static void hold(struct holder *holder, const struct holder *donor, const char *engine_dir)
+{
+    prctl(PR_SET_NAME, "coppice-holder");
+    struct holder_order order;
+    struct holder_reply reply = {0};
+    int fds[MESSAGE_MAX_FDS];
+    int r = take_order(holder, donor, engine_dir, &order, fds, &reply.error);
+    if (r == 0 && fds[ORDER_SEED_FD] >= 0 && (reply.pids[0] = seed_start(holder, fds[ORDER_SEED_FD])) == 0)
+        return;
+    if (r == 0 && (r = get_ready(holder, &reply)) == 0)
+        reply.error.code = 0;
+    /* Without a seed or a lane, all is only slower. */
+    for (size_t i = 1; r == 0 && i < MIN(order.lanes, HOLDER_MAX_LANES); i++)
+        if ((reply.pids[i] = fork_sibling()) == 0)
+            lane_serve(holder);
+    if (message_send(HOLDER_REQUESTS_FD, &reply, sizeof reply, NULL, 0) < 0 || r < 0)
+        _exit(1);
+    lane_serve(holder);
 }
 
 int main(int argc, char **argv)
 {
-    if (argc != 5)
+    if (argc != 3)
         return 2;
-    prctl(PR_SET_NAME, "coppice-holder");
     close(HOLDER_PROGRAM_FD);
     fcntl(HOLDER_REQUESTS_FD, F_SETFD, FD_CLOEXEC);
     fcntl(HOLDER_AGENT_FD, F_SETFD, FD_CLOEXEC);
@@ -84,24 +117,11 @@ int main(int argc, char **argv)
     for (int signal = 1; signal <= SIGNAL_COUNT; signal++)
         syscall(SYS_rt_sigaction, signal, &(struct saved_action){0}, NULL, sizeof(uint64_t));
 
-    static struct holder holder;
-    holder.first_id = (uid_t)strtoul(argv[2], NULL, 10);
-    holder.rootless = holder.first_id == ROOTLESS_FIRST_ID;
-    size_t lanes = MIN(strtoul(argv[3], NULL, 10), HOLDER_MAX_LANES);
-
-    struct holder_reply reply = {0};
-    int r = deferred_receive(&holder, strtoul(argv[4], NULL, 10), &reply.error);
-    if (r == 0 && (r = prepare(&holder, argv[1], &reply.error)) == 0)
-        r = deferred_start_writers(&holder, reply.writers, &reply.error);
-    for (size_t i = 0; r == 0 && i + 1 < lanes; i++) {
-        pid_t lane = (pid_t)syscall(SYS_clone, CLONE_PARENT | SIGCHLD, 0, 0, 0, 0);
-        if (lane == 0)
-            lane_serve(&holder);
-        reply.pids[i] = lane > 0 ? lane : 0; /* fewer lanes are only slower */
+    uid_t first_id = (uid_t)strtoul(argv[2], NULL, 10);
+    for (struct holder *donor = NULL, *holder;; donor = holder) {
+        holder = xcalloc(1, sizeof *holder);
+        holder->first_id = first_id;
+        holder->rootless = first_id == ROOTLESS_FIRST_ID;
+        hold(holder, donor, argv[1]);
     }
-    if (r == 0)
-        reply.error.code = 0;
-    if (message_send(HOLDER_REQUESTS_FD, &reply, sizeof reply, NULL, 0) < 0 || r < 0)
-        return 1;
-    lane_serve(&holder);
 }

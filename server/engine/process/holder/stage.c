@@ -16,8 +16,6 @@
 #define MAP_DROPPABLE 0x08
 #endif
 
-/* A fork copies one entry for a huge page and 512 for the same memory in small ones. */
-#define USE_HUGE_PAGES_FROM_BYTES (32 * MIB)
 #define HEAVY_FROM_BYTES (128 * KIB)
 
 struct stager {
@@ -64,6 +62,11 @@ static int compare_regions(const void *left, const void *right)
     return (a->start > b->start) - (a->start < b->start);
 }
 
+void regions_sort(struct region *regions, size_t count)
+{
+    qsort(regions, count, sizeof *regions, compare_regions);
+}
+
 /* The middle half of the widest gap that neither the holder nor any process uses, where nothing grows into
  * it. */
 static struct region find_free_addresses(struct stager *stager)
@@ -71,7 +74,7 @@ static struct region find_free_addresses(struct stager *stager)
     table_for_each (mapping, stager->holder->state.mappings)
         *table_add(stager->used) = (struct region){mapping->start, mapping->size};
     *table_add(stager->used) = (struct region){USER_ADDRESS_END, 0};
-    qsort(stager->used.rows, stager->used.count, sizeof *stager->used.rows, compare_regions);
+    regions_sort(stager->used.rows, stager->used.count);
 
     struct region widest = {0};
     uint64_t end = 0;
@@ -125,7 +128,7 @@ static int open_node(struct stager *stager, uint32_t index, struct error *err)
     return stager->open_node_fd;
 }
 
-static uint64_t saved_bytes(const struct state *state, const struct saved_mapping *mapping)
+uint64_t mapping_saved_bytes(const struct state *state, const struct saved_mapping *mapping)
 {
     uint64_t total = 0;
     range_for_each (extent, state->extents, mapping->extents)
@@ -148,12 +151,6 @@ static bool map_at(uint64_t address, const struct saved_mapping *mapping, int fd
            mmap((void *)address, mapping->size, protection, flags | MAP_NORESERVE, fd, offset) != MAP_FAILED;
 }
 
-static bool is_large_and_dense(const struct state *state, const struct saved_mapping *mapping)
-{
-    uint64_t bytes = saved_bytes(state, mapping);
-    return bytes >= USE_HUGE_PAGES_FROM_BYTES && bytes >= mapping->size / 2;
-}
-
 static int load_pages(const struct holder *holder, struct error *err)
 {
     const struct state *state = &holder->state;
@@ -163,7 +160,7 @@ static int load_pages(const struct holder *holder, struct error *err)
         if (r < 0 || !address || !mapping->extents.count)
             continue;
         /* The pages stay huge, but those that a child adds are small, as the program expects. */
-        if (is_large_and_dense(state, mapping) && !(mapping->flags & MAPPING_HUGE))
+        if (mapping_is_large_and_dense(state, mapping) && !(mapping->flags & MAPPING_HUGE))
             madvise(address, mapping->size, MADV_NOHUGEPAGE);
         if (mprotect(address, mapping->size, (int)mapping->protection) < 0)
             r = error_errno(err, "protect the mapping at %#lx", mapping->start);
@@ -180,7 +177,8 @@ static int stage_mapping(struct stager *stager, const struct saved_mapping *mapp
         return fd;
 
     uint64_t address = mapping->start;
-    if (!map_at(address, mapping, fd)) {
+    bool is_inherited = holder->staged_at[table_index(holder->state.mappings, mapping)];
+    if (!is_inherited && !map_at(address, mapping, fd)) {
         /* After a gap, so that it merges with nothing; a large one keeps its place within a huge page. */
         address = plan->arena.start + plan->arena.size + PAGE_BYTES;
         if (mapping->size >= HUGE_PAGE_BYTES)
@@ -191,23 +189,24 @@ static int stage_mapping(struct stager *stager, const struct saved_mapping *mapp
     }
     holder->staged_at[table_index(holder->state.mappings, mapping)] = address;
 
-    if (holder->births.list.count > 2 && saved_bytes(&holder->state, mapping) >= HEAVY_FROM_BYTES)
+    if (holder->births.list.count > 2 && mapping_saved_bytes(&holder->state, mapping) >= HEAVY_FROM_BYTES)
         *table_add(holder->heavy) = (struct heavy_mapping){{address, mapping->size}, plan->birth};
-    if (is_large_and_dense(&holder->state, mapping))
+    if (mapping_is_large_and_dense(&holder->state, mapping))
         madvise((void *)address, mapping->size, MADV_HUGEPAGE);
     return 0;
 }
 
-int stage_memory(struct holder *holder, struct error *err)
+int stage_memory(struct holder *holder, const struct holder *donor, struct error *err)
 {
     const struct state *state = &holder->state;
     scoped(stager_done) struct stager stager = {
         .holder = holder, .root_fd = -1, .open_node = NO_ROW, .open_node_fd = -1};
     holder->staged_at = xcalloc(state->mappings.count, sizeof *holder->staged_at);
     holder->plans = xcalloc(state->processes.count, sizeof *holder->plans);
+    holder->inherited = xcalloc(state->extents.count, sizeof *holder->inherited);
 
-    int r = read_own_mappings(&stager, err);
-    if (r < 0)
+    int r;
+    if ((donor && (r = seed_inherit(holder, donor, err)) < 0) || (r = read_own_mappings(&stager, err)) < 0)
         return r;
     struct region free_addresses = find_free_addresses(&stager);
     uint64_t next = free_addresses.start;
@@ -226,7 +225,7 @@ int stage_memory(struct holder *holder, struct error *err)
     }
     if (next - free_addresses.start > free_addresses.size)
         return error_set(err, ENOMEM, "the processes' mappings do not fit into one address space");
-    if ((r = load_pages(holder, err)) < 0)
+    if ((holder->is_lasting && (r = large_pages_pack(holder, err)) < 0) || (r = load_pages(holder, err)) < 0)
         return r;
 
     /* Drops the page tables of what was read; the files stay mapped for each child's nameless nodes. */

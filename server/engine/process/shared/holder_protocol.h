@@ -1,6 +1,8 @@
 /* How the server starts a holder and asks it for children. Both ends are one build, so this has no version.
  *
- *   coppice-holder ENGINE_DIR FIRST_ID LANES DEFERRED_FILES
+ *   coppice-holder ENGINE_DIR FIRST_ID
+ *
+ * Or it sends one byte to a seed, with a socket, on which the seed answers with the PID of a new holder.
  */
 #pragma once
 
@@ -17,18 +19,29 @@
 
 /* The descriptors that a holder starts with. */
 enum {
-    HOLDER_REQUESTS_FD = 3, /* SOCK_SEQPACKET; the holder sends one holder_reply on it when it is ready */
-    HOLDER_STATE_FD,
+    HOLDER_REQUESTS_FD = 3, /* SOCK_SEQPACKET; a holder_order comes first, which one holder_reply answers */
     HOLDER_AGENT_FD,
     HOLDER_FILTER_FD,
     HOLDER_PROGRAM_FD,
     HOLDER_FD_END,
 };
 
+/* The descriptors that come with an order. */
+enum {
+    ORDER_STATE_FD,
+    ORDER_SEED_FD, /* optional, and never with deferred files: where its seed is to take requests */
+};
+
+struct holder_order {
+    unsigned lanes;
+    size_t deferred_count;
+    bool is_lasting; /* it may serve many children, so it should spend time to make each cheaper */
+};
+
 #define HOLDER_MAX_DEFERRED 8
 
-/* A memory file that has its size but not yet its pages. The holder's first messages are one for each: the
- * row, with the two descriptors. */
+/* A memory file that has its size but not yet its pages. A message for each follows the order: the row, with
+ * the two descriptors. */
 struct deferred_file {
     uint32_t row;
     int pages_fd; /* the memory of a twin, where each extent lies at its position */
@@ -56,7 +69,8 @@ struct holder_request {
 
 /* Every process named here is a child of the server, which must reap it. */
 struct holder_reply {
-    pid_t pids[HOLDER_MAX_LANES];       /* PID 1 and its usher, even after a failure; or the other lanes */
+    pid_t pids[HOLDER_MAX_LANES]; /* PID 1 and its usher, even after a failure; or the other lanes and the
+                                     seed */
     pid_t writers[HOLDER_MAX_DEFERRED]; /* one for each deferred file, which exits 0 once that is whole */
     struct error error;                 /* its code is 0 on success */
 };

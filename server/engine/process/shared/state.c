@@ -1,6 +1,8 @@
 /* The file is a header, the heap, then each table as its row size, its row count and its rows. */
 #include "engine/process/shared/state.h"
 
+#include "coppice/memory.h"
+
 #include <string.h>
 #include <zlib.h>
 
@@ -57,6 +59,23 @@ const char *state_text(const struct state *state, struct span span)
 {
     const char *text = state_bytes(state, span);
     return text && !text[span.size] ? text : "";
+}
+
+uint32_t state_find_memory_file(const struct state *state, const char *name)
+{
+    table_for_each (file, state->memory_files)
+        if (strcmp(state_text(state, file->name), name) == 0)
+            return table_index(state->memory_files, file);
+    return NO_ROW;
+}
+
+uint64_t *state_weigh_memory_files(const struct state *state)
+{
+    uint64_t *bytes = xcalloc(state->memory_files.count, sizeof *bytes);
+    table_for_each (extent, state->extents)
+        if (extent->memory_file < state->memory_files.count)
+            bytes[extent->memory_file] += extent->size;
+    return bytes;
 }
 
 const struct saved_process *state_find_process(const struct state *state, int32_t pid)

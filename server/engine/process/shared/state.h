@@ -282,6 +282,10 @@ const void *state_record(const struct state *state, struct span span, size_t siz
 const char *state_text(const struct state *state, struct span span);
 
 const struct saved_process *state_find_process(const struct state *state, int32_t pid);
+/* Its row, or NO_ROW. */
+uint32_t state_find_memory_file(const struct state *state, const char *name);
+/* The bytes that the extents take from each memory file. The caller frees it. */
+uint64_t *state_weigh_memory_files(const struct state *state);
 
 void state_encode(const struct state *state, struct buffer *out);
 /* Refuses bytes that are cut short, damaged or from a later release, saying which. */

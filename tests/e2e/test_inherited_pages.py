@@ -1,0 +1,96 @@
+"""A holder keeps the pages that it has in common with a warm relative's, and no others."""
+
+import os
+import random
+import re
+import signal
+from pathlib import Path
+
+import pytest
+from e2b_code_interpreter import Sandbox
+
+from forking import fork_one
+from storage import name_of, processes_of
+
+PAGES = 2048
+REGION = f"""
+import ctypes, mmap, random, zlib
+libc = ctypes.CDLL(None)
+libc.mmap.restype = ctypes.c_void_p
+size_t = ctypes.c_size_t
+RW, PRIVATE, FIXED = 3, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS, 0x10
+base = libc.mmap(None, size_t({PAGES} << 12), RW, PRIVATE, -1, size_t(0))
+ctypes.memmove(base, random.randbytes({PAGES} << 12), {PAGES} << 12)
+
+def disturb(seed):
+    dice = random.Random(seed)
+    for _ in range(12):
+        count = dice.randint(1, 40)
+        start, size = ctypes.c_void_p(base + (dice.randrange({PAGES} - count) << 12)), size_t(count << 12)
+        libc.mprotect(start, size, RW)
+        dice.choice([
+            lambda: ctypes.memmove(start, dice.randbytes(size.value), size.value),
+            lambda: ctypes.memset(start, 0, size.value),
+            lambda: libc.madvise(start, size, mmap.MADV_DONTNEED),
+            lambda: libc.mmap(start, size, RW, PRIVATE | FIXED, -1, size_t(0)),
+            lambda: libc.mprotect(start, size, mmap.PROT_READ),
+        ])()
+
+def summary():
+    spans = [line.split()[:2] for line in open("/proc/self/maps")]
+    spans = [[int(edge, 16) for edge in span.split("-")] for span, access in spans if access == "r--p"]
+    read_only = [page for page in range({PAGES}) if any(a <= base + (page << 12) < b for a, b in spans)]
+    return zlib.crc32(ctypes.string_at(base, {PAGES} << 12)), zlib.crc32(str(read_only).encode())
+"""
+
+
+def value_of(sandbox, code):
+    execution = sandbox.run_code(code)
+    assert not execution.error, execution.error.traceback
+    return execution.text
+
+
+def seeds_of(server):
+    return [int(pid) for pid in processes_of(server) if name_of(pid) == "coppice-seed"]
+
+
+@pytest.mark.parametrize("restart", [False, True], ids=["parents first", "in any order after a restart"])
+def test_every_relative_has_its_own_memory(private_server, restart):
+    dice = random.Random(7)
+    root = Sandbox.create()
+    value_of(root, REGION)
+    family, summaries = [root], {}
+    for seed in range(8):
+        source = dice.choice(family)
+        summary = value_of(source, f"disturb({seed}); summary()")
+        tag = source.create_snapshot().snapshot_id
+        summaries[tag] = summary
+        family += [Sandbox.create(tag), fork_one(source)]
+        assert [value_of(child, "summary()") for child in family[-2:]] == [summary] * 2
+    assert len(set(summaries.values())) == len(summaries)
+
+    if restart:
+        private_server.restart()
+    for tag in dice.sample(sorted(summaries), len(summaries)):
+        assert value_of(Sandbox.create(tag), "summary()") == summaries[tag]
+
+
+def test_generations_share_the_pages_of_their_template(server):
+    child = fork_one(Sandbox.create())
+    [pid] = Path(f"/proc/{(agent := pid_of(server, child))}/task/{agent}/children").read_text().split()
+    kib = dict(re.findall(r"(\w+): +(\d+)", Path(f"/proc/{pid}/smaps_rollup").read_text()))
+    # A page that its own holder had loaded would be shared with no one else: half its own, or all.
+    assert int(kib["Pss_Anon"]) < 0.4 * int(kib["Anonymous"])
+
+
+def pid_of(server, sandbox):
+    return server.call("GET", f"/v1/sandboxes/{sandbox.sandbox_id}")["pid"]
+
+
+def test_a_fork_does_without_a_seed_that_was_killed(private_server):
+    source = Sandbox.create()
+    value_of(source, "kept = 41")
+    assert (seeds := seeds_of(private_server))
+    for seed in seeds:
+        os.kill(seed, signal.SIGKILL)
+    assert value_of(fork_one(source), "kept + 1") == "42"
