@@ -116,7 +116,7 @@ static int make_network(const struct engine *engine, struct berth *berth, struct
 
 static int make_folders(const struct engine *engine, const char *name, struct error *err)
 {
-    static const char *const parts[] = {"", "/upper", "/work"};
+    static const char *const parts[] = {"", "/upper", "/work", "/work/index"};
     for (size_t i = 0; i < ARRAY_LENGTH(parts); i++) {
         scoped_free char *path = xasprintf("%s%s", name, parts[i]);
         if (mkdirat(engine->berths_fd, path, 0700) < 0)

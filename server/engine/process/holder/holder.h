@@ -4,7 +4,7 @@
  * intercept.
  *
  * Once, as the server's user:
- *   jail      a mount namespace with only the snapshot's layers, cheap for each child to copy
+ *   jail      a mount namespace with only the snapshot's layers
  *   inherit   if it is a fork of a related holder's seed, keep the pages that they have in common
  *   stage     map every private mapping and load its pages, at its final address if that is free
  *   compile   write each process's script
@@ -32,6 +32,7 @@
 #define HUGE_PAGE_BYTES (2 * MIB)
 /* Below this lie the descriptors of a lane, and those that PID 1 opens in passing. */
 #define FIRST_SPARE_FD 24
+#define VESTIBULE_FD (FIRST_SPARE_FD - 1)
 
 struct process_plan {
     struct region arena; /* addresses that no process uses: the script, then mappings on their way */
@@ -99,6 +100,12 @@ int jail_enter(struct holder *holder, const char *engine_dir, struct error *err)
 /* Both return a detached mount. */
 int jail_mount_snapshot(const struct holder *holder, struct error *err);
 int jail_mount_sandbox(const struct holder *holder, const char *sandbox_id, struct error *err);
+
+/* vestibule.c */
+/* From within the jail. It becomes VESTIBULE_FD, which heirs keep. */
+int vestibule_create(const struct holder *holder, struct error *err);
+/* From /dev to dev in the working folder. */
+int vestibule_bind_devices(struct error *err);
 
 /* contents.c */
 int contents_open(struct holder *holder, struct error *err);

@@ -27,16 +27,6 @@ _Noreturn void report_failure(const struct holder *holder, const struct error *e
     _exit(127);
 }
 
-static int bind_devices(struct error *err)
-{
-    static const char *const devices[] = {"/dev/null",   "/dev/zero",    "/dev/full",
-                                          "/dev/random", "/dev/urandom", "/dev/tty"};
-    for (size_t i = 0; i < ARRAY_LENGTH(devices); i++)
-        if (mount(devices[i], devices[i] + 1, NULL, MS_BIND, NULL) < 0)
-            return error_errno(err, "bind %s", devices[i]);
-    return 0;
-}
-
 /* Mount points cannot be renamed or removed, but the folder above one can, and a link put in its place. */
 static int check_dev_folder(struct error *err)
 {
@@ -48,15 +38,15 @@ static int check_dev_folder(struct error *err)
 
 static int enter_root(const struct init_arguments *arguments, struct error *err)
 {
-    if (move_mount(arguments->root_mount_fd, "", AT_FDCWD, "/root", MOVE_MOUNT_F_EMPTY_PATH) < 0 ||
-        chdir("/root") < 0)
+    if (move_mount(arguments->root_mount_fd, "", AT_FDCWD, "/", MOVE_MOUNT_F_EMPTY_PATH) < 0 ||
+        fchdir(arguments->root_mount_fd) < 0)
         return error_errno(err, "attach the root");
     if (mount("proc", "proc", "proc", MS_NOSUID | MS_NODEV | MS_NOEXEC, NULL) < 0)
         return error_errno(err, "mount /proc");
     int r = check_dev_folder(err);
-    if (r < 0 || (arguments->holder->rootless && (r = bind_devices(err)) < 0))
+    if (r < 0 || (arguments->holder->rootless && (r = vestibule_bind_devices(err)) < 0))
         return r;
-    if (syscall(SYS_pivot_root, ".", ".") < 0 || umount2(".", MNT_DETACH) < 0)
+    if (chroot(".") < 0)
         return error_errno(err, "enter the root");
     if (mount("devpts", "/dev/pts", "devpts", MS_NOSUID | MS_NOEXEC, "ptmxmode=666,mode=620,gid=5,max=256") <
         0)

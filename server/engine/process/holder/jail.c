@@ -1,8 +1,8 @@
 /* The holder's mount namespace, and the overlays made from it.
  *
  *   /data     the engine's folder        /image    the image's root
- *   /0, /1    links to the layers        /root     where PID 1 attaches its overlay
- *   /proc     the kernel lets a user namespace mount proc only where one is already in view
+ *   /0, /1    links to the layers        /root     an empty folder
+ *   /proc     the host's
  *
  * Short relative names keep the option within fsconfig's limit, and host paths out of a sandbox's mountinfo.
  */

@@ -65,7 +65,8 @@ static int take_order(struct holder *holder, const struct holder *donor, const c
         (r = births_plan(&holder->state, &holder->births, err)) < 0 || (r = resume_prepare(err)) < 0 ||
         (r = clocks_catch_up(holder->state.sandbox.rows, err)) < 0 ||
         (r = jail_enter(holder, donor ? NULL : engine_dir, err)) < 0 ||
-        (r = contents_open(holder, err)) < 0 || (r = files_plan(holder, err)) < 0)
+        (!donor && (r = vestibule_create(holder, err)) < 0) || (r = contents_open(holder, err)) < 0 ||
+        (r = files_plan(holder, err)) < 0)
         return r;
     return stage_memory(holder, donor, err);
 }

@@ -33,7 +33,8 @@ static int run_errand(void *opaque)
         if (*fd >= 0 && write(*fd, "0", 1) < 0)
             return error_errno(errand->err, "enter the cgroup");
     scoped_fd int user_fd = ioctl(errand->network_fd, NS_GET_USERNS);
-    if (user_fd < 0 || setns(user_fd, CLONE_NEWUSER) < 0 || setns(errand->network_fd, CLONE_NEWNET) < 0)
+    if (user_fd < 0 || setns(VESTIBULE_FD, CLONE_NEWNS) < 0 || setns(user_fd, CLONE_NEWUSER) < 0 ||
+        setns(errand->network_fd, CLONE_NEWNET) < 0)
         return error_errno(errand->err, "enter the namespaces");
     /* The kernel notes PID 1 down itself, so that it is not lost if the usher is killed. */
     struct clone_args init = {.flags = OTHER_NAMESPACES | CLONE_VM | CLONE_PARENT | CLONE_PIDFD |
