@@ -5,9 +5,10 @@
 const char *__asan_default_options(void);
 const char *__ubsan_default_options(void);
 
+/* Some tests preload a resolver, which comes before the sanitizer's library. */
 const char *__asan_default_options(void)
 {
-    return SHARED_OPTIONS ":handle_abort=1:handle_sigill=1:detect_stack_use_after_return=1";
+    return SHARED_OPTIONS ":handle_abort=1:detect_stack_use_after_return=1:verify_asan_link_order=0";
 }
 
 const char *__ubsan_default_options(void)
