@@ -16,8 +16,9 @@ SANITIZE := -fsanitize=address,undefined -fno-sanitize-recover=all -fno-omit-fra
 sources = $(sort $(shell find $(1) -name '*.c' 2>/dev/null))
 objects = $(patsubst %.c,$(BUILD)/obj/%.o,$(1))
 sanitized = $(patsubst %.c,$(BUILD)/sanitized/%.o,$(1))
-# The objects of a source file that embeds other files, in both builds.
-embedder = $(call objects,$(1)) $(call sanitized,$(1))
+instrumented = $(patsubst %.c,$(BUILD)/instrumented/%.o,$(1))
+# The objects of a source file that embeds other files, in every build.
+embedder = $(call objects,$(1)) $(call sanitized,$(1)) $(call instrumented,$(1))
 
 # The agent, the holder and a guest's init are static programs of their own, carried inside the server.
 BASE := $(addprefix server/base/,buffer.c descriptors.c error.c fs.c memory.c pairs.c)
@@ -37,7 +38,7 @@ WEB := $(addprefix $(BUILD)/web/,index.html app.js app.css)
 .DELETE_ON_ERROR:
 all: $(BUILD)/coppice
 
-include scripts/setup.mk scripts/lint.mk scripts/nested/nested.mk
+include scripts/setup.mk scripts/lint.mk scripts/fuzz.mk scripts/nested/nested.mk
 
 $(BUILD)/coppice: $(call objects,$(SERVER))
 	@echo "LD $@"
@@ -126,4 +127,4 @@ install: $(BUILD)/coppice
 clean:
 	rm -rf $(BUILD)
 
--include $(shell find $(BUILD)/obj $(BUILD)/sanitized $(BUILD)/tidy -name '*.d' 2>/dev/null)
+-include $(shell find $(BUILD)/obj $(BUILD)/sanitized $(BUILD)/instrumented $(BUILD)/tidy -name '*.d' 2>/dev/null)

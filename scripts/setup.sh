@@ -12,12 +12,13 @@ build)
     ;;
 python) packages='python3 python3-venv ca-certificates patch git iproute2' ;;
 unit) packages='libcriterion-dev' ;;
+fuzz) packages='clang libclang-rt-dev llvm' ;;
 images) packages='busybox-static' ;;
 microvm) packages='qemu-system-x86 e2fsprogs lz4 xz-utils zstd' ;;
 browser) packages='chromium fonts-dejavu-core' ;;
 lint) packages='clang-format clang-tidy shellcheck' ;;
 *)
-    echo "usage: $0 build|python|unit|images|microvm|browser|lint" >&2
+    echo "usage: $0 build|python|unit|fuzz|images|microvm|browser|lint" >&2
     exit 2
     ;;
 esac

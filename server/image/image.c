@@ -16,7 +16,6 @@
 #include <fcntl.h>
 #include <inttypes.h>
 #include <poll.h>
-#include <stdatomic.h>
 #include <stdbool.h>
 #include <stdio.h>
 #include <string.h>
@@ -34,18 +33,6 @@ struct build {
     const char *image_dir;
     uid_t first_id;
 };
-
-static atomic_bool cancelled;
-
-void image_cancel(void)
-{
-    cancelled = true;
-}
-
-int image_check_cancelled(struct error *err)
-{
-    return cancelled ? error_set(err, ECANCELED, "cancelled") : 0;
-}
 
 static bool exists(const char *path)
 {

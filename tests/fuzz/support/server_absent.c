@@ -1,0 +1,47 @@
+/* What the server target goes without: images, an outbound network, and the rest of an engine. */
+#include "coppice/egress.h"
+#include "coppice/image.h"
+#include "coppice/memory.h"
+#include "engine/engines.h"
+
+/* Gives 0, false or NULL to a call of any type. */
+__attribute__((used)) static long do_nothing(void)
+{
+    return 0;
+}
+
+#define DOES_NOTHING(call) __typeof__(call) call __attribute__((weak, alias("do_nothing")));
+#define IN_EACH_ENGINE(call) DOES_NOTHING(process_engine_##call) DOES_NOTHING(microvm_##call)
+
+/* NOLINTBEGIN(readability-redundant-declaration) */
+ENGINE_CALLS(IN_EACH_ENGINE)
+DOES_NOTHING(engine_first_id)
+DOES_NOTHING(egress_open)
+DOES_NOTHING(egress_close)
+DOES_NOTHING(egress_link_open)
+DOES_NOTHING(egress_link_hold)
+DOES_NOTHING(egress_link_update)
+DOES_NOTHING(egress_link_close)
+DOES_NOTHING(pulled_image_free)
+/* NOLINTEND(readability-redundant-declaration) */
+
+int image_ensure(const char *cache_dir, const char *packages, uid_t first_id, char **ret_image_dir,
+                 struct error *err)
+{
+    (void)packages, (void)first_id, (void)err;
+    *ret_image_dir = xstrdup(cache_dir);
+    return 0;
+}
+
+int image_check_source(const struct image_source *source, struct error *err)
+{
+    (void)source;
+    return error_set(err, ENOTSUP, "there are no images here");
+}
+
+int image_pull(const struct image_source *source, const char *images_dir, uid_t first_id,
+               struct pulled_image *ret, struct error *err)
+{
+    (void)images_dir, (void)first_id, (void)ret;
+    return image_check_source(source, err);
+}
