@@ -6,7 +6,7 @@ FUZZ_SANITIZE := $(SANITIZE) -fsanitize=fuzzer-no-link
 # A target takes what it needs from one archive, which leaves out whatever would start a sandbox or reach a network.
 FUZZED := $(filter-out server/cli/% server/engine/% server/image/%,$(SERVER)) $(HOLDER_SHARES) \
 	$(addprefix server/cli/,display.c dockerfile.c) $(addprefix server/image/,archives.c cancel.c repack.c) \
-	$(addprefix server/engine/,engines.c process/capture/procfs.c) \
+	$(wildcard server/engine/*.c) server/engine/process/capture/procfs.c \
 	$(addprefix server/engine/egress/,names.c packet.c policy.c resolver.c) tests/fuzz/support/input.c
 
 .PHONY: fuzz fuzz-briefly
