@@ -4,10 +4,11 @@
 #include "engine/overlay/view.h"
 #include "engine/process/process_engine.h"
 #include "engine/process/shared/attributes.h"
+#include "engine/process/shared/processor.h"
 
 #include <fcntl.h>
-#include <sched.h>
 #include <string.h>
+#include <sys/param.h>
 
 static int open_folder(const struct engine *engine, const char *name, int *ret_fd, struct error *err)
 {
@@ -39,14 +40,6 @@ static int open_folders(struct engine *engine, const char *data_dir, struct erro
     return open_folder(engine, "sandboxes", &engine->sandboxes_fd, err);
 }
 
-/* A lane spends part of each restore waiting for the kernel, so two of them keep a processor busy. */
-static unsigned count_lanes(void)
-{
-    cpu_set_t processors;
-    int count = sched_getaffinity(0, sizeof processors, &processors) < 0 ? 1 : CPU_COUNT(&processors);
-    return 2 * count < HOLDER_MAX_LANES ? 2 * (unsigned)count : HOLDER_MAX_LANES;
-}
-
 int process_engine_open(const char *data_dir, const struct limits *limits, struct engine **ret,
                         struct error *err)
 {
@@ -55,7 +48,8 @@ int process_engine_open(const char *data_dir, const struct limits *limits, struc
         engine->sandboxes_fd = -1;
     engine->agent_program_fd = engine->holder_program_fd = engine->filter_fd = -1;
     marks_use_prefix(overlay_prefix(engine_is_rootless()));
-    engine->lanes = count_lanes();
+    /* A lane spends part of each restore waiting for the kernel, so two of them keep a processor busy. */
+    engine->lanes = (unsigned)MIN(2 * processor_count(), HOLDER_MAX_LANES);
     engine->cgroups = cgroups_open(limits);
     pthread_mutex_init(&engine->objects_lock, NULL);
     pthread_mutex_init(&engine->donors_lock, NULL);

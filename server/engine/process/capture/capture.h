@@ -117,8 +117,9 @@ int mappings_save(struct capture *capture, struct subject *subject, struct error
 /* memory.c */
 enum which_pages {
     PAGES_ALL,
-    PAGES_ALL_OR_DEFERRED, /* a large twin's, which the holder may read for itself */
-    PAGES_NOT_INHERITED,   /* those that a twin lacks */
+    PAGES_OF_TWIN,
+    PAGES_OF_TWIN_OR_DEFERRED, /* a large twin's, which the holder may read for itself */
+    PAGES_NOT_INHERITED,       /* those that a twin lacks */
 };
 int memory_save(struct capture *capture, pid_t pid, uint32_t process, enum which_pages which,
                 struct error *err);

@@ -31,15 +31,13 @@ static int result(const struct chunk_writer *writer)
 
 char *chunk_writer_room(struct chunk_writer *writer)
 {
-    return writer->chunks[writer->turn];
+    return writer->chunks[writer->turn] + writer->gathered;
 }
 
-int chunk_writer_append(struct chunk_writer *writer, size_t length)
+static int hand_over(struct chunk_writer *writer)
 {
-    if (!length)
-        return 0;
-    writer->size += length;
-    writer->lengths[writer->turn] = length;
+    writer->lengths[writer->turn] = writer->gathered;
+    writer->gathered = 0;
     if (writer->has_thread) {
         sem_post(&writer->filled);
         TEMP_FAILURE_RETRY(sem_wait(&writer->emptied));
@@ -56,8 +54,17 @@ int chunk_writer_append(struct chunk_writer *writer, size_t length)
     return result(writer);
 }
 
+int chunk_writer_append(struct chunk_writer *writer, size_t length)
+{
+    writer->size += length;
+    writer->gathered += length;
+    return writer->gathered < CHUNK_BYTES ? 0 : hand_over(writer);
+}
+
 int chunk_writer_flush(struct chunk_writer *writer)
 {
+    if (writer->gathered)
+        hand_over(writer);
     if (writer->has_thread) {
         writer->lengths[writer->turn] = 0;
         sem_post(&writer->filled);

@@ -1,4 +1,5 @@
-/* Appends chunks to a file. Once there have been many, a thread writes each while the caller fills the next.
+/* Appends to a file in chunks. Once there have been many, a thread writes each while the caller fills the
+ * next.
  */
 #pragma once
 
@@ -22,11 +23,12 @@ struct chunk_writer {
     pthread_t thread;
     sem_t filled, emptied;
     unsigned turn;
+    size_t gathered; /* in the chunk whose turn it is */
     size_t lengths[CHUNKS_IN_TURN];
-    char chunks[CHUNKS_IN_TURN][CHUNK_BYTES];
+    char chunks[CHUNKS_IN_TURN][2 * CHUNK_BYTES];
 };
 
-/* The chunk to fill; it changes with each append. */
+/* Room for CHUNK_BYTES; it changes with each append. */
 char *chunk_writer_room(struct chunk_writer *writer);
 /* These return -1 and set errno if this write or an earlier one failed. */
 int chunk_writer_append(struct chunk_writer *writer, size_t length);

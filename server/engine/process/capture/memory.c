@@ -26,6 +26,7 @@ struct reader {
     int memory_fd, pagemap_fd;
     enum which_pages which;
     struct saved_mapping *next, *end;
+    struct comparison *comparison; /* may be NULL */
 };
 
 static int parse_flags(const char *mnemonics, uint32_t *flags, struct error *err)
@@ -75,6 +76,23 @@ static uint64_t skip_untouched(int pagemap_fd, uint64_t address, uint64_t end)
     return count < 0 ? address : count ? found[0] : scan.end;
 }
 
+static int save_run(const struct reader *reader, uint64_t position, uint64_t size, struct error *err)
+{
+    for (uint64_t end = position + size, length; position < end; position += length) {
+        bool unchanged;
+        length = comparison_next_run(reader->comparison, position, end - position, &unchanged);
+        if (unchanged) {
+            page_store_refer(reader->capture->pages, position, length);
+            continue;
+        }
+        /* Not process_vm_readv, which would unshare every copy-on-write page that it touched. */
+        int r = page_store_copy(reader->capture->pages, reader->memory_fd, position, length, err);
+        if (r < 0)
+            return r == -ENODATA ? error_set(err, ESRCH, "it was killed while its memory was read") : r;
+    }
+    return 0;
+}
+
 static int save_pages(const struct reader *reader, struct saved_mapping *mapping, bool may_defer,
                       struct error *err)
 {
@@ -98,10 +116,9 @@ static int save_pages(const struct reader *reader, struct saved_mapping *mapping
             uint64_t position = address + first * PAGE_BYTES, size = (next - first) * PAGE_BYTES;
             if (may_defer && page_store_defer(store, reader->memory_fd, position, size))
                 continue;
-            /* Not process_vm_readv, which would unshare every copy-on-write page that it touched. */
-            int r = page_store_copy(store, reader->memory_fd, position, size, err);
+            int r = save_run(reader, position, size, err);
             if (r < 0)
-                return r == -ENODATA ? error_set(err, ESRCH, "it was killed while its memory was read") : r;
+                return r;
         }
     }
     mapping->extents = page_store_end(store);
@@ -115,7 +132,7 @@ static int save_entry(struct reader *reader, const struct maps_line *line, const
 {
     /* Deferred pages are not looked at, so a mapping that is mostly the shared page of zeros must be copied.
      */
-    bool may_defer = reader->which == PAGES_ALL_OR_DEFERRED && own_bytes >= (line->end - line->start) / 2;
+    bool may_defer = reader->which == PAGES_OF_TWIN_OR_DEFERRED && own_bytes >= (line->end - line->start) / 2;
     for (; reader->next < reader->end && reader->next->start < line->end; reader->next++) {
         struct saved_mapping *mapping = reader->next;
         if (mapping->start < line->start || mapping->kind == MAPPING_KERNEL)
@@ -142,21 +159,25 @@ int memory_save(struct capture *capture, pid_t pid, uint32_t process, enum which
     scoped_buffer struct buffer smaps = {0};
     if (memory_fd < 0 || pagemap_fd < 0)
         return error_errno(err, "open its memory");
+    page_store_compare_with_process(capture->pages, saved->pid);
+    /* That reads pages which may no longer be there, and only a twin does not mind. */
+    bool is_twin = which == PAGES_OF_TWIN || which == PAGES_OF_TWIN_OR_DEFERRED;
+    scoped(comparison_free) struct comparison *comparison =
+        is_twin ? page_store_compare_ahead(capture->pages, memory_fd) : NULL;
     int r = procfs_read(pid, "smaps", &smaps, err);
     if (r == 0 && !smaps.length)
         return error_set(err, ESRCH, "it was killed before its memory was read");
 
     struct saved_mapping *mappings = capture->state.mappings.rows + saved->mappings.first;
-    struct reader reader = {capture, memory_fd, pagemap_fd,
-                            which,   mappings,  mappings + saved->mappings.count};
-    page_store_compare_with_process(capture->pages, saved->pid);
+    struct reader reader = {
+        capture, memory_fd, pagemap_fd, which, mappings, mappings + saved->mappings.count, comparison};
     struct maps_line line = {0};
     uint64_t own_bytes = 0;
     char *rest = smaps.data;
     for (char *text; r == 0 && (text = strsep(&rest, "\n"));) {
         if (maps_parse_line(text, &line))
             own_bytes = 0;
-        else if (*text == 'A' || *text == 'S')
+        else if (strncmp(text, "Anonymous:", 10) == 0 || strncmp(text, "Swap:", 5) == 0)
             own_bytes += (procfs_number(text, "Anonymous", 10) + procfs_number(text, "Swap", 10)) * KIB;
         else if (strncmp(text, "VmFlags:", 8) == 0) /* always an entry's last line */
             r = save_entry(&reader, &line, procfs_field(text, "VmFlags"), own_bytes, err);

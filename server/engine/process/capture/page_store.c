@@ -7,6 +7,7 @@
 #include <fcntl.h>
 #include <string.h>
 #include <sys/mman.h>
+#include <sys/param.h>
 #include <sys/stat.h>
 
 /* A snapshot refers to at most this many earlier files, the ones that gave most; other pages are stored
@@ -126,7 +127,12 @@ static void add_candidates(struct page_store *store, struct range extents)
         if (extent->memory_file >= store->earlier->memory_files.count)
             continue;
         const struct earlier_file *file = &store->earlier_files[extent->memory_file];
-        if (file->bytes && extent->stored_at <= file->size && extent->size <= file->size - extent->stored_at)
+        const struct saved_extent *last = table_at(store->candidates, store->candidates.count - 1);
+        bool ascends = !last || extent->position >= last->position + last->size;
+        bool is_whole = (extent->position | extent->size) % PAGE_BYTES == 0 &&
+                        extent->position + extent->size > extent->position;
+        if (file->bytes && ascends && is_whole && extent->stored_at <= file->size &&
+            extent->size <= file->size - extent->stored_at)
             *table_add(store->candidates) = *extent;
     }
 }
@@ -155,6 +161,16 @@ void page_store_compare_with_segment(struct page_store *store, int32_t id)
     table_for_each (segment, store->earlier->segments)
         if (segment->id == id)
             add_candidates(store, segment->extents);
+}
+
+struct comparison *page_store_compare_ahead(const struct page_store *store, int memory_fd)
+{
+    struct comparison *comparison = comparison_new(memory_fd);
+    table_for_each (extent, store->candidates)
+        comparison_add(comparison, extent->position,
+                       store->earlier_files[extent->memory_file].bytes + extent->stored_at, extent->size);
+    comparison_start(comparison);
+    return comparison;
 }
 
 void page_store_begin(struct page_store *store, bool skip_zeros)
@@ -209,19 +225,33 @@ static const struct saved_extent *candidate_from(struct page_store *store, uint6
     return extent;
 }
 
+static void add_earlier_pages(struct page_store *store, const struct saved_extent *extent, uint64_t position,
+                              uint64_t size)
+{
+    const char *name =
+        state_text(store->earlier, store->earlier->memory_files.rows[extent->memory_file].name);
+    add_pages(store, position, size, use_file(store, &store->earlier_files[extent->memory_file].row, name),
+              extent->stored_at + (position - extent->position));
+}
+
+void page_store_refer(struct page_store *store, uint64_t position, uint64_t size)
+{
+    for (uint64_t end = position + size, length; position < end; position += length) {
+        const struct saved_extent *extent = candidate_from(store, position);
+        length = MIN(end, extent->position + extent->size) - position;
+        add_earlier_pages(store, extent, position, length);
+    }
+}
+
 static bool refer_to_earlier(struct page_store *store, uint64_t position, const char *page)
 {
     const struct saved_extent *extent = candidate_from(store, position);
     if (!extent || extent->position > position || extent->size - (position - extent->position) < PAGE_BYTES)
         return false;
-
-    struct earlier_file *file = &store->earlier_files[extent->memory_file];
-    uint64_t stored_at = extent->stored_at + (position - extent->position);
-    if (memcmp(file->bytes + stored_at, page, PAGE_BYTES) != 0)
+    const char *stored = store->earlier_files[extent->memory_file].bytes + extent->stored_at;
+    if (memcmp(stored + (position - extent->position), page, PAGE_BYTES) != 0)
         return false;
-    const char *name =
-        state_text(store->earlier, store->earlier->memory_files.rows[extent->memory_file].name);
-    add_pages(store, position, PAGE_BYTES, use_file(store, &file->row, name), stored_at);
+    add_earlier_pages(store, extent, position, PAGE_BYTES);
     return true;
 }
 

@@ -2,6 +2,7 @@
  * place, is referred to; the others go into a new memory file. */
 #pragma once
 
+#include "engine/process/capture/comparison.h"
 #include "engine/process/process_engine.h"
 
 struct page_store;
@@ -20,11 +21,15 @@ void page_store_await_earlier(struct page_store *store);
 void page_store_compare_with_process(struct page_store *store, int32_t pid);
 void page_store_compare_with_node(struct page_store *store, const char *path);
 void page_store_compare_with_segment(struct page_store *store, int32_t id);
+/* Starts comparing them all with a twin's memory. The caller frees the result before the next of those. */
+struct comparison *page_store_compare_ahead(const struct page_store *store, int memory_fd);
 
 /* The extents of one mapping or node, copied in ascending order. Positions are offsets in `fd`. */
 void page_store_begin(struct page_store *store, bool skip_zeros);
 int page_store_copy(struct page_store *store, int fd, uint64_t position, uint64_t size, struct error *err);
-/* The same for whole pages of the server's own memory. Positions are offsets from `bytes`. */
+/* For pages that the comparison found unchanged. */
+void page_store_refer(struct page_store *store, uint64_t position, uint64_t size);
+/* Copies whole pages of the server's own memory. Positions are offsets from `bytes`. */
 int page_store_copy_bytes(struct page_store *store, const char *bytes, uint64_t position, uint64_t size,
                           struct error *err);
 /* Instead of copying pages, only reserves their place in a file that the snapshot's holder is to write. `fd`

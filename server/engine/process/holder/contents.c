@@ -2,6 +2,7 @@
 #include "coppice/fs.h"
 #include "coppice/memory.h"
 #include "engine/process/holder/holder.h"
+#include "engine/process/shared/processor.h"
 
 #include <fcntl.h>
 #include <sched.h>
@@ -144,9 +145,7 @@ int contents_load_staged(const struct holder *holder, struct error *err)
     }
 
     scoped_free char *stacks = xreallocarray(NULL, MAX_LOADERS, ASSISTANT_STACK_BYTES);
-    cpu_set_t allowed;
-    size_t processors = sched_getaffinity(0, sizeof allowed, &allowed) < 0 ? 1 : (size_t)CPU_COUNT(&allowed);
-    for (size_t i = 1; i < MIN(processors, MAX_LOADERS) && i < load.slices.count; i++)
+    for (size_t i = 1; i < MIN(processor_count(), MAX_LOADERS) && i < load.slices.count; i++)
         clone(assist, stacks + i * ASSISTANT_STACK_BYTES, CLONE_VM, &load);
     int r = load_slices(&load, err);
     for (int status; waitpid(-1, &status, __WALL) > 0;)

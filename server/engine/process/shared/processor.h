@@ -1,6 +1,7 @@
 /* What the server and the holder both need to know about the processor. */
 #pragma once
 
+#include <sched.h>
 #include <stddef.h>
 #include <stdint.h>
 
@@ -21,3 +22,10 @@ long processor_clone(const struct clone_args *arguments, size_t size, int (*run)
 
 /* A bit for each instruction-set extension that a running program may have chosen to rely on. */
 uint64_t processor_features(void);
+
+/* Those that this thread may use. */
+static inline size_t processor_count(void)
+{
+    cpu_set_t allowed;
+    return sched_getaffinity(0, sizeof allowed, &allowed) < 0 ? 1 : (size_t)CPU_COUNT(&allowed);
+}
