@@ -19,7 +19,13 @@ REPOSITORY = Path(__file__).resolve().parent.parent
 BINARY = Path(os.environ.get("COPPICE_BINARY", REPOSITORY / "build/coppice")).resolve()
 CACHE_HOME = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
 CACHE = Path(os.environ.get("COPPICE_CACHE") or CACHE_HOME / "coppice")
-DEFAULT_SETTINGS = {"COPPICE_CACHE": str(CACHE), "COPPICE_EGRESS": "off"}
+DEFAULT_SETTINGS = {
+    "COPPICE_CACHE": str(CACHE),
+    "COPPICE_EGRESS": "off",
+    # Quicker than the product's defaults, which an empty value brings back.
+    "COPPICE_ON_STOP": "end",
+    "COPPICE_RECOVERY_HOURS": "0",
+}
 
 # The command prefix that lets an ordinary user act on files owned by sandboxes.
 AS_ROOT = [] if os.geteuid() == 0 else ["unshare", "--map-root-user", "--map-auto"]

@@ -57,6 +57,8 @@ struct core_config {
     int64_t retention_days;  /* for the history of ended nodes; 0 keeps it for ever */
     const char *archive_dir; /* image archives that builds may name; NULL allows none */
     struct network_config network;
+    int64_t stop_seconds;   /* how long core_close may take to pause the running sandboxes; 0 ends them */
+    int64_t recovery_hours; /* how long the files of a sandbox that died with the server are kept */
 };
 
 int core_check_pools(const char *sizes, struct error *err);
@@ -70,9 +72,9 @@ bool core_is_ready(const struct core *core);
 bool core_has_network(const struct core *core);
 const struct limits *core_limits(const struct core *core);
 uv_loop_t *core_loop(struct core *core);
-/* Ends every running sandbox, lets operations end, writes out the lineage, closes the core's handles and
- * frees it. The loop must run on until `done`, which may be NULL. Only operation_cancel is allowed after
- * this. */
+/* Pauses or ends every running sandbox, lets operations end, writes out the lineage, closes the core's
+ * handles and frees it. The loop must run on until `done`, which may be NULL. Only operation_cancel is
+ * allowed after this. */
 void core_close(struct core *core, done_callback *done, void *context);
 
 /* Something under way for a caller. The handle is valid until its last callback begins or it is cancelled. */

@@ -10,6 +10,7 @@
  * already running or waiting to be reaped. When it exits, the sandbox ends. */
 #pragma once
 
+#include "coppice/buffer.h"
 #include "coppice/error.h"
 #include "coppice/inspection.h"
 #include "coppice/limits.h"
@@ -69,7 +70,7 @@ int engine_enter(struct error *err);
 uid_t engine_first_id(void);
 
 /* Checks the kernel's features, naming any that is missing and the remedy, and clears away what an earlier
- * run left in data_dir, except its snapshots. */
+ * run left in data_dir, except its snapshots and remains. */
 int engine_open(const char *data_dir, const struct limits *limits, struct engine **ret, struct error *err);
 /* The limits that this host cannot enforce, with the remedy; or NULL. Does not block. */
 const char *engine_shortfall(const struct engine *engine);
@@ -134,6 +135,20 @@ void engine_snapshot_delete(struct engine_snapshot *snapshot);
 void engine_snapshot_discard(struct engine *engine, const char *id);
 /* Removes every stored snapshot but these, which it sorts. None may be open. */
 void engine_snapshots_keep_only(struct engine *engine, const char **ids, size_t count);
+
+/* Remains are the files of a sandbox that died with an earlier run, or that it abandoned. */
+
+/* Has engine_sandbox_destroy leave its files for the next run. Does not block. */
+void engine_sandbox_abandon(struct engine_sandbox *sandbox);
+void engine_remains_keep_only(struct engine *engine, bool (*is_wanted)(void *context, const char *id),
+                              void *context);
+void engine_remains_discard(struct engine *engine, const char *id);
+/* Fills *out with the agent's table for the files alone, given the one that the sandbox started with. */
+typedef int table_editor(const void *table, size_t size, struct buffer *out, struct error *err);
+/* Turns remains into a stored snapshot, without copying them. Does nothing if there are none. After a failure
+ * or a crash it can be tried again. */
+int engine_remains_store(struct engine *engine, const char *id, const char *snapshot_id, table_editor *edit,
+                         struct error *err);
 
 /* A probe looks at a running sandbox from outside, even during a capture. The sandbox may be destroyed
  * meanwhile; what the probe then reports means nothing. */

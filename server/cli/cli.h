@@ -25,6 +25,8 @@ struct settings {
     char *pools;
     char *packages;
     int64_t retention_days;
+    char *on_stop;
+    int64_t stop_seconds, recovery_hours;
     int64_t memory_mib, cpus, processes, max_sandboxes;
     int64_t disk_mib, storage_mib, reserve_mib;
     char *archive_dir;

@@ -19,6 +19,7 @@
 #define SERVER_FLAGS \
     "listen data cache packages archives pool engine firecracker accel retention-days domain tls-cert " \
     "tls-key hosts egress " \
+    "on-stop stop-seconds recovery-hours " \
     "memory-mib cpus processes disk-mib storage-mib reserve-mib max-sandboxes egress-allow egress-deny"
 
 static const struct subcommand subcommands[] = {

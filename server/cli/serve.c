@@ -172,6 +172,8 @@ int cli_serve(const struct settings *settings, struct client *client, struct err
         .on_ready = on_ready,
         .context = &server,
         .retention_days = settings->retention_days,
+        .stop_seconds = text_equal(settings->on_stop, "pause") ? settings->stop_seconds : 0,
+        .recovery_hours = settings->recovery_hours,
         .archive_dir = settings->archive_dir,
     };
     r = core_open(&server.loop, &config, &server.api.core, err);

@@ -18,6 +18,8 @@
 
 #define DEFAULT_ENGINE "process"
 #define MAX_RETENTION_DAYS 36500
+#define MAX_STOP_SECONDS 86400
+#define MAX_RECOVERY_HOURS 87600
 #define NOT_GIVEN (-1)
 #define MIN_VM_MIB 128
 #define FIRST_LONG_FLAG 256 /* above getopt's letters */
@@ -74,6 +76,12 @@ static const struct flag {
      "COPPICE_PACKAGES"},
     {"retention-days", "N", "Prune the history of nodes that ended this long ago; default never", FLAG_NUMBER,
      FIELD(retention_days), "COPPICE_RETENTION_DAYS", "0", .max = MAX_RETENTION_DAYS},
+    {"on-stop", "pause|end", "What a stop does to running sandboxes; default pause", FLAG_TEXT,
+     FIELD(on_stop), "COPPICE_ON_STOP", "pause"},
+    {"stop-seconds", "N", "How long those pauses may take in all; default 60", FLAG_NUMBER,
+     FIELD(stop_seconds), "COPPICE_STOP_SECONDS", "60", .min = 1, .max = MAX_STOP_SECONDS},
+    {"recovery-hours", "N", "Keep the files of sandboxes that died with the server; default 72", FLAG_NUMBER,
+     FIELD(recovery_hours), "COPPICE_RECOVERY_HOURS", "72", .max = MAX_RECOVERY_HOURS},
     {"memory-mib", "N", "Memory of each sandbox; default 4096, 0 for no limit", FLAG_NUMBER,
      FIELD(memory_mib), "COPPICE_MEMORY_MIB", "4096", .max = LIMIT_MAX_MEMORY_MIB},
     {"cpus", "N", "Processors' time for each sandbox; default 2, 0 for no limit", FLAG_NUMBER, FIELD(cpus),
@@ -308,6 +316,9 @@ int settings_read(struct settings *settings, const struct subcommand *subcommand
         return error_result(err);
     if (takes(subcommand, "hosts") && callers_check_host_list(settings->hosts, err) < 0)
         return error_result(err);
+    if (takes(subcommand, "on-stop") && !text_equal(settings->on_stop, "pause") &&
+        !text_equal(settings->on_stop, "end"))
+        return error_set(err, EINVAL, "--on-stop must be pause or end, not \"%s\"", settings->on_stop);
     if (takes(subcommand, "egress") && check_egress(settings, err) < 0)
         return error_result(err);
     if (resolve_folder(&settings->data_dir, "XDG_DATA_HOME", ".local/share", err) < 0)

@@ -13,7 +13,7 @@ static void take_turn(void *argument)
     if (!change->sandbox)
         error_describe(&change->failure, ERROR_SANDBOX_ENDED, "sandbox %s has ended: %s", node->id,
                        node->end_reason);
-    else if (change->operation.core->closing)
+    else if (change->operation.core->closing && !change->is_for_stop)
         error_describe(&change->failure, EAGAIN, "the server is stopping");
 
     if (change->failure.code)

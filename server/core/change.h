@@ -13,6 +13,7 @@ struct change {
     struct snapshot *snapshot;   /* held; may be NULL */
     struct sandbox *sandbox;     /* held from its turn on: the sandbox as it was then */
     struct engine_probe *origin; /* between the two calls for a baseline */
+    bool is_for_stop;            /* the only kind that begins while the server is stopping */
     struct error failure;        /* its code is 0 while all is well */
 };
 

@@ -57,6 +57,8 @@ static size_t sandboxes_that_fit(size_t wanted)
 static void keep_up(uv_timer_t *timer)
 {
     retention_apply_if_due(timer->data);
+    recovery_expire(timer->data);
+    paused_keep_up(timer->data);
     usage_start_round(timer->data);
 }
 
@@ -96,6 +98,8 @@ int core_open(uv_loop_t *loop, const struct core_config *config, struct core **r
     core->limits = config->limits;
     core->max_sandboxes = sandboxes_that_fit(config->max_sandboxes);
     core->retention_days = config->retention_days;
+    core->stop_seconds = config->stop_seconds;
+    core->recovery_hours = config->recovery_hours;
     core->on_ready = config->on_ready;
     core->ready_context = config->context;
     list_init(&core->deferred);
@@ -104,6 +108,7 @@ int core_open(uv_loop_t *loop, const struct core_config *config, struct core **r
     list_init(&core->feeds);
     list_init(&core->feed_turns);
     list_init(&core->sandboxes);
+    list_init(&core->put_off_discards);
     list_init(&core->snapshots);
 
     if (open_parts(core, config->data_dir, err) < 0 || network_open(core, &config->network, err) < 0 ||
@@ -122,6 +127,7 @@ int core_open(uv_loop_t *loop, const struct core_config *config, struct core **r
     start_workers_and_handles(core);
     paused_load(core);
     baselines_load(core);
+    recovery_load(core);
     snapshots_load(core);
     templates_build(core, config->cache_dir, config->packages);
     core->pools = pools_open(core, config->pools);
@@ -169,8 +175,7 @@ static void close_when_quiet(uv_prepare_t *check)
     disk_close(core);
     workers_close(core->restores);
     workers_close(core->teardowns);
-    for (struct sandbox *paused; (paused = list_pop(&core->sandboxes, struct sandbox, link));)
-        sandbox_release(paused);
+    paused_close(core);
     snapshots_close(core);
     builds_close(core);
     free(core->image_dir);
@@ -200,8 +205,6 @@ void core_close(struct core *core, done_callback *done, void *context)
     builds_stop(core);
     uv_timer_stop(&core->cooling);
     uv_timer_stop(&core->upkeep);
-    list_for_each (struct sandbox, sandbox, &core->sandboxes, link)
-        if (!sandbox->info.paused)
-            sandbox_end(sandbox, NODE_ENDED, "the server stopped");
+    sandboxes_stop(core);
     uv_prepare_start(&core->closing_check, close_when_quiet);
 }

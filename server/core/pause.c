@@ -8,6 +8,8 @@
 
 #include <cjson/cJSON.h>
 
+#define STOP_PAUSE_LIFE_MS ((int64_t)7 * 24 * 3600 * 1000)
+
 struct pause {
     struct change change;
     bool files_only;
@@ -21,11 +23,6 @@ static void close_in_engine(void *job)
     engine_snapshot_close(job);
 }
 
-static void delete_in_engine(void *job)
-{
-    engine_snapshot_delete(job);
-}
-
 static void finish(struct pause *pause)
 {
     struct change *change = &pause->change;
@@ -33,8 +30,9 @@ static void finish(struct pause *pause)
     core->paused_count--;
     egress_link_hold(change->sandbox->way_out, false);
     if (pause->saved) {
-        workers_submit(core->teardowns, change->failure.code ? delete_in_engine : close_in_engine, NULL,
-                       pause->saved);
+        workers_submit(core->teardowns, close_in_engine, NULL, pause->saved);
+        if (change->failure.code)
+            paused_discard(core, change->entry, pause->saved_id);
         capture_let_go(change->sandbox);
     }
     change_finish(change);
@@ -73,7 +71,11 @@ static void on_synced(void *job)
         return;
     }
     pause->paused_at_ms = unix_time_ms();
-    char *resumption = paused_describe(&change->sandbox->info, pause->saved_id, pause->paused_at_ms);
+    const struct sandbox_info *info = &change->sandbox->info;
+    /* Its owner counts on a deadline to clear it away, and may never come back. */
+    bool expires = change->is_for_stop && info->ends_at_ms && !info->lifecycle.auto_pause;
+    char *resumption = paused_describe(info, pause->saved_id, pause->paused_at_ms,
+                                       expires ? pause->paused_at_ms + STOP_PAUSE_LIFE_MS : 0);
     tree_set_resumption(change->operation.core, change->entry, resumption);
     cJSON_free(resumption);
     store_sync(change->operation.core->store, on_committed, pause);

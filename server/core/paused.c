@@ -1,5 +1,6 @@
 /* A paused sandbox is a stored snapshot, which has its environment, and a row of the lineage, which has the
  * rest. It has no process, no channel and nothing open in the engine. */
+#include "coppice/clock.h"
 #include "coppice/memory.h"
 #include "core/state.h"
 
@@ -30,11 +31,13 @@ static void describe_ingress(cJSON *json, const struct ingress *ingress)
         cJSON_AddItemToArray(ports, cJSON_CreateNumber(ingress->tls_ports[i]));
 }
 
-char *paused_describe(const struct sandbox_info *info, const char *saved_id, int64_t paused_at_ms)
+char *paused_describe(const struct sandbox_info *info, const char *saved_id, int64_t paused_at_ms,
+                      int64_t expires_at_ms)
 {
     cJSON *json = cJSON_CreateObject();
     cJSON_AddStringToObject(json, "saved_id", saved_id);
     cJSON_AddNumberToObject(json, "paused_at_ms", (double)paused_at_ms);
+    cJSON_AddNumberToObject(json, "expires_at_ms", (double)expires_at_ms);
     cJSON_AddNumberToObject(json, "timeout_ms", (double)info->timeout_ms);
     cJSON_AddStringToObject(json, "template_id", info->template_id);
     if (info->template_name)
@@ -86,6 +89,7 @@ static bool list_paused(struct core *core, struct tree_node *entry, const cJSON 
 
     struct sandbox *sandbox = paused_new(core, saved_id, get_milliseconds(record, "paused_at_ms"));
     memcpy(sandbox->id, entry->node.id, sizeof sandbox->id);
+    sandbox->expires_at_ms = get_milliseconds(record, "expires_at_ms");
     sandbox->entry = entry;
     entry->owner = sandbox;
     list_append(&core->sandboxes, &sandbox->link);
@@ -127,27 +131,52 @@ void paused_load(struct core *core)
     }
 }
 
+struct discard {
+    struct list link; /* while it is put off */
+    struct core *core;
+    bool has_ended;
+    char saved_id[ID_LENGTH + 1];
+};
+
 static void discard_in_engine(void *job)
 {
-    struct sandbox *sandbox = job;
-    engine_snapshot_discard(sandbox->core->engine, sandbox->saved_id);
+    const struct discard *discard = job;
+    engine_snapshot_discard(discard->core->engine, discard->saved_id);
 }
 
-static void on_discarded(void *job)
+/* While the row may still say "paused", a crash would bring the pause back, so its files must stay. Those of
+ * a sandbox that has ended go all the same, since a full disk needs the space before it can take the row. */
+static void on_recorded(void *context, const struct error *failure)
 {
-    sandbox_release(job);
+    struct discard *discard = context;
+    if (!failure || discard->has_ended)
+        workers_submit(discard->core->teardowns, discard_in_engine, free, discard);
+    else
+        list_append(&discard->core->put_off_discards, &discard->link);
 }
 
-/* Even after a failure, since a full disk needs the space before it can take the row. */
-static void on_end_recorded(void *context, const struct error *failure)
+void paused_discard(struct core *core, const struct tree_node *entry, const char *saved_id)
 {
-    (void)failure;
-    struct sandbox *sandbox = context;
-    workers_submit(sandbox->core->teardowns, discard_in_engine, on_discarded, sandbox);
+    struct discard *discard = xcalloc(1, sizeof *discard);
+    *discard = (struct discard){.core = core, .has_ended = entry->node.ended_at_ms};
+    memcpy(discard->saved_id, saved_id, sizeof discard->saved_id);
+    store_sync(core->store, on_recorded, discard);
 }
 
-void paused_discard(struct sandbox *sandbox)
+void paused_keep_up(struct core *core)
 {
-    sandbox_hold(sandbox);
-    store_sync(sandbox->core->store, on_end_recorded, sandbox);
+    for (struct discard *discard; (discard = list_pop(&core->put_off_discards, struct discard, link));)
+        store_sync(core->store, on_recorded, discard);
+    int64_t now_ms = unix_time_ms();
+    list_for_each (struct sandbox, sandbox, &core->sandboxes, link)
+        if (sandbox->expires_at_ms && sandbox->expires_at_ms <= now_ms && !sandbox_is_changing(sandbox))
+            sandbox_end(sandbox, NODE_ENDED, "timed out");
+}
+
+void paused_close(struct core *core)
+{
+    for (struct discard *discard; (discard = list_pop(&core->put_off_discards, struct discard, link));)
+        free(discard);
+    for (struct sandbox *paused; (paused = list_pop(&core->sandboxes, struct sandbox, link));)
+        sandbox_release(paused);
 }

@@ -115,7 +115,7 @@ static void on_restored(void *job)
         return;
     }
     /* Otherwise a crash could bring back the paused sandbox after its owner had gone on working. */
-    paused_discard(change->sandbox);
+    paused_discard(core, change->entry, change->sandbox->saved_id);
     store_sync(core->store, on_committed, change);
 }
 

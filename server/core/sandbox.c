@@ -105,7 +105,7 @@ void sandbox_end(struct sandbox *sandbox, enum node_state state, const char *rea
         baseline_discard_if_ended(sandbox->core, sandbox->entry);
     }
     if (sandbox->info.paused)
-        paused_discard(sandbox);
+        paused_discard(sandbox->core, sandbox->entry, sandbox->saved_id);
 }
 
 void sandbox_succeed(struct sandbox *old, struct sandbox *next, const char *reason)

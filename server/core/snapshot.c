@@ -83,6 +83,7 @@ void snapshot_hold(struct snapshot *snapshot)
 static void delete_in_engine(void *job)
 {
     struct snapshot *snapshot = job;
+    recovery_discard(snapshot);
     if (snapshot->engine)
         engine_snapshot_delete(snapshot->engine);
     else
@@ -105,6 +106,13 @@ void snapshot_release(struct snapshot *snapshot, const char *reason)
     workers_submit(snapshot->core->teardowns, delete_in_engine, free_snapshot, snapshot);
 }
 
+/* Even after a failure, since a full disk needs the space before it can take the row. */
+static void on_deletion_recorded(void *context, const struct error *failure)
+{
+    (void)failure;
+    snapshot_release(context, "deleted");
+}
+
 int snapshot_delete(struct snapshot *snapshot, struct error *err)
 {
     if (snapshot_is_stock(snapshot))
@@ -115,7 +123,8 @@ int snapshot_delete(struct snapshot *snapshot, struct error *err)
     list_remove(&snapshot->link);
     snapshot->core->kept_count--;
     tree_end(snapshot->core, snapshot->entry, NODE_DELETED, "deleted");
-    snapshot_release(snapshot, "deleted");
+    /* The row goes first, or a crash could leave it without its files. */
+    store_sync(snapshot->core->store, on_deletion_recorded, snapshot);
     return 0;
 }
 
@@ -124,7 +133,8 @@ static void open_in_engine(void *job)
     struct opening *opening = job;
     const struct snapshot *snapshot = opening->snapshot;
     struct engine_snapshot *opened = NULL;
-    if (engine_snapshot_open(snapshot->core->engine, snapshot->info.id, &opened, &opening->failure) < 0)
+    if (recovery_store(snapshot, &opening->failure) < 0 ||
+        engine_snapshot_open(snapshot->core->engine, snapshot->info.id, &opened, &opening->failure) < 0)
         return;
     size_t size = 0;
     const void *bytes = engine_snapshot_agent_table(opened, &size);
@@ -241,7 +251,7 @@ void snapshots_load(struct core *core)
             snapshot_list(snapshot);
             snapshot_release(snapshot, "deleted");
         } else {
-            tree_end(core, entry, NODE_DELETED, "the server stopped unexpectedly");
+            tree_end(core, entry, NODE_DELETED, CRASH_REASON);
             tree_release(core, entry);
         }
     }

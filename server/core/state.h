@@ -21,6 +21,7 @@
 
 #define ID_LENGTH 21
 #define TOKEN_SECRET_BYTES 32
+#define CRASH_REASON "the server stopped unexpectedly"
 
 struct sequence_record {
     int dir_fd;
@@ -80,6 +81,7 @@ struct core {
     struct disk_watch disk;
     struct storage storage;
     size_t paused_count; /* and those being paused; sandbox_count leaves them out */
+    struct list put_off_discards;
     struct pools *pools;
     struct list snapshots;
     size_t kept_count;
@@ -91,6 +93,7 @@ struct core {
         int64_t deadline_us;
     } round; /* of measurements */
 
+    int64_t stop_seconds, recovery_hours;
     int64_t retention_days;
     uint64_t prune_at_ms; /* on the loop's clock */
     struct totals totals;
@@ -226,6 +229,7 @@ struct sandbox {
     size_t holds;                 /* on this memory */
     char *end_reason;             /* NULL until it ends or is succeeded */
     char saved_id[ID_LENGTH + 1]; /* if it is paused: its stored snapshot, which is outside the lineage */
+    int64_t expires_at_ms;        /* if it is paused: when it is killed, or 0 */
 
     struct defaults defaults; /* owns its texts */
     struct list commands;     /* starting or running */
@@ -317,11 +321,31 @@ int network_check_rules(const struct egress_rules *rules, struct error *err);
 /* Has no identity yet. Its one hold is for being listed. */
 struct sandbox *paused_new(struct core *core, const char *saved_id, int64_t paused_at_ms);
 /* The node's `resumption` for a sandbox that is being paused. Release it with cJSON_free. */
-char *paused_describe(const struct sandbox_info *info, const char *saved_id, int64_t paused_at_ms);
+char *paused_describe(const struct sandbox_info *info, const char *saved_id, int64_t paused_at_ms,
+                      int64_t expires_at_ms);
 /* Lists the sandboxes that earlier runs paused. */
 void paused_load(struct core *core);
-/* Removes its stored snapshot, once the lineage has recorded that it ended. */
-void paused_discard(struct sandbox *sandbox);
+/* Removes the stored snapshot of a pause, once the lineage has recorded that it is over. */
+void paused_discard(struct core *core, const struct tree_node *entry, const char *saved_id);
+/* Kills those that have expired, and goes on with discards that the lineage held up. */
+void paused_keep_up(struct core *core);
+void paused_close(struct core *core);
+
+/* stop.c */
+
+/* Pauses or ends every running sandbox. */
+void sandboxes_stop(struct core *core);
+
+/* recovery.c */
+
+/* Gives a snapshot to each sandbox that left its files in a crash. Comes before snapshots_load. */
+void recovery_load(struct core *core);
+/* Ends a sandbox and leaves its files for the next run. */
+void recovery_abandon(struct sandbox *sandbox, const char *reason);
+void recovery_expire(struct core *core);
+/* Both block, and do nothing for any other kind of snapshot. The first makes it ready to be opened. */
+int recovery_store(const struct snapshot *snapshot, struct error *err);
+void recovery_discard(const struct snapshot *snapshot);
 
 /* command.c */
 

@@ -206,7 +206,7 @@ int tree_load(struct core *core, const char *data_dir, struct error *err)
         events_publish(core, &(struct event){.kind = EVENT_OUTPUT_TRUNCATED,
                                              .node_id = entry->node.id,
                                              .output.stream = OUTPUT_STDOUT});
-        tree_end(core, entry, NODE_ENDED, "the server stopped unexpectedly");
+        tree_end(core, entry, NODE_ENDED, CRASH_REASON);
         let_go(core, entry);
     }
     evict_oldest(core);

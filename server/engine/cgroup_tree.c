@@ -1,5 +1,6 @@
 #include "engine/cgroup_tree.h"
 
+#include "coppice/clock.h"
 #include "coppice/fs.h"
 #include "coppice/memory.h"
 
@@ -12,6 +13,8 @@
 #define PREFIX "coppice."
 /* Where the server goes, since a unified cgroup that hands controllers down may hold no process. */
 #define SERVER_LEAF "coppice-server"
+#define DYING_WAIT_US (10 * 1000 * 1000)
+#define DYING_POLL_US 5000
 
 static const char *const NAMES[] = {"memory", "cpu", "pids"};
 
@@ -71,25 +74,28 @@ int cgroup_write(int dir_fd, const char *path, const char *text, struct error *e
     return fd < 0 || write(fd, text, strlen(text)) < 0 ? error_errno(err, "write %s to %s", text, path) : 0;
 }
 
-/* What still has processes stays, for a later server to remove. */
-static void remove_with_children(int parent_fd, const char *name)
+/* What still has processes at the deadline stays, for a later server to remove. */
+static void remove_with_children(int parent_fd, const char *name, int64_t deadline_us)
 {
     scoped_dir DIR *dir = open_dir_at(parent_fd, name);
     for (struct dirent *entry; dir && (entry = next_entry(dir));)
-        if (entry->d_type == DT_DIR)
-            unlinkat(dirfd(dir), entry->d_name, AT_REMOVEDIR);
+        while (entry->d_type == DT_DIR && unlinkat(dirfd(dir), entry->d_name, AT_REMOVEDIR) < 0 &&
+               errno == EBUSY && monotonic_us() < deadline_us)
+            usleep(DYING_POLL_US);
     unlinkat(parent_fd, name, AT_REMOVEDIR);
 }
 
+/* The sandboxes of a server that has just died take a moment to follow it. */
 static void remove_abandoned(int own_fd)
 {
+    int64_t deadline_us = monotonic_us() + DYING_WAIT_US;
     scoped_dir DIR *dir = open_dir_at(own_fd, ".");
     for (struct dirent *entry; dir && (entry = next_entry(dir));) {
         if (strncmp(entry->d_name, PREFIX, strlen(PREFIX)) != 0)
             continue;
         scoped_fd int fd = openat(own_fd, entry->d_name, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
         if (fd >= 0 && flock(fd, LOCK_EX | LOCK_NB) == 0)
-            remove_with_children(own_fd, entry->d_name);
+            remove_with_children(own_fd, entry->d_name, deadline_us);
     }
 }
 
@@ -172,7 +178,7 @@ int cgroup_trees_add_controller(struct cgroup_tree *trees, size_t *count, enum c
 void cgroup_tree_close(struct cgroup_tree *tree)
 {
     if (tree->fd >= 0)
-        remove_with_children(tree->own_fd, tree->name);
+        remove_with_children(tree->own_fd, tree->name, 0);
     close_fd(&tree->fd);
     close_fd(&tree->own_fd);
 }

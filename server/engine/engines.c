@@ -205,6 +205,32 @@ void engine_snapshots_keep_only(struct engine *engine, const char **ids, size_t 
     chosen->snapshots_keep_only(engine, ids, count);
 }
 
+void engine_sandbox_abandon(struct engine_sandbox *sandbox)
+{
+    chosen->sandbox_abandon(sandbox);
+}
+
+void engine_remains_keep_only(struct engine *engine, bool (*is_wanted)(void *context, const char *id),
+                              void *context)
+{
+    scoped_free char *path = xasprintf("%s/%s/remains", data_folder, chosen->folder);
+    scoped_dir DIR *dir = open_dir_at(AT_FDCWD, path);
+    for (struct dirent *entry; dir && (entry = next_entry(dir));)
+        if (!is_wanted(context, entry->d_name))
+            engine_remains_discard(engine, entry->d_name);
+}
+
+void engine_remains_discard(struct engine *engine, const char *id)
+{
+    chosen->remains_discard(engine, id);
+}
+
+int engine_remains_store(struct engine *engine, const char *id, const char *snapshot_id, table_editor *edit,
+                         struct error *err)
+{
+    return chosen->remains_store(engine, id, snapshot_id, edit, err);
+}
+
 struct engine_probe *engine_probe_open(const struct engine_sandbox *sandbox)
 {
     return chosen->probe_open(sandbox);

@@ -14,6 +14,7 @@
     each(snapshot_open) each(snapshot_open_files) each(snapshot_warm) \
     each(snapshot_cool) each(snapshot_close) each(snapshot_delete) \
     each(snapshot_discard) each(snapshots_keep_only) each(probe_open) \
+    each(sandbox_abandon) each(remains_discard) each(remains_store) \
     each(probe_close) each(measure_processes) each(measure_disk) \
     each(baseline_keep) each(baseline_discard) each(baselines_keep_only) \
     each(list_changes) each(read_versions) each(has_disk_quota)

@@ -22,6 +22,7 @@ NEUTRAL_FILES = {
     "test_pause.py",
     "test_ports.py",
     "test_rollback.py",
+    "test_stop.py",
     "test_terminals.py",
 }
 # In those, by the start of their names.
@@ -33,23 +34,32 @@ PROCESS_ONLY = (
     "test_a_rollback_that_fails",
     "test_a_rollback_whose_restore_fails",
     "test_a_stop_with_many_sandboxes",
+    "test_a_second_signal",
+    "test_a_stop_pauses_more",
     "test_changes_that_race",
+    "test_folders_too_deep",
+    "test_recovered_files_",
+    "test_the_operator_can",
     "test_nothing_is_left_after_all",
     "test_rollback_of_a_paused_sandbox",
     # They need state that cannot be captured, or its namespaces.
     "test_a_failed_auto_pause",
     "test_clocks_are_right_and_sleeps_end",
+    "test_one_that_cannot_be_captured",
     "test_refused_state",
+    "test_those_that_miss",
 )
 CORE = (
     "test_a_paused_sandbox_resumes_where_it_was",
     "test_a_shell_waiting_on_a_pipeline",
+    "test_a_stop_pauses_running",
     "test_bytes_come_back_unchanged",
     "test_every_way_to_ask_gives_the_sandboxs_own_id",
     "test_failure_carries_the_code",
     "test_long_output_is_whole",
     "test_rollback_moves_between_snapshots",
     "test_stdin_can_be_streamed",
+    "test_the_files_of_a_sandbox_that_died",
 )
 QEMU_ONLY = (
     "test_a_guest_has_its_own_kernel_and_emulation",

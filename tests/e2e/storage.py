@@ -1,11 +1,14 @@
 """What a server holds on the host: processes, and files in its engine's folder."""
 
 import os
+import sqlite3
 import subprocess
-from contextlib import suppress
+from contextlib import closing, suppress
 from pathlib import Path
 
 from harness import AS_ROOT, DEFAULT_SETTINGS
+
+PRODUCT_DEFAULTS = {"COPPICE_ON_STOP": "", "COPPICE_RECOVERY_HOURS": ""}
 
 
 def name_of(pid):
@@ -37,6 +40,11 @@ def stored_mib(server):
 
 def state_in_lineage(server, sandbox):
     return server.sql("SELECT state FROM nodes WHERE id = ?", sandbox.sandbox_id)[0][0]
+
+
+def edit_lineage(server, statement, *parameters):
+    with closing(sqlite3.connect(server.data_dir / "lineage.db")) as database, database:
+        database.execute(statement, parameters)
 
 
 def roll_back(server, sandbox, snapshot):

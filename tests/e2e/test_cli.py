@@ -43,6 +43,7 @@ def test_each_command_has_help_and_the_manual_has_its_flags(command):
         (["serve", "--packages", ",".join(["gcc"] * 257)], "at most 256 packages"),
         (["serve", "--egress", "yes"], "--egress must be on or off"),
         (["serve", "--egress-allow", "10.0.0.0/33"], '--egress-allow: "10.0.0.0/33" is not an address'),
+        (["serve", "--on-stop", "kill"], "--on-stop must be pause or end"),
         (["serve", "now"], 'unexpected argument "now"'),
         (["env", "--listen", "a:1"], "env does not take --listen"),
         (["exec", "i1"], "exec needs SANDBOX COMMAND..."),

@@ -53,6 +53,7 @@ struct builds {
     struct list all; /* oldest first */
     size_t count, running;
     size_t open_uploads;
+    size_t commits; /* of changes to tags, under way */
     struct shelf steps, uploads;
     char *images_dir;
     char *archive_dir;

@@ -240,7 +240,8 @@ void templates_delete_untagged(struct core *core)
 static void on_committed(void *context, const struct error *failure)
 {
     struct commit *commit = context;
-    if (!failure)
+    /* Any of the others may hold a loss that is not durable yet. */
+    if (!--commit->operation.core->builds->commits && !failure)
         templates_delete_untagged(commit->operation.core);
     if (operation_end(&commit->operation))
         commit->done(commit->operation.context, failure);
@@ -250,6 +251,7 @@ static struct operation *commit_changes(struct core *core, done_callback *done, 
 {
     struct commit *commit = operation_new(sizeof *commit, core, NULL, context);
     commit->done = done;
+    core->builds->commits++;
     store_sync(core->store, on_committed, commit);
     return &commit->operation;
 }

@@ -9,10 +9,10 @@
 #define MONITOR_MEMORY_BYTES (512 * MIB)
 #define MONITOR_THREADS 256
 
-static int open_folder(const char *dir, const char *name, bool empties, struct error *err)
+static int open_folder(const char *dir, const char *name, struct error *err)
 {
     scoped_free char *path = xasprintf("%s/%s", dir, name);
-    if ((empties && remove_tree_at(AT_FDCWD, path, err) < 0) || make_directories(path, 0700, err) < 0)
+    if (make_directories(path, 0700, err) < 0)
         return -1;
     int fd = open(path, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
     if (fd < 0)
@@ -25,13 +25,15 @@ int microvm_open(const char *data_dir, const struct limits *limits, struct engin
     struct engine *engine = xcalloc(1, sizeof *engine);
     engine->dir = xasprintf("%s/microvm", data_dir);
     engine->snapshots_fd = engine->sandboxes_fd = engine->baselines_fd = -1;
+    engine->remains = REMAINS_CLOSED;
     engine->ram_bytes = limits->memory_bytes;
     engine->cgroups = cgroups_open(&(struct limits){.memory_bytes = engine->ram_bytes + MONITOR_MEMORY_BYTES,
                                                     .millicpus = limits->millicpus,
                                                     .processes = MONITOR_THREADS});
-    if ((engine->snapshots_fd = open_folder(engine->dir, "snapshots", false, err)) < 0 ||
-        (engine->sandboxes_fd = open_folder(engine->dir, "sandboxes", true, err)) < 0 ||
-        (engine->baselines_fd = open_folder(engine->dir, "baselines", false, err)) < 0 ||
+    if ((engine->snapshots_fd = open_folder(engine->dir, "snapshots", err)) < 0 ||
+        remains_open(engine->dir, &engine->remains, err) < 0 ||
+        (engine->sandboxes_fd = open_folder(engine->dir, "sandboxes", err)) < 0 ||
+        (engine->baselines_fd = open_folder(engine->dir, "baselines", err)) < 0 ||
         snapshots_remove_drafts(engine, err) < 0 ||
         platform_choose(engine->dir, &engine->platform, err) < 0) {
         microvm_close(engine);
@@ -68,6 +70,7 @@ void microvm_close(struct engine *engine)
     close_fd(&engine->snapshots_fd);
     close_fd(&engine->sandboxes_fd);
     close_fd(&engine->baselines_fd);
+    remains_close(&engine->remains);
     free(engine->dir);
     free(engine);
 }

@@ -13,6 +13,7 @@
 #include "engine/engines.h"
 #include "engine/microvm/guest_protocol.h"
 #include "engine/microvm/monitor.h"
+#include "engine/remains.h"
 
 #include <pthread.h>
 #include <stdatomic.h>
@@ -33,6 +34,7 @@ struct platform {
 struct engine {
     char *dir;
     int snapshots_fd, sandboxes_fd, baselines_fd;
+    struct remains remains;
     struct platform platform;
     uint64_t ram_bytes;
     bool makes_links;
@@ -66,6 +68,7 @@ struct engine_sandbox {
     int disk_fd;
     int origin_disk_fd; /* what that was copied from */
     int origin_ram_fd;  /* what its unwritten pages hold; -1 after a boot */
+    struct mark mark;
     struct machine machine;
     struct vm *vm;
 };
@@ -123,6 +126,9 @@ static inline enum snapshot_part snapshot_part_count(const struct engine_snapsho
 {
     return snapshot->ram_bytes ? PART_COUNT : PART_RAM;
 }
+
+/* remains.c */
+void machine_mark(struct engine_sandbox *sandbox, const struct engine_snapshot *origin);
 
 /* snapshot.c */
 /* The caller frees it. */

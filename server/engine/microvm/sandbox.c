@@ -1,7 +1,6 @@
 /* A sandbox's start and end. */
 #include "coppice/clock.h"
 #include "coppice/fs.h"
-#include "coppice/log.h"
 #include "coppice/memory.h"
 #include "engine/microvm/microvm.h"
 
@@ -129,6 +128,7 @@ int microvm_restore(struct engine_snapshot *snapshot, const char *id, struct eng
     uint64_t ram_bytes = snapshot->ram_bytes ? snapshot->ram_bytes : snapshot->engine->ram_bytes;
     if (id_check(id, err) < 0 || start(&(struct launch){snapshot, id, ram_bytes, -1, &request}, ret, err) < 0)
         return error_result(err);
+    machine_mark(*ret, snapshot);
     *ret_channel_fd = vm_take_channel((*ret)->vm);
     return 0;
 }
@@ -170,9 +170,7 @@ void microvm_sandbox_kill(struct engine_sandbox *sandbox)
 void microvm_sandbox_destroy(struct engine_sandbox *sandbox)
 {
     vm_destroy(sandbox->vm);
-    struct error err;
-    if (remove_tree_at(sandbox->engine->sandboxes_fd, sandbox->name, &err) < 0)
-        log_error("%s", err.message);
+    mark_clear(&sandbox->engine->remains, &sandbox->mark, sandbox->engine->sandboxes_fd, sandbox->name);
     cgroup_remove(sandbox->engine->cgroups, sandbox->name);
     close_fd(&sandbox->machine.folder_fd);
     close_fd(&sandbox->disk_fd);

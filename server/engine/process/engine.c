@@ -28,7 +28,7 @@ static int open_folders(struct engine *engine, const char *data_dir, struct erro
     quotas_lift_abandoned(sandboxes);
     int r;
     if ((r = make_directories(jail, 0700, err)) < 0 || (r = remove_tree_at(AT_FDCWD, berths, err)) < 0 ||
-        (r = remove_tree_at(AT_FDCWD, sandboxes, err)) < 0)
+        (r = remains_open(dir, &engine->remains, err)) < 0)
         return r;
     if (!(engine->dir = realpath(dir, NULL)))
         return error_errno(err, "resolve %s", dir);
@@ -50,6 +50,7 @@ int process_engine_open(const char *data_dir, const struct limits *limits, struc
     marks_use_prefix(overlay_prefix(engine_is_rootless()));
     /* A lane spends part of each restore waiting for the kernel, so two of them keep a processor busy. */
     engine->lanes = (unsigned)MIN(2 * processor_count(), HOLDER_MAX_LANES);
+    engine->remains = REMAINS_CLOSED;
     engine->cgroups = cgroups_open(limits);
     pthread_mutex_init(&engine->objects_lock, NULL);
     pthread_mutex_init(&engine->donors_lock, NULL);
@@ -60,8 +61,8 @@ int process_engine_open(const char *data_dir, const struct limits *limits, struc
         (r = engine->agent_program_fd = program_open_agent(err)) < 0 ||
         (r = engine->holder_program_fd = program_open_holder(err)) < 0 ||
         (r = engine->filter_fd = filter_compile(err)) < 0 || (r = snapshots_scan(engine, err)) < 0 ||
-        (r = baselines_scan(engine, err)) < 0 || (r = objects_remove_unused(engine, err)) < 0 ||
-        (r = berths_open(engine, &engine->berths, err)) < 0) {
+        (r = baselines_scan(engine, err)) < 0 || (r = remains_scan(engine, err)) < 0 ||
+        (r = objects_remove_unused(engine, err)) < 0 || (r = berths_open(engine, &engine->berths, err)) < 0) {
         engine_close(engine);
         return r;
     }
@@ -102,6 +103,7 @@ void process_engine_close(struct engine *engine)
     close_fd(&engine->agent_program_fd);
     close_fd(&engine->holder_program_fd);
     close_fd(&engine->filter_fd);
+    remains_close(&engine->remains);
     free(engine->dir);
     free(engine);
 }

@@ -6,6 +6,7 @@
  *   baselines/ID            the layers that a paused or rolled-back sandbox started with
  *   berths/SERIAL/          empty folders for a sandbox to come
  *   sandboxes/ID.SERIAL/    a running sandbox's upper and work folders
+ *   origins/, remains/      see engine/remains.h
  *
  * A sandbox refers to snapshots and a snapshot to objects; whatever loses its last reference is removed. */
 #pragma once
@@ -18,6 +19,7 @@
 #include "engine/process/quotas.h"
 #include "engine/process/shared/holder_protocol.h"
 #include "engine/process/shared/state.h"
+#include "engine/remains.h"
 
 #include <pthread.h>
 #include <stdatomic.h>
@@ -34,6 +36,7 @@ struct engine {
     struct cgroups *cgroups;
     uint64_t quota_bytes; /* 0 without project quotas */
     struct berths *berths;
+    struct remains remains;
 
     pthread_mutex_t objects_lock;
     void *objects; /* a tsearch tree */
@@ -48,6 +51,9 @@ struct engine_snapshot {
     atomic_uint references;
     struct state state;
 
+    pthread_mutex_t origin_lock;
+    char origin_name[24]; /* in origins/, once it has had a child */
+
     pthread_mutex_t holder_lock;
     size_t known_children; /* 0 unless it serves a single fork */
     int holder_fd;         /* -1 while cold */
@@ -61,6 +67,7 @@ struct engine_sandbox {
     struct engine *engine;
     char id[SANDBOX_FOLDER_SIZE]; /* ID.SERIAL, since the caller's IDs may repeat */
     char cgroup[BERTH_NAME_SIZE];
+    struct mark mark;
     pid_t pid;
     int link_fd;                    /* its tap, or -1 */
     struct engine_snapshot *origin; /* whose layers lie under its overlay */
@@ -123,6 +130,11 @@ void donor_add(struct engine_snapshot *snapshot);
 void donor_remove(struct engine_snapshot *snapshot);
 /* Starts its holder as the heir of the donor that has most in common with it; -1 if there is none. */
 pid_t donor_start_heir(struct engine_snapshot *snapshot, int *ret_holder_fd);
+
+/* remains.c */
+/* Adds the references that remains hold. */
+int remains_scan(struct engine *engine, struct error *err);
+void sandbox_mark(struct engine_sandbox *sandbox);
 
 /* warm.c */
 /* Warms a snapshot that nobody else knows yet, and has its deferred files written in the background. */

@@ -39,6 +39,7 @@ int process_engine_restore(struct engine_snapshot *snapshot, const char *id, str
         engine_sandbox_destroy(sandbox);
         return r;
     }
+    sandbox_mark(sandbox);
     *ret = sandbox;
     *ret_channel_fd = take_fd(&channel_fd);
     return 0;
@@ -91,10 +92,8 @@ void process_engine_sandbox_destroy(struct engine_sandbox *sandbox)
     if (sandbox->pid > 0)
         TEMP_FAILURE_RETRY(waitpid(sandbox->pid, NULL, 0));
 
-    struct error err;
     quota_lift(sandbox->engine, sandbox->engine->sandboxes_fd, sandbox->id);
-    if (remove_tree_at(sandbox->engine->sandboxes_fd, sandbox->id, &err) < 0)
-        log_error("%s", err.message);
+    mark_clear(&sandbox->engine->remains, &sandbox->mark, sandbox->engine->sandboxes_fd, sandbox->id);
     cgroup_remove(sandbox->engine->cgroups, sandbox->cgroup);
     close_fd(&sandbox->link_fd);
     snapshot_unref(sandbox->origin);

@@ -22,6 +22,7 @@ struct engine_snapshot *snapshot_from_state(struct engine *engine, const char *i
     *state = (struct state){0};
     snprintf(snapshot->id, sizeof snapshot->id, "%s", id);
     pthread_mutex_init(&snapshot->holder_lock, NULL);
+    pthread_mutex_init(&snapshot->origin_lock, NULL);
     visit_objects(snapshot, object_ref);
     return snapshot;
 }
@@ -36,6 +37,9 @@ void snapshot_unref(struct engine_snapshot *snapshot)
 {
     if (--snapshot->references)
         return;
+    if (*snapshot->origin_name)
+        unlinkat(snapshot->engine->remains.origins_fd, snapshot->origin_name, 0);
+    pthread_mutex_destroy(&snapshot->origin_lock);
     visit_objects(snapshot, object_unref);
     state_free(&snapshot->state);
     pthread_mutex_destroy(&snapshot->holder_lock);

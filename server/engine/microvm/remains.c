@@ -1,0 +1,79 @@
+/* The remains of a machine are its disk, as a power cut would leave it. */
+#include "coppice/fs.h"
+#include "coppice/log.h"
+#include "coppice/memory.h"
+#include "coppice/text.h"
+#include "engine/microvm/microvm.h"
+
+#include <fcntl.h>
+#include <stdio.h>
+#include <sys/stat.h>
+
+static int write_origin(const struct engine_sandbox *sandbox, const struct buffer *table, struct error *err)
+{
+    scoped_buffer struct buffer image_id = {0};
+    if (image_read_id(sandbox->image_dir, &image_id, err) < 0)
+        return error_result(err);
+    struct origin origin = {.image_dir = sandbox->image_dir,
+                            .image_id = image_id.data,
+                            .table = {.next = table->data, .left = table->length}};
+    return origin_write(&sandbox->engine->remains, sandbox->mark.name, &origin, err);
+}
+
+void machine_mark(struct engine_sandbox *sandbox, const struct engine_snapshot *origin)
+{
+    struct error err;
+    mark_choose_name(&sandbox->mark, sandbox->name);
+    if (write_origin(sandbox, &origin->table, &err) < 0)
+        log_error("the files of sandbox %s would not outlast a crash: %s", sandbox->name, err.message);
+}
+
+void microvm_sandbox_abandon(struct engine_sandbox *sandbox)
+{
+    sandbox->mark.is_abandoned = true;
+}
+
+void microvm_remains_discard(struct engine *engine, const char *id)
+{
+    remains_remove(&engine->remains, id);
+}
+
+/* The monitor owned the folder, and may have put anything under the disk's name. */
+static int link_disk(const struct engine_snapshot *snapshot, const char *id, struct error *err)
+{
+    scoped_free char *from = xasprintf("%s/%s", id, DISK_NAME), *to = snapshot_path(snapshot, PART_DISK);
+    struct stat status;
+    if (linkat(snapshot->engine->remains.remains_fd, from, AT_FDCWD, to, 0) < 0 || lstat(to, &status) < 0)
+        return error_errno(err, "take its disk");
+    if (!S_ISREG(status.st_mode))
+        return error_set(err, EBADMSG, "its disk is not a file");
+    return lchown(to, geteuid(), getegid()) < 0 || chmod(to, 0644) < 0 ? error_errno(err, "take its disk")
+                                                                       : 0;
+}
+
+static int store(struct engine *engine, const char *id, const char *snapshot_id, const struct origin *origin,
+                 struct error *err)
+{
+    scoped_buffer struct buffer image_id = {0};
+    if (image_read_id(origin->image_dir, &image_id, err) < 0 || !text_equal(image_id.data, origin->image_id))
+        return error_set(err, ENOENT, "its root image %s is gone or was built anew", origin->image_dir);
+    if (mkdirat(engine->snapshots_fd, snapshot_id, 0700) < 0)
+        return errno == EEXIST ? 0 : error_errno(err, "create the snapshot's folder");
+
+    struct engine_snapshot *snapshot = xcalloc(1, sizeof *snapshot);
+    snapshot->engine = engine;
+    snprintf(snapshot->id, sizeof snapshot->id, "%s", snapshot_id);
+    snapshot->image_dir = xstrdup(origin->image_dir);
+    buffer_append(&snapshot->table, origin->table.next, origin->table.left);
+    int r = link_disk(snapshot, id, err);
+    if (r == 0)
+        r = microvm_snapshot_sync(snapshot, err);
+    microvm_snapshot_close(snapshot);
+    return r;
+}
+
+int microvm_remains_store(struct engine *engine, const char *id, const char *snapshot_id, table_editor *edit,
+                          struct error *err)
+{
+    return remains_store(engine, &engine->remains, id, snapshot_id, edit, store, err);
+}

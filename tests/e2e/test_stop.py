@@ -1,0 +1,241 @@
+"""What a stop or a crash of the server does to running sandboxes, with the product's own settings."""
+
+import json
+import os
+import signal
+import sqlite3
+from contextlib import closing, contextmanager
+
+import pytest
+from e2b import NotFoundException, SandboxException
+from e2b_code_interpreter import Sandbox
+
+from forking import Conversation, fork_one, install, output_of, start_scenario
+from storage import PRODUCT_DEFAULTS, edit_lineage, roll_back, state_in_lineage, stored
+from support import fork_through_sdk, wait_until
+
+CRASHED = ("ended", "the server stopped unexpectedly")
+HOUR_MS = 3600 * 1000
+
+
+@pytest.fixture(autouse=True)
+def clean_shared_server():
+    """No server here is shared."""
+
+
+@pytest.fixture
+def server(start_server):
+    return start_server(env=PRODUCT_DEFAULTS)
+
+
+def ending(server, sandbox):
+    return server.sql("SELECT state, end_reason FROM nodes WHERE id = ?", sandbox.sandbox_id)[0]
+
+
+def with_note(sandbox, text):
+    sandbox.files.write("note", text)
+    return sandbox
+
+
+def recovered(sandbox):
+    return Sandbox.create(f"recovered-{sandbox.sandbox_id}")
+
+
+def recovered_names(server):
+    return {
+        each["tag"] for each in server.call("GET", "/v1/snapshots") if each["tag"].startswith("recovered")
+    }
+
+
+def crash(server):
+    server.call("POST", "/v1/sql", {"sql": "SELECT 1"})  # waits for the rows of what has happened
+    server.kill()
+    server.start()
+
+
+@contextmanager
+def locked_lineage(server):
+    with closing(sqlite3.connect(server.data_dir / "lineage.db")) as rival:
+        rival.execute("BEGIN IMMEDIATE")
+        yield
+
+
+def test_a_stop_pauses_running_sandboxes_and_connect_resumes_them(server):
+    parent = Sandbox.create(envs={"GIVEN": "kept"})
+    install(parent, "counter")
+    counter = Conversation.start(parent, "exec ./counter")
+    counter.ask("1")
+    sandboxes = [parent, fork_one(parent)]
+    counts = [
+        counter.within(with_note(each, each.sandbox_id)).ask(str(n)) for n, each in enumerate(sandboxes)
+    ]
+    server.stop()
+    assert [ending(server, each) for each in sandboxes] == [("paused", None)] * 2
+    server.start()
+
+    assert len(set(counts)) == 2
+    for sandbox, count in zip(sandboxes, counts, strict=True):
+        assert counter.within(sandbox.connect()).ask("0") == count
+        assert output_of(sandbox, "cat note; echo $GIVEN") == f"{sandbox.sandbox_id}kept\n"
+
+
+def test_a_stop_pauses_more_than_it_takes_at_once_and_those_with_a_deadline_expire(server):
+    mortal = Sandbox.create(timeout=1000)
+    children = fork_through_sdk(mortal, 19, 1000)
+    lasting = Sandbox.create(timeout=1000, lifecycle={"on_timeout": "pause"})
+    by_hand = Sandbox.create(timeout=1000)
+    by_hand.pause()
+    server.stop()
+    records = dict(server.sql("SELECT id, resumption FROM node WHERE state = 'paused'"))
+    lives_ms = {
+        key: record["expires_at_ms"] and record["expires_at_ms"] - record["paused_at_ms"]
+        for key, record in zip(records, map(json.loads, records.values()), strict=True)
+    }
+    assert lives_ms == {each.sandbox_id: 7 * 24 * HOUR_MS for each in [mortal, *children]} | {
+        lasting.sandbox_id: 0,
+        by_hand.sandbox_id: 0,
+    }
+
+    aging = "UPDATE node SET resumption = json_set(resumption, '$.expires_at_ms', 1) WHERE id = ?"
+    edit_lineage(server, aging, mortal.sandbox_id)
+    server.start()
+    wait_until(lambda: ending(server, mortal) == ("ended", "timed out"))
+    assert len(server.sandbox_ids()) == 21
+    wait_until(lambda: len(stored(server, "snapshots")) == 21)
+
+
+def test_one_that_cannot_be_captured_keeps_its_files_and_says_why(server):
+    refused, plain = with_note(Sandbox.create(), "written"), Sandbox.create()
+    start_scenario(refused, "refused", "message_queue")
+    server.restart()
+
+    state, reason = ending(server, refused)
+    assert state == "ended"
+    assert reason.startswith("the server stopped, and could not pause it: ")
+    assert "message queue" in reason
+    assert recovered(refused).files.read("note") == "written"
+    assert plain.connect().is_running()
+
+
+def test_those_that_miss_the_deadline_keep_their_files(start_server):
+    server = start_server(env=PRODUCT_DEFAULTS | {"COPPICE_STOP_SECONDS": "1"})
+    sandbox = with_note(Sandbox.create(), "written")
+    # Its agent cannot answer now, and a capture waits ten times as long for that.
+    os.kill(server.call("GET", f"/v1/sandboxes/{sandbox.sandbox_id}")["pid"], signal.SIGSTOP)
+    server.restart()
+    assert ending(server, sandbox)[1].endswith("could not pause it: its 1 s were over")
+    assert recovered(sandbox).files.read("note") == "written"
+
+
+def test_a_second_signal_exits_at_once_and_loses_no_file(server):
+    sandbox = with_note(Sandbox.create(), "written")
+    wait_until(lambda: server.sql("SELECT 1 FROM nodes WHERE id = ?", sandbox.sandbox_id))
+    with locked_lineage(server):
+        server.process.terminate()
+        wait_until(lambda: stored(server, "snapshots"), "the pause to be under way")
+        server.process.terminate()
+        assert server.process.wait(60) == -signal.SIGTERM
+    server.start()
+    assert ending(server, sandbox) == CRASHED
+    assert recovered(sandbox).files.read("note") == "written"
+
+
+def test_the_operator_can_have_them_ended(start_server):
+    server = start_server(env=PRODUCT_DEFAULTS | {"COPPICE_ON_STOP": "end"})
+    sandbox = Sandbox.create()
+    server.restart()
+    assert ending(server, sandbox) == ("ended", "the server stopped")
+    assert (recovered_names(server), stored(server, "remains")) == (set(), set())
+
+
+def test_the_files_of_a_sandbox_that_died_with_the_server_are_recovered(server):
+    sandbox = with_note(Sandbox.create(), "written")
+    output_of(sandbox, "sync")  # for a virtual machine's sake
+    crash(server)
+    assert ending(server, sandbox) == CRASHED
+    with pytest.raises(NotFoundException):
+        sandbox.connect()
+    assert recovered(sandbox).files.read("note") == "written"
+
+
+LISTING = (
+    "find . /etc/skel -printf '%p %y %m %u %l\\n' | sort; find . -type f | sort | xargs md5sum; stat -c %h a"
+)
+
+
+def test_recovered_files_are_exact_whatever_the_sandbox_started_from(server):
+    source = Sandbox.create("python", envs={"INHERITED": "yes"})
+    source.commands.run("mkdir -p old/sub gone emptied; touch old/sub/f gone/f emptied/f changed removed")
+    source.commands.run("exec sleep 1000", background=True)
+    resumed, rolled_back, child = fork_through_sdk(source, 3)
+    resumed.pause()
+    resumed.connect()
+    earlier = rolled_back.create_snapshot()
+    with_note(rolled_back, "to be undone")
+    assert roll_back(server, rolled_back, earlier).status == 200
+    assert Sandbox.delete_snapshot(earlier.snapshot_id)
+    source.kill()
+    changes = (
+        "mv old new; rm -r gone emptied removed; mkdir emptied; echo $E2B_SANDBOX_ID > changed; "
+        "echo x > a; ln a b; ln -s a link; mkfifo fifo; chmod 700 new; sudo rm /etc/skel/.profile"
+    )
+    expected = {each: output_of(each, f"{changes}; {LISTING}") for each in (resumed, rolled_back, child)}
+    crash(server)
+    crash(server)  # They outlast further runs, used or not.
+    assert output_of(recovered(child), LISTING) == expected[child]
+    server.restart()
+
+    for sandbox, listing in expected.items():
+        rescued = recovered(sandbox)
+        assert rescued.commands.list() == []
+        assert output_of(fork_one(rescued), LISTING) == listing
+        assert (
+            rescued.run_code("import os; os.environ['INHERITED'], numpy.ones(2).sum()").text == "('yes', 2.0)"
+        )
+    assert not stored(server, "remains")
+
+
+def test_recovered_files_go_when_they_are_deleted_or_expire(server):
+    wait_until(lambda: not stored(server, "sandboxes"), "the templates' builders to go")
+    object_count = len(stored(server, "objects"))
+    sandboxes = fork_through_sdk(with_note(first := Sandbox.create(), "written"), 4)
+    deleted, expired, used_and_expired, dropped = sandboxes
+    first.kill()
+    crash(server)
+    assert recovered_names(server) == {f"recovered-{each.sandbox_id}" for each in sandboxes}
+    recovered(used_and_expired).kill()
+    server.call("DELETE", f"/v1/snapshots/recovered-{deleted.sandbox_id}")
+    server.stop()
+
+    aging = "UPDATE node SET created_at_ms = created_at_ms - ? WHERE parent_id = ?"
+    for sandbox, hours in ((expired, 72), (used_and_expired, 72), (dropped, 71)):
+        edit_lineage(server, aging, hours * HOUR_MS, sandbox.sandbox_id)
+    server.start()
+    wait_until(lambda: stored(server, "remains") == {dropped.sandbox_id} and not stored(server, "snapshots"))
+    assert recovered_names(server) == {f"recovered-{dropped.sandbox_id}"}
+
+    server.env["COPPICE_RECOVERY_HOURS"] = "0"
+    server.restart()
+    assert (recovered_names(server), stored(server, "remains")) == (set(), set())
+    wait_until(lambda: len(stored(server, "objects")) == object_count, "the space to return")
+
+
+def test_folders_too_deep_to_recover_are_refused_and_left(server):
+    sandbox = Sandbox.create()
+    output_of(sandbox, f"mkdir -p {'d/' * 300}")
+    crash(server)
+    for _ in range(2):
+        with pytest.raises(SandboxException, match=r"objects/\w+\.layer: its folders are more than 256 deep"):
+            recovered(sandbox)
+
+
+def test_a_pause_stays_whole_until_its_resume_is_recorded(server):
+    sandbox = with_note(Sandbox.create(), "written")
+    sandbox.pause()
+    with locked_lineage(server):
+        sandbox.connect()
+        server.request("POST", "/v1/sql", {"sql": "SELECT 1"})  # time enough to remove it wrongly
+        server.kill()
+    server.start()
+    assert state_in_lineage(server, sandbox) == "paused"
+    assert sandbox.connect().files.read("note") == "written"
