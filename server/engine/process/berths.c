@@ -5,25 +5,17 @@
 #include "coppice/log.h"
 #include "coppice/memory.h"
 #include "engine/cgroups.h"
-#include "engine/egress/tap.h"
 #include "engine/process/process_engine.h"
 
 #include <fcntl.h>
-#include <net/if.h>
-#include <sched.h>
-#include <signal.h>
 #include <stdio.h>
-#include <sys/ioctl.h>
+#include <string.h>
 #include <sys/prctl.h>
-#include <sys/socket.h>
 #include <sys/stat.h>
-#include <sys/syscall.h>
-#include <sys/wait.h>
 
 #define STOCK 128
 /* A burst of restores should not share the processors with the making of more. */
 #define IDLE_AFTER_US (250 * 1000)
-#define FOUNDER_STACK_BYTES (32 * KIB)
 
 struct berths {
     struct engine *engine;
@@ -37,82 +29,8 @@ struct berths {
     int64_t last_taken_us;
     bool stuck; /* until the next is taken, which reports the cause if it lasts */
     bool closing;
+    struct buffer new_traces; /* those of a network that nobody has used */
 };
-
-struct founding {
-    pid_t server;
-    struct tap *tap; /* may be NULL */
-};
-
-/* The first process in the new namespaces. It borrows the server's memory and descriptors, and stops once it
- * has done what only a process inside can. Its status is otherwise an errno. */
-__attribute__((no_sanitize("address"))) static int found(void *opaque)
-{
-    const struct founding *founding = opaque;
-    if (syscall(SYS_prctl, PR_SET_PDEATHSIG, SIGKILL) < 0 || syscall(SYS_getppid) != founding->server)
-        return ESRCH;
-    struct ifreq loopback = {.ifr_name = "lo", .ifr_flags = IFF_UP | IFF_LOOPBACK | IFF_RUNNING};
-    long fd = syscall(SYS_socket, AF_UNIX, SOCK_DGRAM | SOCK_CLOEXEC, 0);
-    int failure = fd < 0 || syscall(SYS_ioctl, fd, SIOCSIFFLAGS, &loopback) < 0 ? errno : 0;
-    syscall(SYS_close, fd);
-    if (!failure && founding->tap)
-        failure = tap_open(founding->tap);
-    if (!failure)
-        syscall(SYS_kill, syscall(SYS_getpid), SIGSTOP);
-    return failure;
-}
-
-/* Returns the network namespace. */
-static int adopt_namespaces(pid_t founder, struct error *err)
-{
-    char map[48], path[48];
-    int length = snprintf(map, sizeof map, "0 %u %u", engine_first_id(), SANDBOX_ID_COUNT);
-    static const char *const files[] = {"uid_map", "gid_map"};
-    for (size_t i = 0; i < ARRAY_LENGTH(files); i++) {
-        snprintf(path, sizeof path, "/proc/%d/%s", founder, files[i]);
-        int r = write_file_at(AT_FDCWD, path, map, (size_t)length, 0, err);
-        if (r < 0)
-            return r;
-    }
-    snprintf(path, sizeof path, "/proc/%d/ns/net", founder);
-    int fd = open(path, O_RDONLY | O_CLOEXEC);
-    return fd < 0 ? error_errno(err, "open the network namespace") : fd;
-}
-
-static int make_namespaces(struct tap *tap, struct error *err)
-{
-    scoped_free char *stack = xreallocarray(NULL, 1, FOUNDER_STACK_BYTES);
-    sigset_t all, before;
-    sigfillset(&all);
-    pthread_sigmask(SIG_SETMASK, &all, &before);
-    struct founding founding = {getpid(), tap};
-    pid_t founder = clone(found, stack + FOUNDER_STACK_BYTES,
-                          CLONE_VM | CLONE_FILES | CLONE_NEWUSER | CLONE_NEWNET, &founding);
-    int r = founder < 0 ? error_errno(err, "create the namespaces") : 0;
-    pthread_sigmask(SIG_SETMASK, &before, NULL);
-    if (r < 0)
-        return r;
-
-    siginfo_t info = {0};
-    TEMP_FAILURE_RETRY(waitid(P_PID, (id_t)founder, &info, WSTOPPED | WEXITED | WNOWAIT | __WALL));
-    errno = info.si_code == CLD_EXITED ? info.si_status : ECHILD;
-    r = info.si_code == CLD_STOPPED ? adopt_namespaces(founder, err)
-                                    : error_errno(err, "set up the network namespace");
-    kill(founder, SIGKILL);
-    TEMP_FAILURE_RETRY(waitpid(founder, NULL, __WALL));
-    return r;
-}
-
-static int make_network(const struct engine *engine, struct berth *berth, struct error *err)
-{
-    scoped(tap_close) struct tap tap = TAP_CLOSED;
-    scoped_fd int network_fd = make_namespaces(engine->makes_links ? &tap : NULL, err);
-    if (network_fd < 0 || (engine->makes_links && tap_create(&tap, err) < 0))
-        return error_result(err);
-    berth->network_fd = take_fd(&network_fd);
-    berth->link_fd = take_fd(&tap.frames_fd);
-    return 0;
-}
 
 static int make_folders(const struct engine *engine, const char *name, struct error *err)
 {
@@ -125,26 +43,52 @@ static int make_folders(const struct engine *engine, const char *name, struct er
     return quota_impose(engine, engine->berths_fd, name, err);
 }
 
-static void berth_clear(const struct engine *engine, const char *name)
+static void berth_clear(const struct engine *engine, struct berth *berth)
 {
+    const char *name = berth->name;
     struct error err;
+    network_close(&berth->network);
     quota_lift(engine, engine->berths_fd, name);
     if (remove_tree_at(engine->berths_fd, name, &err) < 0)
         log_error("%s", err.message);
     cgroup_remove(engine->cgroups, name);
 }
 
-static int make_berth(struct berths *berths, struct berth *ret, struct error *err)
+/* Takes the network, whatever the outcome. */
+static int make_berth_around(struct berths *berths, struct network network, struct berth *ret,
+                             struct error *err)
 {
     snprintf(ret->name, sizeof ret->name, "%u", berths->serial++);
+    ret->network = network;
     int r;
     if ((r = make_folders(berths->engine, ret->name, err)) < 0 ||
-        (r = cgroup_create(berths->engine->cgroups, ret->name, err)) < 0 ||
-        (r = make_network(berths->engine, ret, err)) < 0) {
-        berth_clear(berths->engine, ret->name);
+        (r = cgroup_create(berths->engine->cgroups, ret->name, err)) < 0)
+        berth_clear(berths->engine, ret);
+    return r;
+}
+
+static int make_berth(struct berths *berths, struct berth *ret, struct error *err)
+{
+    struct network network;
+    int r = network_make(berths->engine->makes_links, &network, err);
+    if (r < 0)
         return r;
-    }
-    return 0;
+    pthread_mutex_lock(&berths->lock);
+    if (!berths->new_traces.length && !network_read_traces(&network, &berths->new_traces))
+        buffer_clear(&berths->new_traces);
+    pthread_mutex_unlock(&berths->lock);
+    return make_berth_around(berths, network, ret, err);
+}
+
+static void add_to_stock(struct berths *berths, struct berth *berth)
+{
+    pthread_mutex_lock(&berths->lock);
+    bool has_room = berths->count < STOCK;
+    if (has_room)
+        berths->stock[berths->count++] = *berth;
+    pthread_mutex_unlock(&berths->lock);
+    if (!has_room)
+        berth_clear(berths->engine, berth);
 }
 
 static void *keep_stocked(void *opaque)
@@ -163,10 +107,10 @@ static void *keep_stocked(void *opaque)
             pthread_mutex_unlock(&berths->lock);
             struct berth berth;
             bool made = make_berth(berths, &berth, &(struct error){0}) == 0;
+            if (made)
+                add_to_stock(berths, &berth);
             pthread_mutex_lock(&berths->lock);
             berths->stuck = !made;
-            if (made)
-                berths->stock[berths->count++] = berth;
         }
     }
     pthread_mutex_unlock(&berths->lock);
@@ -196,11 +140,9 @@ void berths_close(struct berths *berths)
     pthread_cond_signal(&berths->changed);
     pthread_mutex_unlock(&berths->lock);
     pthread_join(berths->stocker, NULL);
-    for (size_t i = 0; i < berths->count; i++) {
-        close(berths->stock[i].network_fd);
-        close_fd(&berths->stock[i].link_fd);
-        berth_clear(berths->engine, berths->stock[i].name);
-    }
+    for (size_t i = 0; i < berths->count; i++)
+        berth_clear(berths->engine, &berths->stock[i]);
+    buffer_free(&berths->new_traces);
     free(berths);
 }
 
@@ -226,9 +168,22 @@ int berth_take(struct berths *berths, const char *id, struct berth *ret, struct 
     scoped_free char *folder = xasprintf("%s.%s", id, ret->name);
     if (renameat(berths->engine->berths_fd, ret->name, berths->engine->sandboxes_fd, folder) < 0) {
         r = error_errno(err, "create the sandbox's folder");
-        close_fd(&ret->network_fd);
-        close_fd(&ret->link_fd);
-        berth_clear(berths->engine, ret->name);
+        berth_clear(berths->engine, ret);
     }
     return r;
+}
+
+void berths_return_network(struct berths *berths, struct network *network)
+{
+    pthread_mutex_lock(&berths->lock);
+    bool is_wanted = berths->count < STOCK && berths->new_traces.length;
+    pthread_mutex_unlock(&berths->lock);
+
+    scoped_buffer struct buffer traces = {0};
+    struct berth berth;
+    if (!is_wanted || !network_read_traces(network, &traces) ||
+        strcmp(traces.data, berths->new_traces.data) != 0)
+        network_close(network);
+    else if (make_berth_around(berths, *network, &berth, &(struct error){0}) == 0)
+        add_to_stock(berths, &berth);
 }

@@ -1,9 +1,9 @@
 /* A berth is the part of a sandbox that does not depend on its snapshot: a user and a network namespace, a
- * cgroup, and empty folders. Making one is a sixth of a restore, so a stock is made while the server is idle.
- * None is ever used twice. */
+ * cgroup, and empty folders. Making one is a quarter of a restore, so a stock is made while the server is
+ * idle. */
 #pragma once
 
-#include "coppice/error.h"
+#include "engine/process/network.h"
 
 #define BERTH_NAME_SIZE 16
 
@@ -12,8 +12,7 @@ struct berths;
 
 struct berth {
     char name[BERTH_NAME_SIZE]; /* of its folder and its cgroup */
-    int network_fd;             /* the user namespace is its owner */
-    int link_fd;                /* a tap in it, or -1 */
+    struct network network;
 };
 
 int berths_open(struct engine *engine, struct berths **ret, struct error *err);
@@ -22,3 +21,6 @@ void berths_close(struct berths *berths);
 
 /* From the stock, or else made now. Its folder becomes sandboxes/ID.NAME. The caller owns all its parts. */
 int berth_take(struct berths *berths, const char *id, struct berth *ret, struct error *err);
+/* Takes the network of a sandbox whose processes are all gone. Making and ending one are costly, so one that
+ * cannot be told from a new one goes into another berth. Cgroups and folders never do. */
+void berths_return_network(struct berths *berths, struct network *network);

@@ -69,7 +69,7 @@ struct engine_sandbox {
     char cgroup[BERTH_NAME_SIZE];
     struct mark mark;
     pid_t pid;
-    int link_fd;                    /* its tap, or -1 */
+    struct network network;
     struct engine_snapshot *origin; /* whose layers lie under its overlay */
     struct engine_snapshot *latest; /* the origin or its own last capture: where unchanged pages are found */
     TABLE(ino_t) peeked_sockets;    /* see socket_queue.c */
@@ -141,7 +141,7 @@ void sandbox_mark(struct engine_sandbox *sandbox);
 int holder_start_deferred(struct engine_snapshot *snapshot, const struct deferred_file *files, size_t count,
                           struct error *err);
 /* Has the snapshot's holder start a sandbox. Its PID is set whenever there is a process to reap. */
-int holder_start_child(struct engine_sandbox *sandbox, int network_fd, int channel_fd, struct error *err);
+int holder_start_child(struct engine_sandbox *sandbox, int channel_fd, struct error *err);
 
 /* vdso.c: about this kernel's vDSO, which every process shares. */
 uint32_t vdso_checksum(void);

@@ -24,18 +24,19 @@ int process_engine_restore(struct engine_snapshot *snapshot, const char *id, str
     struct berth berth;
     if ((r = berth_take(snapshot->engine->berths, id, &berth, err)) < 0)
         return r;
-    scoped_fd int network_fd = berth.network_fd;
 
     struct engine_sandbox *sandbox = xcalloc(1, sizeof *sandbox);
     sandbox->engine = snapshot->engine;
-    sandbox->link_fd = berth.link_fd;
+    sandbox->network = berth.network;
     sandbox->origin = snapshot_ref(snapshot);
     sandbox->latest = snapshot_ref(snapshot);
     snprintf(sandbox->id, sizeof sandbox->id, "%s.%s", id, berth.name);
     snprintf(sandbox->cgroup, sizeof sandbox->cgroup, "%s", berth.name);
 
-    r = holder_start_child(sandbox, network_fd, agent_fd, err);
+    r = holder_start_child(sandbox, agent_fd, err);
     if (r < 0) {
+        /* If its lane died, a process that nobody knows of may still be in there. */
+        network_close(&sandbox->network);
         engine_sandbox_destroy(sandbox);
         return r;
     }
@@ -64,7 +65,7 @@ pid_t process_engine_sandbox_pid(const struct engine_sandbox *sandbox)
 
 int process_engine_sandbox_link_fd(const struct engine_sandbox *sandbox)
 {
-    return sandbox->link_fd;
+    return sandbox->network.link_fd;
 }
 
 const char *process_engine_sandbox_fault(const struct engine_sandbox *sandbox)
@@ -95,7 +96,8 @@ void process_engine_sandbox_destroy(struct engine_sandbox *sandbox)
     quota_lift(sandbox->engine, sandbox->engine->sandboxes_fd, sandbox->id);
     mark_clear(&sandbox->engine->remains, &sandbox->mark, sandbox->engine->sandboxes_fd, sandbox->id);
     cgroup_remove(sandbox->engine->cgroups, sandbox->cgroup);
-    close_fd(&sandbox->link_fd);
+    if (sandbox->network.namespace_fd >= 0)
+        berths_return_network(sandbox->engine->berths, &sandbox->network);
     snapshot_unref(sandbox->origin);
     snapshot_unref(sandbox->latest);
     free(sandbox->peeked_sockets.rows);

@@ -173,7 +173,7 @@ static int send_request(struct engine_snapshot *snapshot, const struct holder_re
     return r;
 }
 
-int holder_start_child(struct engine_sandbox *sandbox, int network_fd, int channel_fd, struct error *err)
+int holder_start_child(struct engine_sandbox *sandbox, int channel_fd, struct error *err)
 {
     struct engine_snapshot *snapshot = sandbox->origin;
     scoped(cgroup_close_doors) struct cgroup_doors doors = CGROUP_NO_DOORS;
@@ -188,8 +188,9 @@ int holder_start_child(struct engine_sandbox *sandbox, int network_fd, int chann
     struct holder_request request = {.serial = sandbox->engine->sandbox_serial++,
                                      .has_unified_cgroup = doors.unified_fd >= 0};
     snprintf(request.sandbox_id, sizeof request.sandbox_id, "%s", sandbox->id);
-    int fds[MESSAGE_MAX_FDS] = {
-        [REQUEST_REPLY_FD] = ends[1], [REQUEST_CHANNEL_FD] = channel_fd, [REQUEST_NETWORK_FD] = network_fd};
+    int fds[MESSAGE_MAX_FDS] = {[REQUEST_REPLY_FD] = ends[1],
+                                [REQUEST_CHANNEL_FD] = channel_fd,
+                                [REQUEST_NETWORK_FD] = sandbox->network.namespace_fd};
     size_t count = REQUEST_CGROUP_FDS;
     if (request.has_unified_cgroup)
         fds[count++] = doors.unified_fd;

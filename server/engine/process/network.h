@@ -1,0 +1,19 @@
+/* A sandbox's network namespace, and the user namespace that owns it. */
+#pragma once
+
+#include "coppice/buffer.h"
+#include "coppice/error.h"
+
+#include <stdbool.h>
+
+struct network {
+    int namespace_fd;
+    int link_fd; /* a tap in it, or -1 */
+};
+
+int network_make(bool with_link, struct network *ret, struct error *err);
+void network_close(struct network *network);
+
+/* Appends all that a sandbox can have left there: its counts of packets and sockets, and flow labels. It has
+ * no right to change a setting, and without a packet no connection lingers and no gateway has the tap. */
+bool network_read_traces(const struct network *network, struct buffer *out);
