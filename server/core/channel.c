@@ -224,3 +224,9 @@ void exchange_close(struct exchange *exchange)
     exchange->channel->exchange_count--;
     exchange->channel = NULL;
 }
+
+void exchange_send_number(struct exchange *exchange, enum wire_type type, uint64_t number)
+{
+    wire_put_number(channel_begin(exchange->channel, type, exchange->id), number);
+    channel_send(exchange->channel);
+}

@@ -75,3 +75,5 @@ void exchange_open(struct exchange *exchange, struct channel *channel, const str
                    uint64_t id);
 /* Its later frames are ignored. May be repeated. */
 void exchange_close(struct exchange *exchange);
+/* A frame of one number, in an exchange that is open. */
+void exchange_send_number(struct exchange *exchange, enum wire_type type, uint64_t number);

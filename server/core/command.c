@@ -88,9 +88,7 @@ static void give_credit(struct command *command)
     list_for_each (struct watcher, watcher, &command->watchers, operation.link)
         if (watcher->operation.paused && !watcher->operation.silent)
             return;
-    struct channel *channel = command->exchange.channel;
-    wire_put_number(channel_begin(channel, WIRE_CREDIT, command->exchange.id), command->uncredited_bytes);
-    channel_send(channel);
+    exchange_send_number(&command->exchange, WIRE_CREDIT, command->uncredited_bytes);
     command->uncredited_bytes = 0;
 }
 

@@ -43,16 +43,10 @@ static void on_failure(struct exchange *exchange, const struct error *failure)
     end(container_of(exchange, struct transfer, exchange), NULL, failure);
 }
 
-static void send_close(struct transfer *transfer, bool publish)
-{
-    wire_put_number(channel_begin(transfer->exchange.channel, WIRE_CLOSE, transfer->exchange.id), publish);
-    channel_send(transfer->exchange.channel);
-}
-
 static void on_cancel(struct operation *operation)
 {
     struct transfer *transfer = (struct transfer *)operation;
-    send_close(transfer, false);
+    exchange_send_number(&transfer->exchange, WIRE_CLOSE, false);
     end(transfer, NULL, NULL);
 }
 
@@ -215,5 +209,5 @@ void file_write_finish(struct operation *write)
 {
     struct transfer *transfer = (struct transfer *)write;
     transfer->finishing = true;
-    send_close(transfer, true);
+    exchange_send_number(&transfer->exchange, WIRE_CLOSE, true);
 }

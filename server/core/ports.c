@@ -24,17 +24,11 @@ static void on_failure(struct exchange *exchange, const struct error *failure)
     end(container_of(exchange, struct port_connection, exchange), failure);
 }
 
-static void send_number(struct port_connection *connection, enum wire_type type, uint64_t number)
-{
-    wire_put_number(channel_begin(connection->exchange.channel, type, connection->exchange.id), number);
-    channel_send(connection->exchange.channel);
-}
-
 static void hang_up(struct operation *operation, bool delivers_rest)
 {
     struct port_connection *connection = (struct port_connection *)operation;
     operation->silent = true;
-    send_number(connection, WIRE_HANG_UP, delivers_rest);
+    exchange_send_number(&connection->exchange, WIRE_HANG_UP, delivers_rest);
     end(connection, NULL);
 }
 
@@ -49,7 +43,7 @@ static void give_credit(struct operation *operation)
     struct port_connection *connection = (struct port_connection *)operation;
     if (operation->silent || operation->paused || connection->uncredited_bytes < WIRE_DIAL_WINDOW_BYTES / 4)
         return;
-    send_number(connection, WIRE_DIAL_CREDIT, connection->uncredited_bytes);
+    exchange_send_number(&connection->exchange, WIRE_DIAL_CREDIT, connection->uncredited_bytes);
     connection->uncredited_bytes = 0;
 }
 
@@ -100,7 +94,7 @@ struct operation *port_connect(struct sandbox *sandbox, uint16_t port, const str
     struct port_connection *connection = operation_new(sizeof *connection, sandbox->core, &type, context);
     connection->handler = handler;
     exchange_open(&connection->exchange, &sandbox->channel, &exchange_type, 0);
-    send_number(connection, WIRE_DIAL, port);
+    exchange_send_number(&connection->exchange, WIRE_DIAL, port);
     return &connection->operation;
 }
 
@@ -110,9 +104,8 @@ bool port_send(struct operation *operation, const void *bytes, size_t length)
     struct channel *channel = connection->exchange.channel;
     for (size_t sent = 0; sent < length; sent += WIRE_DIAL_WINDOW_BYTES) {
         size_t size = length - sent < WIRE_DIAL_WINDOW_BYTES ? length - sent : WIRE_DIAL_WINDOW_BYTES;
-        buffer_append(channel_begin(channel, WIRE_DIAL_SEND, connection->exchange.id),
-                      (const char *)bytes + sent, size);
-        channel_send(channel);
+        channel_send_bytes(channel, WIRE_DIAL_SEND, connection->exchange.id, (const char *)bytes + sent,
+                           size);
     }
     connection->unwritten_bytes += length;
     connection->drain_due |= connection->unwritten_bytes > WIRE_DIAL_WINDOW_BYTES;
