@@ -96,6 +96,14 @@ bool call_settle(struct call *call, const struct error *failure)
     return !failure;
 }
 
+bool call_settle_engine(struct call *call, const struct error *failure)
+{
+    call->operation = NULL;
+    if (failure)
+        call_fail_engine(call, failure);
+    return !failure;
+}
+
 void call_write(struct call *call, const void *bytes, size_t length)
 {
     http_write(call->http, bytes, length);

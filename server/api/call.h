@@ -98,6 +98,7 @@ void call_on_gone(void *context);
 int call_await(struct call *call, struct operation *operation, struct error *err);
 /* Opens the operation's last callback. After a failure, the call is finished and the result is false. */
 bool call_settle(struct call *call, const struct error *failure);
+bool call_settle_engine(struct call *call, const struct error *failure); /* see engine_failure */
 /* Writes to a streamed reply, and holds the call's operation back while the client lags. */
 void call_write(struct call *call, const void *bytes, size_t length);
 

@@ -50,10 +50,7 @@ static void reply_with_access(struct call *call, int status)
 static void on_resumed(void *context, const struct error *failure)
 {
     struct call *call = context;
-    call->operation = NULL;
-    if (failure)
-        call_fail_engine(call, failure);
-    else
+    if (call_settle_engine(call, failure))
         reply_with_access(call, 201);
 }
 

@@ -130,11 +130,8 @@ int e2b_create_v2(struct call *call, struct error *err)
 static void on_forked(void *context, const struct batch_result *result, const struct error *failure)
 {
     struct call *call = context;
-    call->operation = NULL;
-    if (failure) {
-        call_fail_engine(call, failure);
+    if (!call_settle_engine(call, failure))
         return;
-    }
 
     cJSON *list = cJSON_CreateArray();
     for (size_t i = 0; i < result->count; i++) {

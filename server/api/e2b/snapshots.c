@@ -21,10 +21,7 @@ cJSON *e2b_snapshot_json(const struct snapshot_info *snapshot)
 static void on_snapshot(void *context, const struct snapshot_info *snapshot, const struct error *failure)
 {
     struct call *call = context;
-    call->operation = NULL;
-    if (failure)
-        call_fail_engine(call, failure);
-    else
+    if (call_settle_engine(call, failure))
         call_reply(call, 201, e2b_snapshot_json(snapshot));
 }
 

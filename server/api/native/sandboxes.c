@@ -31,11 +31,8 @@ static cJSON *sandbox_json(const struct sandbox_info *sandbox)
 static void on_children(void *context, const struct batch_result *result, const struct error *failure)
 {
     struct call *call = context;
-    call->operation = NULL;
-    if (failure) {
-        call_fail_engine(call, failure);
+    if (!call_settle_engine(call, failure))
         return;
-    }
 
     cJSON *list = cJSON_CreateArray();
     for (size_t i = 0; i < result->count; i++) {
@@ -112,10 +109,7 @@ static void on_changed(void *context, const struct error *failure)
 {
     struct call *call = context;
     struct error err;
-    call->operation = NULL;
-    if (failure)
-        call_fail_engine(call, failure);
-    else if (native_get(call, &err) < 0)
+    if (call_settle_engine(call, failure) && native_get(call, &err) < 0)
         call_fail(call, &err);
 }
 

@@ -34,10 +34,7 @@ static bool is_valid_tag(const char *tag)
 static void on_branched(void *context, const struct snapshot_info *snapshot, const struct error *failure)
 {
     struct call *call = context;
-    call->operation = NULL;
-    if (failure)
-        call_fail_engine(call, failure);
-    else
+    if (call_settle_engine(call, failure))
         call_reply(call, 201, snapshot_json(snapshot));
 }
 
