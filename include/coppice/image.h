@@ -42,8 +42,6 @@ struct pulled_image {
     char *user, *workdir; /* each may be NULL */
 };
 
-/* Does not block. */
-int image_check_source(const struct image_source *source, struct error *err);
 /* Makes images_dir/NAME an image like the stock one, unless it is there already. One call at a time. The
  * caller frees a zeroed *ret whatever the outcome. */
 int image_pull(const struct image_source *source, const char *images_dir, uid_t first_id,

@@ -52,7 +52,7 @@ static bool is_made_of(const char *text, const char *characters)
     return *text && strchr(LETTERS_AND_DIGITS, *text) && !text[strspn(text, characters)];
 }
 
-int image_check_source(const struct image_source *source, struct error *err)
+static int check_source(const struct image_source *source, struct error *err)
 {
     const char *reference = source->reference, *file = archive_name(reference);
     if (file && !source->archive_dir)
@@ -282,7 +282,7 @@ int image_pull(const struct image_source *source, const char *images_dir, uid_t 
                struct pulled_image *ret, struct error *err)
 {
     scoped_free char *work_dir = xasprintf("%s/work", images_dir);
-    if (image_check_source(source, err) < 0 || remove_tree_at(AT_FDCWD, work_dir, err) < 0 ||
+    if (check_source(source, err) < 0 || remove_tree_at(AT_FDCWD, work_dir, err) < 0 ||
         make_directories(work_dir, 0700, err) < 0)
         return error_result(err);
     scoped_free char *location = locate(source);

@@ -33,15 +33,9 @@ int image_ensure(const char *cache_dir, const char *packages, uid_t first_id, ch
     return 0;
 }
 
-int image_check_source(const struct image_source *source, struct error *err)
-{
-    (void)source;
-    return error_set(err, ENOTSUP, "there are no images here");
-}
-
 int image_pull(const struct image_source *source, const char *images_dir, uid_t first_id,
                struct pulled_image *ret, struct error *err)
 {
-    (void)images_dir, (void)first_id, (void)ret;
-    return image_check_source(source, err);
+    (void)source, (void)images_dir, (void)first_id, (void)ret;
+    return error_set(err, ENOTSUP, "there are no images here");
 }
