@@ -3,6 +3,7 @@
 #pragma once
 
 #include "coppice/error.h"
+#include "coppice/list.h"
 #include "coppice/wire.h"
 
 #include <limits.h>
@@ -29,6 +30,29 @@ void watch_close(struct watch *watch);
 
 /* Exits, which ends the sandbox, unless the condition holds. */
 void require(bool condition);
+
+/* exchanges.c */
+
+/* What later frames find by its ID: a command, a dial or a transfer. It is the first member of that. */
+struct exchange {
+    struct list link;
+    uint64_t id;
+};
+
+struct exchanges {
+    struct list list;
+    size_t count;
+};
+
+#define NO_EXCHANGES(name) \
+    { \
+        .list = { &(name).list, &(name).list } \
+    }
+
+void exchanges_add(struct exchanges *exchanges, struct exchange *exchange, uint64_t id);
+void exchanges_remove(struct exchanges *exchanges, struct exchange *exchange);
+/* Its owner, or NULL. */
+void *exchanges_find(struct exchanges *exchanges, uint64_t id);
 
 /* user.c */
 

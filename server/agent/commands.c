@@ -2,7 +2,6 @@
 #include "agent/agent.h"
 
 #include "coppice/clock.h"
-#include "coppice/list.h"
 #include "coppice/memory.h"
 
 #include <signal.h>
@@ -27,8 +26,7 @@ struct port {
 };
 
 struct command {
-    struct list link;
-    uint64_t id;
+    struct exchange exchange;
     pid_t pid;
     unsigned flags;
     int wait_status;
@@ -39,19 +37,11 @@ struct command {
     struct list inputs;
 };
 
-static struct list commands = {&commands, &commands};
+static struct exchanges commands = NO_EXCHANGES(commands);
 
 static int64_t now_ms(void)
 {
     return monotonic_us() / 1000;
-}
-
-static struct command *find(uint64_t id)
-{
-    list_for_each (struct command, command, &commands, link)
-        if (command->id == id)
-            return command;
-    return NULL;
 }
 
 static struct watch *input_watch(struct command *command)
@@ -64,7 +54,7 @@ static void forward_output(struct command *command, int port)
     struct watch *watch = &command->ports[port].watch;
     if (watch->fd < 0)
         return;
-    size_t frame = wire_begin(&outgoing, WIRE_OUTPUT, command->id);
+    size_t frame = wire_begin(&outgoing, WIRE_OUTPUT, command->exchange.id);
     wire_put_number(&outgoing, (uint64_t)port);
     ssize_t length = read(watch->fd, buffer_reserve(&outgoing, PIPE_BYTES), PIPE_BYTES);
     if (length > 0) {
@@ -91,7 +81,7 @@ static void forward_control(struct command *command)
     forward_output(command, WIRE_STDERR);
     if (length <= 0)
         return;
-    size_t frame = wire_begin(&outgoing, WIRE_OUTPUT, command->id);
+    size_t frame = wire_begin(&outgoing, WIRE_OUTPUT, command->exchange.id);
     wire_put_number(&outgoing, WIRE_CONTROL);
     buffer_append(&outgoing, message, (size_t)length);
     wire_end(&outgoing, frame);
@@ -143,12 +133,12 @@ static void finish(struct command *command)
         watch_close(&command->ports[port].watch);
     write_inputs(command, false);
 
-    size_t frame = wire_begin(&outgoing, WIRE_EXIT, command->id);
+    size_t frame = wire_begin(&outgoing, WIRE_EXIT, command->exchange.id);
     wire_put_number(&outgoing, (uint64_t)command->wait_status);
     wire_put_number(&outgoing, (command->flags & WIRE_TIMED_OUT) != 0);
     wire_end(&outgoing, frame);
 
-    list_remove(&command->link);
+    exchanges_remove(&commands, &command->exchange);
     buffer_free(&command->config);
     free(command);
 }
@@ -187,7 +177,6 @@ static void on_port_ready(struct watch *watch, uint32_t events)
 static void adopt(const struct wire_command *entry)
 {
     struct command *command = xcalloc(1, sizeof *command);
-    command->id = entry->id;
     command->pid = entry->pid;
     command->flags = entry->flags;
     command->wait_status = entry->wait_status;
@@ -198,7 +187,7 @@ static void adopt(const struct wire_command *entry)
     for (int port = 0; port < WIRE_PORT_COUNT; port++)
         command->ports[port] = (struct port){{.fd = entry->fds[port], .on_ready = on_port_ready}, command};
     list_init(&command->inputs);
-    list_append(&commands, &command->link);
+    exchanges_add(&commands, &command->exchange, entry->id);
     settle(command);
 }
 
@@ -208,7 +197,7 @@ static int check_room(const struct wire_command *entry, struct error *err)
     size_t limit = is_interpreter ? WIRE_MAX_INTERPRETERS : WIRE_MAX_COMMANDS - WIRE_MAX_INTERPRETERS;
     size_t count = 0;
     size_t config_bytes = is_interpreter ? 0 : entry->config.left;
-    list_for_each (struct command, command, &commands, link) {
+    list_for_each (struct command, command, &commands.list, exchange.link) {
         count += (command->flags & WIRE_INTERPRETER) == is_interpreter;
         config_bytes += command->config.length;
     }
@@ -243,7 +232,7 @@ void commands_start(struct wire_frame *frame)
 
 void commands_credit(struct wire_frame *frame)
 {
-    struct command *command = find(frame->id);
+    struct command *command = exchanges_find(&commands, frame->id);
     if (!command)
         return;
     command->credit_bytes += (int64_t)wire_get_number(&frame->payload, WIRE_MAX_UNCREDITED_BYTES);
@@ -253,7 +242,7 @@ void commands_credit(struct wire_frame *frame)
 /* Answers the request itself if its command is gone. */
 static struct command *find_target(struct wire_frame *frame)
 {
-    struct command *command = find(wire_get_number(&frame->payload, WIRE_MAX_ID));
+    struct command *command = exchanges_find(&commands, wire_get_number(&frame->payload, WIRE_MAX_ID));
     if (!command)
         send_failure(frame->id, &(struct error){ESRCH, "the command has ended"});
     return command;
@@ -282,7 +271,7 @@ void commands_signal(struct wire_frame *frame)
     struct error err;
     /* Once it has been reaped, its PID may belong to another process. */
     if (number == SIGKILL) {
-        descendants_kill(command->id, command->pid, command->flags & WIRE_EXITED);
+        descendants_kill(command->exchange.id, command->pid, command->flags & WIRE_EXITED);
     } else if (!(command->flags & WIRE_EXITED) && kill(command->pid, number) < 0) {
         error_describe_errno(&err, "signal process %d", command->pid);
         send_failure(frame->id, &err);
@@ -310,7 +299,7 @@ void commands_reap(void)
 {
     int status;
     for (pid_t pid; (pid = waitpid(-1, &status, WNOHANG | __WALL)) > 0;) {
-        list_for_each (struct command, command, &commands, link) {
+        list_for_each (struct command, command, &commands.list, exchange.link) {
             /* A process that asked its parent to trace it reports stops here too. */
             if (command->pid != pid || (command->flags & WIRE_EXITED) || WIFSTOPPED(status))
                 continue;
@@ -324,7 +313,7 @@ void commands_reap(void)
 int commands_expire(void)
 {
     int64_t soonest_ms = INT_MAX;
-    list_for_each (struct command, command, &commands, link) {
+    list_for_each (struct command, command, &commands.list, exchange.link) {
         if (!command->deadline_ms)
             continue;
         int64_t remaining_ms = command->deadline_ms - now_ms();
@@ -332,7 +321,7 @@ int commands_expire(void)
             soonest_ms = remaining_ms < soonest_ms ? remaining_ms : soonest_ms;
             continue;
         }
-        descendants_kill(command->id, command->pid, command->flags & WIRE_EXITED);
+        descendants_kill(command->exchange.id, command->pid, command->flags & WIRE_EXITED);
         command->deadline_ms = 0;
         command->flags |= WIRE_TIMED_OUT;
         settle(command);
@@ -345,9 +334,9 @@ void commands_save(struct buffer *out)
     scoped_buffer struct buffer table = {0};
     scoped_buffer struct buffer fds = {0};
     wire_put_number(&table, WIRE_TABLE_VERSION);
-    list_for_each (struct command, command, &commands, link) {
+    list_for_each (struct command, command, &commands.list, exchange.link) {
         struct wire_command entry = {
-            .id = command->id,
+            .id = command->exchange.id,
             .pid = command->pid,
             .flags = command->flags,
             .wait_status = command->wait_status,

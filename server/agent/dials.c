@@ -4,7 +4,6 @@
  * FLUSHING: the exchange is over. What is left is written, and input is discarded. */
 #include "agent/agent.h"
 
-#include "coppice/list.h"
 #include "coppice/memory.h"
 
 #include <netinet/in.h>
@@ -15,9 +14,8 @@
 #define READ_BYTES (128 * KIB)
 
 struct dial {
+    struct exchange exchange;
     struct watch watch;
-    struct list link;
-    uint64_t id;
     uint16_t port;
     int family;
     enum {
@@ -29,22 +27,12 @@ struct dial {
     struct buffer unwritten;
 };
 
-static struct list dials = {&dials, &dials};
-static size_t dial_count;
-
-static struct dial *find(uint64_t id)
-{
-    list_for_each (struct dial, dial, &dials, link)
-        if (dial->id == id)
-            return dial;
-    return NULL;
-}
+static struct exchanges dials = NO_EXCHANGES(dials);
 
 static void drop(struct dial *dial)
 {
     watch_close(&dial->watch);
-    list_remove(&dial->link);
-    dial_count--;
+    exchanges_remove(&dials, &dial->exchange);
     buffer_free(&dial->unwritten);
     free(dial);
 }
@@ -54,7 +42,7 @@ static void fail(struct dial *dial, int code)
     struct error err;
     error_describe(&err, code, "port %u: %s", dial->port, strerror(code));
     if (dial->state != FLUSHING)
-        send_failure(dial->id, &err);
+        send_failure(dial->exchange.id, &err);
     drop(dial);
 }
 
@@ -115,14 +103,14 @@ static void write_some(struct dial *dial)
     if (!dial->unwritten.length)
         buffer_free(&dial->unwritten);
     if (dial->state == OPEN)
-        send_number(WIRE_WRITTEN, dial->id, done);
+        send_number(WIRE_WRITTEN, dial->exchange.id, done);
 }
 
 /* False if that was the end of it. */
 static bool read_some(struct dial *dial)
 {
     size_t wanted = dial->state == OPEN && dial->credit_bytes < READ_BYTES ? dial->credit_bytes : READ_BYTES;
-    size_t frame = wire_begin(&outgoing, WIRE_DATA, dial->id);
+    size_t frame = wire_begin(&outgoing, WIRE_DATA, dial->exchange.id);
     ssize_t length = read(dial->watch.fd, buffer_reserve(&outgoing, wanted), wanted);
     if (length >= 0 && dial->state == OPEN) {
         buffer_commit(&outgoing, (size_t)length);
@@ -151,7 +139,7 @@ static void on_ready(struct watch *watch, uint32_t events)
             return;
         }
         dial->state = OPEN;
-        send_reply(dial->id);
+        send_reply(dial->exchange.id);
     }
     if (watch->events & EPOLLIN && events & ~(uint32_t)EPOLLOUT && !read_some(dial))
         return;
@@ -162,10 +150,10 @@ static void on_ready(struct watch *watch, uint32_t events)
 /* A server that never reads would keep a flushing connection for ever, so those give way. */
 static bool make_room(void)
 {
-    list_for_each (struct dial, dial, &dials, link)
-        if (dial_count >= WIRE_MAX_DIALS && dial->state == FLUSHING)
+    list_for_each (struct dial, dial, &dials.list, exchange.link)
+        if (dials.count >= WIRE_MAX_DIALS && dial->state == FLUSHING)
             drop(dial);
-    return dial_count < WIRE_MAX_DIALS;
+    return dials.count < WIRE_MAX_DIALS;
 }
 
 void dials_open(struct wire_frame *frame)
@@ -180,12 +168,9 @@ void dials_open(struct wire_frame *frame)
         return;
     }
     struct dial *dial = xcalloc(1, sizeof *dial);
-    *dial = (struct dial){.watch = {.fd = -1, .on_ready = on_ready},
-                          .id = frame->id,
-                          .port = port,
-                          .credit_bytes = WIRE_DIAL_WINDOW_BYTES};
-    list_append(&dials, &dial->link);
-    dial_count++;
+    *dial = (struct dial){
+        .watch = {.fd = -1, .on_ready = on_ready}, .port = port, .credit_bytes = WIRE_DIAL_WINDOW_BYTES};
+    exchanges_add(&dials, &dial->exchange, frame->id);
     if (start_connecting(dial, AF_INET))
         settle(dial);
     else
@@ -194,7 +179,7 @@ void dials_open(struct wire_frame *frame)
 
 void dials_send(struct wire_frame *frame)
 {
-    struct dial *dial = find(frame->id);
+    struct dial *dial = exchanges_find(&dials, frame->id);
     if (!dial)
         return;
     buffer_append(&dial->unwritten, frame->payload.next, frame->payload.left);
@@ -204,7 +189,7 @@ void dials_send(struct wire_frame *frame)
 
 void dials_credit(struct wire_frame *frame)
 {
-    struct dial *dial = find(frame->id);
+    struct dial *dial = exchanges_find(&dials, frame->id);
     if (!dial)
         return;
     dial->credit_bytes += wire_get_number(&frame->payload, WIRE_DIAL_WINDOW_BYTES);
@@ -213,7 +198,7 @@ void dials_credit(struct wire_frame *frame)
 
 void dials_hang_up(struct wire_frame *frame)
 {
-    struct dial *dial = find(frame->id);
+    struct dial *dial = exchanges_find(&dials, frame->id);
     if (!dial)
         return;
     if (!wire_get_number(&frame->payload, 1) || dial->state == CONNECTING)

@@ -8,9 +8,8 @@
 #include <fcntl.h>
 
 struct transfer {
-    struct list link; /* unlinked while it is being published */
+    struct exchange exchange; /* unlinked, but still counted, while it is being published */
     struct job publishing;
-    uint64_t id;
     char path[PATH_MAX];
     int read_fd;
     int conduit[2]; /* a pipe, through which a large file's pages reach the channel without being copied */
@@ -20,21 +19,11 @@ struct transfer {
     bool failed;
 };
 
-static struct list transfers = {&transfers, &transfers};
-static size_t transfer_count;
-
-static struct transfer *find(uint64_t id)
-{
-    list_for_each (struct transfer, transfer, &transfers, link)
-        if (transfer->id == id)
-            return transfer;
-    return NULL;
-}
+static struct exchanges transfers = NO_EXCHANGES(transfers);
 
 static void drop(struct transfer *transfer)
 {
-    list_remove(&transfer->link);
-    transfer_count--;
+    exchanges_remove(&transfers, &transfer->exchange);
     struct stat status;
     if (transfer->read_fd >= 0 && fstat(transfer->read_fd, &status) == 0 && status.st_nlink)
         close_fd(&transfer->read_fd);
@@ -50,7 +39,7 @@ static void drop(struct transfer *transfer)
 static void fail(struct transfer *transfer, const char *action)
 {
     error_describe_errno(&transfer->failure, "%s '%s'", action, transfer->path);
-    send_failure(transfer->id, &transfer->failure);
+    send_failure(transfer->exchange.id, &transfer->failure);
     drop(transfer);
 }
 
@@ -69,7 +58,7 @@ static bool splice_chunk(struct transfer *transfer)
                                                      WIRE_FILE_CHUNK_BYTES, 0);
     if (left <= 0)
         return false;
-    buffer_append(&outgoing, &(struct wire_header){(uint32_t)left, WIRE_DATA, transfer->id},
+    buffer_append(&outgoing, &(struct wire_header){(uint32_t)left, WIRE_DATA, transfer->exchange.id},
                   sizeof(struct wire_header));
     require(write_all(ENGINE_AGENT_CHANNEL_FD, outgoing.data, outgoing.length) == 0);
     buffer_clear(&outgoing);
@@ -98,7 +87,7 @@ static int open_for_reading(struct transfer *transfer, struct wire_reader *in, s
     if (offset && status.st_size)
         lseek(transfer->read_fd, offset < status.st_size ? offset : status.st_size, SEEK_SET);
 
-    size_t reply = wire_begin(&outgoing, WIRE_REPLY, transfer->id);
+    size_t reply = wire_begin(&outgoing, WIRE_REPLY, transfer->exchange.id);
     wire_put_number(&outgoing, (uint64_t)status.st_size);
     wire_put_number(&outgoing, (uint64_t)modified_ms(&status));
     wire_end(&outgoing, reply);
@@ -120,7 +109,7 @@ static int open_for_writing(struct transfer *transfer, struct wire_reader *in, s
 
 static int open_transfer(struct transfer *transfer, struct wire_frame *frame, struct error *err)
 {
-    if (transfer_count > WIRE_MAX_TRANSFERS)
+    if (transfers.count > WIRE_MAX_TRANSFERS)
         return error_set(err, EAGAIN, "%d files are already being transferred", WIRE_MAX_TRANSFERS);
     struct wire_reader *in = &frame->payload;
     struct user *user = &transfer->draft.user;
@@ -134,11 +123,9 @@ static int open_transfer(struct transfer *transfer, struct wire_frame *frame, st
 void transfers_open(struct wire_frame *frame)
 {
     struct transfer *transfer = xcalloc(1, sizeof *transfer);
-    transfer->id = frame->id;
     transfer->read_fd = transfer->conduit[0] = transfer->conduit[1] = -1;
     transfer->draft.fd = transfer->replaced_fd = -1;
-    list_append(&transfers, &transfer->link);
-    transfer_count++;
+    exchanges_add(&transfers, &transfer->exchange, frame->id);
     if (open_transfer(transfer, frame, &transfer->failure) < 0) {
         send_failure(frame->id, &transfer->failure);
         drop(transfer);
@@ -147,7 +134,7 @@ void transfers_open(struct wire_frame *frame)
 
 void transfers_read(struct wire_frame *frame)
 {
-    struct transfer *transfer = find(frame->id);
+    struct transfer *transfer = exchanges_find(&transfers, frame->id);
     if (!transfer || splice_chunk(transfer))
         return;
     size_t data = wire_begin(&outgoing, WIRE_DATA, frame->id);
@@ -166,7 +153,7 @@ void transfers_read(struct wire_frame *frame)
 
 void transfers_write(struct wire_frame *frame)
 {
-    struct transfer *transfer = find(frame->id);
+    struct transfer *transfer = exchanges_find(&transfers, frame->id);
     if (!transfer)
         return;
     if (write_all(transfer->draft.fd, frame->payload.next, frame->payload.left) < 0)
@@ -185,9 +172,9 @@ static void on_published(struct job *job)
 {
     struct transfer *transfer = container_of(job, struct transfer, publishing);
     if (transfer->failed) {
-        send_failure(transfer->id, &transfer->failure);
+        send_failure(transfer->exchange.id, &transfer->failure);
     } else {
-        size_t reply = wire_begin(&outgoing, WIRE_REPLY, transfer->id);
+        size_t reply = wire_begin(&outgoing, WIRE_REPLY, transfer->exchange.id);
         wire_put_text(&outgoing, transfer->path);
         wire_end(&outgoing, reply);
     }
@@ -196,14 +183,14 @@ static void on_published(struct job *job)
 
 void transfers_close(struct wire_frame *frame)
 {
-    struct transfer *transfer = find(frame->id);
+    struct transfer *transfer = exchanges_find(&transfers, frame->id);
     if (!transfer)
         return;
     if (!wire_get_number(&frame->payload, true)) {
         drop(transfer);
         return;
     }
-    list_remove(&transfer->link);
+    list_remove(&transfer->exchange.link);
     transfer->publishing = (struct job){.run = publish, .finish = on_published};
     job_submit(&transfer->publishing);
 }
