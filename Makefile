@@ -93,7 +93,7 @@ $(call embedder,server/api/e2b/logs.c): server/api/e2b/logs.sql
 $(call embedder,server/api/page/page.c): $(WEB)
 $(call embedder,server/store/query.c): $(BUILD)/coppice-query
 $(call embedder,server/store/migrations.c): $(wildcard db/*.sql)
-$(call embedder,server/core/contexts.c): $(wildcard server/core/kernels/*.*)
+$(call embedder,server/core/code/contexts.c): $(wildcard server/core/code/kernels/*.*)
 $(call embedder,server/demo/search.c): $(wildcard server/demo/repository/*.py)
 
 export COPPICE_BINARY ?= $(abspath $(BUILD)/coppice)

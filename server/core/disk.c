@@ -7,7 +7,7 @@
 #include "coppice/clock.h"
 #include "coppice/log.h"
 #include "coppice/memory.h"
-#include "core/command.h"
+#include "core/agent/command.h"
 
 #include <fcntl.h>
 #include <inttypes.h>

@@ -10,12 +10,12 @@
 #include "coppice/snapshot.h"
 #include "coppice/store.h"
 #include "coppice/workers.h"
-#include "core/channel.h"
+#include "core/agent/channel.h"
+#include "core/code/message.h"
 #include "core/disk.h"
 #include "core/inquiry.h"
-#include "core/last_line.h"
+#include "core/lineage/last_line.h"
 #include "core/manifest.h"
-#include "core/message.h"
 #include "core/operation.h"
 #include "core/pool.h"
 
@@ -122,7 +122,7 @@ int tokens_load_secret(struct core *core, const char *data_dir, struct error *er
 /* Fills in the tokens that go with info->id. */
 void tokens_derive(const struct core *core, struct sandbox_info *info);
 
-/* tree.c */
+/* lineage/tree.c */
 
 struct tree_node {
     struct node node; /* owns its texts */
@@ -164,12 +164,12 @@ void tree_rename(struct core *core, struct tree_node *entry, const char *name);
 void tree_set_resumption(struct core *core, struct tree_node *entry, const char *resumption);
 void tree_end(struct core *core, struct tree_node *entry, enum node_state state, const char *reason);
 
-/* metadata.c */
+/* lineage/metadata.c */
 
 /* Replaces *out with the members of a JSON object that are strings. */
 void metadata_read_texts(const char *json, struct pairs *out);
 
-/* events.c */
+/* lineage/events.c */
 
 /* Numbers, records and broadcasts a change of state. */
 void events_publish(struct core *core, struct event *event);
@@ -182,18 +182,18 @@ uint64_t events_last_forgotten(const struct core *core);
 /* Drops events from memory, up to and including this one. */
 void events_forget(struct core *core, uint64_t last_sequence);
 
-/* feed.c */
+/* lineage/feed.c */
 
 void feeds_advance(struct core *core);
 
-/* sequence.c */
+/* lineage/sequence.c */
 
 /* Moves core->last_sequence, as the store has it, past all that earlier runs gave out. Both block. */
 int sequence_open(struct core *core, const char *data_dir, struct error *err);
 void sequence_close(struct core *core);
 uint64_t sequence_next(struct core *core);
 
-/* contexts.c and interpreter.c */
+/* code/contexts.c and code/interpreter.c */
 
 /* A prelude that begins so gives the sandbox's Python contexts IPython's semantics. Snapshots store it. */
 #define NOTEBOOK_PRELUDE "# notebook\n"
@@ -284,28 +284,28 @@ void sandbox_tear_down(struct sandbox *sandbox);
 void sandbox_hold(struct sandbox *sandbox);
 void sandbox_release(struct sandbox *sandbox);
 
-/* diff.c */
+/* inspect/diff.c */
 
 /* Removes the baselines that no paused sandbox claims. Follows paused_load. */
 void baselines_load(struct core *core);
 void baseline_discard_if_ended(struct core *core, struct tree_node *entry);
 
-/* metrics.c */
+/* inspect/metrics.c */
 
 void metrics_count(struct core *core, const struct event *event);
 
-/* retention.c */
+/* lineage/retention.c */
 
 void retention_apply_if_due(struct core *core);
 
-/* samples.c */
+/* inspect/samples.c */
 
 void samples_begin(struct sandbox *sandbox);
 bool sample_is_due(const struct sandbox *sandbox);
 /* Takes a measurement that includes the disk, unless it comes too soon after the last. */
 void samples_add(struct sandbox *sandbox, const struct usage *usage, int64_t took_us);
 
-/* usage.c */
+/* inspect/usage.c */
 
 void usage_start_round(struct core *core);
 
@@ -347,7 +347,7 @@ void recovery_expire(struct core *core);
 int recovery_store(const struct snapshot *snapshot, struct error *err);
 void recovery_discard(const struct snapshot *snapshot);
 
-/* command.c */
+/* agent/command.c */
 
 void commands_inherit(struct sandbox *sandbox, const struct manifest *manifest);
 /* Ends the lineage's rows of those that are running. */

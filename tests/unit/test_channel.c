@@ -1,7 +1,7 @@
 /* The test plays the agent, on the other end of a real socket. */
 #include "coppice/core.h"
 #include "coppice/fs.h"
-#include "core/channel.h"
+#include "core/agent/channel.h"
 
 #include <criterion/criterion.h>
 #include <sys/socket.h>

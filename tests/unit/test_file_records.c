@@ -1,5 +1,5 @@
 #include "coppice/wire_files.h"
-#include "core/file_requests.h"
+#include "core/agent/file_requests.h"
 
 #include <criterion/criterion.h>
 #include <sys/stat.h>

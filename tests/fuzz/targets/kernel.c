@@ -1,6 +1,6 @@
 /* The lines that an interpreter's kernel sends. How they are split must change nothing. */
 #include "../support/input.h"
-#include "core/message.h"
+#include "core/code/message.h"
 
 static void tell(struct buffer *story, const char *text)
 {

@@ -3,7 +3,7 @@
 #include "../support/input.h"
 #include "cli/display.h"
 #include "coppice/wire_files.h"
-#include "core/last_line.h"
+#include "core/lineage/last_line.h"
 
 static void check_scalars(const char *text, size_t size)
 {

@@ -1,5 +1,5 @@
 /* Requests to a running command: input, signals and sizes. Each has one plain answer. */
-#include "core/command.h"
+#include "core/agent/command.h"
 
 #include <signal.h>
 

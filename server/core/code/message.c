@@ -1,4 +1,4 @@
-#include "core/message.h"
+#include "core/code/message.h"
 
 #include "coppice/memory.h"
 

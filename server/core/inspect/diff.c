@@ -4,7 +4,7 @@
 #include "coppice/log.h"
 #include "coppice/memory.h"
 #include "core/change.h"
-#include "core/text_diff.h"
+#include "core/inspect/text_diff.h"
 
 struct diff_job {
     struct inquiry inquiry;

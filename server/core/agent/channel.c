@@ -1,4 +1,4 @@
-#include "core/channel.h"
+#include "core/agent/channel.h"
 
 #include "coppice/core.h"
 #include "coppice/memory.h"

@@ -3,16 +3,16 @@
 #include "coppice/embed.h"
 #include "coppice/memory.h"
 #include "coppice/text.h"
-#include "core/context.h"
+#include "core/code/context.h"
 
 #include <limits.h>
 #include <signal.h>
 
-EMBED_FILE(python_source, "server/core/kernels/coppice_python.py");
-EMBED_FILE(notebook_source, "server/core/kernels/coppice_notebook.py");
-EMBED_FILE(charts_source, "server/core/kernels/coppice_charts.py");
-EMBED_FILE(bash_source, "server/core/kernels/coppice_bash.py");
-EMBED_FILE(javascript_source, "server/core/kernels/javascript.js");
+EMBED_FILE(python_source, "server/core/code/kernels/coppice_python.py");
+EMBED_FILE(notebook_source, "server/core/code/kernels/coppice_notebook.py");
+EMBED_FILE(charts_source, "server/core/code/kernels/coppice_charts.py");
+EMBED_FILE(bash_source, "server/core/code/kernels/coppice_bash.py");
+EMBED_FILE(javascript_source, "server/core/code/kernels/javascript.js");
 
 /* Sources travel in variables, to keep them out of process listings; the arguments name them. The working
  * folder is left off the path until the imports are done, since a file there could shadow one of them. */

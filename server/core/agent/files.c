@@ -2,7 +2,7 @@
 #include "coppice/files.h"
 
 #include "coppice/wire_files.h"
-#include "core/file_requests.h"
+#include "core/agent/file_requests.h"
 #include "core/state.h"
 
 #include <limits.h>

@@ -1,4 +1,4 @@
-#include "core/last_line.h"
+#include "core/lineage/last_line.h"
 
 #include "coppice/text.h"
 

@@ -1,6 +1,6 @@
 /* Entries, folders and watchers. Each call is one WIRE_FILE_REQUEST, except that file_watch starts a watcher
  * and then asks for its events again and again, which is its back-pressure. */
-#include "core/file_requests.h"
+#include "core/agent/file_requests.h"
 
 #include "coppice/wire_files.h"
 #include "core/state.h"

@@ -2,8 +2,8 @@
  * runs through them. */
 #pragma once
 
-#include "core/command.h"
-#include "core/message.h"
+#include "core/agent/command.h"
+#include "core/code/message.h"
 
 struct code_context {
     struct code_context_info info;

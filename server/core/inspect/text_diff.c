@@ -1,4 +1,4 @@
-#include "core/text_diff.h"
+#include "core/inspect/text_diff.h"
 
 #include "coppice/text.h"
 

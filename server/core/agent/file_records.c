@@ -1,7 +1,7 @@
 /* Reads the records of coppice/wire_files.h, which are hostile. */
 #include "coppice/memory.h"
 #include "coppice/wire_files.h"
-#include "core/file_requests.h"
+#include "core/agent/file_requests.h"
 
 #include <limits.h>
 

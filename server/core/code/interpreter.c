@@ -5,7 +5,7 @@
 #include "coppice/interpreter.h"
 
 #include "coppice/memory.h"
-#include "core/context.h"
+#include "core/code/context.h"
 
 #include <signal.h>
 

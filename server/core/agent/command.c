@@ -3,7 +3,7 @@
  * STARTING -> RUNNING -> ENDED -> freed
  * STARTING: the agent has not yet given its PID, so it cannot be found.
  * ENDED: kept for a while, so that a late watcher learns how it ended. */
-#include "core/command.h"
+#include "core/agent/command.h"
 
 #include "coppice/json_text.h"
 #include "coppice/memory.h"
