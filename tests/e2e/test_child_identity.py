@@ -107,6 +107,7 @@ def test_clocks_are_right_and_sleeps_end_after_the_host_has_rebooted(scratch, st
         "sleepers = [threading.Thread(target=f, args=[3]) for f in (time.sleep, threading.Event().wait)]\n"
         "for sleeper in sleepers: sleeper.start()"
     )
+    assert float(sandbox.run_code("min(before)").text) > int(year_s)
     snapshot = sandbox.create_snapshot()
     sandbox.pause()
     server.stop()
