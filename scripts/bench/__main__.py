@@ -4,6 +4,7 @@ import platform
 import sys
 from collections.abc import Callable
 from functools import partial
+from pathlib import Path
 
 from bench import (
     bursts,
@@ -21,8 +22,9 @@ from bench import (
     streaming,
     transfers,
 )
-from bench.measure import BenchError, Row, format_table
-from harness import Server, ServerError, scratch_folder
+from bench.measure import SETTINGS, BenchError, Row
+from bench.report import format_table, write_chart, write_samples
+from harness import BINARY, Server, ServerError, scratch_folder
 
 BENCHMARKS: dict[str, Callable[[Server, int], list[Row]]] = {
     "fan-out": fan_out.run,
@@ -49,36 +51,47 @@ ON_REQUEST: dict[str, Callable[[Server, int], list[Row]]] = {
     "microvm-100": partial(microvm.run_fan_out, [100]),
     "microvm-pause": microvm.run_pause,
 }
+USUAL_RUNS = 5
+RUNS = dict.fromkeys(["fan-out", "pool", "bursts"], 10)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(
         prog="bench", description="Exits with 1 if a target is missed, and 2 if a benchmark fails."
     )
-    parser.add_argument("--runs", type=int, default=5, help="runs behind each median (default: 5)")
+    parser.add_argument("--runs", type=int, help="runs behind each median (default: 5, or 10 for fan-outs)")
+    parser.add_argument(
+        "--out", type=Path, default=BINARY.parent / "bench", help="for the samples and the chart"
+    )
     parser.add_argument(
         "--only", choices=BENCHMARKS | ON_REQUEST, action="append", help="run just this benchmark"
     )
     options = parser.parse_args()
-    if options.runs < 1:
+    if options.runs is not None and options.runs < 1:
         parser.error("--runs must be at least 1")
 
-    rows: list[Row] = []
+    results: dict[str, list[Row]] = {}
     failed = False
     for name in options.only or BENCHMARKS:
         print(f"{name}: starting a server", file=sys.stderr)
         try:
-            with scratch_folder() as folder, Server(folder / "data") as server:
+            with scratch_folder() as folder, Server(folder / "data", env=SETTINGS) as server:
                 os.environ.update(server.e2b_env)
-                rows += (BENCHMARKS | ON_REQUEST)[name](server, options.runs)
+                runs = options.runs or RUNS.get(name, USUAL_RUNS)
+                results[name] = (BENCHMARKS | ON_REQUEST)[name](server, runs)
         except (BenchError, ServerError) as error:
             print(f"bench: {name}: {error}", file=sys.stderr)
             failed = True
 
-    cores = len(os.sched_getaffinity(0))
-    print(f"\nMedians of {options.runs} interleaved runs; {cores} cores, Linux {platform.release()}\n")
-    print(format_table(rows))
-    sys.exit(2 if failed else 0 if all(target.met for row in rows for target in row.targets) else 1)
+    machine = f"{len(os.sched_getaffinity(0))} cores, Linux {platform.release()}"
+    print(f"\nMedians of interleaved runs; {machine}\n\n{format_table(results)}")
+    if any(results.values()):
+        options.out.mkdir(parents=True, exist_ok=True)
+        write_samples(results, machine, options.out / "samples.json")
+        write_chart(results, machine, options.out / "chart.svg")
+        print(f"\nThe samples and their chart are in {options.out}")
+    targets = [target for rows in results.values() for row in rows for target in row.targets]
+    sys.exit(2 if failed else 0 if all(target.met for target in targets) else 1)
 
 
 if __name__ == "__main__":

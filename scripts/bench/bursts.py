@@ -3,9 +3,9 @@
 import time
 from statistics import median
 
-from bench import baselines
-from bench.measure import Row, at_most, expect, interleave
-from bench.sandboxes import ANSWER, CHILDREN, CODE, Sandboxes
+from bench import fan_out
+from bench.measure import SETTINGS, Row, at_most, expect, interleave
+from bench.sandboxes import ANSWER, CHILDREN, CODE
 from harness import Server, scratch_folder, wait_until
 
 BURSTS = 10
@@ -16,14 +16,7 @@ MAX_BURST_TIMES_FLOOR = 4
 MAX_MANY_TIMES_FEW = 12
 
 
-class Trials(Sandboxes):
-    def __init__(self, server: Server) -> None:
-        super().__init__(server)
-        self.image = baselines.find_image(server)
-
-    def floor(self) -> dict[str, float]:
-        return {"floor": baselines.floor_ms(self.image, CHILDREN, CODE, ANSWER)}
-
+class Trials(fan_out.Trials):
     def fan_out_ms(self, path: str, body: dict[str, object], count: int) -> float:
         started = time.perf_counter()
         children = self.make_children(path, body, count)
@@ -57,7 +50,7 @@ class Trials(Sandboxes):
 
 
 def run_pool(_: Server, runs: int) -> list[Row]:
-    env = {"COPPICE_POOL": f"python={CHILDREN}"}
+    env = SETTINGS | {"COPPICE_POOL": f"python={CHILDREN}"}
     with scratch_folder() as folder, Server(folder / "data", env=env) as server:
         trials = Trials(server)
         trials.await_full_pool()

@@ -11,15 +11,16 @@ from e2b_code_interpreter import Sandbox
 
 from bench import baselines, host
 from bench.client import post_all
-from bench.measure import Row, Samples, Target, expect, interleave
+from bench.measure import Row, Samples, Target, at_most, expect, interleave
 from bench.sandboxes import ANSWER, CHILDREN, CODE, Sandboxes
 from harness import Server, fork_through_sdk
 
 SDK_THREADS = 16
 
-MAX_TIMES_FLOOR = 5
+MAX_TIMES_FLOOR = {"template": 5, "live": 2.5}
 MIN_TIMES_FASTER_THAN_COLD = 15
-MAX_CHILD_MIB = 4
+MAX_ONE_TIMES_COLD = 0.25
+MAX_CHILD_MIB = 2
 
 
 class Trials(Sandboxes):
@@ -32,6 +33,9 @@ class Trials(Sandboxes):
 
     def cold(self) -> dict[str, float]:
         return {"cold": baselines.cold_ms(self.image, CHILDREN, CODE, ANSWER)}
+
+    def one_cold(self) -> dict[str, float]:
+        return {"one cold": baselines.cold_ms(self.image, 1, CODE, ANSWER)}
 
     def from_template(self) -> dict[str, float]:
         _, figures = self._fan_out("template", "/v1/sandboxes", {"snapshot_tag": "python"})
@@ -88,20 +92,22 @@ class Trials(Sandboxes):
 
 
 def _rows(samples: Samples) -> list[Row]:
-    def compared(label: str, name: str, *, has_targets: bool) -> Row:
+    def compared(label: str, name: str) -> Row:
+        most = MAX_TIMES_FLOOR.get(name, 0)
         times_floor = median(samples[name]) / median(samples["floor"])
         times_faster = median(samples["cold"]) / median(samples[name])
         targets = [
-            Target(f"<= {MAX_TIMES_FLOOR}x", times_floor <= MAX_TIMES_FLOOR),
+            Target(f"<= {most}x", times_floor <= most),
             Target(f">= {MIN_TIMES_FASTER_THAN_COLD}x", times_faster >= MIN_TIMES_FASTER_THAN_COLD),
         ]
         note = f"{times_floor:.1f}x floor, {times_faster:.1f}x faster than cold"
-        return Row(label, samples[name], "ms", note, targets if has_targets else ())
+        return Row(label, samples[name], "ms", note, targets if most else ())
 
     def memory(name: str) -> Row:
         target = Target(f"<= {MAX_CHILD_MIB} MiB", median(samples[name]) <= MAX_CHILD_MIB)
         return Row("  memory per live child", samples[name], "MiB", targets=[target])
 
+    one = at_most(MAX_ONE_TIMES_COLD, samples["one"], samples["one cold"], "cold start")
     return [
         Row(f"Floor: {CHILDREN} bare os.fork() calls", samples["floor"], "ms"),
         Row(f"Cold: {CHILDREN} new interpreters", samples["cold"], "ms"),
@@ -109,13 +115,14 @@ def _rows(samples: Samples) -> list[Row]:
             row
             for name, origin in (("template", "a template"), ("live", "a live sandbox"))
             for row in (
-                compared(f"{CHILDREN} children of {origin}", name, has_targets=True),
-                compared("  through the official SDK", f"sdk {name}", has_targets=False),
+                compared(f"{CHILDREN} children of {origin}", name),
+                compared("  through the official SDK", f"sdk {name}"),
                 Row("  first child's answer", samples[f"{name} first"], "ms"),
                 memory(f"{name} memory"),
             )
         ),
-        Row("One child of a live sandbox", samples["one"], "ms"),
+        Row("One cold start", samples["one cold"], "ms"),
+        Row("One child of a live sandbox", samples["one"], "ms", *one),
     ]
 
 
@@ -125,6 +132,7 @@ def run(server: Server, runs: int) -> list[Row]:
         trials.floor,
         trials.from_template,
         trials.from_live,
+        trials.one_cold,
         trials.one_child,
         trials.sdk_from_template,
         trials.sdk_from_live,

@@ -13,6 +13,9 @@ from bench import host
 Trial = Callable[[], dict[str, float]]
 Samples = dict[str, list[float]]
 
+# The product's own defaults, where the tests' differ.
+SETTINGS = {"COPPICE_EGRESS": "on", "COPPICE_RECOVERY_HOURS": ""}
+
 
 class BenchError(Exception):
     pass
@@ -66,25 +69,3 @@ def interleave(trials: Sequence[Trial], runs: int) -> Samples:
             for name, value in trial().items():
                 samples[name].append(value)
     return dict(samples)
-
-
-def _number(value: float) -> str:
-    return f"{value:,.{0 if value >= 100 else 1 if value >= 10 else 2}f}"
-
-
-def _cells(row: Row) -> list[str]:
-    return [
-        row.label,
-        f"{_number(statistics.median(row.samples))} {row.unit:<3}",
-        f"{_number(min(row.samples))} to {_number(max(row.samples))}",
-        row.note,
-        "; ".join(f"{target.text}: {'met' if target.met else 'MISSED'}" for target in row.targets),
-    ]
-
-
-def format_table(rows: Sequence[Row]) -> str:
-    lines = [["", "Median", "Range", "Ratios", "Targets"], *map(_cells, rows)]
-    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-    lines.insert(1, ["-" * width for width in widths])
-    layout = "  ".join(f"{{:{side}{width}}}" for side, width in zip("<>><<", widths, strict=True))
-    return "\n".join(layout.format(*line).rstrip() for line in lines)

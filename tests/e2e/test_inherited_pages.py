@@ -90,7 +90,8 @@ def pid_of(server, sandbox):
 def test_a_fork_does_without_a_seed_that_was_killed(private_server):
     source = Sandbox.create()
     value_of(source, "kept = 41")
-    assert (seeds := seeds_of(private_server))
+    seeds = seeds_of(private_server)
+    assert seeds
     for seed in seeds:
         os.kill(seed, signal.SIGKILL)
     assert value_of(fork_one(source), "kept + 1") == "42"
