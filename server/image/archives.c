@@ -1,9 +1,11 @@
 #include "image/archives.h"
 
 #include "coppice/scope.h"
+#include "coppice/text.h"
 #include "image/steps.h"
 
 #include <inttypes.h>
+#include <openssl/evp.h>
 #include <stdio.h>
 #include <string.h>
 
@@ -54,11 +56,8 @@ int path_tidy(const char *path, char ret[static PATH_MAX], struct error *err)
     return 0;
 }
 
-static int charge(struct archive_budget *budget, struct archive_entry *entry, struct error *err)
+static int charge_bytes(struct archive_budget *budget, uint64_t size, struct error *err)
 {
-    uint64_t size = (uint64_t)archive_entry_size(entry);
-    if (++budget->entries > budget->max_entries)
-        return error_set(err, E2BIG, "there are more than %" PRIu64 " entries", budget->max_entries);
     if (size > budget->max_bytes - budget->bytes)
         return error_set(err, E2BIG, "the files exceed the limit of %" PRIu64 " GiB",
                          budget->max_bytes >> 30);
@@ -66,17 +65,65 @@ static int charge(struct archive_budget *budget, struct archive_entry *entry, st
     return 0;
 }
 
+static int charge(struct archive_budget *budget, struct archive_entry *entry, struct error *err)
+{
+    if (++budget->entries > budget->max_entries)
+        return error_set(err, E2BIG, "there are more than %" PRIu64 " entries", budget->max_entries);
+    return charge_bytes(budget, (uint64_t)archive_entry_size(entry), err);
+}
+
+/* The caller frees *reader whatever the outcome. */
+static int open_reader(int fd, int format, struct archive **reader, struct error *err)
+{
+    if (!(*reader = archive_read_new()))
+        return error_set(err, ENOMEM, "out of memory");
+    archive_read_support_format_by_code(*reader, format);
+    archive_read_support_filter_gzip(*reader);
+    archive_read_support_filter_zstd(*reader);
+    if (archive_read_open_fd(*reader, fd, MIB) != ARCHIVE_OK)
+        return archive_failure(*reader, "read the archive", err);
+    return 0;
+}
+
+static void free_hash(EVP_MD_CTX **hash)
+{
+    EVP_MD_CTX_free(*hash);
+}
+
+int archive_digest(int fd, struct archive_budget *budget, struct buffer *digits, struct error *err)
+{
+    scoped(free_archive) struct archive *reader = NULL;
+    scoped(free_hash) EVP_MD_CTX *hash = EVP_MD_CTX_new();
+    struct archive_entry *whole;
+    if (open_reader(fd, ARCHIVE_FORMAT_RAW, &reader, err) < 0)
+        return error_result(err);
+    if (!hash || !EVP_DigestInit_ex(hash, EVP_sha256(), NULL))
+        return error_set(err, EIO, "SHA-256 is not available");
+
+    const void *block;
+    size_t size;
+    int r = archive_read_next_header(reader, &whole);
+    while (r == ARCHIVE_OK &&
+           (r = archive_read_data_block(reader, &block, &size, &(la_int64_t){0})) == ARCHIVE_OK) {
+        if (image_check_cancelled(err) < 0 || charge_bytes(budget, size, err) < 0)
+            return error_result(err);
+        EVP_DigestUpdate(hash, block, size);
+    }
+    if (r != ARCHIVE_EOF)
+        return archive_failure(reader, "read the archive", err);
+    unsigned char digest[EVP_MAX_MD_SIZE];
+    unsigned length = 0;
+    EVP_DigestFinal_ex(hash, digest, &length);
+    hex_encode(digits, digest, length);
+    return lseek(fd, 0, SEEK_SET) < 0 ? error_errno(err, "rewind the archive") : 0;
+}
+
 int archive_visit(int fd, struct archive_budget *budget, entry_visitor *visit, void *context,
                   struct error *err)
 {
-    scoped(free_archive) struct archive *reader = archive_read_new();
-    if (!reader)
-        return error_set(err, ENOMEM, "out of memory");
-    archive_read_support_format_tar(reader);
-    archive_read_support_filter_gzip(reader);
-    archive_read_support_filter_zstd(reader);
-    if (archive_read_open_fd(reader, fd, MIB) != ARCHIVE_OK)
-        return archive_failure(reader, "read the archive", err);
+    scoped(free_archive) struct archive *reader = NULL;
+    if (open_reader(fd, ARCHIVE_FORMAT_TAR, &reader, err) < 0)
+        return error_result(err);
 
     struct archive_entry *entry;
     for (int r; (r = archive_read_next_header(reader, &entry)) != ARCHIVE_EOF;) {

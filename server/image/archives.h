@@ -1,6 +1,7 @@
 /* Reading tar archives that anybody may have made. */
 #pragma once
 
+#include "coppice/buffer.h"
 #include "coppice/error.h"
 
 #include <archive.h>
@@ -22,6 +23,9 @@ typedef int entry_visitor(void *context, struct archive *reader, struct archive_
 /* Visits the entries of a tar that is plain, or compressed with gzip or zstd. A failure names its entry. */
 int archive_visit(int fd, struct archive_budget *budget, entry_visitor *visit, void *context,
                   struct error *err);
+
+/* Appends the SHA-256 of such a tar without its compression, in hex, and rewinds the file. */
+int archive_digest(int fd, struct archive_budget *budget, struct buffer *digits, struct error *err);
 
 /* Drops "." and every needless slash, a leading one too, so the top is "". Refuses "..". */
 int path_tidy(const char *path, char ret[static PATH_MAX], struct error *err);

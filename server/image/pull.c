@@ -33,6 +33,7 @@ struct pull {
     char *work_dir;
     int work_fd;
     uid_t first_id;
+    cJSON *diff_ids; /* what the configuration says that each layer's tar hashes to */
     char configuration_digest[IMAGE_NAME_LENGTH + 1];
 };
 
@@ -167,8 +168,8 @@ static void digest_of(const char *bytes, size_t length, char ret[static IMAGE_NA
     memcpy(ret, digits.data, IMAGE_NAME_LENGTH + 1);
 }
 
-/* Nothing checks that the layers are those that the configuration lists, so anyone can publish a well-known
- * configuration over other files. What was pulled therefore stands only for its own repository. */
+/* What was pulled stands only for its own repository, or a copy of a private image's configuration would open
+ * its files. */
 static void name_image(const struct pull *pull, const char *reference, struct pulled_image *image)
 {
     const char *slash = strrchr(reference, '/'), *last_part = slash ? slash + 1 : reference;
@@ -201,6 +202,7 @@ static int read_configuration(struct pull *pull, struct pulled_image *image, str
         *equals = '\0';
         pairs_set(&image->env, variable->valuestring, equals + 1);
     }
+    pull->diff_ids = cJSON_Duplicate(member_of(member_of(document, "rootfs"), "diff_ids"), true);
     image->user = copy_member(config, "User");
     image->workdir = copy_member(config, "WorkingDir");
     return 0;
@@ -213,21 +215,39 @@ static const char *blob_name(const cJSON *descriptor)
     return name && is_made_of(name, "0123456789abcdef") ? name : NULL;
 }
 
+/* skopeo checks a layer against the manifest alone, and it is the configuration that names the image. */
+static int check_layer(int fd, const cJSON *diff_id, struct archive_budget *budget, struct error *err)
+{
+    scoped_buffer struct buffer digest = {0};
+    buffer_append_text(&digest, "sha256:");
+    if (archive_digest(fd, budget, &digest, err) < 0)
+        return error_result(err);
+    if (!text_equal(cJSON_GetStringValue(diff_id), digest.data))
+        return error_set(err, EBADMSG, "it is %s, and not what the configuration's diff_ids list",
+                         digest.data);
+    return 0;
+}
+
 static int apply_layers(const struct pull *pull, const cJSON *layers, int root_fd, struct error *err)
 {
     if (cJSON_GetArraySize(layers) > IMAGE_MAX_LAYERS)
         return error_set(err, E2BIG, "it has more than %d layers", IMAGE_MAX_LAYERS);
+    if (cJSON_GetArraySize(layers) != cJSON_GetArraySize(pull->diff_ids))
+        return error_set(err, EBADMSG, "it has %d layers, but its configuration's diff_ids list %d",
+                         cJSON_GetArraySize(layers), cJSON_GetArraySize(pull->diff_ids));
     struct archive_budget budget = {.max_bytes = IMAGE_MAX_BYTES, .max_entries = IMAGE_MAX_ENTRIES};
+    struct archive_budget hashed = budget;
     int number = 0;
     const cJSON *layer;
     cJSON_ArrayForEach (layer, layers) {
         const char *name = blob_name(layer);
         scoped_free char *path = xasprintf("blobs/%s", name ? name : "missing");
         scoped_fd int fd = openat(pull->work_fd, path, O_RDONLY | O_CLOEXEC);
-        number++;
+        const cJSON *diff_id = cJSON_GetArrayItem(pull->diff_ids, number++);
         if (fd < 0)
             return error_errno(err, "open layer %d", number);
-        if (layer_apply(fd, root_fd, pull->first_id, &budget, err) < 0)
+        if (check_layer(fd, diff_id, &hashed, err) < 0 ||
+            layer_apply(fd, root_fd, pull->first_id, &budget, err) < 0)
             return error_wrap(err, "layer %d", number);
     }
     return layers_finish(root_fd, pull->first_id, err);
@@ -288,6 +308,7 @@ int image_pull(const struct image_source *source, const char *images_dir, uid_t 
     scoped_free char *location = locate(source);
     struct pull pull = {.location = location, .work_dir = work_dir, .first_id = first_id};
     int r = pull_in_work_dir(&pull, source, images_dir, ret, err);
+    cJSON_Delete(pull.diff_ids);
     remove_tree_at(AT_FDCWD, work_dir, &(struct error){0});
     return r;
 }

@@ -1,6 +1,5 @@
 """Templates from OCI images, which the real skopeo fetches from loopback or from a file."""
 
-import contextlib
 import json
 import subprocess
 import tarfile
@@ -130,14 +129,23 @@ def test_a_private_image_needs_its_password_every_time(puller, registry):
             start_from(reference, **credentials)
 
 
-def test_an_image_cannot_pose_as_another_by_its_configuration(puller, registry):
-    genuine = Image(busybox_layer(), tar(entry("which", b"genuine")))
-    forged = Image(busybox_layer(), tar(entry("which", b"forged")))
+@pytest.mark.parametrize(
+    ("contents", "cause"),
+    [
+        ([b"forged"], "layer 2: it is sha256:.*diff_ids"),
+        ([b"genuine", b"forged"], "3 layers, but .* list 2"),
+        ([], "1 layers, but .* list 2"),
+    ],
+    ids=["replaced", "added", "dropped"],
+)
+def test_an_image_cannot_pose_as_another_by_its_configuration(puller, registry, contents, cause):
+    genuine = Image(busybox_layer(), tar(entry("which", b"genuine")), Labels={"case": cause})
+    forged = Image(busybox_layer(), *[tar(entry("which", content)) for content in contents])
     forged.blobs |= genuine.blobs
     configuration = json.loads(genuine.manifest)["config"]
     forged.manifest = json.dumps(json.loads(forged.manifest) | {"config": configuration}).encode()
-    with contextlib.suppress(BuildException):
-        start_from(registry.publish("stranger/app", forged))
+    with pytest.raises(BuildException, match=cause):
+        start_from(registry.publish("maker/app", forged))
     assert output(start_from(registry.publish("maker/app", genuine)), "cat /which") == "genuine"
 
 
