@@ -132,14 +132,29 @@ def test_changes_come_in_order_with_their_type_and_size(server):
     ]
 
 
-def test_a_write_shows_under_a_files_other_names_after_a_fork(server):
-    if os.geteuid() != 0:
-        pytest.skip("in rootless mode the write changes only one name")
-    sandbox = child_after(server, "echo 1 > one; ln one two")
-    shell(server, sandbox, "echo 2 > /tmp/work/one")
-    assert changes(server, sandbox)["/tmp/work/one"] == "modified"
-    post(server, sandbox, "fork")
-    assert changes(server, sandbox) == {"/tmp/work/one": "modified", "/tmp/work/two": "modified"}
+@pytest.mark.skipif(os.geteuid() != 0, reason="in rootless mode the write changes only one name")
+@pytest.mark.parametrize(
+    ("edit", "expected"),
+    [
+        ("echo 2 > one", dict.fromkeys(["one", "two", "a/b/three"], "modified")),
+        ("chmod 600 two", dict.fromkeys(["one", "two", "a/b/three"], "modified")),
+        ("echo 2 > one; rm one", {"one": "deleted", "two": "modified", "a/b/three": "modified"}),
+        ("echo 2 > new; mv new one", {"one": "modified"}),
+        ("ln one new", {"new": "added"}),
+        ("rm two", {"two": "deleted"}),
+    ],
+)
+def test_a_change_shows_under_all_of_a_files_names(server, edit, expected):
+    sandbox = child_after(
+        server, "mkdir -p a/b; echo 1 | tee one a/other; ln one two; ln one a/b/three; ln a/other a/twin"
+    )
+    shell(server, sandbox, edit, cwd="/tmp/work")
+    for _ in "before a fork", "after it":
+        assert changes(server, sandbox) == {f"/tmp/work/{name}": kind for name, kind in expected.items()}
+        assert ("\n+2\n" in file_diff(server, sandbox, "a/b/three")["diff"]) == edit.startswith(
+            "echo 2 > one"
+        )
+        post(server, sandbox, "fork")
 
 
 def test_diffs_and_measurements_survive_a_sandbox_that_keeps_changing(server):

@@ -1,5 +1,6 @@
 /* What differs between two stacks. Only the layers that they do not share are listed, so the cost follows
- * what changed and not the size of the image. */
+ * what changed and not the size of the image. The exception is a write to a file with several names, since
+ * the others may be anywhere. */
 #include "coppice/clock.h"
 #include "coppice/fs.h"
 #include "coppice/memory.h"
@@ -61,12 +62,21 @@ static unsigned count_shared_parts(const struct folder_pair *folder)
     return count;
 }
 
-static int add_names(struct walk *walk, int fd, struct names *names)
+static bool may_lead_to_copy(const struct copies copies[SIDES], int fd, const struct dirent *entry)
+{
+    return entry->d_type == DT_DIR || entry->d_type == DT_UNKNOWN ||
+           copies_find(&copies[BEFORE], fd, entry->d_name) || copies_find(&copies[AFTER], fd, entry->d_name);
+}
+
+/* With `copies`, only those that may lead to one. */
+static int add_names(struct walk *walk, int fd, const struct copies *copies, struct names *names)
 {
     scoped_dir DIR *dir = open_dir_at(fd, ".");
     if (!dir)
         return errno == ENOENT ? 0 : -1;
     for (struct dirent *entry; (entry = next_entry(dir));) {
+        if (copies && !may_lead_to_copy(copies, fd, entry))
+            continue;
         if (walk->held_names + names->count >= MAX_HELD_NAMES) {
             walk->truncated = true;
             return 0;
@@ -84,8 +94,13 @@ static int list_candidates(struct walk *walk, const struct folder_pair *folder, 
     unsigned shared = count_shared_parts(folder);
     for (const struct view *view = folder->views; view < folder->views + SIDES; view++)
         for (unsigned i = 0; i < view->count - shared; i++)
-            if (add_names(walk, view->parts[i].fd, names) < 0)
+            if (add_names(walk, view->parts[i].fd, NULL, names) < 0)
                 return -1;
+    const struct view *after = &folder->views[AFTER];
+    bool has_copies = folder->copies[BEFORE].count || folder->copies[AFTER].count;
+    for (unsigned i = after->count - shared; has_copies && i < after->count; i++)
+        if (add_names(walk, after->parts[i].fd, folder->copies, names) < 0)
+            return -1;
     if (names->count)
         qsort(names->list.data, names->count, sizeof(char *), compare_names);
     return 0;

@@ -4,6 +4,7 @@
 #pragma once
 
 #include "coppice/engine.h"
+#include "engine/overlay/copies.h"
 #include "engine/overlay/view.h"
 
 enum side {
@@ -15,6 +16,7 @@ enum side {
 /* One folder on both sides. A side that has no such folder has no parts. */
 struct folder_pair {
     struct view views[SIDES];
+    const struct copies *copies; /* one for each side; borrowed */
 };
 
 /* One name on both sides. */

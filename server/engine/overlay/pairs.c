@@ -10,6 +10,7 @@
 
 int folder_pair_enter(const struct folder_pair *parent, const char *name, struct folder_pair *out)
 {
+    out->copies = parent->copies;
     for (enum side side = BEFORE; side < SIDES; side++)
         if (view_enter(&parent->views[side], name, &(struct marks){0}, &out->views[side]) < 0)
             return -1;
@@ -22,10 +23,20 @@ void folder_pair_close(struct folder_pair *pair)
     view_close(&pair->views[AFTER]);
 }
 
+static int open_side(const struct folder_pair *parent, enum side side, const char *name,
+                     struct stat *ret_status)
+{
+    const struct copies *copies = &parent->copies[side];
+    scoped_fd int handle = view_open_file(&parent->views[side], name, ret_status);
+    bool has_other_names = handle >= 0 && !S_ISDIR(ret_status->st_mode) && ret_status->st_nlink > 1;
+    const char *copy = has_other_names ? copies_find(copies, handle, "") : NULL;
+    return copy ? openat(dirfd(copies->index), copy, O_PATH | O_NOFOLLOW | O_CLOEXEC) : take_fd(&handle);
+}
+
 int file_pair_open(const struct folder_pair *parent, const char *name, struct file_pair *out)
 {
     for (enum side side = BEFORE; side < SIDES; side++) {
-        int handle = out->handles[side] = view_open_file(&parent->views[side], name, &out->status[side]);
+        int handle = out->handles[side] = open_side(parent, side, name, &out->status[side]);
         /* Once more, since the name may have been given to something else in between. */
         if (handle < 0 ? errno != ENOENT : fstat(handle, &out->status[side]) < 0)
             return -1;

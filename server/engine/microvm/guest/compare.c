@@ -9,11 +9,16 @@
 static void open_stacks(struct folder_pair *root)
 {
     static const char *const uppers[] = {[BEFORE] = SECOND_MOUNT "/upper", [AFTER] = OWN_MOUNT "/upper"};
+    static const char *const indexes[] = {
+        [BEFORE] = SECOND_MOUNT "/work/index", [AFTER] = OWN_MOUNT "/work/index"};
+    static struct copies copies[SIDES]; /* the guest ends after one comparison */
+    root->copies = copies;
     mount_disks();
     for (enum side side = BEFORE; side < SIDES; side++) {
         view_begin(0, &root->views[side]);
         must(view_add_layer(&root->views[side], AT_FDCWD, uppers[side]) == 0 &&
-                 view_add_layer(&root->views[side], AT_FDCWD, IMAGE_MOUNT) == 0,
+                 view_add_layer(&root->views[side], AT_FDCWD, IMAGE_MOUNT) == 0 &&
+                 copies_open(AT_FDCWD, indexes[side], &copies[side]) == 0,
              "open the layers");
     }
 }

@@ -1,10 +1,12 @@
 /* A sandbox's layers and its parent's, side by side. */
+#include "coppice/memory.h"
 #include "engine/overlay/compare.h"
 #include "engine/process/inspect/inspect.h"
 
 /* The two roots, and what keeps their layers in place. It must not move. */
 struct sides {
     struct folder_pair root;
+    struct copies copies[SIDES]; /* a layer has none, and nor has a rootless sandbox */
     struct engine_snapshot *snapshots[SIDES];
 };
 
@@ -18,6 +20,12 @@ static int lay_upper_over(struct view *root, const struct engine_probe *probe)
         root->parts[i] = (struct view_part){i, root->parts[i - 1].fd};
     root->parts[0].fd = fd;
     return 0;
+}
+
+static int open_copies(const struct engine_probe *probe, struct copies *out)
+{
+    scoped_free char *path = xasprintf("%s/work/index", probe->id);
+    return copies_open(probe->origin->engine->sandboxes_fd, path, out);
 }
 
 static int sides_open(const struct engine_comparison *comparison, struct sides *out, struct error *err)
@@ -38,12 +46,16 @@ static int sides_open(const struct engine_comparison *comparison, struct sides *
             return error_errno(err, "open the layers");
     if (comparison->probe && lay_upper_over(&out->root.views[AFTER], comparison->probe) < 0)
         return error_errno(err, "open the upper folder");
+    if (comparison->probe && open_copies(comparison->probe, &out->copies[AFTER]) < 0)
+        return error_errno(err, "list the files with several names");
+    out->root.copies = out->copies;
     return 0;
 }
 
 static void sides_close(struct sides *sides)
 {
     folder_pair_close(&sides->root);
+    copies_close(&sides->copies[AFTER]);
     for (enum side side = BEFORE; side < SIDES; side++)
         if (sides->snapshots[side])
             snapshot_unref(sides->snapshots[side]);

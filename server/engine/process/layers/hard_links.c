@@ -2,11 +2,11 @@
 
 #include "coppice/fs.h"
 #include "coppice/memory.h"
+#include "engine/overlay/copies.h"
 #include "engine/process/layers/view.h"
 #include "engine/process/shared/paths.h"
 
 #include <string.h>
-#include <sys/xattr.h>
 
 #define LIKENESS_FIELDS (STATX_BTIME | STATX_MTIME | STATX_SIZE | STATX_MODE | STATX_UID)
 
@@ -37,23 +37,13 @@ static struct likeness likeness_of(const struct statx *about)
         about->stx_size,         about->stx_mode,          about->stx_uid};
 }
 
-/* The overlay notes how far a file's count of names is from that of its copy, which has one in the index. */
-static bool has_all_names(int index_fd, const char *name)
-{
-    char difference[16] = "";
-    scoped_free char *path = xasprintf("%s/%s", fd_path(index_fd).text, name);
-    return lgetxattr(path, "trusted.overlay.nlink", difference, sizeof difference - 1) > 0 &&
-           strcmp(difference, "U-1") == 0;
-}
-
 static int list_copies(int index_fd, struct search *search)
 {
     scoped_dir DIR *index = open_dir_at(index_fd, ".");
     if (!index)
         return -1;
     for (struct dirent *entry; (entry = next_entry(index));) {
-        bool is_scratch = entry->d_name[0] == '#' || entry->d_type == DT_DIR;
-        if (is_scratch || has_all_names(index_fd, entry->d_name))
+        if (!copy_has_stray_names(index_fd, entry))
             continue;
         struct statx about;
         if (statx(index_fd, entry->d_name, AT_SYMLINK_NOFOLLOW, LIKENESS_FIELDS, &about) == 0)
