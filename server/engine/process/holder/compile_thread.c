@@ -68,8 +68,6 @@ void compile_thread_state(struct compiler *compiler, const struct saved_thread *
     add_step(steps, SYS_set_tid_address, thread->clear_tid_address);
     if (thread->robust_list)
         add_step(steps, SYS_set_robust_list, thread->robust_list, thread->robust_list_size);
-    if (thread->rseq_address)
-        add_step(steps, SYS_rseq, thread->rseq_address, thread->rseq_size, 0, thread->rseq_signature);
     add_step(steps, SYS_personality, thread->personality);
     compile_scheduling(compiler, thread, steps);
     compile_pending_signals(compiler, thread->pending_signals, thread->tid, steps);

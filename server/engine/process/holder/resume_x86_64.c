@@ -159,6 +159,10 @@ int compile_resume(struct compiler *compiler, const struct saved_thread *thread,
     add_step(steps, SYS_arch_prctl, ARCH_SET_FS, r.fs_base);
     if (r.gs_base)
         add_step(steps, SYS_arch_prctl, ARCH_SET_GS, r.gs_base);
+    /* From here on the kernel may jump to an address in the program's memory, so this waits until no thread
+     * has a restore's capabilities. */
+    if (thread->rseq_address)
+        add_step(steps, SYS_rseq, thread->rseq_address, thread->rseq_size, 0, thread->rseq_signature);
     add_step(steps, SYS_rt_sigreturn);
     buffer_append(steps, &frame, sizeof frame);
     return 0;
