@@ -90,6 +90,8 @@ void json_write(struct buffer *out, const cJSON *value)
         write_members(out, value);
     else if (cJSON_IsString(value))
         json_quote(out, value->valuestring, strlen(value->valuestring));
+    else if (cJSON_IsRaw(value))
+        buffer_append_text(out, value->valuestring);
     else if (cJSON_IsNumber(value))
         json_write_number(out, value->valuedouble);
     else if (cJSON_IsBool(value))

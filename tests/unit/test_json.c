@@ -1,5 +1,6 @@
 #include "api/envelope.h"
 #include "api/fields.h"
+#include "coppice/json_text.h"
 
 #include <criterion/criterion.h>
 #include <string.h>
@@ -123,4 +124,18 @@ Test(envelope, only_one_whole_message_frame_unwraps)
     buffer_clear(&frame);
     envelope_wrap(&frame, ENVELOPE_END, cJSON_CreateObject());
     cr_assert_eq(envelope_unwrap(&frame, &err), -EINVAL);
+}
+
+Test(json, what_the_helpers_add_is_written_as_its_value)
+{
+    scoped_json cJSON *json = cJSON_CreateObject();
+    json_add_text(json, "text", "a\"b");
+    json_add_integer(json, "integer", -7);
+    json_add_milliseconds(json, "time", 1500);
+    json_add_base64(json, "bytes", "a", 1);
+    json_add_text(json, "absent", NULL);
+    scoped_buffer struct buffer text = {0};
+    json_write(&text, json);
+    cr_assert_str_eq(
+        text.data, "{\"text\":\"a\\\"b\",\"integer\":-7,\"time\":1.500,\"bytes\":\"YQ==\",\"absent\":null}");
 }
