@@ -71,6 +71,8 @@ static void start_workers_and_handles(struct core *core)
     core->teardowns = workers_open(core->loop, "teardown", TEARDOWN_THREADS);
     inquiries_open(core);
     uv_idle_init(core->loop, &core->run_deferred);
+    uv_idle_init(core->loop, &core->feed_catch_up);
+    core->feed_catch_up.data = core;
     uv_timer_init(core->loop, &core->cooling);
     uv_timer_init(core->loop, &core->upkeep);
     uv_timer_start(&core->upkeep, keep_up, 0, UPKEEP_PERIOD_MS);
@@ -107,6 +109,7 @@ int core_open(uv_loop_t *loop, const struct core_config *config, struct core **r
     list_init(&core->tree.evictable);
     list_init(&core->feeds);
     list_init(&core->feed_turns);
+    list_init(&core->lagging_feeds);
     list_init(&core->sandboxes);
     list_init(&core->put_off_discards);
     list_init(&core->snapshots);
@@ -154,7 +157,8 @@ static void on_handle_closed(uv_handle_t *handle)
 {
     struct core *core = handle->data;
     handle->data = NULL;
-    if (core->run_deferred.data || core->cooling.data || core->upkeep.data || core->closing_check.data)
+    if (core->run_deferred.data || core->feed_catch_up.data || core->cooling.data || core->upkeep.data ||
+        core->closing_check.data)
         return;
     if (core->on_closed)
         core->on_closed(core->closed_context, NULL);
@@ -188,6 +192,7 @@ static void close_when_quiet(uv_prepare_t *check)
     tree_free(core);
     close_fd(&core->lock_fd);
     uv_close((uv_handle_t *)&core->run_deferred, on_handle_closed);
+    uv_close((uv_handle_t *)&core->feed_catch_up, on_handle_closed);
     uv_close((uv_handle_t *)&core->upkeep, on_handle_closed);
     uv_close((uv_handle_t *)&core->cooling, on_handle_closed);
     uv_close((uv_handle_t *)&core->closing_check, on_handle_closed);

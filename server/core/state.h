@@ -72,7 +72,9 @@ struct core {
         size_t bytes;
     } recent;
     struct list feeds;
-    struct list feed_turns; /* at the store */
+    struct list feed_turns;    /* at the store */
+    struct list lagging_feeds; /* which take turns at the loop */
+    uv_idle_t feed_catch_up;
 
     struct list sandboxes;
     size_t sandbox_count; /* from admission until nothing is left of them */

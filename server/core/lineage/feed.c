@@ -1,6 +1,7 @@
 /* A feed whose next event is still in memory is served from there. Any other catches up in rounds: a round
  * reads the store, a page at a time, up to what memory had forgotten when it began. Feeds take turns at the
- * store, so that there is only ever one page. */
+ * store, so that there is only ever one page. They take turns at a backlog in memory too, a slice each, so
+ * that a turn of the loop is short however many are replaying. */
 #include "coppice/feed.h"
 
 #include "coppice/memory.h"
@@ -8,6 +9,9 @@
 #include "core/state.h"
 
 #include <inttypes.h>
+
+#define SLICE_EVENTS 256
+#define SLICES_PER_TURN 16
 
 typedef char sandbox_id[ID_LENGTH + 2]; /* one longer than any ID, so that a longer text matches none */
 
@@ -17,7 +21,7 @@ struct feed {
     struct feed_scope scope; /* points into this allocation */
     uint64_t place;          /* the last sequence that it has dealt with */
     uint64_t round_end;
-    bool is_starting; /* a deferred call will set it going */
+    struct list lag;  /* in core->lagging_feeds */
     struct list turn; /* in core->feed_turns; the first is being read for */
     struct history_read read;
     uv_timer_t *activity_timer;
@@ -129,11 +133,36 @@ static void start_next_turn(struct core *core)
     store_read_history(core->store, &feed->read, on_page, feed);
 }
 
+static void catch_up(uv_idle_t *idle)
+{
+    struct core *core = idle->data;
+    for (int slices = 0; slices < SLICES_PER_TURN && !list_is_empty(&core->lagging_feeds); slices++)
+        advance(list_pop(&core->lagging_feeds, struct feed, lag));
+    if (list_is_empty(&core->lagging_feeds))
+        uv_idle_stop(idle);
+}
+
+static void advance_later(struct feed *feed)
+{
+    struct core *core = feed->operation.core;
+    if (!list_is_linked(&feed->lag))
+        list_append(&core->lagging_feeds, &feed->lag);
+    uv_idle_start(&core->feed_catch_up, catch_up);
+}
+
+static bool can_advance(const struct feed *feed)
+{
+    return is_flowing(feed) && !list_is_linked(&feed->lag) && !list_is_linked(&feed->turn);
+}
+
 static void advance(struct feed *feed)
 {
     struct core *core = feed->operation.core;
-    while (is_flowing(feed) && !feed->is_starting && !list_is_linked(&feed->turn) &&
-           feed->place < core->last_sequence) {
+    for (int events = 0; can_advance(feed) && feed->place < core->last_sequence; events++) {
+        if (events == SLICE_EVENTS) {
+            advance_later(feed);
+            return;
+        }
         const struct recent_event *recent = events_recall(core, feed->place + 1);
         if (!recent) {
             list_append(&core->feed_turns, &feed->turn);
@@ -147,7 +176,7 @@ static void advance(struct feed *feed)
         if (is_output == feed->scope.output && covers(feed, recent->entry))
             deliver(feed, event);
     }
-    if (feed->reader->on_caught_up && is_flowing(feed) && !feed->is_starting && !list_is_linked(&feed->turn))
+    if (feed->reader->on_caught_up && can_advance(feed))
         feed->reader->on_caught_up(feed->operation.context);
 }
 
@@ -178,21 +207,10 @@ static void on_activity_due(uv_timer_t *timer)
                                   count);
 }
 
-/* This was deferred before the feed could be released, so its memory is still there. */
-static void set_going(void *argument)
-{
-    struct feed *feed = argument;
-    feed->is_starting = false;
-    advance(feed);
-}
-
 static void on_pause_change(struct operation *operation)
 {
-    struct feed *feed = (struct feed *)operation;
-    if (operation->paused || feed->is_starting)
-        return;
-    feed->is_starting = true;
-    core_defer(operation->core, set_going, feed);
+    if (!operation->paused)
+        advance_later((struct feed *)operation);
 }
 
 static void free_timer(uv_handle_t *timer)
@@ -205,6 +223,7 @@ static void on_cancel(struct operation *operation)
     struct feed *feed = (struct feed *)operation;
     if (feed->activity_timer)
         uv_close((uv_handle_t *)feed->activity_timer, free_timer);
+    list_remove(&feed->lag);
     if (operation->core->feed_turns.next == &feed->turn)
         return; /* the store is using it */
     list_remove(&feed->turn);
@@ -245,7 +264,7 @@ struct operation *feed_open(struct core *core, const struct feed_scope *scope, u
     feed->reader = reader;
     feed->place = feed->activity_sequence = after_sequence;
     list_append(&core->feeds, &feed->operation.link);
-    on_pause_change(&feed->operation);
+    advance_later(feed);
     if (reader->on_activity) {
         feed->activity_timer = xcalloc(1, sizeof *feed->activity_timer);
         uv_timer_init(core->loop, feed->activity_timer);
