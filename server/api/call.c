@@ -303,12 +303,20 @@ int call_check_access(const struct call *call, struct error *err)
     return 0;
 }
 
+/* What a key picks up from the file that it was kept in. */
+static const char *key_blemish(const char *given)
+{
+    if (strstr(given, "\ufeff"))
+        return ": it holds a byte-order mark";
+    return strpbrk(given, " \t\r\n\"'") ? ": it holds a space, a line end or a quote" : "";
+}
+
 int call_check_key(struct call *call, const char *given, const char *where, struct error *err)
 {
     if (!given)
         return error_set(err, ERROR_UNAUTHENTICATED, "the API key is missing: send it %s", where);
     call->view_only = secret_equal(given, call->api->view_key);
     if (!call->view_only && !secret_equal(given, call->api->key))
-        return error_set(err, ERROR_UNAUTHENTICATED, "the API key is wrong");
+        return error_set(err, ERROR_UNAUTHENTICATED, "the API key is wrong%s", key_blemish(given));
     return call_check_access(call, err);
 }

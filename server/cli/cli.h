@@ -82,6 +82,11 @@ struct limits settings_limits(const struct settings *settings);
 void settings_free(struct settings *settings);
 void settings_describe(const struct subcommand *subcommand, struct buffer *out);
 
+/* Both drop what an editor leaves around a value: a byte-order mark, spaces and line ends. The caller frees
+ * the result. An empty variable counts as unset, which is NULL. */
+char *value_trimmed(const char *text);
+char *variable_trimmed(const char *name);
+
 /* The API key and the address, which a server leaves in its data folder for clients. The caller frees *ret.
  */
 #define KEY_FILE "api-key"

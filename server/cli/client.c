@@ -16,10 +16,9 @@ struct client {
 /* The key in the data folder belongs to a server on this machine, and is not shown to any other. */
 static int find_key(const struct settings *settings, const char *url, char **ret, struct error *err)
 {
-    const char *given = getenv("COPPICE_API_KEY");
-    scoped_free char *own_url = NULL;
+    scoped_free char *given = variable_trimmed("COPPICE_API_KEY"), *own_url = NULL;
     bool is_own = url_find(settings->data_dir, &own_url, err) == 0 && text_equal(own_url, url);
-    if (!(given && *given) && !is_own && !url_is_loopback(url))
+    if (!given && !is_own && !url_is_loopback(url))
         return error_set(err, ERROR_KEY_REFUSED, "set COPPICE_API_KEY to the key of %s", url);
     if (key_find(settings->data_dir, false, ret, err) == 0)
         return 0;

@@ -1,6 +1,7 @@
 #include "cli/cli.h"
 #include "coppice/fs.h"
 #include "coppice/memory.h"
+#include "coppice/text.h"
 
 #include <ctype.h>
 #include <fcntl.h>
@@ -12,6 +13,24 @@
 #define MAX_KEY_LENGTH 256
 #define MAX_FILE_BYTES (4 * KIB)
 
+char *value_trimmed(const char *text)
+{
+    static const char blanks[] = " \t\r\n";
+    const char *after_mark = text_after(text, "\ufeff"), *start = after_mark ? after_mark : text;
+    start += strspn(start, blanks);
+    size_t length = strlen(start);
+    while (length && strchr(blanks, start[length - 1]))
+        length--;
+    return xstrndup(start, length);
+}
+
+char *variable_trimmed(const char *name)
+{
+    const char *given = getenv(name);
+    scoped_free char *value = value_trimmed(given ? given : "");
+    return *value ? take_pointer(&value) : NULL;
+}
+
 int data_file_read(const char *data_dir, const char *name, char **ret, struct error *err)
 {
     scoped_free char *path = xasprintf("%s/%s", data_dir, name);
@@ -19,7 +38,10 @@ int data_file_read(const char *data_dir, const char *name, char **ret, struct er
     int r = read_file_at(AT_FDCWD, path, MAX_FILE_BYTES, &text, err);
     if (r < 0)
         return r;
-    *ret = text.length ? xstrndup(text.data, strcspn(text.data, "\r\n")) : xstrdup("");
+    if (text.length && strlen(text.data) < text.length)
+        return error_set(err, EINVAL, "%s holds a NUL, as UTF-16 does: save it as UTF-8", path);
+    *ret = value_trimmed(text.length ? text.data : "");
+    (*ret)[strcspn(*ret, "\r\n")] = '\0';
     return 0;
 }
 
@@ -58,9 +80,8 @@ static bool is_valid_key(const char *key)
 
 int key_find(const char *data_dir, bool create, char **ret, struct error *err)
 {
-    const char *given = getenv("COPPICE_API_KEY");
-    bool from_variable = given && *given;
-    scoped_free char *key = from_variable ? xstrdup(given) : NULL;
+    scoped_free char *key = variable_trimmed("COPPICE_API_KEY");
+    bool from_variable = key != NULL;
     int r = key ? 0 : data_file_read(data_dir, KEY_FILE, &key, err);
     if (r == -ENOENT && !create)
         return error_set(err, ENOENT, "%s holds no API key: set COPPICE_API_KEY to the server's", data_dir);

@@ -233,7 +233,8 @@ static int fall_back(struct settings *settings, const struct subcommand *subcomm
     /* --data names a server too, and a flag wins. */
     bool keeps_url = settings->data_dir != NULL;
     for (const struct flag *flag = flags; flag < flags + ARRAY_LENGTH(flags); flag++) {
-        const char *value = flag->variable ? variable(flag->variable, flag->fallback) : NULL;
+        scoped_free char *given = flag->variable ? variable_trimmed(flag->variable) : NULL;
+        const char *value = given ? given : flag->fallback;
         void *field = field_of(settings, flag);
         bool is_wanted = flag->kind == FLAG_NUMBER
                              ? *(int64_t *)field == NOT_GIVEN && takes(subcommand, flag->name)

@@ -206,6 +206,8 @@ struct parser_event parser_next(struct parser *parser, const char *input, size_t
         http_parser_pause(&parser->http, 0);
     else if (result == HPE_HEADER_OVERFLOW)
         refuse(parser, 431, "the request's head is larger than 32 KiB");
+    else if (result == HPE_LF_EXPECTED || result == HPE_STRICT)
+        refuse(parser, 400, "a carriage return has no line feed after it; a header's value may end in one");
     else if (result != HPE_OK && parser->event.type != PARSER_ERROR)
         refuse(parser, 400, http_errno_description(result));
     parser->event.consumed = consumed;
