@@ -10,33 +10,51 @@
 /* Longer than the 300 seconds for which the Python SDK keeps an idle connection. */
 #define IDLE_SECONDS 640
 #define HEAD_SECONDS 30
+/* A body has this long for each step, so that a trickle does not hold a connection for ever. */
 #define STALLED_BODY_SECONDS 120
+#define BODY_STEP_BYTES KIB
+/* After so many, a connection without a request gives way to a new one. */
+#define EXPENDABLE_SECONDS 2
 #define MAX_UNREAD_BYTES (128 * KIB)
 
 struct connection {
+    struct list link; /* in net->waiting */
     struct net *net;
     struct socket *socket; /* NULL once hijacked */
     struct parser *parser;
     struct http_request *request;
     struct buffer unread;
     unsigned waiting_seconds;
+    size_t step_bytes; /* of the body, since waiting_seconds was 0 */
     bool in_head;
+    bool is_new; /* it has yet to make a request */
+    bool is_surplus;
     bool advancing;
     bool refused;
 };
+
+static void restart_wait(struct connection *connection)
+{
+    connection->waiting_seconds = 0;
+    connection->step_bytes = 0;
+    list_remove(&connection->link);
+    if (!connection->request && !connection->refused)
+        list_append(&connection->net->waiting, &connection->link);
+}
 
 static void drop_request(struct connection *connection)
 {
     struct http_request *request = take_pointer(&connection->request);
     if (request)
         request_detach(request);
-    connection->waiting_seconds = 0;
+    restart_wait(connection);
 }
 
 static void connection_free(void *owner)
 {
     struct connection *connection = owner;
     drop_request(connection);
+    list_remove(&connection->link);
     parser_free(connection->parser);
     buffer_free(&connection->unread);
     free(connection);
@@ -57,8 +75,12 @@ static void start_request(struct connection *connection, struct http_head *head)
 {
     struct http_request *request = request_new(connection, head);
     connection->request = request;
-    connection->in_head = false;
-    connection->waiting_seconds = 0;
+    connection->in_head = connection->is_new = false;
+    restart_wait(connection);
+    if (connection->is_surplus) {
+        http_refuse(request, 503, "the server is at its limit of connections, which follows `ulimit -n`");
+        return;
+    }
 
     const char *query = strchr(request->head.target, '?');
     struct error err;
@@ -71,7 +93,9 @@ static void deliver(struct connection *connection, const struct parser_event *ev
 {
     struct http_request *request = connection->request;
     assert(request); /* a head came first */
-    connection->waiting_seconds = 0;
+    connection->step_bytes += event->body_length;
+    if (connection->step_bytes >= BODY_STEP_BYTES)
+        restart_wait(connection);
     if (event->type == PARSER_END) {
         request->received = true;
         if (request->events->body_end)
@@ -144,7 +168,7 @@ static void on_received(void *owner, const char *bytes, size_t length)
 {
     struct connection *connection = owner;
     if (!connection->request && !connection->in_head)
-        connection->waiting_seconds = 0;
+        restart_wait(connection);
     size_t taken = deliver_in_place(connection, bytes, length);
     buffer_append(&connection->unread, bytes + taken, length - taken);
     advance(connection);
@@ -172,24 +196,37 @@ static void on_tick(void *owner)
 
     unsigned waited = ++connection->waiting_seconds;
     if (request && waited > STALLED_BODY_SECONDS)
-        refuse(connection, 408, "the request's body stalled for 120 seconds");
+        refuse(connection, 408, "the request's body stalled: less than 1 KiB came in 120 seconds");
     else if (connection->in_head && waited > HEAD_SECONDS)
         refuse(connection, 408, "the request's head took more than 30 seconds");
-    else if (waited > IDLE_SECONDS)
+    else if (waited > (connection->is_new ? HEAD_SECONDS : IDLE_SECONDS))
         socket_finish(connection->socket);
 }
 
-void connection_open(struct net *net, int fd)
+void connection_open(struct net *net, int fd, bool surplus)
 {
     static const struct socket_events events = {on_received, on_drained, on_tick, connection_free};
     struct connection *connection = xcalloc(1, sizeof *connection);
     connection->net = net;
+    connection->is_new = true;
+    connection->is_surplus = surplus;
     connection->parser = parser_new();
+    restart_wait(connection);
     connection->socket = socket_adopt(net, fd, &events, connection);
     if (connection->socket)
         socket_offer_tls(connection->socket, net->tls);
     else
         connection_free(connection);
+}
+
+bool connection_close_idlest(struct net *net)
+{
+    struct connection *idlest = list_first(&net->waiting, struct connection, link);
+    if (!idlest || idlest->waiting_seconds < EXPENDABLE_SECONDS)
+        return false;
+    list_remove(&idlest->link);
+    socket_abort(idlest->socket);
+    return true;
 }
 
 void connection_resume(struct connection *connection)

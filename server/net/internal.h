@@ -16,6 +16,7 @@ struct net {
     struct list sockets;
     size_t socket_count;
     size_t max_sockets;
+    struct list waiting; /* connections without a request; the first has waited longest */
     int listen_fd;
     uv_poll_t listener;
     uv_timer_t ticker;
@@ -29,7 +30,10 @@ struct net {
 int listen_on(const char *address, int *ret_fd, char **ret_authority, struct error *err);
 
 /* connection.c */
-void connection_open(struct net *net, int fd);
+/* One that is `surplus` has its request refused. */
+void connection_open(struct net *net, int fd, bool surplus);
+/* Closes the connection that has gone longest without a request, unless that is only a moment. */
+bool connection_close_idlest(struct net *net);
 /* Has the connection look at its request and input again, from the loop. */
 void connection_resume(struct connection *connection);
 struct socket *connection_socket(const struct connection *connection);

@@ -7,6 +7,9 @@
 #include <netinet/tcp.h>
 #include <string.h>
 
+/* A peer that has vanished is probed after this, and given up some minutes later. */
+#define KEEPALIVE_IDLE_SECONDS 300
+
 static int resolve(const char *address, struct addrinfo **ret, struct error *err)
 {
     const char *colon = strrchr(address, ':');
@@ -27,9 +30,11 @@ static int bind_port(const struct addrinfo *address, int *ret_fd, struct error *
     if (fd < 0)
         return error_errno(err, "create a socket");
 
-    /* Accepted sockets inherit TCP_NODELAY. */
-    const int on = 1;
+    /* Accepted sockets inherit all but the first. */
+    const int on = 1, idle = KEEPALIVE_IDLE_SECONDS;
     if (setsockopt(fd, SOL_SOCKET, SO_REUSEADDR, &on, sizeof on) < 0 ||
+        setsockopt(fd, SOL_SOCKET, SO_KEEPALIVE, &on, sizeof on) < 0 ||
+        setsockopt(fd, IPPROTO_TCP, TCP_KEEPIDLE, &idle, sizeof idle) < 0 ||
         setsockopt(fd, IPPROTO_TCP, TCP_NODELAY, &on, sizeof on) < 0)
         return error_errno(err, "set socket options");
     if (bind(fd, address->ai_addr, address->ai_addrlen) < 0 || listen(fd, SOMAXCONN) < 0)

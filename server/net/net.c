@@ -6,6 +6,8 @@
 #include <libwebsockets.h>
 
 #define MAX_SOCKETS 16384
+/* Beyond the limit, for telling clients so. */
+#define SURPLUS_SOCKETS 128
 #define ACCEPTS_PER_TURN 64
 
 static void on_acceptable(uv_poll_t *listener, int status, int events)
@@ -13,15 +15,15 @@ static void on_acceptable(uv_poll_t *listener, int status, int events)
     (void)status, (void)events;
     struct net *net = listener->data;
     for (int i = 0; i < ACCEPTS_PER_TURN; i++) {
-        bool full = net->socket_count >= net->max_sockets;
+        bool full = net->socket_count >= net->max_sockets + SURPLUS_SOCKETS;
         int fd = full ? -1 : accept4(net->listen_fd, NULL, NULL, SOCK_NONBLOCK | SOCK_CLOEXEC);
         if (fd < 0) {
             /* Clients wait in the kernel's backlog until the next tick. */
-            if (full || (errno != EAGAIN && errno != ECONNABORTED))
+            if (full ? !connection_close_idlest(net) : errno != EAGAIN && errno != ECONNABORTED)
                 uv_poll_stop(listener);
             return;
         }
-        connection_open(net, fd);
+        connection_open(net, fd, net->socket_count >= net->max_sockets && !connection_close_idlest(net));
     }
 }
 
@@ -86,6 +88,7 @@ int net_open(uv_loop_t *loop, const char *address, http_handler *handler, void *
         .context = context,
     };
     list_init(&net->sockets);
+    list_init(&net->waiting);
     uv_poll_init(loop, &net->listener, net->listen_fd);
     uv_timer_init(loop, &net->ticker);
     net->listener.data = net->ticker.data = net;

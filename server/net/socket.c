@@ -14,6 +14,8 @@
 
 #define LINGER_SECONDS 5
 #define STALLED_WRITE_SECONDS 640
+/* While input is held back the peer's departure goes unnoticed, so that cannot last for ever either. */
+#define HELD_BACK_SECONDS 640
 /* With the overhead of its records, this still fits in one write. */
 #define TLS_CHUNK_BYTES (SOCKET_CHUNK_BYTES - KIB)
 
@@ -36,6 +38,7 @@ struct socket {
     struct buffer records; /* encrypted, and next to be sent */
     enum socket_state state;
     unsigned stalled_seconds;
+    unsigned held_back_seconds; /* in which nothing was sent either */
     bool wants_input;
     bool reading;
 };
@@ -84,6 +87,8 @@ static int on_writable(struct socket *socket)
     if (length && lws_write(socket->wsi, (unsigned char *)out->data, length, LWS_WRITE_RAW) < 0)
         return -1;
     buffer_consume(out, length);
+    if (length)
+        socket->held_back_seconds = 0;
     update_reading(socket);
 
     if (has_unsent(socket)) {
@@ -215,6 +220,8 @@ void socket_wake(struct socket *socket)
 void socket_set_reading(struct socket *socket, bool reading)
 {
     socket->wants_input = reading;
+    if (reading)
+        socket->held_back_seconds = 0;
     if (socket->state == SOCKET_OPEN)
         update_reading(socket);
 }
@@ -252,7 +259,8 @@ void sockets_tick(struct net *net)
             continue;
         bool lingering = socket->state == SOCKET_LINGERING;
         bool waiting = lingering || has_unsent(socket);
-        if (waiting && ++socket->stalled_seconds > (lingering ? LINGER_SECONDS : STALLED_WRITE_SECONDS))
+        if ((waiting && ++socket->stalled_seconds > (lingering ? LINGER_SECONDS : STALLED_WRITE_SECONDS)) ||
+            (!socket->wants_input && ++socket->held_back_seconds > HELD_BACK_SECONDS))
             socket_abort(socket);
         else if (socket->state == SOCKET_OPEN && socket->events->tick)
             socket->events->tick(socket->owner);

@@ -33,7 +33,8 @@ void socket_write(struct socket *socket, const void *bytes, size_t length);
 size_t socket_queued_bytes(const struct socket *socket);
 /* Asks for `drained`, even if nothing is queued. */
 void socket_wake(struct socket *socket);
-/* While reading is off, the peer's departure goes unnoticed. */
+/* While reading is off, the peer's departure goes unnoticed. So a socket that sends nothing meanwhile is
+ * closed in the end. */
 void socket_set_reading(struct socket *socket, bool reading);
 
 /* Sends what is queued, then closes. After either of these, `closed` is the only event. */
