@@ -161,15 +161,17 @@ def test_ports_and_usage(server):
 
 def test_a_diff_sees_unflushed_writes_and_outlasts_the_parent_and_a_pause(server):
     child = child_after(server, "mkdir old; echo one | tee old/in same edited")
+    names_of_perl = output_of(Sandbox.connect(child), "ls /usr/bin/perl /usr/bin/perl5.*[0-9]").split()
     shell(
         server,
         child,
-        "mv old new; echo one >same; echo two >edited; rm /etc/issue",
+        "mv old new; echo one >same; echo two >edited; rm /etc/issue; chmod 700 /usr/bin/perl",
         cwd="/tmp/work",
         user="root",
     )
     assert changes(server, child) == {
         "/etc/issue": "deleted",
+        **dict.fromkeys(names_of_perl, "modified"),
         "/tmp/work/edited": "modified",
         **dict.fromkeys(["/tmp/work/new", "/tmp/work/new/in"], "added"),
         **dict.fromkeys(["/tmp/work/old", "/tmp/work/old/in"], "deleted"),
