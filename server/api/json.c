@@ -3,6 +3,7 @@
 #include "coppice/pairs.h"
 #include "coppice/text.h"
 
+#include <ctype.h>
 #include <inttypes.h>
 #include <stdio.h>
 #include <string.h>
@@ -60,12 +61,29 @@ static int check_text(const char *text, size_t length, bool takes_nul, struct er
     return 0;
 }
 
+/* What people write that is almost JSON. cJSON stops at the mistake, or a byte after it. */
+static const char *likely_cause(const char *text, const char *stop)
+{
+    for (const char *at = stop > text ? stop - 1 : stop; at <= stop && *at; at++) {
+        const char *before = at;
+        while (before > text && isspace((unsigned char)before[-1]))
+            before--;
+        if (strchr("]}", *at) && before > text && before[-1] == ',')
+            return "a trailing comma";
+        if (strchr("/#", *at))
+            return "a comment";
+        if (strchr("'`", *at))
+            return "a quote that is not a double one";
+    }
+    return *stop ? "unexpected text" : "unexpected end";
+}
+
 static int parse_checked(const char *text, size_t length, cJSON **ret, struct error *err)
 {
     const char *stop = text;
     cJSON *json = cJSON_ParseWithLengthOpts(text, length + 1, &stop, true);
     if (!json)
-        return malformed(err, *stop ? "unexpected text" : "unexpected end", (size_t)(stop - text));
+        return malformed(err, likely_cause(text, stop), (size_t)(stop - text));
     *ret = json;
     return 0;
 }

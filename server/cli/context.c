@@ -1,4 +1,5 @@
 /* Packs the files of a COPY step. */
+#include "cli/cli.h"
 #include "cli/dockerfile.h"
 
 #include "coppice/fs.h"
@@ -40,7 +41,7 @@ static bool covers(const char *pattern, const char *path)
 static bool is_ignored(const struct packing *packing, const char *path)
 {
     bool ignored = false;
-    scoped_free char *rules = xstrdup(packing->rules.length ? packing->rules.data : "");
+    scoped_free char *rules = value_trimmed(packing->rules.length ? packing->rules.data : "");
     for (char *rest = rules, *rule; (rule = strsep(&rest, "\r\n"));) {
         rule += strspn(rule, " \t");
         for (size_t length = strlen(rule); length && strchr(" \t", rule[length - 1]);)
@@ -161,6 +162,8 @@ int context_pack(const char *pattern, struct buffer *archive, struct buffer *has
     int r = read_file_at(AT_FDCWD, ".dockerignore", MIB, &packing.rules, err);
     if (r < 0 && r != -ENOENT)
         return r;
+    if (packing.rules.length && strlen(packing.rules.data) < packing.rules.length)
+        return error_set(err, EINVAL, ".dockerignore holds a NUL, as UTF-16 does: save it as UTF-8");
     if (!packing.writer || !packing.hash || !EVP_DigestInit(packing.hash, EVP_sha256()) ||
         archive_write_set_format_gnutar(packing.writer) != ARCHIVE_OK ||
         archive_write_add_filter_zstd(packing.writer) != ARCHIVE_OK ||
