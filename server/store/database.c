@@ -4,6 +4,7 @@
 #include "coppice/scope.h"
 
 #include <string.h>
+#include <sys/stat.h>
 
 #define LOCK_WAIT_MS 2000
 
@@ -108,6 +109,8 @@ static int execute(struct database *database, enum statement which, const struct
 
 static int connect_and_prepare(struct database *database, const char *path, struct error *err)
 {
+    /* It holds every command and its output, and SQLite would let everyone read it. Its journals follow. */
+    (void)mknod(path, S_IFREG | 0600, 0);
     int flags = SQLITE_OPEN_READWRITE | SQLITE_OPEN_CREATE | SQLITE_OPEN_NOMUTEX;
     if (sqlite3_open_v2(path, &database->connection, flags, NULL) != SQLITE_OK)
         return sql_failure(database->connection, err);
