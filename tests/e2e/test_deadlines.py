@@ -2,7 +2,6 @@
 
 import http.client
 import mmap
-import os
 import select
 import subprocess
 from contextlib import ExitStack, closing, suppress
@@ -35,10 +34,7 @@ class SkippingServer(Server):
         clock.write_bytes(bytes(8))
         with clock.open("r+b") as file:
             self.skipped = memoryview(mmap.mmap(file.fileno(), 8)).cast("q")
-        env = {
-            "SKIPPED_SECONDS_FILE": str(clock),
-            "ASAN_OPTIONS": f"{os.environ.get('ASAN_OPTIONS', '')}:verify_asan_link_order=0",
-        }
+        env = {"SKIPPED_SECONDS_FILE": str(clock)}
         prefix = ["prlimit", f"--nofile={DESCRIPTORS}", "env", f"LD_PRELOAD={library}"]
         super().__init__(folder / "data", env=env, prefix=prefix)
 

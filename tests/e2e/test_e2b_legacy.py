@@ -2,8 +2,11 @@
 
 import itertools
 import json
+import os
 import re
+import signal
 import sys
+from contextlib import contextmanager
 from datetime import UTC, datetime
 from pathlib import Path
 
@@ -14,7 +17,7 @@ from websockets.sync.client import connect
 import rpc
 from support import NODE_22, wait_until
 from wildcard import run_client
-from wire import addressed_to, api_key, create, dial, peak_memory_mib
+from wire import addressed_to, api_key, create, dial, head, peak_memory_mib
 
 HERE = Path(__file__).parent
 LEGACY_PYTHON = Path(sys.prefix).parent / "clients/python-0.17/bin/python"
@@ -274,3 +277,68 @@ def test_bad_requests_name_their_cause(server):
             in client.reply(client.send("filesystem_list", {"path": "/"}))["error"]["message"]
         )
         assert client.ask("process_kill", "unknown") is None
+
+
+@contextmanager
+def agent_stopped(server, sandbox):
+    """So that requests stay under way."""
+    pid = server.call("GET", f"/v1/sandboxes/{sandbox['sandboxID']}")["pid"]
+    os.kill(pid, signal.SIGSTOP)
+    yield
+    os.kill(pid, signal.SIGCONT)
+
+
+def test_a_connections_subscriptions_and_requests_are_limited(server):
+    sandbox = create(server)
+    with Client(server, sandbox) as client, Client(server, sandbox) as other:
+        asked = [client.send("process_subscribe", ["onExit", f"p{n}"]) for n in range(1024)]
+        subscriptions = [client.reply(number)["result"] for number in asked]
+        assert "at most 1024 subscriptions" in client.refusal("process_subscribe", "onExit", "more")
+        assert client.ask("process_unsubscribe", subscriptions[0])
+        assert client.ask("process_subscribe", "onExit", "more")
+
+        other.start("cat", "exec cat")
+        with agent_stopped(server, sandbox):
+            asked = [other.send("process_stdin", ["cat", "x"]) for _ in range(1024)]
+            assert "at most 1024 requests" in other.refusal("filesystem_list", "/")
+        assert all("result" in other.reply(number) for number in asked)
+        assert other.ask("filesystem_list", "/")
+
+
+def sparse_file(server, sandbox, size, path="/tmp/zeros"):
+    server.call(
+        "POST", f"/v1/sandboxes/{sandbox['sandboxID']}/exec", {"args": ["truncate", "-s", size, path]}
+    )
+
+
+def test_a_connections_files_under_way_are_limited(server):
+    sandbox = create(server)
+    sparse_file(server, sandbox, "17M")  # so each read holds its 16 MiB, and needs no large reply
+    with Client(server, sandbox) as client:
+        with agent_stopped(server, sandbox):
+            asked = [client.send("filesystem_read", ["/tmp/zeros"]) for _ in range(12)]
+            client.follow("something that needs no agent")
+        errors = [client.reply(number)["error"]["message"] for number in asked]
+        assert 1 <= sum("at most 128 MiB of files under way" in error for error in errors) <= 5
+        assert "limit of 16 MiB" in client.refusal("filesystem_read", "/tmp/zeros")
+
+
+def test_a_connection_that_leaves_its_replies_unread_is_closed(server):
+    sandbox = create(server)
+    upgrade = {"Connection": "Upgrade", "Upgrade": "websocket", "Sec-WebSocket-Version": 13}
+    opening = head("GET", "/ws", upgrade | {"Sec-WebSocket-Key": "a" * 22 + "=="})
+    read = b'{"jsonrpc": "2.0", "id": 1, "method": "filesystem_read", "params": ["/tmp/zeros"]}'
+    with Client(server, sandbox) as client, dial(server) as stalled:
+        sparse_file(server, sandbox, "15M")
+        stalled.sendall(opening.replace(b"test", host_of(sandbox).encode(), 1))
+        assert stalled.recv(1000).startswith(b"HTTP/1.1 101 ")
+        # JSON takes six bytes for a NUL, so three of these replies are more than 256 MiB.
+        stalled.sendall((bytes([0x81, 0x80 | len(read)]) + bytes(4) + read) * 4)
+        assert stalled.recv(1)
+        sparse_file(server, sandbox, "17M", "/tmp/larger")
+        client.refusal("filesystem_read", "/tmp/larger")  # which ends after those
+        received = bytearray()
+        while not received.endswith(b"the client reads too slowly"):
+            received += (piece := stalled.recv(MIB))
+            assert piece
+            assert len(received) < 64 * MIB

@@ -3,6 +3,7 @@
 import hashlib
 import os
 import signal
+import socket
 import sqlite3
 import stat
 from concurrent.futures import ThreadPoolExecutor
@@ -429,3 +430,16 @@ def test_a_missing_device_is_named_with_its_remedy(internet, start_server):
         start("on")
     assert "no outbound network: open /dev/net/tun" in start("").log()
     assert Sandbox.create("base").get_info().allow_internet_access is False
+
+
+def test_root_cannot_reach_a_server_that_listens_on_every_address(internet, start_server):
+    options = internet.server_options()
+    server = start_server(**options | {"listen": options["listen"].replace("127.0.0.1", "0.0.0.0")})
+    with internet.host.entered():
+        socket.create_connection((HOST, server.port), timeout=60).close()
+    sandbox = Sandbox.create("base", network={"allow_out": [ALL, HOST, PRIVATE_HOST]})
+    sandbox.files.write("/tmp/dial.py", DIAL)
+    dialler = Conversation.start(sandbox, "exec python3 /tmp/dial.py", user="root")
+    assert reached(dialler, [PUBLIC]) == [PUBLIC]
+    for host in HOST, PRIVATE_HOST, "192.0.0.1", "127.0.0.1", "0.0.0.0", "host.test":
+        assert dialler.ask(f"tcp({host!r}, {server.port})") == REFUSED, host
