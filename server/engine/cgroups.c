@@ -18,6 +18,7 @@ struct cgroups {
     struct limits limits;
     struct cgroup_tree trees[CGROUP_MAX_HIERARCHIES];
     size_t count;
+    bool quota_exceeds_host; /* it is then left out, since setting one visits every cgroup */
     char *shortfall;
 };
 
@@ -58,6 +59,7 @@ struct cgroups *cgroups_open(const struct limits *limits)
 {
     struct cgroups *cgroups = xcalloc(1, sizeof *cgroups);
     cgroups->limits = *limits;
+    cgroups->quota_exceeds_host = limits->millicpus / 1000 >= sysconf(_SC_NPROCESSORS_CONF);
     scoped_buffer struct buffer missing = {0};
     struct error cause;
     for (enum controller each = 0; each < CONTROLLER_COUNT; each++) {
@@ -104,7 +106,7 @@ static int set_limit(const struct cgroups *cgroups, const char *name, enum contr
                      unsigned times, struct error *err)
 {
     const struct cgroup_tree *tree = tree_of(cgroups, controller);
-    if (!tree)
+    if (!tree || (controller == CONTROLLER_CPU && cgroups->quota_exceeds_host))
         return 0;
     scoped_free char *path = xasprintf("%s/%s", name, CONTROLLERS[controller].limit_files[tree->unified]);
     scoped_free char *value = xasprintf("%" PRIu64, times * limit_of(&cgroups->limits, controller));

@@ -123,6 +123,7 @@ signal.pause()
     assert sandbox.kill()
 
 
+@pytest.mark.skipif(os.cpu_count() == 1, reason="a quota of all the host has is left out")
 def test_processor_time_has_a_quota(limited):
     assert (
         cgroup_file(limited, capped_sandbox(limited), "cpu", "cpu.cfs_quota_us", "cpu.max").split()[0]

@@ -8,7 +8,7 @@
 
 struct tap {
     int frames_fd;
-    int socket_fd, ipv6_switch_fd;
+    int socket_fd, netlink_fd;
 };
 
 #define TAP_CLOSED \
@@ -19,4 +19,7 @@ struct tap {
 /* Returns 0 or an errno. Makes only raw system calls, so it suits a process that borrows another's memory. */
 int tap_open(struct tap *tap);
 int tap_create(const struct tap *tap, struct error *err);
+/* Before it is up: an IPv6 address would announce itself, and so start a gateway. Returns -1 and sets errno.
+ */
+int tap_silence_ipv6(const struct tap *tap, const char *name);
 void tap_close(struct tap *tap);

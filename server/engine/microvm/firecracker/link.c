@@ -30,10 +30,10 @@ static int make_tap(uid_t owner, struct error *err)
 {
     scoped(tap_close) struct tap tap = TAP_CLOSED;
     struct ifreq *query = REQUEST();
-    if (tap_open(&tap) != 0 || (tap.ipv6_switch_fd >= 0 && write(tap.ipv6_switch_fd, "1", 1) < 0) ||
+    if (tap_open(&tap) != 0 ||
         ioctl(tap.frames_fd, TUNSETIFF, REQUEST(.ifr_flags = IFF_TAP | IFF_NO_PI | IFF_VNET_HDR)) < 0 ||
         ioctl(tap.frames_fd, TUNSETOWNER, (unsigned long)owner) < 0 ||
-        ioctl(tap.frames_fd, TUNSETPERSIST, 1) < 0 ||
+        ioctl(tap.frames_fd, TUNSETPERSIST, 1) < 0 || tap_silence_ipv6(&tap, FIRECRACKER_TAP) < 0 ||
         ioctl(tap.socket_fd, SIOCSIFMTU, REQUEST(.ifr_mtu = EGRESS_MTU)) < 0 ||
         ioctl(tap.socket_fd, SIOCSIFFLAGS, REQUEST(.ifr_flags = IFF_UP | IFF_NOARP)) < 0 ||
         ioctl(tap.socket_fd, SIOCGIFINDEX, query) < 0)
