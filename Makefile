@@ -34,7 +34,7 @@ UNIT := $(call sources,tests/unit) $(filter-out server/cli/main.c,$(SERVER))
 
 WEB := $(addprefix $(BUILD)/web/,index.html app.js app.css)
 
-.PHONY: all demo run test unit e2e e2e-sanitized bench install clean
+.PHONY: all demo run test unit e2e e2e-sanitized fixtures soak bench install clean
 .DELETE_ON_ERROR:
 all: $(BUILD)/coppice
 
@@ -120,6 +120,14 @@ e2e-sanitized: $(BUILD)/sanitized/coppice
 e2e-sanitized: export COPPICE_BINARY = $(abspath $(BUILD)/sanitized/coppice)
 e2e e2e-sanitized: $(VENV)/.dev $(OLDER_CLIENTS) $(E2E_MODULES) | $(SETUP)/browser $(SETUP)/images $(SETUP)/microvm
 	$(PYTHON) -m pytest tests/e2e $(ARGS)
+
+# As root, after a stored format's version was raised.
+fixtures: $(BUILD)/coppice $(VENV)/.dev | $(SETUP)/microvm
+	for engine in process microvm; do PYTHONPATH=scripts $(PYTHON) tests/e2e/stored_data.py $$engine || exit; done
+
+# For example: make soak ARGS='--rounds 20 --seed 7 --full-disk'
+soak: $(BUILD)/coppice $(VENV)/.dev
+	PYTHONPATH=scripts $(PYTHON) tests/e2e/crashing.py $(ARGS)
 
 install: $(BUILD)/coppice
 	@scripts/install.sh $< $(DESTDIR)$(PREFIX)/bin

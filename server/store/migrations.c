@@ -5,6 +5,8 @@
 #include "coppice/memory.h"
 #include "coppice/scope.h"
 
+#include <sys/stat.h>
+
 EMBED_FILE(migration_001, "db/001_lineage.sql");
 EMBED_FILE(migration_002, "db/002_pause.sql");
 EMBED_FILE(migration_003, "db/003_usage_and_retention.sql");
@@ -37,16 +39,26 @@ static int read_version(sqlite3 *connection, int *ret, struct error *err)
     return result;
 }
 
+static bool has_log(sqlite3 *connection)
+{
+    struct stat status;
+    return stat(sqlite3_filename_wal(sqlite3_db_filename(connection, "main")), &status) == 0 &&
+           status.st_size;
+}
+
 int sql_migrate(sqlite3 *connection, struct error *err)
 {
     const int latest = (int)ARRAY_LENGTH(migrations);
     int version = 0;
     if (read_version(connection, &version, err) < 0)
         return error_result(err);
-    if (version < 0 || version > latest)
+    if (version < 0 || version > latest) {
+        /* Closing would otherwise fold in the log that a crash has left. */
+        sqlite3_db_config(connection, SQLITE_DBCONFIG_NO_CKPT_ON_CLOSE, has_log(connection), NULL);
         return error_set(err, ENOTSUP,
                          "its schema is version %d, and this program knows up to %d; use a newer Coppice",
                          version, latest);
+    }
     if (sql_run(connection, "PRAGMA journal_mode = WAL", err) < 0)
         return error_result(err);
 

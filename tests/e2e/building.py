@@ -41,9 +41,9 @@ def upload_path(server, files_hash):
     return f"{address.path}?{address.query}"
 
 
-def build_directly(server, recipe):
+def build_directly(server, recipe, name=None):
     """Without an SDK. Returns the last status."""
-    path = announce(server)
+    path = announce(server, name)
     assert control(server, "POST", f"/v2{path}", recipe).status == 202
 
     def ended():

@@ -7,6 +7,7 @@ import pytest
 import harness
 
 MICROVM_FILE = "test_microvm.py"
+MICROVM_ONLY = "test_an_earlier_data_folder_of_machines"
 FIRECRACKER_FILE = "test_firecracker.py"
 # The other files look into the process engine, or start no sandbox.
 NEUTRAL_FILES = {
@@ -108,7 +109,7 @@ def is_wanted(config, item):
         return False
     if item.path.name == FIRECRACKER_FILE:
         return config.getoption("firecracker")
-    if item.path.name == MICROVM_FILE:
+    if item.path.name == MICROVM_FILE or item.name.startswith(MICROVM_ONLY):
         return is_microvm
     if not is_microvm:
         return True

@@ -115,8 +115,12 @@ static bool goes_on(struct build *build, const struct error *failure)
 
 static void on_published(void *context, const struct error *failure)
 {
-    (void)failure; /* the template is in use by now, and the store tries again */
     struct build *build = context;
+    /* The template is in use by now and the store tries again, but a crash would still take it. */
+    if (failure) {
+        build_fail(build, failure);
+        return;
+    }
     build_log(build, "Template %s is ready", build->info.template.name);
     finish(build);
 }

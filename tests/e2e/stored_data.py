@@ -1,0 +1,186 @@
+"""Data folders as each set of stored formats has them. `make fixtures` adds today's, and rewrites none.
+
+A fixture holds no root image, so loading it points its snapshots at this host's.
+"""
+
+import argparse
+import base64
+import gzip
+import json
+import re
+import struct
+import subprocess
+import zlib
+from pathlib import Path
+
+import wire
+from building import build_directly
+from harness import REPOSITORY, Server, scratch_folder, wait_until
+from storage import PRODUCT_DEFAULTS
+
+FIXTURES = Path(__file__).parent / "stored_data"
+MICROVM = {"COPPICE_ENGINE": "microvm", "COPPICE_ACCEL": "tcg", "COPPICE_MEMORY_MIB": "512"}
+FORMATS = {
+    "process": {"state": "STATE_VERSION"},
+    "microvm": {"record": "RECORD_VERSION"},
+    "any": {"manifest": "MANIFEST_VERSION", "table": "WIRE_TABLE_VERSION", "origin": "ORIGIN_VERSION"},
+}
+TAR = ["tar", "--numeric-owner", "--xattrs", "--xattrs-include=*overlay*", "--sparse", "--xz"]
+STATE_HEADER = struct.Struct("8sIIQQ")
+HISTORY = [
+    "SELECT id, kind, parent_id, root_id, depth, created_at, metadata FROM nodes",
+    "SELECT * FROM ancestry",
+    "SELECT id, sandbox_id, pid, argv, user, started_at, exit_code FROM commands",
+    "SELECT sequence, sandbox_id, command_id, stream, text FROM output",
+    "SELECT sequence, kind, node_id, state FROM events",
+]
+# Two layers, with every kind of entry that a layer has.
+CHANGES = [
+    "mkdir -p old/sub emptied; echo one > old/sub/file; touch emptied/file removed",
+    "mv old moved; rm -r emptied removed; mkdir emptied; echo two > a; ln a b; ln -s a link; chmod 640 a",
+]
+DESCRIBE = (
+    "find moved old emptied removed a b link -printf '%p %y %m %u %l\\n' 2>&- | sort; "
+    "cat moved/*/* b; echo $GIVEN"
+)
+
+
+def current_versions(engine, sources=REPOSITORY):
+    text = "".join(
+        file.read_text() for top in ("server", "include") for file in (sources / top).rglob("*.[ch]")
+    )
+    versions = [f"lineage{len(list(sources.glob('db/[0-9]*.sql')))}"]
+    for name, macro in (FORMATS[engine] | FORMATS["any"]).items():
+        versions += [name + number for number in re.findall(rf"#define {macro} (\d+)", text)]
+    return versions
+
+
+def rehome_state(data, image_dir, image_id):
+    """The first table's row begins with two spans of the heap."""
+    magic, version, _, _, heap_size = STATE_HEADER.unpack_from(data)
+    heap, tables = (
+        bytearray(data[STATE_HEADER.size :][:heap_size]),
+        bytearray(data[STATE_HEADER.size + heap_size :]),
+    )
+    for field, text in ((8, image_dir), (16, image_id)):
+        offset, size = struct.unpack_from("II", tables, field)
+        heap[offset : offset + size] = bytes(size)
+        struct.pack_into("II", tables, field, len(heap), len(text))
+        heap += text + bytes(8 - len(text) % 8)
+    return (
+        STATE_HEADER.pack(magic, version, zlib.crc32(heap + tables), len(heap + tables), len(heap))
+        + heap
+        + tables
+    )
+
+
+def replace_texts(data, skipped, *texts):
+    """In wire fields: a version, `skipped` texts, and then these."""
+    ends = [8]
+    for _ in range(skipped + len(texts)):
+        ends.append(ends[-1] + 8 + struct.unpack_from("Q", data, ends[-1])[0])
+    fields = b"".join(struct.pack("Q", len(text) + 1) + text + b"\0" for text in texts)
+    return data[: ends[skipped]] + fields + data[ends[-1] :]
+
+
+def rehome(data_dir, *image):
+    for path in data_dir.glob("engine/snapshots/*/state"):
+        path.write_bytes(rehome_state(path.read_bytes(), *image))
+    for path in data_dir.glob("*/remains/*/origin"):
+        path.write_bytes(replace_texts(path.read_bytes(), 1, *image))
+    for path in data_dir.glob("microvm/snapshots/*/record"):
+        record = replace_texts(path.read_bytes()[:-8], 0, *image)
+        path.write_bytes(record + struct.pack("Q", zlib.crc32(record)))
+
+
+def load(fixture, data_dir, image_dir):
+    """Returns what its maker noted."""
+    data_dir.mkdir(0o700)
+    subprocess.run([*TAR, "-xpf", fixture, "-C", data_dir], check=True)
+    rehome(data_dir, bytes(image_dir), (image_dir / "id").read_bytes())
+    return json.loads((data_dir / "noted.json").read_text())
+
+
+def run(server, sandbox_id, script):
+    return server.call("POST", f"/v1/sandboxes/{sandbox_id}/exec", {"args": ["sh", "-c", script]})["stdout"]
+
+
+def start_from(server, tag, **fields):
+    return server.call("POST", "/v1/sandboxes", {"snapshot_tag": tag, **fields})[0]["id"]
+
+
+def start_reciter(server, sandbox_id):
+    program = server.data_dir.parent / "reciter"
+    flags = ["-D_GNU_SOURCE", "-Os", "-static", "-s", "-nostartfiles", "-fno-stack-protector", "-Wl,-erecite"]
+    subprocess.run(["cc", *flags, "-o", program, Path(__file__).parent / "programs/reciter.c"], check=True)
+    packed = base64.b64encode(gzip.compress(program.read_bytes())).decode()
+    unpack = f"echo {packed} | base64 -d | gunzip > reciter"
+    run(
+        server,
+        sandbox_id,
+        f"{unpack}; chmod +x reciter; mkfifo in; ./reciter <>in >out 2>&1 & echo before >in",
+    )
+    wait_until(lambda: run(server, sandbox_id, "cat out") == "before\n")
+
+
+def fill(server, engine, versions):
+    """Leaves out what the server is too old for. A virtual machine's memory would be too large."""
+    has_memory = engine == "process"
+    first = start_from(server, "base", env={"GIVEN": "inherited"}, metadata={"é": '"'})
+    run(server, first, CHANGES[0])
+    (child,) = server.call("POST", f"/v1/sandboxes/{first}/fork")
+    run(server, child["id"], CHANGES[1])
+    if not has_memory:
+        run(server, child["id"], "sync")
+    noted = {"files": run(server, child["id"], DESCRIBE), "tags": ["kept"]}
+    if has_memory:
+        start_reciter(server, child["id"])
+    branch = {"tag": "kept"} if has_memory else {"tag": "kept", "memory": False}
+    server.call("POST", f"/v1/sandboxes/{child['id']}/branch", branch)
+    server.call("DELETE", f"/v1/sandboxes/{first}")
+
+    if has_memory and "lineage1" not in versions:
+        paused = wire.create(server, "kept", metadata={"state": "paused"}, autoPause=True)
+        server.call("POST", f"/v1/sandboxes/{paused['sandboxID']}/pause")
+        noted["paused"] = {name: paused[name] for name in ("sandboxID", "envdAccessToken")}
+    if has_memory and "manifest1" not in versions:
+        steps = [
+            {"type": "RUN", "args": ["; ".join(CHANGES)]},
+            {"type": "ENV", "args": ["GIVEN", "inherited"]},
+        ]
+        assert (
+            build_directly(server, {"fromTemplate": "base", "steps": steps}, "built:v1")["status"] == "ready"
+        )
+        noted["tags"].append("built:v1")
+    if any(version.startswith("origin") for version in versions):
+        noted["tags"].append(f"recovered-{child['id']}")
+    wait_until(lambda: server.sql("SELECT ended_at FROM nodes WHERE id = ?", first)[0][0])
+    return noted
+
+
+def make(engine, sources):
+    versions = current_versions(engine, sources)
+    fixture = FIXTURES / f"{'-'.join([engine, *versions])}.tar.xz"
+    if fixture.exists():
+        print(f"{fixture.name} is there already")
+        return
+    with scratch_folder() as folder:
+        env = PRODUCT_DEFAULTS | (MICROVM if engine == "microvm" else {})
+        with Server(folder / "data", env=env, binary=sources / "build/coppice") as server:
+            noted = fill(server, engine, versions)
+            server.kill()
+            server.start()
+        noted["history"] = {query: server.sql(query) for query in HISTORY}
+        (server.data_dir / "noted.json").write_text(json.dumps(noted, indent=1))
+        rehome(server.data_dir, b"/image", b"none")
+        FIXTURES.mkdir(exist_ok=True)
+        left_out = [f"--exclude=./{name}" for name in ("api-key", "tls", "lineage.db-*", "microvm/initrd")]
+        subprocess.run([*TAR, *left_out, "-cf", fixture, "-C", server.data_dir, "."], check=True)
+    print(f"made {fixture.name}")
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("engine", choices=["process", "microvm"])
+    parser.add_argument("--sources", type=Path, default=REPOSITORY, help="another checkout, already built")
+    make(**vars(parser.parse_args()))

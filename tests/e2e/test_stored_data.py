@@ -1,0 +1,175 @@
+"""What earlier versions stored still works, and what later ones store is refused and left alone."""
+
+import hashlib
+import os
+import sqlite3
+import struct
+import subprocess
+import zlib
+from contextlib import closing
+from pathlib import Path
+
+import pytest
+
+import wire
+from harness import BINARY, CACHE, Server, ServerError
+from storage import PRODUCT_DEFAULTS, stored
+from stored_data import DESCRIBE, FIXTURES, STATE_HEADER, current_versions, load, run, start_from
+from support import wait_until
+
+LONG_RECOVERY = {"COPPICE_RECOVERY_HOURS": "87600"}
+needs_root = pytest.mark.skipif(
+    os.geteuid() != 0, reason="a fixture's layers are those of a server run as root"
+)
+
+
+def fixtures_of(engine):
+    return sorted(path.name for path in FIXTURES.glob(f"{engine}-*"))
+
+
+@pytest.mark.parametrize("engine", ["process", "microvm"])
+def test_every_version_of_every_format_has_a_fixture(engine):
+    have = {word for path in FIXTURES.iterdir() for word in path.name.partition(".")[0].split("-")}
+    versions = current_versions(engine)
+    assert len(versions) == 5
+    assert set(versions) <= have, "run `make fixtures`"
+
+
+def host_needs(state):
+    """The processor's features and the vDSO's checksum, in `struct saved_sandbox`."""
+    return struct.unpack_from("QI", state, STATE_HEADER.size + STATE_HEADER.unpack_from(state)[4] + 8 + 40)
+
+
+def image_of(server):
+    """The one that a stock template's children stand on."""
+    sandbox_id = start_from(server, "base")
+    origin = next(server.data_dir.glob(f"*/origins/*.{sandbox_id}.*")).read_bytes()
+    return Path(origin[origin.index(bytes(CACHE.resolve())) :].partition(b"\0")[0].decode())
+
+
+def assert_history_is_kept(server, noted):
+    for query, rows in noted["history"].items():
+        assert rows
+        assert {tuple(row) for row in rows} <= set(server.sql(query)), query
+
+
+def assert_recites(server, sandbox_id):
+    run(server, sandbox_id, "echo after >in")
+    wait_until(lambda: run(server, sandbox_id, "cat out") == "before\nbefore\nafter\n")
+
+
+@needs_root
+@pytest.mark.parametrize("fixture", fixtures_of("process"))
+def test_an_earlier_data_folder_still_works(server, scratch, fixture):
+    noted = load(FIXTURES / fixture, scratch / "data", image_of(server))
+    fresh = server.call("POST", f"/v1/sandboxes/{start_from(server, 'base')}/branch")["id"]
+    features, vdso = host_needs((server.data_dir / "engine/snapshots" / fresh / "state").read_bytes())
+    server.call("DELETE", f"/v1/snapshots/{fresh}")
+
+    with Server(scratch / "data", env=LONG_RECOVERY) as later:
+        assert_history_is_kept(later, noted)
+        ((kept,),) = later.sql("SELECT id FROM nodes WHERE name = 'kept'")
+        its_features, its_vdso = host_needs(
+            (later.data_dir / "engine/snapshots" / kept / "state").read_bytes()
+        )
+        can_run_here = its_vdso == vdso and not its_features & ~features
+
+        for tag in noted["tags"]:
+            if tag == "kept" and not can_run_here:
+                with pytest.raises(ServerError, match=r"incompatible processor|another kernel"):
+                    start_from(later, tag)
+                continue
+            child = start_from(later, tag)
+            assert run(later, child, DESCRIBE) == noted["files"], tag
+            if tag == "kept":
+                assert_recites(later, child)
+
+        if paused := noted.get("paused"):
+            path = f"/v2/sandboxes/{paused['sandboxID']}/connect"
+            resumed = later.request("POST", path, {"memory": can_run_here}, wire.api_key(later))
+            assert resumed.json().items() >= paused.items()
+            assert run(later, paused["sandboxID"], DESCRIBE) == noted["files"]
+            if can_run_here:
+                assert_recites(later, paused["sandboxID"])
+
+
+@needs_root
+@pytest.mark.parametrize("fixture", fixtures_of("microvm"))
+def test_an_earlier_data_folder_of_machines_still_works(server, scratch, fixture):
+    noted = load(FIXTURES / fixture, scratch / "data", image_of(server))
+    with Server(scratch / "data", env=LONG_RECOVERY) as later:
+        assert_history_is_kept(later, noted)
+        for tag in noted["tags"]:
+            assert run(later, start_from(later, tag), DESCRIBE) == noted["files"], tag
+
+
+def digests(folder):
+    """The index of the write-ahead log is rebuilt by whoever opens the database."""
+    files = [path for path in folder.rglob("*") if path.is_file() and not path.name.endswith("-shm")]
+    return {path: hashlib.sha256(path.read_bytes()).digest() for path in files}
+
+
+@needs_root
+@pytest.mark.parametrize("ending", ["stop", "kill"])
+def test_a_newer_database_is_refused_and_nothing_is_touched(private_server, ending):
+    server = private_server
+    server.call("POST", f"/v1/sandboxes/{start_from(server, 'base')}/branch")
+    with closing(sqlite3.connect(server.data_dir / "lineage.db")) as database:
+        database.execute("PRAGMA user_version = 999")
+    wait_until(lambda: len(stored(server, "sandboxes")) == 1)
+    getattr(server, ending)()
+    before = digests(server.data_dir)
+
+    command = [BINARY, "serve", "--data", server.data_dir, "--listen", "127.0.0.1:0"]
+    refusal = subprocess.run(command, capture_output=True, text=True, timeout=60)
+    assert (refusal.returncode, "version 999" in refusal.stderr, "use a newer" in refusal.stderr) == (
+        1,
+        True,
+        True,
+    )
+    assert digests(server.data_dir) == before
+
+
+def make_state_newer(state):
+    return state[:8] + struct.pack("I", 999) + state[12:]
+
+
+def make_manifest_newer(state):
+    state = bytearray(state)
+    (offset,) = struct.unpack_from(
+        "I", state, STATE_HEADER.size + STATE_HEADER.unpack_from(state)[4] + 8 + 16
+    )
+    struct.pack_into("Q", state, STATE_HEADER.size + offset, 999)
+    struct.pack_into("I", state, 12, zlib.crc32(state[STATE_HEADER.size :]))
+    return state
+
+
+@needs_root
+def test_newer_snapshots_are_refused_and_kept_as_they_are(start_server):
+    server = start_server(env=PRODUCT_DEFAULTS)
+    source = start_from(server, "base")
+    run(server, source, "echo written > note")
+    first, second = (server.call("POST", f"/v1/sandboxes/{source}/branch")["id"] for _ in range(2))
+    server.kill()
+    server.start()
+    server.stop()
+    edits = {
+        f"snapshots/{first}/state": make_state_newer,
+        f"snapshots/{second}/state": make_manifest_newer,
+        f"remains/{source}/origin": lambda origin: struct.pack("Q", 999) + origin[8:],
+    }
+    engine = server.data_dir / "engine"
+    for name, edit in edits.items():
+        (engine / name).write_bytes(edit((engine / name).read_bytes()))
+    before = digests(engine)
+
+    server.start()
+    for tag, words in {
+        first: "format 999",
+        second: "newer Coppice",
+        f"recovered-{source}": "newer version",
+    }.items():
+        with pytest.raises(ServerError, match=words):
+            start_from(server, tag)
+    server.stop()
+    assert digests(engine) == before
