@@ -278,13 +278,14 @@ static struct batch *new_batch(struct core *core, const struct sandbox_info *ori
 {
     if (check_options(core, options, err) < 0)
         return NULL;
-    size_t room = core->sandbox_count < core->max_sandboxes ? core->max_sandboxes - core->sandbox_count : 0;
-    size_t count = room && room < options->count ? room : options->count;
     scoped_pairs struct pairs metadata = {0};
     pairs_merge(&metadata, &origin->metadata);
     pairs_merge(&metadata, &options->metadata);
-    if (pairs_check(&metadata, "the metadata", err) < 0 || sandboxes_admit(core, count, err) < 0)
+    int admitted =
+        pairs_check(&metadata, "the metadata", err) < 0 ? -1 : sandboxes_admit(core, options->count, err);
+    if (admitted < 0)
         return NULL;
+    size_t count = (size_t)admitted;
     char *metadata_json = print_metadata(&metadata);
     if (tree_reserve_metadata(core, count * strlen(metadata_json), err) < 0) {
         core->sandbox_count -= count;

@@ -10,6 +10,8 @@
 #include "coppice/memory.h"
 #include "core/state.h"
 
+#include <sys/param.h>
+
 #define AUTO_PAUSE_RETRY_MS 60000
 
 void sandbox_hold(struct sandbox *sandbox)
@@ -161,14 +163,15 @@ int sandboxes_describe_limit(const struct core *core, struct error *err)
                      core->max_sandboxes);
 }
 
-int sandboxes_admit(struct core *core, size_t count, struct error *err)
+int sandboxes_admit(struct core *core, size_t wanted, struct error *err)
 {
-    if (core->sandbox_count + count > core->max_sandboxes)
+    if (core->sandbox_count >= core->max_sandboxes)
         return sandboxes_describe_limit(core, err);
     if (disk_check_reserve(core, err) < 0)
         return error_result(err);
+    size_t count = MIN(wanted, core->max_sandboxes - core->sandbox_count);
     core->sandbox_count += count;
-    return 0;
+    return (int)count;
 }
 
 struct sandbox *sandbox_adopt(struct core *core, const struct started_sandbox *started, struct error *err)

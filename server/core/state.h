@@ -262,8 +262,9 @@ struct started_sandbox {
 };
 
 int sandboxes_describe_limit(const struct core *core, struct error *err);
-/* Counts sandboxes against the limit. Each that does not reach sandbox_adopt is taken off again. */
-int sandboxes_admit(struct core *core, size_t count, struct error *err);
+/* Counts as many as there is room for against the limit, and returns that number or fails. Each that does not
+ * reach sandbox_adopt is taken off again. */
+int sandboxes_admit(struct core *core, size_t wanted, struct error *err);
 /* Takes over the engine's sandbox, even if it fails. It is held for the caller, and not yet listed. */
 struct sandbox *sandbox_adopt(struct core *core, const struct started_sandbox *started, struct error *err);
 /* Sends the first frame, once `info` is filled in. `manifest` is NULL after a boot. */
