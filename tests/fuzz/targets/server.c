@@ -81,7 +81,7 @@ static void connect_anew(void)
     current = (current + 1) % CONNECTIONS;
     close_fd(&clients[current]);
     clients[current] = ends[0];
-    connection_open(net, ends[1]);
+    connection_open(net, ends[1], false);
 }
 
 static void append_last_value(struct buffer *out, const char *name, size_t length)
