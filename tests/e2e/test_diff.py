@@ -149,6 +149,8 @@ def test_a_change_shows_under_all_of_a_files_names(server, edit, expected):
         server, "mkdir -p a/b; echo 1 | tee one a/other; ln one two; ln one a/b/three; ln a/other a/twin"
     )
     shell(server, sandbox, edit, cwd="/tmp/work")
+    diff = f"/v1/sandboxes/{sandbox}/diff"
+    wait_until(lambda: not server.call("GET", diff)["truncated"], "the image's folders to be cached", 100)
     for _ in "before a fork", "after it":
         assert changes(server, sandbox) == {f"/tmp/work/{name}": kind for name, kind in expected.items()}
         assert ("\n+2\n" in file_diff(server, sandbox, "a/b/three")["diff"]) == edit.startswith(

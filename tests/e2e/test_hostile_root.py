@@ -151,7 +151,8 @@ def test_a_capture_follows_no_link(private_server, tmp_path):
             assert secret.encode() not in reply.body
     assert not any(secret.encode() in body for *_, body in stored_files(private_server).values())
 
-    private_server.restart()  # which removes the sandbox's files
+    private_server.kill_sandboxes()
+    private_server.stop()  # which waits until their files are removed
     assert [(path.stat().st_ctime_ns, path.name) for path in (tmp_path, *tmp_path.iterdir())] == untouched
 
 

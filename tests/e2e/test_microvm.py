@@ -161,23 +161,23 @@ def test_ports_and_usage(server):
 
 def test_a_diff_sees_unflushed_writes_and_outlasts_the_parent_and_a_pause(server):
     child = child_after(server, "mkdir old; echo one | tee old/in same edited")
-    names_of_perl = output_of(Sandbox.connect(child), "ls /usr/bin/perl /usr/bin/perl5.*[0-9]").split()
     shell(
         server,
         child,
-        "mv old new; echo one >same; echo two >edited; rm /etc/issue; chmod 700 /usr/bin/perl",
+        "mv old new; echo one >same; echo two >edited; rm /etc/issue",
         cwd="/tmp/work",
         user="root",
     )
     assert changes(server, child) == {
         "/etc/issue": "deleted",
-        **dict.fromkeys(names_of_perl, "modified"),
         "/tmp/work/edited": "modified",
         **dict.fromkeys(["/tmp/work/new", "/tmp/work/new/in"], "added"),
         **dict.fromkeys(["/tmp/work/old", "/tmp/work/old/in"], "deleted"),
     }
+    other_name = output_of(Sandbox.connect(child), "sudo chmod 700 /usr/bin/perl; ls /usr/bin/perl5.*[0-9]")
     server.call("POST", f"/v1/sandboxes/{child}/pause", {})
     assert file_diff(server, child, "edited")["diff"].endswith("\n-one\n+two\n")
+    assert server.call("GET", f"/v1/sandboxes/{child}/diff?path={other_name.strip()}")["change"] == "modified"
     server.kill_sandboxes()
     wait_until(lambda: not stored(server, "baselines"), "its baseline to go")
 

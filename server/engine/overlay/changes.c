@@ -16,6 +16,7 @@ struct walk {
     change_visitor *visit;
     void *context;
     int64_t deadline_us;
+    int64_t search_deadline_us; /* for files' other names, which must leave time for the rest */
     size_t held_names, open_folders;
     bool truncated; /* something was left out */
     bool stopped;
@@ -75,6 +76,10 @@ static int add_names(struct walk *walk, int fd, const struct copies *copies, str
     if (!dir)
         return errno == ENOENT ? 0 : -1;
     for (struct dirent *entry; (entry = next_entry(dir));) {
+        if (copies && monotonic_us() > walk->search_deadline_us) {
+            walk->truncated = true;
+            return 0;
+        }
         if (copies && !may_lead_to_copy(copies, fd, entry))
             continue;
         if (walk->held_names + names->count >= MAX_HELD_NAMES) {
@@ -169,6 +174,7 @@ int stacks_list_changes(const struct folder_pair *root, int64_t deadline_us, cha
                         void *context, bool *ret_truncated, struct error *err)
 {
     struct walk walk = {.visit = visit, .context = context, .deadline_us = deadline_us};
+    walk.search_deadline_us = deadline_us - (deadline_us - monotonic_us()) / 2;
     int r = walk_folder(&walk, root, "");
     if (r < 0 && errno != ETIMEDOUT)
         return error_errno(err, "compare the files");
