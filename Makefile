@@ -34,7 +34,7 @@ UNIT := $(call sources,tests/unit) $(filter-out server/cli/main.c,$(SERVER))
 
 WEB := $(addprefix $(BUILD)/web/,index.html app.js app.css)
 
-.PHONY: all demo run test unit e2e e2e-sanitized fixtures soak bench install clean
+.PHONY: all demo run test unit e2e e2e-sanitized fixtures soak bench install deb clean
 .DELETE_ON_ERROR:
 all: $(BUILD)/coppice
 
@@ -93,6 +93,8 @@ $(call embedder,server/api/e2b/logs.c): server/api/e2b/logs.sql
 $(call embedder,server/api/page/page.c): $(WEB)
 $(call embedder,server/store/query.c): $(BUILD)/coppice-query
 $(call embedder,server/store/migrations.c): $(wildcard db/*.sql)
+$(call embedder,server/store/trail.c): $(wildcard db/audit/*.sql)
+$(call embedder,server/cli/manual.c): server/cli/completion.sh
 $(call embedder,server/core/code/contexts.c): $(wildcard server/core/code/kernels/*.*)
 $(call embedder,server/demo/search.c): $(wildcard server/demo/repository/*.py)
 
@@ -118,7 +120,8 @@ unit: $(BUILD)/unit-tests
 e2e: $(BUILD)/coppice
 e2e-sanitized: $(BUILD)/sanitized/coppice
 e2e-sanitized: export COPPICE_BINARY = $(abspath $(BUILD)/sanitized/coppice)
-e2e e2e-sanitized: $(VENV)/.dev $(OLDER_CLIENTS) $(E2E_MODULES) | $(SETUP)/browser $(SETUP)/images $(SETUP)/microvm
+e2e e2e-sanitized: $(VENV)/.dev $(OLDER_CLIENTS) $(E2E_MODULES) | $(SETUP)/browser $(SETUP)/images $(SETUP)/microvm \
+	$(SETUP)/package $(SETUP)/package-tests
 	$(PYTHON) -m pytest tests/e2e $(ARGS)
 
 # As root, after a stored format's version was raised.
@@ -130,7 +133,10 @@ soak: $(BUILD)/coppice $(VENV)/.dev
 	PYTHONPATH=scripts $(PYTHON) tests/e2e/crashing.py $(ARGS)
 
 install: $(BUILD)/coppice
-	@scripts/install.sh $< $(DESTDIR)$(PREFIX)/bin
+	@scripts/package/install.sh $< '$(PREFIX)' '$(DESTDIR)'
+
+deb: $(BUILD)/coppice | $(SETUP)/package
+	@scripts/package/deb.sh $< $(BUILD)/coppice.deb
 
 clean:
 	rm -rf $(BUILD)

@@ -16,9 +16,11 @@ fuzz) packages='clang libclang-rt-dev llvm' ;;
 images) packages='busybox-static' ;;
 microvm) packages='qemu-system-x86 e2fsprogs lz4 xz-utils zstd' ;;
 browser) packages='chromium fonts-dejavu-core' ;;
+package) packages='dpkg-dev' ;;
+package-tests) packages='man-db systemd' ;;
 lint) packages='clang-format clang-tidy shellcheck' ;;
 *)
-    echo "usage: $0 build|python|unit|fuzz|images|microvm|browser|lint" >&2
+    echo "usage: $0 build|python|unit|fuzz|images|microvm|browser|package|package-tests|lint" >&2
     exit 2
     ;;
 esac

@@ -55,6 +55,7 @@ struct core_config {
     done_callback *on_ready;
     void *context;
     int64_t retention_days;  /* for the history of ended nodes; 0 keeps it for ever */
+    int64_t audit_days;      /* for the audit trail; 0 records nothing */
     const char *archive_dir; /* image archives that builds may name; NULL allows none */
     struct network_config network;
     int64_t stop_seconds;   /* how long core_close may take to pause the running sandboxes; 0 ends them */

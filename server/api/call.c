@@ -17,6 +17,8 @@
 static struct http_request *call_free(struct call *call)
 {
     struct http_request *request = call->http;
+    witness_outcome(call, request && request->streaming ? 200 : 0, NULL);
+    free(call->witness.source);
     if (call->on_reply)
         call->on_reply(call, 0, NULL, 0);
     operation_cancel(call->operation);
@@ -33,6 +35,7 @@ static struct http_request *call_free(struct call *call)
 
 void call_reply_bytes(struct call *call, int status, const char *type, const void *bytes, size_t length)
 {
+    witness_outcome(call, status, NULL);
     if (call->on_reply)
         call->on_reply(call, status, bytes, length);
     call->on_reply = NULL;
@@ -41,6 +44,7 @@ void call_reply_bytes(struct call *call, int status, const char *type, const voi
 
 void call_reply(struct call *call, int status, cJSON *json)
 {
+    witness_outcome(call, status, json);
     if (!call->http) {
         call->dialect->send_result(call, json);
         return;
@@ -58,6 +62,7 @@ void call_fail(struct call *call, const struct error *failure)
         log_error("%s %s: %s", call->http->head.method, call->http->path, failure->message);
     else if (status == 500)
         log_error("%s: %s", call->route->pattern, failure->message);
+    witness_outcome(call, status, NULL);
     call->dialect->send_error(call, status, failure);
 }
 
@@ -79,6 +84,7 @@ void call_abort(struct call *call)
 
 void call_hand_over(struct call *call)
 {
+    call->http = NULL; /* which may be gone */
     call_free(call);
 }
 
@@ -106,6 +112,7 @@ bool call_settle_engine(struct call *call, const struct error *failure)
 
 void call_write(struct call *call, const void *bytes, size_t length)
 {
+    witness_outcome(call, 200, NULL); /* a stream may last for days */
     http_write(call->http, bytes, length);
     if (call->operation && http_is_congested(call->http))
         operation_pause(call->operation);
@@ -206,6 +213,9 @@ static int dispatch(struct call *call, struct error *err)
         return r;
     if (call->route->access != PUBLIC && call->dialect->authenticate(call, err) < 0)
         return error_result(err);
+    /* Whatever gets in without a key has shown one of a sandbox's secrets. */
+    if (call->route->access != PUBLIC && !call->witness.credential)
+        call->witness.credential = CREDENTIAL_TOKEN;
     if (call->route->body == BODY_NONE)
         return run_handler(call, err);
 
@@ -224,6 +234,7 @@ void call_start(struct api *api, const struct dialect *dialect, struct http_requ
     call->dialect = dialect;
     call->http = request;
     call->id = id;
+    call->witness.peer = request->peer;
     http_watch(request, &events, call);
 
     struct error err;
@@ -280,6 +291,8 @@ struct snapshot *call_snapshot(struct call *call, const char *name, struct error
 {
     if (call_check_ready(call, err) < 0)
         return NULL;
+    free(call->witness.source);
+    call->witness.source = xstrdup(name);
     scoped_free char *untagged = without_default_tag(name);
     struct snapshot *snapshot = snapshot_find(call->api->core, untagged);
     if (!snapshot)
@@ -318,5 +331,6 @@ int call_check_key(struct call *call, const char *given, const char *where, stru
     call->view_only = secret_equal(given, call->api->view_key);
     if (!call->view_only && !secret_equal(given, call->api->key))
         return error_set(err, ERROR_UNAUTHENTICATED, "the API key is wrong%s", key_blemish(given));
+    call->witness.credential = call->view_only ? CREDENTIAL_VIEW_KEY : CREDENTIAL_KEY;
     return call_check_access(call, err);
 }

@@ -3,6 +3,7 @@
 
 #include "api/api.h"
 #include "api/fields.h"
+#include "api/witness.h"
 #include "coppice/sandbox.h"
 #include "net/http.h"
 
@@ -63,6 +64,7 @@ struct call {
     struct http_request *http; /* NULL if the call came over a WebSocket */
     bool view_only;            /* it came with the view-only key */
     char *id;                  /* of the sandbox or snapshot that the request names */
+    struct witness witness;
     struct buffer body;
     cJSON *json;
     /* Cancelled when the call ends. Clear it in the operation's last callback. */

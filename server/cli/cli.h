@@ -27,6 +27,8 @@ struct settings {
     int64_t retention_days;
     char *on_stop;
     int64_t stop_seconds, recovery_hours;
+    int64_t audit_days;
+    char *log_format;
     int64_t memory_mib, cpus, processes, max_sandboxes;
     int64_t disk_mib, storage_mib, reserve_mib;
     char *archive_dir;
@@ -39,7 +41,7 @@ struct settings {
     char *cwd;
     char *user;
     char *dockerfile, *start_command, *ready_command;
-    bool no_cache;
+    bool no_cache, without_image, audit;
     struct pairs env;
     struct pairs metadata;
     int64_t count;
@@ -99,3 +101,4 @@ int data_file_write(const char *data_dir, const char *name, const char *line, st
 
 subcommand_handler cli_serve, cli_env, cli_doctor, cli_demo, cli_ls, cli_tree, cli_run, cli_exec, cli_shell;
 subcommand_handler cli_fork, cli_branch, cli_kill, cli_logs, cli_diff, cli_sql, cli_template;
+subcommand_handler cli_snapshot;

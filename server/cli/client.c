@@ -3,6 +3,7 @@
 #include "coppice/memory.h"
 #include "coppice/text.h"
 
+#include <ctype.h>
 #include <string.h>
 
 struct client {
@@ -80,6 +81,12 @@ double member_number(const cJSON *object, const char *name)
     return cJSON_IsNumber(number) ? number->valuedouble : 0;
 }
 
+void append_escaped(struct buffer *target, const char *text)
+{
+    for (const unsigned char *c = (const unsigned char *)text; c && *c; c++)
+        buffer_printf(target, isalnum(*c) || strchr("/._-", *c) ? "%c" : "%%%02X", *c);
+}
+
 int parse_reply(struct buffer *text, cJSON **ret, struct error *err)
 {
     for (char *escape = text->data; escape && (escape = strchr(escape, '\\')) && escape[1]; escape += 2)
@@ -107,10 +114,8 @@ int client_request_text(struct client *client, const char *method, const char *p
     return client_request_bytes(client, method, path, &text, reply, err);
 }
 
-int client_request_bytes(struct client *client, const char *method, const char *path,
-                         const struct buffer *body, struct buffer *reply, struct error *err)
+static int check_status(const struct client *client, int status, struct buffer *reply, struct error *err)
 {
-    int status = transport_request(client->transport, method, path, body, reply, err);
     if (status < 0 || status / 100 == 2)
         return status < 0 ? status : 0;
 
@@ -121,6 +126,29 @@ int client_request_bytes(struct client *client, const char *method, const char *
         return error_set(err, ERROR_UNREACHABLE, "%s answered with status %d, and not as Coppice does",
                          client->url, status);
     return error_set(err, status_code(status), "%s", message);
+}
+
+int client_request_bytes(struct client *client, const char *method, const char *path,
+                         const struct buffer *body, struct buffer *reply, struct error *err)
+{
+    return check_status(client, transport_request(client->transport, method, path, body, reply, err), reply,
+                        err);
+}
+
+int client_download(struct client *client, const char *path, int fd, struct error *err)
+{
+    scoped_buffer struct buffer reply = {0};
+    return check_status(client, transport_download(client->transport, path, fd, &reply, err), &reply, err);
+}
+
+int client_upload(struct client *client, const char *path, int fd, cJSON **ret, struct error *err)
+{
+    scoped_buffer struct buffer reply = {0};
+    /* A wrong key is refused in the middle of the body, when the reply cannot be read. */
+    if (client_request(client, "GET", "/version", NULL, NULL, err) < 0 ||
+        check_status(client, transport_upload(client->transport, path, fd, &reply, err), &reply, err) < 0)
+        return error_result(err);
+    return parse_reply(&reply, ret, err);
 }
 
 int client_request(struct client *client, const char *method, const char *path, cJSON *body, cJSON **ret,

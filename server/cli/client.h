@@ -22,6 +22,11 @@ int client_request_text(struct client *client, const char *method, const char *p
                         struct buffer *reply, struct error *err);
 int client_request_bytes(struct client *client, const char *method, const char *path,
                          const struct buffer *body, struct buffer *reply, struct error *err);
+/* A GET whose reply goes to a file, and a POST whose body comes from one. Neither holds it in memory. */
+int client_download(struct client *client, const char *path, int fd, struct error *err);
+int client_upload(struct client *client, const char *path, int fd, cJSON **ret, struct error *err);
+/* Appends the value of a query argument. Accepts NULL. */
+void append_escaped(struct buffer *target, const char *text);
 /* NUL, which would end a C string, becomes U+FFFD. */
 int parse_reply(struct buffer *text, cJSON **ret, struct error *err);
 

@@ -5,15 +5,13 @@
 #include "coppice/memory.h"
 #include "coppice/text.h"
 
-#include <ctype.h>
 #include <string.h>
 
 static int fetch(struct client *client, const char *id, const char *path, cJSON **ret, struct error *err)
 {
     scoped_buffer struct buffer target = {0};
     buffer_printf(&target, "/v1/sandboxes/%s/diff%s", id, path ? "?path=" : "");
-    for (const unsigned char *c = (const unsigned char *)path; c && *c; c++)
-        buffer_printf(&target, isalnum(*c) || strchr("/._-", *c) ? "%c" : "%%%02X", *c);
+    append_escaped(&target, path);
     return client_request(client, "GET", target.data, NULL, ret, err);
 }
 

@@ -1,5 +1,6 @@
 #include "cli/display.h"
 #include "coppice/clock.h"
+#include "coppice/log.h"
 #include "coppice/memory.h"
 #include "coppice/text.h"
 
@@ -87,6 +88,10 @@ void print_visible(const char *text)
 
 void print_failure(const char *message)
 {
+    if (log_is_json()) {
+        log_error("%s", message);
+        return;
+    }
     scoped_buffer struct buffer line = {0};
     append_visible(&line, message, SIZE_MAX);
     fflush(stdout);

@@ -20,7 +20,10 @@ static void add_snapshot(struct table *table, const cJSON *snapshot)
     const char *source = member_text(snapshot, "branched_from");
     table_add(table, "%s", member_text(snapshot, "id"));
     table_add(table, "%s", member_text(snapshot, "tag"));
-    table_add(table, "%s", *source ? source : "(template)");
+    table_add(table, "%s",
+              *source                               ? source
+              : *member_text(snapshot, "id") == 't' ? "(template)"
+                                                    : "(import)");
     table_add_age(table, member_number(snapshot, "created_at_unix"));
     table_add_size(table, member_number(snapshot, "memory_bytes"));
 }

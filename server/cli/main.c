@@ -1,6 +1,7 @@
 #include "cli/cli.h"
 #include "cli/client.h"
 #include "cli/display.h"
+#include "cli/manual.h"
 #include "coppice/egress.h"
 #include "coppice/text.h"
 #include "coppice/version.h"
@@ -18,7 +19,7 @@
 #define ANY SIZE_MAX
 #define SERVER_FLAGS \
     "listen data cache packages archives pool engine firecracker accel retention-days domain tls-cert " \
-    "tls-key hosts egress " \
+    "tls-key hosts egress audit-days log-format " \
     "on-stop stop-seconds recovery-hours " \
     "memory-mib cpus processes disk-mib storage-mib reserve-mib max-sandboxes egress-allow egress-deny"
 
@@ -48,12 +49,15 @@ static const struct subcommand subcommands[] = {
      "Start children of a running sandbox, a snapshot or a template", "coppice fork -n 100 $id"},
     {"branch", cli_branch, SUBCOMMAND_CLIENT, "SANDBOX [TAG]", 1, 2, "files-only",
      "Keep a snapshot of a sandbox, which runs on", "coppice branch $id before-upgrade"},
+    {"snapshot", cli_snapshot, SUBCOMMAND_CLIENT, "export SNAPSHOT [FILE] | import FILE [TAG]", 2, 3,
+     "without-image", "Move a snapshot to another server; a FILE of - is stdout or stdin",
+     "coppice snapshot export warm | ssh other coppice snapshot import -"},
     {"logs", cli_logs, SUBCOMMAND_CLIENT, "SANDBOX", 1, 1, "follow", "Print a sandbox's output",
      "coppice logs -f $id"},
     {"diff", cli_diff, SUBCOMMAND_CLIENT, "SANDBOX [PATH...]", 1, ANY, "patch",
      "List the files changed since a sandbox's parent, or show how some changed",
      "coppice diff $id /home/user/main.py"},
-    {"sql", cli_sql, SUBCOMMAND_CLIENT, "QUERY [PARAMETER...]", 1, ANY, "",
+    {"sql", cli_sql, SUBCOMMAND_CLIENT, "QUERY [PARAMETER...]", 1, ANY, "audit",
      "Query the lineage; a QUERY of - is read from stdin",
      "coppice sql 'SELECT id, state FROM nodes WHERE depth > ?' 2"},
     {"template", cli_template, SUBCOMMAND_CLIENT, "build NAME[:TAG] [FOLDER] | ls | rm NAME[:TAG]...", 1, ANY,
@@ -63,17 +67,18 @@ static const struct subcommand subcommands[] = {
      "coppice kill --subtree $id"},
 };
 
+static const char notes[] =
+    "Every command takes --help and --json. Any unique beginning of an ID will do for it.\n"
+    "Clients find the server through COPPICE_URL and COPPICE_API_KEY, or else its data folder.\n\n"
+    "Exit status: 0 done, 1 failed, 2 bad usage, 3 no server, 4 key refused, 5 not found.\n"
+    "run, exec and shell give their command's status, 124 after --timeout, or 125 if they fail.\n";
+
 static void describe_all(FILE *to)
 {
     fputs("Coppice forks warm sandboxes for AI agents.\n\nUsage:\n", to);
     for (size_t i = 0; i < ARRAY_LENGTH(subcommands); i++)
         fprintf(to, "  coppice %-8s %s\n", subcommands[i].name, subcommands[i].summary);
-    fputs("  coppice --help | --version\n\n"
-          "Every command takes --help and --json. Any unique beginning of an ID will do for it.\n"
-          "Clients find the server through COPPICE_URL and COPPICE_API_KEY, or else its data folder.\n\n"
-          "Exit status: 0 done, 1 failed, 2 bad usage, 3 no server, 4 key refused, 5 not found.\n"
-          "run, exec and shell give their command's status, 124 after --timeout, or 125 if they fail.\n",
-          to);
+    fprintf(to, "  coppice --help | --version | --man-page | --bash-completion\n\n%s", notes);
 }
 
 static void describe(const struct subcommand *subcommand)
@@ -157,6 +162,14 @@ int main(int argc, char **argv)
     }
     if (text_equal(argv[1], "--version")) {
         puts("coppice " COPPICE_VERSION);
+        return finish(SUBCOMMAND_LOCAL, EXIT_SUCCESS);
+    }
+    if (text_equal(argv[1], "--man-page")) {
+        print_man_page(subcommands, ARRAY_LENGTH(subcommands), notes);
+        return finish(SUBCOMMAND_LOCAL, EXIT_SUCCESS);
+    }
+    if (text_equal(argv[1], "--bash-completion")) {
+        print_bash_completion(subcommands, ARRAY_LENGTH(subcommands));
         return finish(SUBCOMMAND_LOCAL, EXIT_SUCCESS);
     }
     const char *name = argv[asks_for_help ? 2 : 1];

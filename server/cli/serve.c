@@ -84,6 +84,8 @@ static int announce(const struct server *server, const struct settings *settings
         json_add_text(json, "key", server->api.key);
         json_add_text(json, "dashboard", dashboard);
         print_json(json);
+    } else if (log_is_json() && !isatty(STDOUT_FILENO)) {
+        log_info("dashboard: %s", url);
     } else {
         /* Anything but a terminal is likely to be a log. */
         printf("dashboard: %s\n", isatty(STDOUT_FILENO) ? dashboard : url);
@@ -144,6 +146,8 @@ static enum network_mode network_mode(const char *setting)
 int cli_serve(const struct settings *settings, struct client *client, struct error *err)
 {
     (void)client;
+    if (text_equal(settings->log_format, "json"))
+        log_use_json();
     if (engine_enter(err) < 0 || raise_descriptor_limit(err) < 0 ||
         make_directories(settings->data_dir, 0700, err) < 0 ||
         make_directories(settings->cache_dir, 0700, err) < 0)
@@ -174,6 +178,7 @@ int cli_serve(const struct settings *settings, struct client *client, struct err
         .retention_days = settings->retention_days,
         .stop_seconds = text_equal(settings->on_stop, "pause") ? settings->stop_seconds : 0,
         .recovery_hours = settings->recovery_hours,
+        .audit_days = settings->audit_days,
         .archive_dir = settings->archive_dir,
     };
     r = core_open(&server.loop, &config, &server.api.core, err);

@@ -3,6 +3,7 @@
 #include "api/callers.h"
 #include "cli/cli.h"
 #include "cli/domain.h"
+#include "cli/manual.h"
 #include "coppice/demo.h"
 #include "coppice/engine.h"
 #include "coppice/image.h"
@@ -64,6 +65,9 @@ static const struct flag {
     {"start", "COMMAND", "What runs in every sandbox; default CMD", FLAG_TEXT, FIELD(start_command)},
     {"ready", "COMMAND", "Succeeds once that is ready; default HEALTHCHECK", FLAG_TEXT, FIELD(ready_command)},
     {"no-cache", NULL, "Run every step again", FLAG_SWITCH, FIELD(no_cache)},
+    {"without-image", NULL, "Leave out the root image, which the other server has", FLAG_SWITCH,
+     FIELD(without_image)},
+    {"audit", NULL, "Query the audit trail instead", FLAG_SWITCH, FIELD(audit)},
     {"step-ms", "MS", "How long to rest before each fork; default 700", FLAG_NUMBER, FIELD(step_ms),
      .max = DEMO_MAX_STEP_MS},
     {"listen", "HOST:PORT", "Default 127.0.0.1:7862; port 0 picks a free one", FLAG_TEXT, FIELD(listen),
@@ -82,6 +86,10 @@ static const struct flag {
      FIELD(stop_seconds), "COPPICE_STOP_SECONDS", "60", .min = 1, .max = MAX_STOP_SECONDS},
     {"recovery-hours", "N", "Keep the files of sandboxes that died with the server; default 72", FLAG_NUMBER,
      FIELD(recovery_hours), "COPPICE_RECOVERY_HOURS", "72", .max = MAX_RECOVERY_HOURS},
+    {"audit-days", "N", "Keep the audit trail for this long; default 90, 0 to record nothing", FLAG_NUMBER,
+     FIELD(audit_days), "COPPICE_AUDIT_DAYS", "90", .max = MAX_RETENTION_DAYS},
+    {"log-format", "text|json", "Lines on stderr; default text", FLAG_TEXT, FIELD(log_format),
+     "COPPICE_LOG_FORMAT", "text"},
     {"memory-mib", "N", "Memory of each sandbox; default 4096, 0 for no limit", FLAG_NUMBER,
      FIELD(memory_mib), "COPPICE_MEMORY_MIB", "4096", .max = LIMIT_MAX_MEMORY_MIB},
     {"cpus", "N", "Processors' time for each sandbox; default 2, 0 for no limit", FLAG_NUMBER, FIELD(cpus),
@@ -100,7 +108,7 @@ static const struct flag {
      "COPPICE_POOL"},
     {"archives", "DIR", "Image archives that builds may start from; default none", FLAG_TEXT,
      FIELD(archive_dir), "COPPICE_ARCHIVES"},
-    {"engine", "NAME", "process or microvm; default " DEFAULT_ENGINE, FLAG_TEXT, FIELD(engine),
+    {"engine", "process|microvm", "What runs sandboxes; default " DEFAULT_ENGINE, FLAG_TEXT, FIELD(engine),
      "COPPICE_ENGINE", DEFAULT_ENGINE},
     {"firecracker", "FILE", "The monitor for microvm; default the one on PATH, else QEMU", FLAG_TEXT,
      FIELD(firecracker), "COPPICE_FIRECRACKER"},
@@ -320,6 +328,9 @@ int settings_read(struct settings *settings, const struct subcommand *subcommand
     if (takes(subcommand, "on-stop") && !text_equal(settings->on_stop, "pause") &&
         !text_equal(settings->on_stop, "end"))
         return error_set(err, EINVAL, "--on-stop must be pause or end, not \"%s\"", settings->on_stop);
+    if (takes(subcommand, "log-format") && !text_equal(settings->log_format, "text") &&
+        !text_equal(settings->log_format, "json"))
+        return error_set(err, EINVAL, "--log-format must be text or json, not \"%s\"", settings->log_format);
     if (takes(subcommand, "egress") && check_egress(settings, err) < 0)
         return error_result(err);
     if (resolve_folder(&settings->data_dir, "XDG_DATA_HOME", ".local/share", err) < 0)
@@ -350,6 +361,17 @@ void settings_free(struct settings *settings)
     free(settings->operands);
 }
 
+bool settings_next_flag(const struct subcommand *subcommand, size_t *position, struct flag_help *ret)
+{
+    while (*position < ARRAY_LENGTH(flags) && !takes(subcommand, flags[*position].name))
+        ++*position;
+    if (*position == ARRAY_LENGTH(flags))
+        return false;
+    const struct flag *flag = &flags[(*position)++];
+    *ret = (struct flag_help){flag->name, flag->help, flag->value_name, flag->variable, flag->letter};
+    return true;
+}
+
 void settings_describe(const struct subcommand *subcommand, struct buffer *out)
 {
     for (const struct flag *flag = flags; flag < flags + ARRAY_LENGTH(flags); flag++) {
@@ -357,7 +379,7 @@ void settings_describe(const struct subcommand *subcommand, struct buffer *out)
             continue;
         scoped_free char *form = xasprintf("--%s %s", flag->name, flag->value_name ? flag->value_name : "");
         char letter[] = {'-', flag->letter, ',', '\0'};
-        buffer_printf(out, "  %3s %-21s %s", flag->letter ? letter : "", form, flag->help);
+        buffer_printf(out, "  %3s %-24s %s", flag->letter ? letter : "", form, flag->help);
         if (flag->variable)
             buffer_printf(out, " [%s]", flag->variable);
         buffer_append_text(out, "\n");

@@ -91,7 +91,7 @@ int cli_sql(const struct settings *settings, struct client *client, struct error
     cJSON *params = cJSON_AddArrayToObject(body, "params");
     for (size_t i = 1; i < settings->operand_count; i++)
         cJSON_AddItemToArray(params, parameter(settings->operands[i]));
-    if (client_request_text(client, "POST", "/v1/sql", body, &reply, err) < 0)
+    if (client_request_text(client, "POST", settings->audit ? "/v1/audit" : "/v1/sql", body, &reply, err) < 0)
         return error_result(err);
     if (!settings->json)
         return print_rows(&reply, err);

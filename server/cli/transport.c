@@ -1,5 +1,6 @@
 #include "cli/transport.h"
 #include "cli/client.h"
+#include "coppice/fs.h"
 #include "coppice/list.h"
 #include "coppice/memory.h"
 #include "coppice/text.h"
@@ -34,6 +35,8 @@ struct link {
     char problem[128];
     const struct buffer *body;
     size_t body_sent;
+    const int *source_fd, *sink_fd; /* instead of `body` and `received` */
+    struct error file_failure;
     struct buffer received;
     struct list inbox, outbox;
 };
@@ -101,11 +104,13 @@ static int add_headers(struct link *link, struct lws *wsi, unsigned char **at, s
     if (add_header(wsi, "Authorization:", authorization, at, end) ||
         add_header(wsi, "X-API-Key:", strchr(authorization, ' ') + 1, at, end))
         return -1;
-    if (!link->body || !link->body->length)
+    if (!link->source_fd && (!link->body || !link->body->length))
         return 0;
-    scoped_free char *length = xasprintf("%zu", link->body->length);
     lws_client_http_body_pending(wsi, 1);
     lws_callback_on_writable(wsi);
+    if (link->source_fd)
+        return add_header(wsi, "Transfer-Encoding:", "chunked", at, end);
+    scoped_free char *length = xasprintf("%zu", link->body->length);
     return add_header(wsi, "Content-Type:", "application/json", at, end) ||
            add_header(wsi, "Content-Length:", length, at, end);
 }
@@ -128,6 +133,23 @@ static int write_body(struct link *link, struct lws *wsi)
     link->body_sent += size;
     lws_callback_on_writable(wsi);
     return write_padded(wsi, link->body->data + link->body_sent - size, size, LWS_WRITE_HTTP);
+}
+
+static int write_chunk(struct link *link, struct lws *wsi)
+{
+    char bytes[CHUNK_BYTES];
+    ssize_t size = read(*link->source_fd, bytes, sizeof bytes);
+    if (size < 0)
+        return error_errno(&link->file_failure, "read the archive");
+    scoped_buffer struct buffer chunk = {0};
+    buffer_printf(&chunk, "%zx\r\n", (size_t)size);
+    buffer_append(&chunk, bytes, (size_t)size);
+    buffer_append_text(&chunk, "\r\n");
+    static const struct buffer nothing_more;
+    link->body = size ? NULL : &nothing_more;
+    lws_set_timeout(wsi, PENDING_TIMEOUT_CLIENT_ISSUE_PAYLOAD, REPLY_TIMEOUT_SECONDS);
+    lws_callback_on_writable(wsi);
+    return write_padded(wsi, chunk.data, chunk.length, LWS_WRITE_HTTP);
 }
 
 static void message_free(struct message *message)
@@ -158,6 +180,15 @@ static int keep_received(struct link *link, const void *bytes, size_t length)
     return 0;
 }
 
+static int take_reply(struct link *link, const void *bytes, size_t length)
+{
+    if (!link->sink_fd || link->status != 200)
+        return keep_received(link, bytes, length);
+    return write_all(*link->sink_fd, bytes, length) < 0
+               ? error_errno(&link->file_failure, "write the archive")
+               : 0;
+}
+
 static int read_fragment(struct link *link, struct lws *wsi, const void *bytes, size_t length)
 {
     int r = keep_received(link, bytes, length);
@@ -186,7 +217,9 @@ static int on_event(struct lws *wsi, enum lws_callback_reasons reason, void *use
     case LWS_CALLBACK_CLIENT_APPEND_HANDSHAKE_HEADER:
         return add_headers(link, wsi, in, length);
     case LWS_CALLBACK_CLIENT_HTTP_WRITEABLE:
-        return link->body ? write_body(link, wsi) : 0;
+        if (link->body)
+            return write_body(link, wsi);
+        return link->source_fd ? write_chunk(link, wsi) : 0;
     case LWS_CALLBACK_ESTABLISHED_CLIENT_HTTP:
         link->status = (int)lws_http_client_http_response(wsi);
         link->complete = link->status == 204;
@@ -194,7 +227,7 @@ static int on_event(struct lws *wsi, enum lws_callback_reasons reason, void *use
     case LWS_CALLBACK_RECEIVE_CLIENT_HTTP:
         return read_body(wsi);
     case LWS_CALLBACK_RECEIVE_CLIENT_HTTP_READ:
-        return keep_received(link, in, length);
+        return take_reply(link, in, length);
     case LWS_CALLBACK_COMPLETED_CLIENT_HTTP:
         link->complete = true;
         return -1;
@@ -300,19 +333,39 @@ static int unreachable(const struct link *link, struct error *err)
                      *link->problem ? link->problem : "closed");
 }
 
-int transport_request(struct transport *transport, const char *method, const char *path,
-                      const struct buffer *body, struct buffer *reply, struct error *err)
+static int exchange(struct link link, const char *method, const char *path, struct buffer *reply,
+                    struct error *err)
 {
+    const struct transport *transport = link.transport;
     if (strlen(transport->address.prefix) + strlen(path) > MAX_TARGET_BYTES)
         return error_set(err, E2BIG, "a name or a path is over %d bytes once it is escaped",
                          MAX_TARGET_BYTES);
-    struct link link = {.transport = transport, .body = body};
     dial(&link, method, path);
     while (link.wsi)
         lws_service(transport->lws, 0);
     buffer_free(reply);
     *reply = link.received;
+    if (link.file_failure.code)
+        return error_set(err, link.file_failure.code, "%s", link.file_failure.message);
     return link.complete ? link.status : unreachable(&link, err);
+}
+
+int transport_request(struct transport *transport, const char *method, const char *path,
+                      const struct buffer *body, struct buffer *reply, struct error *err)
+{
+    return exchange((struct link){.transport = transport, .body = body}, method, path, reply, err);
+}
+
+int transport_download(struct transport *transport, const char *path, int fd, struct buffer *reply,
+                       struct error *err)
+{
+    return exchange((struct link){.transport = transport, .sink_fd = &fd}, "GET", path, reply, err);
+}
+
+int transport_upload(struct transport *transport, const char *path, int fd, struct buffer *reply,
+                     struct error *err)
+{
+    return exchange((struct link){.transport = transport, .source_fd = &fd}, "POST", path, reply, err);
 }
 
 int transport_connect(struct transport *transport, const char *path, struct error *err)

@@ -17,6 +17,11 @@ void transport_close(struct transport *transport);
 /* Returns the status. */
 int transport_request(struct transport *transport, const char *method, const char *path,
                       const struct buffer *body, struct buffer *reply, struct error *err);
+/* The same for a GET whose reply, if it is a success, goes to `fd`, and for a POST of all that `fd` holds. */
+int transport_download(struct transport *transport, const char *path, int fd, struct buffer *reply,
+                       struct error *err);
+int transport_upload(struct transport *transport, const char *path, int fd, struct buffer *reply,
+                     struct error *err);
 
 int transport_connect(struct transport *transport, const char *path, struct error *err);
 /* Queues a message, which leaves during later calls. */

@@ -3,6 +3,8 @@
 #include "coppice/memory.h"
 #include "core/state.h"
 
+#include <stdio.h>
+
 #define NAME_CHARACTERS "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789._-:/"
 
 struct branch {
@@ -91,7 +93,7 @@ static void on_captured(void *context, struct sandbox *source, const struct capt
     workers_submit(source->core->captures, sync_in_engine, on_synced, branch);
 }
 
-static int check_options(struct core *core, const struct branch_options *options, struct error *err)
+int branch_check_options(struct core *core, const struct branch_options *options, struct error *err)
 {
     if (core->kept_count >= SNAPSHOT_MAX_KEPT)
         return error_set(err, EAGAIN, "%d snapshots are already kept; delete some", SNAPSHOT_MAX_KEPT);
@@ -107,7 +109,7 @@ static int check_options(struct core *core, const struct branch_options *options
 struct operation *sandbox_branch(struct sandbox *source, const struct branch_options *options,
                                  snapshot_callback *done, void *context, struct error *err)
 {
-    if (check_options(source->core, options, err) < 0)
+    if (branch_check_options(source->core, options, err) < 0)
         return NULL;
     struct branch *branch = operation_new(sizeof *branch, source->core, NULL, context);
     branch->done = done;
@@ -120,4 +122,13 @@ struct operation *sandbox_branch(struct sandbox *source, const struct branch_opt
         return NULL;
     }
     return &branch->operation;
+}
+
+void snapshot_keep(struct snapshot *snapshot, const char *name, snapshot_callback *done, void *context)
+{
+    struct branch *branch = operation_new(sizeof *branch, snapshot->core, NULL, context);
+    branch->done = done;
+    branch->snapshot = snapshot;
+    snprintf(branch->name, sizeof branch->name, "%s", name);
+    workers_submit(snapshot->core->captures, sync_in_engine, on_synced, branch);
 }

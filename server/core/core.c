@@ -3,6 +3,7 @@
 #include "coppice/log.h"
 #include "coppice/memory.h"
 #include "core/state.h"
+#include "store/trail.h"
 
 #include <fcntl.h>
 #include <sys/file.h>
@@ -115,7 +116,9 @@ int core_open(uv_loop_t *loop, const struct core_config *config, struct core **r
     list_init(&core->snapshots);
 
     if (open_parts(core, config->data_dir, err) < 0 || network_open(core, &config->network, err) < 0 ||
+        trail_open(loop, config->data_dir, config->audit_days, &core->trail, err) < 0 ||
         builds_open(core, config, err) < 0 || disk_open(core, config, err) < 0) {
+        trail_close(core->trail);
         egress_close(core->egress);
         builds_close(core);
         tree_free(core);
@@ -169,10 +172,10 @@ static void on_handle_closed(uv_handle_t *handle)
 static void close_when_quiet(uv_prepare_t *check)
 {
     struct core *core = check->data;
-    if (core->sandbox_count || core->building || builds_are_pending(core) ||
+    if (core->sandbox_count || core->building || core->transfer_count || builds_are_pending(core) ||
         workers_pending(core->restores) || workers_pending(core->captures) ||
         workers_pending(core->teardowns) || inquiries_are_pending(core) || !list_is_empty(&core->deferred) ||
-        !store_drain(core->store))
+        !store_drain(core->store) || !trail_drain(core->trail))
         return;
 
     inquiries_close(core);
@@ -187,6 +190,7 @@ static void close_when_quiet(uv_prepare_t *check)
     engine_close(core->engine);
     /* Last, in case the engine tied a process to the life of the thread that started it. */
     workers_close(core->captures);
+    trail_close(take_pointer(&core->trail));
     store_close(core->store);
     sequence_close(core);
     tree_free(core);

@@ -39,6 +39,7 @@ struct core {
     uv_loop_t *loop;
     struct engine *engine;
     struct store *store;
+    struct trail *trail;   /* NULL once it is closed */
     struct egress *egress; /* NULL if there is no outbound network */
     int lock_fd;
     unsigned char token_secret[TOKEN_SECRET_BYTES];
@@ -87,6 +88,7 @@ struct core {
     struct pools *pools;
     struct list snapshots;
     size_t kept_count;
+    size_t transfer_count; /* exports and imports */
     uint64_t last_serial;
 
     struct {
@@ -430,6 +432,12 @@ void snapshot_open(struct snapshot *snapshot, done_callback *done, void *context
 void snapshot_opened(struct snapshot *snapshot, const struct error *failure);
 /* Notes that a restore has warmed it. */
 void snapshot_touch(struct snapshot *snapshot);
+
+/* branch.c */
+
+int branch_check_options(struct core *core, const struct branch_options *options, struct error *err);
+/* Makes a held snapshot durable, then lists and releases it. `name` is empty for none. */
+void snapshot_keep(struct snapshot *snapshot, const char *name, snapshot_callback *done, void *context);
 
 /* build/ */
 

@@ -3,6 +3,7 @@
 
 #include "coppice/error.h"
 
+#include <stdbool.h>
 #include <sys/types.h>
 
 #define BOOTSTRAP_TARBALL "root.tar"
@@ -26,6 +27,8 @@ int bootstrap_tarball(const struct recipe *recipe, const char *work_dir, struct 
 
 /* Makes /dev, which must not exist. */
 int make_dev(int root_fd, uid_t first_id, struct error *err);
+/* Whether it is one of the character devices that make_dev makes. */
+bool is_standard_device(dev_t device);
 /* Gives a finished tree its ID, and its name. */
 int image_publish(const char *draft, const char *image_dir, struct error *err);
 

@@ -59,6 +59,14 @@ static int make_dev_entry(int root_fd, const struct dev_entry *entry)
     return r < 0 ? r : fchmodat(root_fd, entry->path, permissions, 0);
 }
 
+bool is_standard_device(dev_t device)
+{
+    for (size_t i = 0; i < ARRAY_LENGTH(dev_entries); i++)
+        if (S_ISCHR(dev_entries[i].mode) && device == makedev(dev_entries[i].major, dev_entries[i].minor))
+            return true;
+    return false;
+}
+
 int make_dev(int root_fd, uid_t first_id, struct error *err)
 {
     for (size_t i = 0; i < ARRAY_LENGTH(dev_entries); i++)

@@ -5,6 +5,7 @@
 #include "net/socket.h"
 
 #include <assert.h>
+#include <netdb.h>
 #include <string.h>
 
 /* Longer than the 300 seconds for which the Python SDK keeps an idle connection. */
@@ -21,6 +22,7 @@ struct connection {
     struct list link; /* in net->waiting */
     struct net *net;
     struct socket *socket; /* NULL once hijacked */
+    struct peer peer;
     struct parser *parser;
     struct http_request *request;
     struct buffer unread;
@@ -74,6 +76,7 @@ static void refuse(struct connection *connection, int status, const char *messag
 static void start_request(struct connection *connection, struct http_head *head)
 {
     struct http_request *request = request_new(connection, head);
+    request->peer = connection->peer;
     connection->request = request;
     connection->in_head = connection->is_new = false;
     restart_wait(connection);
@@ -203,6 +206,16 @@ static void on_tick(void *owner)
         socket_finish(connection->socket);
 }
 
+static struct peer peer_of(int fd)
+{
+    struct peer peer = {""};
+    struct sockaddr_storage address;
+    socklen_t size = sizeof address;
+    if (getpeername(fd, (struct sockaddr *)&address, &size) == 0)
+        getnameinfo((struct sockaddr *)&address, size, peer.text, sizeof peer.text, NULL, 0, NI_NUMERICHOST);
+    return peer;
+}
+
 void connection_open(struct net *net, int fd, bool surplus)
 {
     static const struct socket_events events = {on_received, on_drained, on_tick, connection_free};
@@ -210,6 +223,7 @@ void connection_open(struct net *net, int fd, bool surplus)
     connection->net = net;
     connection->is_new = true;
     connection->is_surplus = surplus;
+    connection->peer = peer_of(fd);
     connection->parser = parser_new();
     restart_wait(connection);
     connection->socket = socket_adopt(net, fd, &events, connection);

@@ -17,7 +17,13 @@ struct http_events {
     void (*gone)(void *context);    /* the client left or broke the protocol; the handler must still finish */
 };
 
+/* A client's IP address. */
+struct peer {
+    char text[46];
+};
+
 struct http_request {
+    struct peer peer;
     struct http_head head;
     char *path; /* undecoded, without the query */
     struct query query;

@@ -40,3 +40,5 @@ int sql_failure(sqlite3 *connection, struct error *err);
 int sql_run(sqlite3 *connection, const char *statements, struct error *err);
 /* Brings the schema up to date, unless it is newer than this program. */
 int sql_migrate(sqlite3 *connection, struct error *err);
+/* The same for another database than the lineage. */
+int sql_apply_migrations(sqlite3 *connection, const char *const *scripts, int latest, struct error *err);

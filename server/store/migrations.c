@@ -46,9 +46,8 @@ static bool has_log(sqlite3 *connection)
            status.st_size;
 }
 
-int sql_migrate(sqlite3 *connection, struct error *err)
+int sql_apply_migrations(sqlite3 *connection, const char *const *scripts, int latest, struct error *err)
 {
-    const int latest = (int)ARRAY_LENGTH(migrations);
     int version = 0;
     if (read_version(connection, &version, err) < 0)
         return error_result(err);
@@ -63,10 +62,15 @@ int sql_migrate(sqlite3 *connection, struct error *err)
         return error_result(err);
 
     for (; version < latest; version++) {
-        scoped_free char *script = xasprintf("BEGIN IMMEDIATE; %s; PRAGMA user_version = %d; COMMIT",
-                                             migrations[version], version + 1);
+        scoped_free char *script =
+            xasprintf("BEGIN IMMEDIATE; %s; PRAGMA user_version = %d; COMMIT", scripts[version], version + 1);
         if (sql_run(connection, script, err) < 0)
             return error_wrap(err, "migrate to version %d", version + 1);
     }
     return 0;
+}
+
+int sql_migrate(sqlite3 *connection, struct error *err)
+{
+    return sql_apply_migrations(connection, migrations, ARRAY_LENGTH(migrations), err);
 }

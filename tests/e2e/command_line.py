@@ -25,6 +25,7 @@ COMMANDS = [
     "shell",
     "fork",
     "branch",
+    "snapshot",
     "logs",
     "diff",
     "sql",

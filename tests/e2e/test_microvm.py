@@ -13,6 +13,7 @@ from pathlib import Path
 import pytest
 from e2b_code_interpreter import Sandbox
 
+from bundles import export, send
 from command_line import LOCAL
 from forking import Conversation, fork_one, output_of
 from harness import BINARY, CACHE, Server, ServerError, fork_through_sdk, wait_until
@@ -249,3 +250,17 @@ def test_a_kvm_that_opens_but_cannot_boot_is_not_used(server, scratch):
     )
     with pytest.raises(ServerError, match=r"the microvm engine cannot start: .*QEMU cannot use KVM"):
         insisting.start()
+
+
+def test_an_exported_machine_runs_on_in_another_server(server, start_server):
+    source = Sandbox.create("python")
+    source.run_code("kept = 42; open('file', 'w').write('kept')")
+    tag = server.call("POST", f"/v1/sandboxes/{source.sandbox_id}/branch")["tag"]
+    archive = export(server, tag, "?image=false")
+    server.call("DELETE", f"/v1/snapshots/{tag}")
+    other = start_server()
+
+    assert send(other, archive[:-1]).status == 400
+    assert send(other, archive, "moved").status == 201
+    assert len(list((other.data_dir / "microvm/snapshots").glob("s*"))) == 1
+    assert Sandbox.create("moved").run_code("kept, open('file').read()").text == "(42, 'kept')"

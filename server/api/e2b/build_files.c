@@ -87,6 +87,7 @@ int e2b_receive_upload(struct call *call, struct error *err)
     static const struct upload_writer writer = {on_drain, on_stored};
     if (check_link(call, err) < 0)
         return error_result(err);
+    call->witness.credential = CREDENTIAL_SIGNATURE;
     if (call->http->head.content_length > UPLOAD_MAX_BYTES)
         return error_set(err, E2BIG, "the upload is larger than the limit of %" PRIu64 " GiB",
                          UPLOAD_MAX_BYTES >> 30);

@@ -87,6 +87,7 @@ int files_check_signature(struct call *call, struct error *err)
         return error_set(err, ERROR_UNAUTHENTICATED, "invalid signature, or its sandbox has ended");
     if (expiry_s < unix_time_ms() / 1000)
         return error_set(err, ERROR_UNAUTHENTICATED, "signature is already expired");
+    call->witness.credential = CREDENTIAL_SIGNATURE;
     if (!call->id)
         call->id = xstrdup(sandbox_info(signer)->id);
     return 0;

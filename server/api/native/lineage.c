@@ -1,6 +1,7 @@
 #include "coppice/lineage.h"
 #include "api/native/native.h"
 #include "api/tree.h"
+#include "coppice/audit.h"
 
 int native_update_node(struct call *call, struct error *err)
 {
@@ -21,7 +22,7 @@ static void on_answer(void *context, const char *json, size_t length, const stru
         call_reply_bytes(context, 200, "application/json", json, length);
 }
 
-int native_query(struct call *call, struct error *err)
+static int query(struct call *call, __typeof__(lineage_query) *start, struct error *err)
 {
     struct fields fields = call_fields(call, err);
     const char *sql = fields_text(&fields, "sql", REQUIRED);
@@ -30,5 +31,15 @@ int native_query(struct call *call, struct error *err)
         fields_reject(&fields, "params", "must be an array or an object");
     if (fields_close(&fields) < 0)
         return error_result(err);
-    return call_await(call, lineage_query(call->api->core, sql, params, on_answer, call, err), err);
+    return call_await(call, start(call->api->core, sql, params, on_answer, call, err), err);
+}
+
+int native_query(struct call *call, struct error *err)
+{
+    return query(call, lineage_query, err);
+}
+
+int native_query_audit(struct call *call, struct error *err)
+{
+    return query(call, audit_query, err);
 }

@@ -9,10 +9,16 @@ call_handler native_create, native_fork, native_list, native_get;
 call_handler native_pause, native_resume, native_roll_back;
 /* snapshots.c */
 call_handler native_branch, native_list_snapshots, native_describe_snapshot, native_delete_snapshot;
+struct snapshot_info;
+cJSON *native_snapshot_json(const struct snapshot_info *snapshot);
+#define TAG_RULE "must be 1 to 64 letters, digits or \"._-\", and not start with . or -"
+bool native_is_valid_tag(const char *tag);
+/* transfer.c */
+call_handler native_export, native_import;
 /* inspect.c */
 call_handler native_diff, native_usage;
 /* lineage.c */
-call_handler native_update_node, native_query;
+call_handler native_update_node, native_query, native_query_audit;
 /* demo.c */
 call_handler native_start_demo;
 /* metrics.c */

@@ -41,6 +41,10 @@ static int authenticate(struct call *call, struct error *err)
 
 void native_send_error(struct call *call, int status, const struct error *failure)
 {
+    if (call->http->streaming) {
+        call_abort(call);
+        return;
+    }
     if (status == 401)
         http_add_header(call->http, "WWW-Authenticate", "Bearer");
     cJSON *json = cJSON_CreateObject();
@@ -67,10 +71,13 @@ static const struct route routes[] = {
     {"GET", "/v1/snapshots", native_list_snapshots, BODY_NONE, GUARDED},
     {"POST", "/v1/snapshots", route_not_implemented, BODY_NONE, GUARDED},
     {"GET", "/v1/snapshots/*/info", native_describe_snapshot, BODY_NONE, GUARDED},
+    {"GET", "/v1/snapshots/*/export", native_export, BODY_NONE, GUARDED},
+    {"POST", "/v1/snapshots/import", native_import, BODY_NONE, GUARDED},
     {"POST", "/v1/snapshots/*/compact", route_not_implemented, BODY_NONE, GUARDED},
     {"DELETE", "/v1/snapshots/*", native_delete_snapshot, BODY_NONE, GUARDED},
     {"GET", "/v1/tree", get_tree, BODY_NONE, VIEWING},
     {"POST", "/v1/sql", native_query, BODY_JSON, VIEWING},
+    {"POST", "/v1/audit", native_query_audit, BODY_JSON, GUARDED},
     {"PATCH", "/v1/nodes/*", native_update_node, BODY_JSON, GUARDED},
     {"POST", "/v1/demo", native_start_demo, BODY_JSON, GUARDED},
     {"GET", "/metrics", native_metrics, BODY_NONE, VIEWING},

@@ -7,7 +7,7 @@
 
 #define MAX_TAG_LENGTH 64
 
-static cJSON *snapshot_json(const struct snapshot_info *snapshot)
+cJSON *native_snapshot_json(const struct snapshot_info *snapshot)
 {
     cJSON *json = cJSON_CreateObject();
     json_add_text(json, "tag", snapshot->name ? snapshot->name : snapshot->id);
@@ -23,7 +23,7 @@ static cJSON *snapshot_json(const struct snapshot_info *snapshot)
     return json;
 }
 
-static bool is_valid_tag(const char *tag)
+bool native_is_valid_tag(const char *tag)
 {
     for (const char *c = tag; *c; c++)
         if (!isalnum((unsigned char)*c) && !strchr(c == tag ? "_" : "._-", *c))
@@ -35,7 +35,7 @@ static void on_branched(void *context, const struct snapshot_info *snapshot, con
 {
     struct call *call = context;
     if (call_settle_engine(call, failure))
-        call_reply(call, 201, snapshot_json(snapshot));
+        call_reply(call, 201, native_snapshot_json(snapshot));
 }
 
 int native_branch(struct call *call, struct error *err)
@@ -43,9 +43,8 @@ int native_branch(struct call *call, struct error *err)
     struct fields fields = call_fields(call, err);
     struct branch_options options = {.name = fields_text(&fields, "tag", OPTIONAL)};
     options.files_only = !fields_boolean(&fields, "memory", true);
-    if (options.name && !is_valid_tag(options.name))
-        fields_reject(&fields, "tag",
-                      "must be 1 to 64 letters, digits or \"._-\", and not start with . or -");
+    if (options.name && !native_is_valid_tag(options.name))
+        fields_reject(&fields, "tag", TAG_RULE);
     /* forkd's modes trade pause for set-up and give the same snapshot. There is one way here. */
     const char *mode = fields_text(&fields, "mode", OPTIONAL);
     if (mode && !text_equal(mode, "full") && !text_equal(mode, "diff") && !text_equal(mode, "live"))
@@ -69,7 +68,7 @@ int native_list_snapshots(struct call *call, struct error *err)
     (void)err;
     cJSON *list = cJSON_CreateArray();
     for (struct snapshot *each = snapshot_first(call->api->core); each; each = snapshot_next(each))
-        cJSON_AddItemToArray(list, snapshot_json(snapshot_info(each)));
+        cJSON_AddItemToArray(list, native_snapshot_json(snapshot_info(each)));
     call_reply(call, 200, list);
     return 0;
 }
@@ -80,7 +79,7 @@ int native_describe_snapshot(struct call *call, struct error *err)
     if (!snapshot)
         return error_result(err);
     const struct snapshot_info *info = snapshot_info(snapshot);
-    cJSON *json = snapshot_json(info);
+    cJSON *json = native_snapshot_json(info);
     json_add_integer(json, "memory_logical_bytes", (int64_t)info->memory_bytes);
     json_add_integer(json, "memory_physical_bytes", (int64_t)info->stored_bytes);
     /* forkd's chains are of snapshots that break when their parent is deleted. None here does. */

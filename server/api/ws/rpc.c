@@ -163,6 +163,7 @@ static void start(struct session *session, const struct method *method, const cJ
     struct call *call = &request->call;
     *call = (struct call){.api = session->api, .dialect = &dialect, .route = &method->route, .json = params};
     call->view_only = session->view_only;
+    call->witness = session->witness;
     request->session = session;
     request->id = cJSON_Duplicate(id, false);
     list_append(&session->requests, &request->link);

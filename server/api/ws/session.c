@@ -38,11 +38,14 @@ int session_open(struct call *call, const struct protocol *protocol, struct list
     session->view_only = call->view_only;
     list_init(&session->requests);
     list_init(&session->flows);
+    session->witness = (struct witness){call->witness.peer, call->witness.credential, NULL, false};
     int r = websocket_accept(call->http, &events, session, &session->websocket, err);
     if (r < 0) {
         free(session);
         return r;
     }
+    call->http = NULL; /* the upgrade has finished it */
+    witness_outcome(call, 101, NULL);
     session->sandbox_id = take_pointer(&call->id);
     if (sessions)
         list_append(sessions, &session->link);

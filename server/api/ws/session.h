@@ -35,7 +35,8 @@ struct session {
     struct api *api;
     struct websocket *websocket;
     bool view_only;
-    struct list requests; /* not yet answered */
+    struct witness witness; /* for each of its calls to start from */
+    struct list requests;   /* not yet answered */
     size_t request_count;
     struct list flows;
     size_t flow_count;

@@ -146,6 +146,12 @@ void images_sweep(struct core *core);
 /* Notes that a template stands on the image of this name, or else on the same one as another root. Blocks. */
 int images_note_user(const char *images_dir, const char *image_name, const char *root_id,
                      const char *template_id, struct error *err);
+/* Blocks until that is over, after which other threads may add images. */
+void images_await_sweep(void);
+/* Notes that a root of the lineage stands on this image. A draft, if given, becomes the image unless that is
+ * there already. Blocks. */
+int images_adopt(const char *images_dir, const char *image_name, const char *draft_dir, const char *root_id,
+                 struct error *err);
 
 /* catalog.c */
 

@@ -6,7 +6,10 @@
 #include "core/build/build.h"
 
 #include <fcntl.h>
+#include <pthread.h>
 #include <stdio.h>
+
+static pthread_mutex_t sweeping = PTHREAD_MUTEX_INITIALIZER; /* held by the loop */
 
 struct sweep {
     const char *images_dir;
@@ -46,6 +49,20 @@ int images_note_user(const char *images_dir, const char *image_name, const char 
     return 0;
 }
 
+int images_adopt(const char *images_dir, const char *image_name, const char *draft_dir, const char *root_id,
+                 struct error *err)
+{
+    scoped_fd int images_fd = open(images_dir, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
+    if (images_fd < 0)
+        return error_errno(err, "open %s", images_dir);
+    if (draft_dir && faccessat(images_fd, image_name, F_OK, 0) < 0 &&
+        (syncfs(images_fd) < 0 ||
+         (renameat(AT_FDCWD, draft_dir, images_fd, image_name) < 0 && errno != ENOTEMPTY) ||
+         fsync(images_fd) < 0))
+        return error_errno(err, "store the image");
+    return add_user(images_dir, image_name, root_id, err);
+}
+
 /* An image loses its name first, so that one that is half removed is never taken for whole. */
 static int remove_image(int images_fd, const char *name, struct error *err)
 {
@@ -71,12 +88,25 @@ static void sweep_on_worker(void *job)
     pairs_free(&sweep->live_roots);
 }
 
+static void on_swept(void *job)
+{
+    free(job);
+    pthread_mutex_unlock(&sweeping);
+}
+
+void images_await_sweep(void)
+{
+    pthread_mutex_lock(&sweeping);
+    pthread_mutex_unlock(&sweeping);
+}
+
 void images_sweep(struct core *core)
 {
+    pthread_mutex_lock(&sweeping);
     struct sweep *sweep = xcalloc(1, sizeof *sweep);
     sweep->images_dir = core->builds->images_dir;
     list_for_each (struct tree_node, entry, &core->tree.nodes, link)
         if (!entry->node.ended_at_ms)
             pairs_set(&sweep->live_roots, entry->node.root_id, "");
-    workers_submit(core->builds->pulls, sweep_on_worker, free, sweep);
+    workers_submit(core->builds->pulls, sweep_on_worker, on_swept, sweep);
 }

@@ -2,6 +2,7 @@
 #include "coppice/json_text.h"
 #include "coppice/lineage.h"
 #include "core/state.h"
+#include "store/trail.h"
 
 struct query_job {
     struct inquiry inquiry;
@@ -32,20 +33,46 @@ static void on_written(void *context, const struct error *failure)
     inquiry_submit(context);
 }
 
-struct operation *lineage_query(struct core *core, const char *sql, const struct cJSON *params,
-                                query_callback *done, void *context, struct error *err)
+static struct query_job *job_new(struct core *core, const char *sql, const struct cJSON *params,
+                                 query_callback *done, void *context, struct error *err)
 {
     static const struct inquiry_type type = {run, finish};
     struct query_job *job = inquiry_new(sizeof *job, core, INQUIRY_QUERY, &type, context, err);
     if (!job)
         return NULL;
     job->done = done;
-    job->database_path = store_path(core->store);
     buffer_append_text(&job->request, "{\"sql\":");
     json_quote(&job->request, sql, strlen(sql));
     buffer_append_text(&job->request, ",\"params\":");
     json_write(&job->request, params);
     buffer_append_text(&job->request, "}");
+    return job;
+}
+
+struct operation *lineage_query(struct core *core, const char *sql, const struct cJSON *params,
+                                query_callback *done, void *context, struct error *err)
+{
+    struct query_job *job = job_new(core, sql, params, done, context, err);
+    if (!job)
+        return NULL;
+    job->database_path = store_path(core->store);
     store_catch_up(core->store, on_written, job);
     return &job->inquiry.operation;
+}
+
+struct operation *audit_query(struct core *core, const char *sql, const struct cJSON *params,
+                              query_callback *done, void *context, struct error *err)
+{
+    struct query_job *job = job_new(core, sql, params, done, context, err);
+    if (!job)
+        return NULL;
+    job->database_path = trail_path(core->trail);
+    trail_catch_up(core->trail, on_written, job);
+    return &job->inquiry.operation;
+}
+
+void audit_record(struct core *core, const struct audit_entry *entry)
+{
+    if (core && core->trail)
+        trail_add(core->trail, entry);
 }

@@ -107,7 +107,7 @@ static int run_starter(struct egress *egress, struct error *err)
     char **given = egress->arguments;
     errno = posix_spawn(&egress->starter_pid, "/proc/self/exe", &actions, &attributes,
                         (char *[]){"coppice", EGRESS_PROCESS_WORD, given[0], given[1], given[2], NULL},
-                        (char *[]){NULL});
+                        (char *[]){log_is_json() ? "COPPICE_LOG_FORMAT=json" : NULL, NULL});
     int r = errno ? error_errno(err, "start the outbound network") : 0;
     posix_spawnattr_destroy(&attributes);
     posix_spawn_file_actions_destroy(&actions);

@@ -2,6 +2,7 @@
  * and has done beforehand whatever a first packet would otherwise wait for. */
 #include "coppice/descriptors.h"
 #include "coppice/log.h"
+#include "coppice/text.h"
 #include "engine/egress/gateway.h"
 
 #include <fcntl.h>
@@ -20,6 +21,10 @@ static int prepare(char *const arguments[static 3], struct buffer *filter, struc
     signal(SIGPIPE, SIG_IGN);
     /* The first use loads OpenSSL's settings, which a confined process could not. */
     SHA256(NULL, 0, (unsigned char[SHA256_DIGEST_LENGTH]){0});
+    if (text_equal(getenv("COPPICE_LOG_FORMAT"), "json")) {
+        log_use_json();
+        timestamp_format(0); /* likewise the time zone */
+    }
 
     gateway.names.own = &own_names;
     gateway.names.shared =

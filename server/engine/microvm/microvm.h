@@ -133,6 +133,8 @@ void machine_mark(struct engine_sandbox *sandbox, const struct engine_snapshot *
 /* snapshot.c */
 /* The caller frees it. */
 char *snapshot_path(const struct engine_snapshot *snapshot, enum snapshot_part part);
+/* What can run a snapshot's memory. The caller frees it. */
+char *describe_runner(const struct engine *engine);
 int snapshots_remove_drafts(struct engine *engine, struct error *err);
 
 /* sparse.c: like system calls. */

@@ -20,7 +20,7 @@ char *snapshot_path(const struct engine_snapshot *snapshot, enum snapshot_part p
     return xasprintf("%s/snapshots/%s/%s", snapshot->engine->dir, snapshot->id, names[part]);
 }
 
-static char *describe_runner(const struct engine *engine)
+char *describe_runner(const struct engine *engine)
 {
     return xasprintf("%s on %s (guest version %d.%d)", engine->platform.driver->name,
                      engine->platform.uses_kvm ? "kvm" : "tcg", GUEST_VERSION, WIRE_VERSION);

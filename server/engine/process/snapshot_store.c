@@ -4,6 +4,7 @@
 #include "coppice/fs.h"
 #include "coppice/log.h"
 #include "coppice/memory.h"
+#include "engine/process/host_fit.h"
 #include "engine/process/process_engine.h"
 #include "engine/process/shared/processor.h"
 
@@ -124,19 +125,27 @@ int process_engine_snapshot_sync(struct engine_snapshot *snapshot, struct error 
     return 0;
 }
 
-static int check_host(const struct state *state, struct error *err)
+int state_check_processes_fit(const struct state *state, struct error *err)
 {
     const struct saved_sandbox *saved = state->sandbox.rows;
     bool has_processes = state->threads.count > 0;
-    if (saved->rootless != engine_is_rootless())
-        return error_set(err, ENOTSUP, "it was made by a server that ran as %s",
-                         saved->rootless ? "an ordinary user" : "root");
     if (has_processes && saved->processor_features & ~processor_features())
         return error_set(err, ENOTSUP,
                          "it was made on an incompatible processor, with instructions that this "
                          "one lacks");
     if (has_processes && saved->vdso_checksum != vdso_checksum())
         return error_set(err, ENOTSUP, "its processes ran under another kernel, whose vDSO they still call");
+    return 0;
+}
+
+static int check_host(const struct state *state, struct error *err)
+{
+    const struct saved_sandbox *saved = state->sandbox.rows;
+    if (saved->rootless != engine_is_rootless())
+        return error_set(err, ENOTSUP, "it was made by a server that ran as %s",
+                         saved->rootless ? "an ordinary user" : "root");
+    if (state_check_processes_fit(state, err) < 0)
+        return error_result(err);
 
     scoped_buffer struct buffer image_id = {0};
     const char *image_dir = state_text(state, saved->image_dir);

@@ -22,11 +22,11 @@ static bool is_among(const char *name, const char *const *names)
 static bool may_read(const char *table, const char *column, const char *view)
 {
     /* No column is named when rows are only counted. */
-    if (!*column || IS_AMONG(table, "nodes", "ancestry", "commands", "output", "events") ||
+    if (!*column || IS_AMONG(table, "nodes", "ancestry", "commands", "output", "events", "audit") ||
         IS_AMONG(table, "json_each", "json_tree", "pragma_table_info", "sqlite_master"))
         return true;
     /* A WITH clause can pose as a view, so a column that no view shows is denied by its name. */
-    return view && IS_AMONG(table, "node", "path", "command", "chunk", "event") &&
+    return view && IS_AMONG(table, "node", "path", "command", "chunk", "event", "request") &&
            !IS_AMONG(column, PRIVATE_COLUMN);
 }
 
@@ -75,10 +75,13 @@ bool query_keeps_to_the_views(sqlite3_stmt *statement)
     scoped_buffer struct buffer sql = {0};
     buffer_printf(&sql, "EXPLAIN %s", source + strspn(source, "; \t\r\n"));
     sqlite3_stmt *place = NULL, *listing = NULL;
-    bool keeps = sqlite3_prepare_v2(connection, locate, -1, &place, NULL) == SQLITE_OK &&
-                 sqlite3_step(place) == SQLITE_ROW &&
-                 sqlite3_prepare_v2(connection, sql.data, -1, &listing, NULL) == SQLITE_OK &&
-                 !reads_column(listing, sqlite3_column_int(place, 0), sqlite3_column_int(place, 1));
+    int found = sqlite3_prepare_v2(connection, locate, -1, &place, NULL) == SQLITE_OK ? sqlite3_step(place)
+                                                                                      : SQLITE_ERROR;
+    /* The audit trail's database has no such column. */
+    bool keeps =
+        found == SQLITE_DONE ||
+        (found == SQLITE_ROW && sqlite3_prepare_v2(connection, sql.data, -1, &listing, NULL) == SQLITE_OK &&
+         !reads_column(listing, sqlite3_column_int(place, 0), sqlite3_column_int(place, 1)));
     sqlite3_finalize(place);
     sqlite3_finalize(listing);
     return keeps;
