@@ -9,6 +9,7 @@
  * agents_answer %bAGE BYTES, %kAGE           an agent's bytes as they are; its death %j, %p hold back jobs,
  * or answers to WIRE_PARK, until the same step comes again %f, %tDIGIT                  the engine's next
  * call fails; 4^DIGIT seconds pass
+ *   %q                           the server is told to stop, whatever is under way
  *
  * ${NAME} stands for the value that a JSON member of that name last had in what the server sent to anyone. */
 #include "../support/input.h"
@@ -19,6 +20,7 @@
 #include "coppice/memory.h"
 #include "core/state.h"
 #include "net/internal.h"
+#include "net/socket.h"
 
 #include <arpa/inet.h>
 #include <fcntl.h>
@@ -169,11 +171,14 @@ static void act_as_agent(struct step step)
         agents_stop_one(age);
 }
 
-static void follow(const void *bytes, size_t length)
+/* False if it ends with the server's stop. */
+static bool follow(const void *bytes, size_t length)
 {
     struct wire_reader script = {.next = bytes, .left = length};
     struct step step;
     for (int count = 0; count < MAX_STEPS && step_next(&script, &step); count++) {
+        if (step.letter == 'q')
+            return false;
         if (step.letter && strchr("hcnsw", step.letter))
             act_as_client(step);
         else if (step.letter && strchr("abk", step.letter))
@@ -190,17 +195,23 @@ static void follow(const void *bytes, size_t length)
         holds_parks ^= step.letter == 'p';
         settle();
     }
+    return true;
+}
+
+static void send_clients_away(void)
+{
+    for (size_t i = 0; i < CONNECTIONS; i++)
+        close_fd(&clients[i]);
+    for (; net->socket_count; settle())
+        sockets_abort(net);
+    holds_jobs = holds_parks = false;
+    api_forget_replays(&api);
+    demos_stop();
 }
 
 static void clear_away(void)
 {
-    for (size_t i = 0; i < CONNECTIONS; i++)
-        close_fd(&clients[i]);
-    holds_jobs = holds_parks = false;
-    settle();
     engine_fail_next(false);
-    demos_stop();
-    api_forget_replays(&api);
     /* A build that was waiting its turn starts another sandbox. */
     do {
         for (struct sandbox *sandbox; (sandbox = sandbox_first(api.core));)
@@ -222,6 +233,7 @@ static void start_server(void)
     struct core_config config = {.data_dir = data_dir,
                                  .cache_dir = data_dir,
                                  .max_sandboxes = MAX_SANDBOXES,
+                                 .stop_seconds = 5,
                                  .network = {NETWORK_OFF}};
     if (make_directories(data_dir, 0700, &err) < 0 || core_open(&loop, &config, &api.core, &err) < 0) {
         fprintf(stderr, "%s\n", err.message);
@@ -252,6 +264,7 @@ static void stop_server(void)
         clock_advance(1);
         settle();
     }
+    engine_fail_next(false);
     remove_data();
     if (__lsan_do_recoverable_leak_check())
         abort();
@@ -281,11 +294,13 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
     buffer_append(&replies, "", 0);
     follow(PROLOGUE, sizeof PROLOGUE - 1);
     assert(sandbox_first(api.core));
-    follow(data, size);
+    bool serves_on = follow(data, size) && ++inputs % INPUTS_PER_SERVER;
     if (getenv("SHOW_REPLIES"))
         fwrite(replies.data, 1, replies.length, stdout);
-    clear_away();
-    if (++inputs % INPUTS_PER_SERVER == 0)
+    send_clients_away();
+    if (serves_on)
+        clear_away();
+    else
         stop_server();
     return 0;
 }
