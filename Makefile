@@ -110,8 +110,10 @@ bench: $(BUILD)/coppice $(VENV)/.dev | $(SETUP)/browser $(SETUP)/microvm
 	@PYTHONPATH=scripts $(PYTHON) -m bench $(ARGS)
 
 test: unit
+	@$(MAKE) fuzz-briefly
 	@$(MAKE) e2e
-	@$(MAKE) e2e ARGS='--engine microvm --core'
+	@$(MAKE) e2e-sanitized ARGS=--core
+	@$(MAKE) e2e-sanitized ARGS='--engine microvm --core'
 
 unit: $(BUILD)/unit-tests
 	$(BUILD)/unit-tests

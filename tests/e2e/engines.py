@@ -62,6 +62,30 @@ CORE = (
     "test_stdin_can_be_streamed",
     "test_the_files_of_a_sandbox_that_died",
 )
+# For the process engine: where objects end in the most orders, and where outside bytes are parsed.
+CORE_FILES = {
+    "test_agent.py",
+    "test_agent_interpreter.py",
+    "test_agent_races.py",
+    "test_bad_input.py",
+    "test_carried_state.py",
+    "test_cli_template.py",
+    "test_e2b_commands.py",
+    "test_e2b_control.py",
+    "test_e2b_files.py",
+    "test_e2b_sandboxes.py",
+    "test_file_watchers.py",
+    "test_fork.py",
+    "test_http.py",
+    "test_limits.py",
+    "test_native.py",
+    "test_pause.py",
+    "test_pool.py",
+    "test_refused_state.py",
+    "test_rollback.py",
+    "test_terminals.py",
+    "test_websocket.py",
+}
 QEMU_ONLY = (
     "test_a_guest_has_its_own_kernel_and_emulation",
     "test_a_kvm_that_opens_but_cannot_boot",
@@ -73,7 +97,7 @@ EMULATED_TIMEOUT_S = 900
 def pytest_addoption(parser):
     parser.addoption("--engine", choices=["process", "microvm"], default="process")
     parser.addoption("--firecracker", action="store_true", help="with microvm, use the one on PATH, on KVM")
-    parser.addoption("--core", action="store_true", help="with microvm, only the tests that CI runs")
+    parser.addoption("--core", action="store_true", help="only the tests that CI runs sanitized")
 
 
 def pytest_configure(config):
@@ -112,7 +136,7 @@ def is_wanted(config, item):
     if item.path.name == MICROVM_FILE or item.name.startswith(MICROVM_ONLY):
         return is_microvm
     if not is_microvm:
-        return True
+        return not config.getoption("core") or item.path.name in CORE_FILES
     if config.getoption("core"):
         return item.name.startswith(CORE)
     return item.path.name in NEUTRAL_FILES and not item.name.startswith(PROCESS_ONLY)
