@@ -7,7 +7,8 @@ FUZZ_SANITIZE := $(SANITIZE) -fsanitize=fuzzer-no-link
 FUZZED := $(filter-out server/cli/% server/engine/% server/image/%,$(SERVER)) $(HOLDER_SHARES) \
 	$(addprefix server/cli/,display.c dockerfile.c) $(addprefix server/image/,archives.c cancel.c repack.c) \
 	$(wildcard server/engine/*.c) server/engine/process/capture/procfs.c \
-	$(addprefix server/engine/egress/,names.c packet.c policy.c resolver.c) tests/fuzz/support/input.c
+	$(addprefix server/engine/egress/,names.c packet.c policy.c resolver.c) \
+	$(addprefix tests/fuzz/support/,confine.c input.c)
 
 .PHONY: fuzz fuzz-briefly
 fuzz: $(FUZZ_TARGETS:%=fuzz-for-a-time/%)

@@ -3,8 +3,16 @@
 #include "coppice/memory.h"
 
 #include <ctype.h>
+#include <stdio.h>
 
 #define MAX_DEPTH 8
+
+/* In a tar. */
+enum {
+    CHECKSUM_OFFSET = 148,
+    MAGIC_OFFSET = 257,
+    BLOCK_BYTES = 512,
+};
 
 char *input_copy(const void *data, size_t size)
 {
@@ -16,6 +24,19 @@ bool buffers_equal(const struct buffer *left, const struct buffer *right)
 {
     return left->length == right->length &&
            (!left->length || memcmp(left->data, right->data, left->length) == 0);
+}
+
+void mend_tar_checksums(char *archive, size_t size)
+{
+    for (char *block = archive; block + BLOCK_BYTES <= archive + size; block += BLOCK_BYTES) {
+        if (memcmp(block + MAGIC_OFFSET, "ustar", 5) != 0)
+            continue;
+        memset(block + CHECKSUM_OFFSET, ' ', 8);
+        unsigned sum = 0;
+        for (size_t i = 0; i < BLOCK_BYTES; i++)
+            sum += (unsigned char)block[i];
+        snprintf(block + CHECKSUM_OFFSET, 7, "%06o", sum);
+    }
 }
 
 static unsigned char take(struct wire_reader *in)

@@ -12,6 +12,8 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size);
 /* A copy with a NUL after it and no spare room, so that a read past that is caught. */
 char *input_copy(const void *data, size_t size);
 bool buffers_equal(const struct buffer *left, const struct buffer *right);
+/* Or hardly any change to a header would get past libarchive. */
+void mend_tar_checksums(char *archive, size_t size);
 
 /* A script is a row of steps. Each starts a line with % and a letter, and its text runs up to the next. */
 struct step {

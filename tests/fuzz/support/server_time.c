@@ -1,11 +1,14 @@
-/* coppice/workers.h without threads, and a monotonic clock that moves only when it is read or told to. */
+/* coppice/workers.h without threads, a monotonic clock that moves only when it is read or told to, and no
+ * chance. */
 #include "coppice/list.h"
 #include "coppice/memory.h"
 #include "coppice/workers.h"
 #include "server_parts.h"
 
 #include <assert.h>
+#include <stdlib.h>
 #include <sys/syscall.h>
+#include <unistd.h>
 
 struct workers {
     size_t pending;
@@ -78,5 +81,15 @@ int clock_gettime(clockid_t clock, struct timespec *ret)
         return (int)syscall(SYS_clock_gettime, clock, ret);
     now_us++;
     *ret = (struct timespec){now_us / 1000000, now_us % 1000000 * 1000};
+    return 0;
+}
+
+/* IDs that are the same in every run. */
+int uv_random(uv_loop_t *loop, uv_random_t *req, void *buf, size_t buflen, unsigned flags, uv_random_cb cb)
+{
+    static unsigned seed;
+    (void)loop, (void)req, (void)flags, (void)cb;
+    for (size_t i = 0; i < buflen; i++)
+        ((unsigned char *)buf)[i] = (unsigned char)(rand_r(&seed) >> 8);
     return 0;
 }

@@ -3,6 +3,7 @@
  *
  * The agent removes files and signals processes, so each input gets a new one, as PID 1 of namespaces with no
  * network and with a root of their own in memory. It may exit, but whatever it sends must be frames. */
+#include "../support/confine.h"
 #include "../support/input.h"
 #include "coppice/engine.h"
 #include "coppice/fs.h"
@@ -11,7 +12,6 @@
 #include <pthread.h>
 #include <sched.h>
 #include <signal.h>
-#include <stdio.h>
 #include <sys/mman.h>
 #include <sys/mount.h>
 #include <sys/sendfile.h>
@@ -66,49 +66,25 @@ int __wrap_pthread_create(pthread_t *thread, const pthread_attr_t *attributes, v
     return is_agent ? EAGAIN : __real_pthread_create(thread, attributes, run, arg);
 }
 
-static void must(bool succeeded, const char *step)
-{
-    if (succeeded)
-        return;
-    perror(step);
-    abort();
-}
-
-static void put(const char *path, const char *text)
-{
-    must(write_file_at(AT_FDCWD, path, text, strlen(text), 0644, &(struct error){0}) == 0, path);
-}
-
 int LLVMFuzzerInitialize(int *argc, char ***argv)
 {
     (void)argc, (void)argv;
-    char users[32], groups[32];
-    snprintf(users, sizeof users, "0 %u 1", geteuid());
-    snprintf(groups, sizeof groups, "0 %u 1", getegid());
-    /* Root has no need of a user namespace, and would lose its way to other users' files in one. */
-    if (geteuid() != 0) {
-        must(unshare(CLONE_NEWUSER) == 0, "create a user namespace");
-        put("/proc/self/setgroups", "deny");
-        put("/proc/self/uid_map", users);
-        put("/proc/self/gid_map", groups);
-    }
-    must(unshare(CLONE_NEWNET) == 0, "leave the network");
+    enter_namespaces();
     return 0;
 }
 
 static void enter_empty_root(void)
 {
-    must(mount(NULL, "/", NULL, MS_REC | MS_PRIVATE, NULL) == 0 &&
-             mount("fuzz", "/tmp", "tmpfs", MS_NODEV | MS_NOEXEC, "size=1m") == 0 && chdir("/tmp") == 0 &&
+    must(mount("fuzz", "/tmp", "tmpfs", MS_NODEV | MS_NOEXEC, "size=1m") == 0 && chdir("/tmp") == 0 &&
              chroot(".") == 0,
          "enter an empty root");
     static const char *const folders[] = {"/etc", "/home/user/folder", "/proc/sys/kernel"};
     for (size_t i = 0; i < ARRAY_LENGTH(folders); i++)
         must(make_directories(folders[i], 0755, &(struct error){0}) == 0, folders[i]);
-    put("/etc/passwd", "root:x:0:0::/:\nuser:x:0:0::/home/user:\n");
-    put("/etc/group", "root:x:0:\nstaff:x:50:user\n");
-    put("/home/user/file", "contents\n");
-    put("/proc/sys/kernel/ns_last_pid", "1\n");
+    put_file("/etc/passwd", "root:x:0:0::/:\nuser:x:0:0::/home/user:\n");
+    put_file("/etc/group", "root:x:0:\nstaff:x:50:user\n");
+    put_file("/home/user/file", "contents\n");
+    put_file("/proc/sys/kernel/ns_last_pid", "1\n");
     must(symlink("file", "/home/user/link") == 0, "make a link");
 }
 

@@ -10,12 +10,6 @@
 /* A sparse or compressed entry may stand for gigabytes. */
 #define MAX_OUTPUT_BYTES MIB
 
-enum {
-    CHECKSUM_OFFSET = 148,
-    MAGIC_OFFSET = 257,
-    BLOCK_BYTES = 512,
-};
-
 static int repack(int archive_fd, const char *source, int out_fd, struct error *err)
 {
     struct copy_plan plan = {.source = source, .mode = -1};
@@ -31,26 +25,12 @@ static int new_output(void)
     return fd;
 }
 
-/* Or hardly any change to a header would get past libarchive. */
-static void mend_checksums(char *archive, size_t size)
-{
-    for (char *block = archive; block + BLOCK_BYTES <= archive + size; block += BLOCK_BYTES) {
-        if (memcmp(block + MAGIC_OFFSET, "ustar", 5) != 0)
-            continue;
-        memset(block + CHECKSUM_OFFSET, ' ', 8);
-        unsigned sum = 0;
-        for (size_t i = 0; i < BLOCK_BYTES; i++)
-            sum += (unsigned char)block[i];
-        snprintf(block + CHECKSUM_OFFSET, 7, "%06o", sum);
-    }
-}
-
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
 {
     struct error err;
     scoped_fd int upload_fd = memfd_create("upload", 0), once_fd = new_output(), twice_fd = new_output();
     scoped_free char *archive = input_copy(data, size);
-    mend_checksums(archive, size);
+    mend_tar_checksums(archive, size);
     if (write_all(upload_fd, archive, size) < 0)
         abort();
     if (repack(upload_fd, "app", once_fd, &err) == 0 && repack(once_fd, ".", twice_fd, &err) < 0) {
