@@ -13,6 +13,7 @@ from bench import (
     fan_out,
     large_memory,
     lineage_queries,
+    load,
     long_lineage,
     many_files,
     microvm,
@@ -44,6 +45,8 @@ BENCHMARKS: dict[str, Callable[[Server, int], list[Row]]] = {
     "sql": lineage_queries.run,
     "streaming": streaming.run,
     "dashboard": dashboard.run,
+    "load": load.run,
+    "cycles": load.run_cycles,
 }
 # Under emulation these take many minutes.
 ON_REQUEST: dict[str, Callable[[Server, int], list[Row]]] = {

@@ -1,6 +1,7 @@
 """Whatever a sandbox does with memory, processors and processes hurts only itself."""
 
 import os
+import signal
 import subprocess
 from contextlib import suppress
 from pathlib import Path
@@ -11,6 +12,7 @@ from e2b import CommandExitException, Sandbox, SandboxException
 from forking import Conversation, fork_one, output_of
 from harness import Server, scratch_folder, wait_until
 from support import BINARY
+from wire import peak_memory_mib
 
 MEMORY_MIB, PROCESSES = 192, 40
 LIMITS = {"COPPICE_MEMORY_MIB": str(MEMORY_MIB), "COPPICE_PROCESSES": str(PROCESSES), "COPPICE_CPUS": "1"}
@@ -121,6 +123,58 @@ signal.pause()
     assert output_of(Sandbox.create("base"), "echo neighbour") == "neighbour\n"
     assert sandbox.commands.kill(running.pid)
     assert sandbox.kill()
+
+
+HOGS = {
+    "fork bomb": "bomb() { bomb | bomb & }; bomb 2>/dev/null; while :; do :; done",
+    "memory hog": "while :; do tail /dev/zero; done 2>/dev/null",
+    "spinners": "for _ in {1..8}; do yes >/dev/null & done; wait",
+    "yes that nobody reads": "yes",
+}
+
+
+@pytest.mark.parametrize("hog", HOGS)
+def test_a_hog_hurts_only_its_own_sandbox(limited, hog):
+    neighbour = Conversation.start(capped_sandbox(limited), "cat")
+    sandbox = capped_sandbox(limited)
+    before_mib = peak_memory_mib(limited)
+    running = Conversation.start(sandbox, f"echo started; {HOGS[hog]}")
+    assert running.line() == "started"
+    if hog == "fork bomb":
+        wait_until(lambda: cgroup_file(limited, sandbox, "pids", "pids.events") != "max 0\n", "the cap")
+    if hog == "memory hog":
+        files = "memory.oom_control", "memory.events"
+        wait_until(lambda: "oom_kill 0" not in cgroup_file(limited, sandbox, "memory", *files), "the cap")
+
+    for turn in map(str, range(5)):
+        sandbox.files.write("note", turn)
+        assert sandbox.files.read("note") == neighbour.ask(turn) == turn
+    assert output_of(fork_one(neighbour.sandbox), "echo child") == "child\n"
+    sandbox.commands.kill(running.pid)
+    usage = f"/v1/sandboxes/{sandbox.sandbox_id}/usage"
+    wait_until(lambda: limited.call("GET", usage)["processes"] == 1, "all but the agent to go")
+    assert output_of(sandbox, "echo alive") == "alive\n"
+    assert peak_memory_mib(limited) < before_mib + 48
+
+
+def test_a_sandbox_can_be_killed_in_the_middle_of_every_hog(limited):
+    sandbox = capped_sandbox(limited)
+    pid = limited.call("GET", f"/v1/sandboxes/{sandbox.sandbox_id}")["pid"]
+    hogs = [Conversation.start(sandbox, f"echo ready; read; {script}") for script in HOGS.values()]
+    assert [hog.line() for hog in hogs] == ["ready"] * len(hogs)
+    for hog in hogs:
+        hog.say("\n")
+        hog.handle.disconnect()
+    assert output_of(Sandbox.create("base"), "echo neighbour") == "neighbour\n"
+    assert sandbox.kill()
+    wait_until(lambda: not Path(f"/proc/{pid}").exists(), "its processes to go")
+
+
+def test_a_sandbox_whose_agent_dies_ends_as_failed(limited):
+    sandbox = Sandbox.create("base")
+    os.kill(limited.call("GET", f"/v1/sandboxes/{sandbox.sandbox_id}")["pid"], signal.SIGKILL)
+    ending = "SELECT state, end_reason FROM nodes WHERE id = ? AND ended_at"
+    assert wait_until(lambda: limited.sql(ending, sandbox.sandbox_id)) == [("failed", "its agent stopped")]
 
 
 @pytest.mark.skipif(os.cpu_count() == 1, reason="a quota of all the host has is left out")
