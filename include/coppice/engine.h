@@ -92,6 +92,11 @@ int engine_boot(struct engine *engine, const char *image_dir, const char *id, st
 int engine_restore(struct engine_snapshot *snapshot, const char *id, struct engine_sandbox **ret,
                    int *ret_channel_fd, struct error *err);
 
+/* Whether sandboxes can have lower limits than the engine's. Does not block. */
+bool engine_can_shrink(const struct engine *engine);
+/* Gives those to one that has just started; or does nothing, if the engine cannot. */
+int engine_sandbox_shrink(struct engine_sandbox *sandbox, struct sandbox_size size, struct error *err);
+
 /* Captures a sandbox, which then runs on whatever the outcome. State that cannot be carried is -ENOTSUP, with
  * the process and the resource in the message. */
 int engine_capture(struct engine_sandbox *sandbox, const char *snapshot_id, const struct parked_agent *agent,

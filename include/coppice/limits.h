@@ -11,6 +11,13 @@ struct limits {
     uint32_t processes; /* threads count too */
 };
 
+/* What one sandbox or template has asked for. The server's limits hold where it is zero, or larger. */
+struct sandbox_size {
+    uint32_t memory_mib;
+    uint32_t cpus;
+};
+
+#define LIMIT_MIN_MEMORY_MIB 16
 #define LIMIT_MAX_MEMORY_MIB (16 << 20)
 #define LIMIT_MAX_CPUS 4096
 #define LIMIT_MAX_PROCESSES (4 << 20)

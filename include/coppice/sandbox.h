@@ -53,6 +53,7 @@ struct sandbox_info {
     int64_t timeout_ms; /* as it was created */
     int64_t fork_us;    /* how long its restore took */
     pid_t host_pid;     /* 0 if it is paused */
+    struct sandbox_size size;
     struct lifecycle lifecycle;
     struct ingress ingress;
     struct egress_rules egress;
@@ -65,6 +66,7 @@ struct sandbox_options {
     int64_t timeout_ms;         /* 0 for no deadline */
     struct pairs metadata;      /* laid over the source's in a fork */
     struct pairs env;           /* laid over the snapshot's or the source's */
+    uint32_t memory_mib;        /* 0 for the snapshot's or the source's; needs core_can_size_sandboxes */
     struct lifecycle lifecycle; /* a fork has its source's instead */
     struct ingress ingress;     /* likewise */
     struct egress_rules egress; /* likewise */

@@ -30,6 +30,7 @@ struct template_info {
     struct pairs tags;                  /* each with the time when it was given, in RFC 3339 */
     char *start_command;                /* NULL if there is none, as for the next */
     char *ready_command;
+    struct sandbox_size size; /* of its sandboxes */
 };
 
 /* The next build of the template with this name or ID: the first if `after` is NULL, and NULL at the end. */
@@ -103,7 +104,7 @@ struct build;
 
 /* Announces a build of NAME or NAME:TAG, which waits for its uploads and for build_start. */
 struct build *build_request(struct core *core, const char *name, const char *const *tags, size_t tag_count,
-                            struct error *err);
+                            struct sandbox_size size, struct error *err);
 /* It goes on whatever becomes of the caller. */
 int build_start(struct build *build, const struct build_recipe *recipe, struct error *err);
 /* NULL if it is not remembered. */

@@ -104,7 +104,9 @@ def hold_live(server: Server, count: int) -> dict[str, float]:
         client = stack.enter_context(closing(Client(server)))
         started = time.perf_counter()
         children = Sandboxes(server).make_children("/v1/sandboxes", {"snapshot_tag": "base"}, count)
-        sandboxes = [client.call("POST", f"/sandboxes/{child}/connect", {"timeout": 3600}) for child in children]
+        sandboxes = [
+            client.call("POST", f"/sandboxes/{child}/connect", {"timeout": 3600}) for child in children
+        ]
         streams = [stack.enter_context(closing(Stream(server, each, GREETER))) for each in sandboxes]
         for stream in streams:
             stream.await_start()

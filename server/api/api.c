@@ -59,3 +59,16 @@ void api_handle(struct http_request *request, void *context)
     }
     call_start(context, dialect ? dialect : dialect_for(request->path), request, sandbox_id);
 }
+
+static uint32_t granted(uint32_t asked, int64_t most)
+{
+    return asked && asked < most ? asked : (uint32_t)most;
+}
+
+struct sandbox_size api_granted_size(const struct api *api, struct sandbox_size asked)
+{
+    if (!core_can_size_sandboxes(api->core))
+        asked = (struct sandbox_size){0};
+    return (struct sandbox_size){granted(asked.memory_mib, api->memory_mib),
+                                 granted(asked.cpus, api->cpu_count)};
+}

@@ -1,6 +1,8 @@
 /* The dialects that share the port. They translate between a wire protocol and the core, and nothing more. */
 #pragma once
 
+#include "coppice/limits.h"
+
 #include <stdint.h>
 
 struct core;
@@ -21,6 +23,9 @@ struct api {
     int64_t memory_mib;
     int64_t disk_mib;
 };
+
+/* What a sandbox that asked for this size really has. */
+struct sandbox_size api_granted_size(const struct api *api, struct sandbox_size asked);
 
 /* Borrows the key, and derives the view-only key from it. */
 void api_set_key(struct api *api, const char *key);

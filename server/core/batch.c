@@ -22,6 +22,7 @@ struct batch {
     batch_callback *done;
     struct snapshot *snapshot;
     int64_t timeout_ms;
+    uint32_t memory_mib;
     struct lifecycle lifecycle;
     struct ingress ingress;
     struct egress_rules egress;
@@ -94,9 +95,7 @@ static void restore_in_engine(void *job)
     struct child *child = job;
     struct started_sandbox *started = &child->started;
     int64_t start_us = monotonic_us();
-    if (engine_restore(child->batch->snapshot->engine, started->id, &started->engine, &started->channel_fd,
-                       &child->failure) < 0)
-        started->engine = NULL;
+    sandbox_restore(child->batch->snapshot->engine, started, &child->failure);
     started->took_us = monotonic_us() - start_us;
 }
 
@@ -180,11 +179,14 @@ static void submit_more(struct batch *batch)
            batch->submitted - batch->finished < QUEUED_PER_THREAD * core->restore_threads) {
         struct child *child = &batch->children[batch->submitted++];
         child->batch = batch;
-        if (pools_take(core->pools, batch->snapshot, &child->started)) {
+        if (!batch->memory_mib && pools_take(core->pools, batch->snapshot, &child->started)) {
             settle(child);
             continue;
         }
         make_id('i', child->started.id);
+        child->started.size = batch->snapshot->manifest.defaults.size;
+        if (batch->memory_mib)
+            child->started.size.memory_mib = batch->memory_mib;
         workers_submit(core->restores, restore_in_engine, on_restored, child);
     }
     if (batch->finished == batch->submitted)
@@ -299,6 +301,7 @@ static struct batch *new_batch(struct core *core, const struct sandbox_info *ori
     batch->count = count;
     batch->refused = options->count - count;
     batch->timeout_ms = options->timeout_ms;
+    batch->memory_mib = options->memory_mib;
     batch->lifecycle = origin->lifecycle;
     batch->ingress = origin->ingress;
     egress_rules_copy(&batch->egress, &origin->egress);

@@ -176,7 +176,9 @@ static bool read_parked_agent(struct capture *capture, struct wire_reader *in)
     } else {
         contexts_encode(source, &contexts);
     }
-    manifest_encode(&capture->manifest, &source->info.env, source->defaults, source->interpreter.prelude,
+    struct defaults defaults = source->defaults;
+    defaults.size = source->info.size;
+    manifest_encode(&capture->manifest, &source->info.env, defaults, source->interpreter.prelude,
                     (struct wire_reader){.next = contexts.data, .left = contexts.length}, table);
     parked->is_template = capture->flags & CAPTURE_TEMPLATE;
     parked->table = capture->manifest.data;

@@ -151,6 +151,11 @@ const struct limits *core_limits(const struct core *core)
     return &core->limits;
 }
 
+bool core_can_size_sandboxes(const struct core *core)
+{
+    return engine_can_shrink(core->engine);
+}
+
 uv_loop_t *core_loop(struct core *core)
 {
     return core->loop;

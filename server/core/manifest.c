@@ -3,8 +3,8 @@
 #include "coppice/memory.h"
 #include "coppice/sandbox.h"
 
-/* Version 1 has no defaults. */
-#define MANIFEST_VERSION 3
+/* Version 1 has no defaults, and the size came with version 4. */
+#define MANIFEST_VERSION 4
 /* Linux refuses to pass a longer argument or variable to a program. */
 #define MAX_EXEC_TEXT_BYTES (128 * KIB - 1)
 
@@ -139,6 +139,8 @@ void manifest_encode(struct buffer *out, const struct pairs *env, struct default
     wire_put_blob(out, table.next, table.left);
     wire_put_text(out, defaults.user);
     wire_put_text(out, defaults.workdir);
+    wire_put_number(out, defaults.size.memory_mib);
+    wire_put_number(out, defaults.size.cpus);
 }
 
 void manifest_put_context(struct buffer *out, const struct saved_context *context)
@@ -211,6 +213,10 @@ int manifest_decode(const void *bytes, size_t length, struct manifest *ret, stru
     if (version > 1) {
         manifest.defaults.user = get_optional_text(&in);
         manifest.defaults.workdir = get_optional_text(&in);
+    }
+    if (version > 3) {
+        manifest.defaults.size.memory_mib = (uint32_t)wire_get_number(&in, LIMIT_MAX_MEMORY_MIB);
+        manifest.defaults.size.cpus = (uint32_t)wire_get_number(&in, LIMIT_MAX_CPUS);
     }
 
     struct wire_reader encoded_env = manifest.env;

@@ -10,6 +10,7 @@
 struct defaults {
     const char *user;
     const char *workdir;
+    struct sandbox_size size; /* of its children; a running sandbox has its own in its info */
 };
 
 #define ANY_INTERPRETER UINT64_MAX

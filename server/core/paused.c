@@ -2,6 +2,7 @@
  * rest. It has no process, no channel and nothing open in the engine. */
 #include "coppice/clock.h"
 #include "coppice/memory.h"
+#include "core/size.h"
 #include "core/state.h"
 
 #include <cjson/cJSON.h>
@@ -42,6 +43,7 @@ char *paused_describe(const struct sandbox_info *info, const char *saved_id, int
     cJSON_AddStringToObject(json, "template_id", info->template_id);
     if (info->template_name)
         cJSON_AddStringToObject(json, "template_name", info->template_name);
+    size_describe(json, info->size);
     cJSON_AddBoolToObject(json, "auto_pause", info->lifecycle.auto_pause);
     cJSON_AddBoolToObject(json, "auto_pause_files_only", info->lifecycle.auto_pause_files_only);
     cJSON_AddBoolToObject(json, "auto_resume", info->lifecycle.auto_resume);
@@ -101,6 +103,7 @@ static bool list_paused(struct core *core, struct tree_node *entry, const cJSON 
     info->serial = ++core->last_serial;
     info->created_at_ms = entry->node.created_at_ms;
     info->timeout_ms = get_milliseconds(record, "timeout_ms");
+    info->size = size_read(record);
     info->lifecycle = (struct lifecycle){
         .auto_pause = cJSON_IsTrue(cJSON_GetObjectItem(record, "auto_pause")),
         .auto_pause_files_only = cJSON_IsTrue(cJSON_GetObjectItem(record, "auto_pause_files_only")),

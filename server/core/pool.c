@@ -101,9 +101,9 @@ static void refill(uv_timer_t *timer);
 static void restore_in_engine(void *job)
 {
     struct pools *pools = job;
-    struct started_sandbox *next = &pools->next;
-    engine_restore(pools->filling->snapshot->engine, next->id, &next->engine, &next->channel_fd,
-                   &pools->failure);
+    const struct snapshot *snapshot = pools->filling->snapshot;
+    pools->next.size = snapshot->manifest.defaults.size;
+    sandbox_restore(snapshot->engine, &pools->next, &pools->failure);
 }
 
 static void on_restored(void *job)

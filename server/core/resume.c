@@ -42,10 +42,9 @@ static void restore_in_engine(void *job)
     struct started_sandbox *started = &revival->started;
     struct error err;
     int64_t start_us = monotonic_us();
-    if ((!snapshot && open_saved(revival, &err) < 0) ||
-        engine_restore(snapshot ? snapshot->engine : revival->saved, started->id, &started->engine,
-                       &started->channel_fd, &err) < 0) {
-        started->engine = NULL;
+    int r = snapshot ? 0 : open_saved(revival, &err);
+    started->size = revival->manifest.defaults.size;
+    if (r < 0 || sandbox_restore(snapshot ? snapshot->engine : revival->saved, started, &err) < 0) {
         /* The engine's EAGAIN and ENOTSUP would tell a caller about the wrong thing. */
         error_describe(&revival->change.failure, err.code == ENOSPC ? ENOSPC : EIO,
                        "sandbox %s cannot be %s: %s", started->id, snapshot ? "rolled back" : "resumed",

@@ -121,6 +121,8 @@ void sandbox_succeed(struct sandbox *old, struct sandbox *next, const char *reas
     to->serial = from->serial;
     to->created_at_ms = from->created_at_ms;
     to->timeout_ms = from->timeout_ms;
+    if (to->paused)
+        to->size = from->size;
     to->lifecycle = from->lifecycle;
     to->ingress = from->ingress;
     egress_rules_copy(&to->egress, &from->egress);
@@ -174,6 +176,18 @@ int sandboxes_admit(struct core *core, size_t wanted, struct error *err)
     return (int)count;
 }
 
+int sandbox_restore(struct engine_snapshot *snapshot, struct started_sandbox *started, struct error *err)
+{
+    int r = engine_restore(snapshot, started->id, &started->engine, &started->channel_fd, err);
+    if (r == 0 && (r = engine_sandbox_shrink(started->engine, started->size, err)) < 0) {
+        close_fd(&started->channel_fd);
+        engine_sandbox_destroy(started->engine);
+    }
+    if (r < 0)
+        started->engine = NULL;
+    return r;
+}
+
 struct sandbox *sandbox_adopt(struct core *core, const struct started_sandbox *started, struct error *err)
 {
     static const struct channel_handler handler = {on_channel_broken, on_channel_closed};
@@ -182,6 +196,7 @@ struct sandbox *sandbox_adopt(struct core *core, const struct started_sandbox *s
     sandbox->core = core;
     sandbox->engine = started->engine;
     sandbox->info.id = sandbox->id;
+    sandbox->info.size = started->size;
     sandbox->info.fork_us = started->took_us;
     sandbox->info.host_pid = engine_sandbox_pid(started->engine);
     list_init(&sandbox->commands);

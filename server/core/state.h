@@ -259,9 +259,13 @@ struct started_sandbox {
     char id[ID_LENGTH + 1];
     struct engine_sandbox *engine;
     int channel_fd;
+    struct sandbox_size size;
     int64_t took_us;
     bool from_pool;
 };
+
+/* Starts one with started->id and ->size; ->engine is NULL after a failure. Blocks. */
+int sandbox_restore(struct engine_snapshot *snapshot, struct started_sandbox *started, struct error *err);
 
 int sandboxes_describe_limit(const struct core *core, struct error *err);
 /* Counts as many as there is room for against the limit, and returns that number or fails. Each that does not

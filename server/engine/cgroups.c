@@ -38,6 +38,14 @@ static uint64_t limit_of(const struct limits *limits, enum controller controller
                                            : limits->processes;
 }
 
+static uint64_t limit_for(const struct cgroups *cgroups, enum controller controller, struct sandbox_size size)
+{
+    uint64_t asked = limit_of(
+        &(struct limits){.memory_bytes = size.memory_mib * MIB, .millicpus = size.cpus * 1000}, controller);
+    uint64_t most = limit_of(&cgroups->limits, controller);
+    return asked && asked < most ? asked : most;
+}
+
 static const struct cgroup_tree *tree_of(const struct cgroups *cgroups, enum controller controller)
 {
     for (size_t i = 0; i < cgroups->count; i++)
@@ -103,13 +111,13 @@ int host_check_limits(const struct limits *limits, struct error *err)
 }
 
 static int set_limit(const struct cgroups *cgroups, const char *name, enum controller controller,
-                     unsigned times, struct error *err)
+                     uint64_t limit, struct error *err)
 {
     const struct cgroup_tree *tree = tree_of(cgroups, controller);
     if (!tree || (controller == CONTROLLER_CPU && cgroups->quota_exceeds_host))
         return 0;
     scoped_free char *path = xasprintf("%s/%s", name, CONTROLLERS[controller].limit_files[tree->unified]);
-    scoped_free char *value = xasprintf("%" PRIu64, times * limit_of(&cgroups->limits, controller));
+    scoped_free char *value = xasprintf("%" PRIu64, limit);
     int r = cgroup_write(tree->fd, path, value, err);
     /* Version 1 refuses a quota above that of an ancestor, which then is the limit. */
     return r == -EINVAL && controller == CONTROLLER_CPU && !tree->unified ? 0 : r;
@@ -122,8 +130,24 @@ int cgroup_create(const struct cgroups *cgroups, const char *name, struct error 
         if (mkdirat(cgroups->trees[i].fd, name, 0755) < 0)
             r = error_errno(err, "create the sandbox's cgroup");
     for (enum controller each = 0; r == 0 && each < CONTROLLER_COUNT; each++)
-        r = set_limit(cgroups, name, each, 1, err);
+        r = set_limit(cgroups, name, each, limit_of(&cgroups->limits, each), err);
     return r;
+}
+
+bool cgroups_can_shrink(const struct cgroups *cgroups)
+{
+    return tree_of(cgroups, CONTROLLER_MEMORY) && tree_of(cgroups, CONTROLLER_CPU);
+}
+
+int cgroup_shrink(const struct cgroups *cgroups, const char *name, struct sandbox_size size,
+                  struct error *err)
+{
+    for (enum controller each = 0; each < CONTROLLER_COUNT; each++) {
+        uint64_t limit = limit_for(cgroups, each, size);
+        if (limit < limit_of(&cgroups->limits, each) && set_limit(cgroups, name, each, limit, err) < 0)
+            return error_wrap(err, "lower the limit on %s", CONTROLLERS[each].label);
+    }
+    return 0;
 }
 
 void cgroup_remove(const struct cgroups *cgroups, const char *name)
@@ -160,9 +184,11 @@ void cgroup_close_doors(struct cgroup_doors *doors)
         close_fd(&doors->task_fds[i]);
 }
 
-void cgroup_allow_for_copy(const struct cgroups *cgroups, const char *name, bool allow)
+void cgroup_allow_for_copy(const struct cgroups *cgroups, const char *name, struct sandbox_size size,
+                           bool allow)
 {
-    set_limit(cgroups, name, CONTROLLER_MEMORY, allow ? 2 : 1, &(struct error){0});
+    set_limit(cgroups, name, CONTROLLER_MEMORY, (allow ? 2 : 1) * limit_for(cgroups, CONTROLLER_MEMORY, size),
+              &(struct error){0});
 }
 
 /* The number that follows `label`, or 0. */
@@ -179,10 +205,10 @@ static uint64_t read_memory_figure(const struct cgroups *cgroups, const char *na
     return at ? strtoull(at + strlen(label), NULL, 10) : 0;
 }
 
-bool cgroup_is_half_full(const struct cgroups *cgroups, const char *name)
+bool cgroup_is_half_full(const struct cgroups *cgroups, const char *name, struct sandbox_size size)
 {
     static const char *const files[] = {"memory.usage_in_bytes", "memory.current"};
-    return read_memory_figure(cgroups, name, files, "") > cgroups->limits.memory_bytes / 2;
+    return read_memory_figure(cgroups, name, files, "") > limit_for(cgroups, CONTROLLER_MEMORY, size) / 2;
 }
 
 uint64_t cgroup_memory_kills(const struct cgroups *cgroups, const char *name)

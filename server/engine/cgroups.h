@@ -24,6 +24,9 @@ void cgroups_close(struct cgroups *cgroups);
 const char *cgroups_shortfall(const struct cgroups *cgroups);
 
 int cgroup_create(const struct cgroups *cgroups, const char *name, struct error *err);
+bool cgroups_can_shrink(const struct cgroups *cgroups);
+int cgroup_shrink(const struct cgroups *cgroups, const char *name, struct sandbox_size size,
+                  struct error *err);
 /* It must be empty, or never have been created. */
 void cgroup_remove(const struct cgroups *cgroups, const char *name);
 
@@ -39,7 +42,8 @@ void cgroup_close_doors(struct cgroup_doors *doors);
 
 /* Doubles the memory limit, or puts it back: while a capture holds a copy of its pages, each one that a
  * sandbox writes counts twice. */
-void cgroup_allow_for_copy(const struct cgroups *cgroups, const char *name, bool allow);
-bool cgroup_is_half_full(const struct cgroups *cgroups, const char *name);
+void cgroup_allow_for_copy(const struct cgroups *cgroups, const char *name, struct sandbox_size size,
+                           bool allow);
+bool cgroup_is_half_full(const struct cgroups *cgroups, const char *name, struct sandbox_size size);
 /* How many of its processes the kernel has killed for want of memory. */
 uint64_t cgroup_memory_kills(const struct cgroups *cgroups, const char *name);

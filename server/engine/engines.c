@@ -116,6 +116,16 @@ int engine_restore(struct engine_snapshot *snapshot, const char *id, struct engi
     return chosen->restore(snapshot, id, ret, ret_channel_fd, err);
 }
 
+bool engine_can_shrink(const struct engine *engine)
+{
+    return chosen->can_shrink(engine);
+}
+
+int engine_sandbox_shrink(struct engine_sandbox *sandbox, struct sandbox_size size, struct error *err)
+{
+    return chosen->sandbox_shrink(sandbox, size, err);
+}
+
 int engine_capture(struct engine_sandbox *sandbox, const char *snapshot_id, const struct parked_agent *agent,
                    struct engine_snapshot **ret, struct capture_report *ret_report, struct error *err)
 {

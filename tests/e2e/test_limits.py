@@ -7,12 +7,13 @@ from contextlib import suppress
 from pathlib import Path
 
 import pytest
-from e2b import CommandExitException, Sandbox, SandboxException
+from e2b import CommandExitException, Sandbox, SandboxException, Template
 
+from building import build
 from forking import Conversation, fork_one, output_of
 from harness import Server, scratch_folder, wait_until
 from support import BINARY
-from wire import peak_memory_mib
+from wire import api_key, peak_memory_mib
 
 MEMORY_MIB, PROCESSES = 192, 40
 LIMITS = {"COPPICE_MEMORY_MIB": str(MEMORY_MIB), "COPPICE_PROCESSES": str(PROCESSES), "COPPICE_CPUS": "1"}
@@ -183,6 +184,52 @@ def test_processor_time_has_a_quota(limited):
         cgroup_file(limited, capped_sandbox(limited), "cpu", "cpu.cfs_quota_us", "cpu.max").split()[0]
         == "100000"
     )
+
+
+def size_of(server, sandbox):
+    """In MiB and processors, as the kernel has it."""
+    memory = cgroup_file(server, sandbox, "memory", "memory.limit_in_bytes", "memory.max")
+    quota = cgroup_file(server, sandbox, "cpu", "cpu.cfs_quota_us", "cpu.max").split()[0]
+    return int(memory) >> 20, int(quota) / 100_000
+
+
+@pytest.mark.parametrize(("asked", "granted"), [(64, 64), (4 * MEMORY_MIB, MEMORY_MIB)])
+def test_a_request_can_lower_the_memory_limit_but_not_raise_it(limited, asked, granted):
+    [made] = limited.call("POST", "/v1/sandboxes", {"snapshot_tag": "base", "memory_limit_mib": asked})
+    sandbox = Sandbox.connect(made["id"])
+    assert (made["memory_limit_mib"], sandbox.get_info().memory_mb) == (asked, granted)
+    child = fork_one(sandbox)
+    assert size_of(limited, sandbox) == size_of(limited, child) == (granted, 1)
+    with pytest.raises(CommandExitException):
+        child.commands.run(f"echo | {holding(granted + 32)}")
+
+
+@pytest.mark.usefixtures("limited_server")  # which skips where there are no cgroups
+def test_a_templates_size_holds_for_all_that_comes_of_it(start_server):
+    server = start_server(env={"COPPICE_POOL": "small=1"})
+    build(Template().from_template("base"), "small", cpu_count=1, memory_mb=256)
+    wait_until(lambda: server.metric("coppice_pool_ready"), "the pool to fill")
+    pooled, fresh = Sandbox.create("small"), Sandbox.create("small")
+    snapshot = fresh.create_snapshot()
+    fresh.pause()
+    assert size_of(server, pooled) == size_of(server, fork_one(pooled)) == (256, 1)
+
+    server.restart()
+    listed = server.request("GET", "/templates", None, api_key(server)).json()
+    assert [(each["memoryMB"], each["cpuCount"]) for each in listed if "small" in each["aliases"]] == [
+        (256, 1)
+    ]
+    assert (fresh.get_info().memory_mb, fresh.get_info().cpu_count) == (256, 1)
+    for sandbox in fresh.connect(), Sandbox.create("small"), Sandbox.create(snapshot.snapshot_id):
+        assert size_of(server, sandbox) == (256, 1)
+    assert size_of(server, Sandbox.create("base")) == (4096, 2)
+
+
+def test_a_size_that_cannot_be_kept_is_not_promised(start_server):
+    server = start_server(env={"COPPICE_MEMORY_MIB": "0"})
+    reply = server.request("POST", "/v1/sandboxes", {"snapshot_tag": "base", "memory_limit_mib": 64})
+    assert (reply.status, '"memory_limit_mib" is not supported' in reply.json()["error"]) == (400, True)
+    assert "server's own limits" in "".join(build(Template().from_template("base")).log)
 
 
 def test_a_fork_gets_as_many_children_as_there_is_room_for(start_server):

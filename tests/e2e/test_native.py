@@ -65,8 +65,8 @@ def test_controller_takes_every_hint_and_is_refused_a_memory_limit(controller):
         assert controller.eval_code(child["id"], "turn")["result"] == str(turn)
     with pytest.raises(ControllerError, match="cannot be given with"):
         controller.branch_sandbox(source["id"], diff=True, measure_diff=True)
-    with pytest.raises(ControllerError, match=r"memory_limit_mib.* is not supported"):
-        controller.spawn_sandboxes("python", memory_limit_mib=256)
+    with pytest.raises(ControllerError, match="memory_limit_mib"):
+        controller.spawn_sandboxes("python", memory_limit_mib=1)
 
 
 def test_every_method_of_the_controller_is_called_here():

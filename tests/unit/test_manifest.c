@@ -25,7 +25,7 @@ static struct buffer wrap(const struct buffer *table)
     scoped_pairs struct pairs env = {0};
     pairs_set(&env, "KEY", "value");
     struct buffer encoded = {0};
-    manifest_encode(&encoded, &env, (struct defaults){"ada", "/srv"}, "import numpy", (struct wire_reader){0},
+    manifest_encode(&encoded, &env, (struct defaults){"ada", "/srv", {512, 1}}, "import numpy", (struct wire_reader){0},
                     (struct wire_reader){table->data, table->length, false});
     return encoded;
 }

@@ -16,19 +16,23 @@ int e2b_request_build(struct call *call, struct error *err)
     size_t count = 0;
     scoped_free const char **tags = fields_texts(&fields, "tags", 0, &count);
     /* The SDKs send these whether or not they were asked to, so they cannot be refused. */
-    int64_t cpus = fields_integer(&fields, "cpuCount", 1, INT32_MAX, 0);
-    int64_t memory = fields_integer(&fields, "memoryMB", 1, INT32_MAX, 0);
+    struct sandbox_size size = {.memory_mib = (uint32_t)fields_integer(
+                                    &fields, "memoryMB", LIMIT_MIN_MEMORY_MIB, LIMIT_MAX_MEMORY_MIB, 0)};
+    size.cpus = (uint32_t)fields_integer(&fields, "cpuCount", 1, LIMIT_MAX_CPUS, 0);
     int64_t disk = fields_integer(&fields, "minFreeDiskMb", 0, INT32_MAX, 0);
     fields_text(&fields, "teamID", OPTIONAL);
     if (fields_close(&fields) < 0 || call_check_ready(call, err) < 0)
         return error_result(err);
-    struct build *build = build_request(call->api->core, name ? name : alias, tags, count, err);
+    bool can_size = core_can_size_sandboxes(call->api->core);
+    struct build *build = build_request(call->api->core, name ? name : alias, tags, count,
+                                        can_size ? size : (struct sandbox_size){0}, err);
     if (!build)
         return error_result(err);
-    if (cpus || memory || disk)
-        build_warn(
-            build,
-            "CPU, memory and disk sizes for one template are not supported: the server's limits apply");
+    if (size.cpus > call->api->cpu_count || size.memory_mib > call->api->memory_mib ||
+        (!can_size && (size.cpus || size.memory_mib)))
+        build_warn(build, "The server's own limits on CPU and memory take the place of those asked for");
+    if (disk)
+        build_warn(build, "A disk size for one template is not supported: the server's limit applies");
 
     const struct template_info *template = &build_info(build)->template;
     cJSON *json = e2b_template_json(template), *given = cJSON_AddArrayToObject(json, "tags");

@@ -14,17 +14,18 @@ struct period {
     int64_t start, end; /* Unix seconds, both included */
 };
 
-static cJSON *metric_json(const struct api *api, const struct sample *sample)
+static cJSON *metric_json(const struct api *api, const struct sandbox *sandbox, const struct sample *sample)
 {
-    double percent = 100 * sample->busy_cpus / (double)api->cpu_count;
+    struct sandbox_size size = api_granted_size(api, sandbox_info(sandbox)->size);
+    double percent = 100 * sample->busy_cpus / (double)size.cpus;
     cJSON *json = cJSON_CreateObject();
     json_add_text(json, "timestamp", timestamp_format(sample->time_ms).text);
     json_add_integer(json, "timestampUnix", sample->time_ms / 1000);
-    json_add_integer(json, "cpuCount", api->cpu_count);
+    json_add_integer(json, "cpuCount", size.cpus);
     cJSON_AddNumberToObject(json, "cpuUsedPct", percent < 100 ? (double)(int)(percent * 100) / 100 : 100);
     json_add_integer(json, "memUsed", (int64_t)sample->private_bytes);
     json_add_integer(json, "memCache", (int64_t)sample->shared_bytes);
-    json_add_integer(json, "memTotal", api->memory_mib * (int64_t)MIB);
+    json_add_integer(json, "memTotal", size.memory_mib * (int64_t)MIB);
     json_add_integer(json, "diskUsed", (int64_t)sample->disk_bytes);
     json_add_integer(json, "diskTotal", api->disk_mib * (int64_t)MIB);
     return json;
@@ -44,7 +45,7 @@ static void reply_with_samples(struct call *call)
     cJSON *list = cJSON_CreateArray();
     for (size_t i = 0; i < count; i++)
         if (samples[i].time_ms / 1000 >= period->start && samples[i].time_ms / 1000 <= period->end)
-            cJSON_AddItemToArray(list, metric_json(call->api, &samples[i]));
+            cJSON_AddItemToArray(list, metric_json(call->api, sandbox, &samples[i]));
     call_reply(call, 200, list);
 }
 
@@ -87,7 +88,7 @@ int e2b_list_metrics(struct call *call, struct error *err)
         size_t count = 0;
         const struct sample *samples = sandbox ? sandbox_samples(sandbox, &count) : NULL;
         if (count && !cJSON_HasObjectItem(latest, id))
-            cJSON_AddItemToObject(latest, id, metric_json(call->api, &samples[count - 1]));
+            cJSON_AddItemToObject(latest, id, metric_json(call->api, sandbox, &samples[count - 1]));
     }
     if (!named || named > MAX_SANDBOXES)
         return error_set(err, EINVAL, "\"sandbox_ids\" must name 1 to %d sandboxes", MAX_SANDBOXES);

@@ -47,8 +47,9 @@ cJSON *e2b_detail_json(const struct api *api, const struct sandbox_info *sandbox
     json_add_text(json, "state", sandbox->paused ? "paused" : "running");
     json_add_text(json, "startedAt", timestamp_format(sandbox->created_at_ms).text);
     json_add_text(json, "endAt", sandbox->ends_at_ms ? timestamp_format(sandbox->ends_at_ms).text : NEVER);
-    json_add_integer(json, "cpuCount", api->cpu_count);
-    json_add_integer(json, "memoryMB", api->memory_mib);
+    struct sandbox_size size = api_granted_size(api, sandbox->size);
+    json_add_integer(json, "cpuCount", size.cpus);
+    json_add_integer(json, "memoryMB", size.memory_mib);
     json_add_integer(json, "diskSizeMB", api->disk_mib);
     json_add_pairs(json, "metadata", &sandbox->metadata);
     cJSON_AddBoolToObject(json, "allowInternetAccess",

@@ -38,8 +38,9 @@ static cJSON *describe(const struct api *api, struct snapshot *first)
     json_add_integer(json, "buildCount", count);
     json_add_text(json, "createdAt", timestamp_format(oldest->created_at_ms).text);
     json_add_text(json, "updatedAt", timestamp_format(newest->created_at_ms).text);
-    json_add_integer(json, "cpuCount", api->cpu_count);
-    json_add_integer(json, "memoryMB", api->memory_mib);
+    struct sandbox_size size = api_granted_size(api, newest->template->size);
+    json_add_integer(json, "cpuCount", size.cpus);
+    json_add_integer(json, "memoryMB", size.memory_mib);
     json_add_integer(json, "diskSizeMB", api->disk_mib);
     json_add_text(json, "envdVersion", ENVD_VERSION);
     /* Required, and not counted. */

@@ -14,7 +14,10 @@ static cJSON *sandbox_json(const struct sandbox_info *sandbox)
     /* forkd's clients expect these. A sandbox has no address, and its namespace no name. */
     cJSON_AddNullToObject(json, "netns");
     cJSON_AddNullToObject(json, "guest_addr");
-    cJSON_AddNullToObject(json, "memory_limit_mib");
+    if (sandbox->size.memory_mib)
+        json_add_integer(json, "memory_limit_mib", sandbox->size.memory_mib);
+    else
+        cJSON_AddNullToObject(json, "memory_limit_mib");
 
     json_add_text(json, "state", sandbox->paused ? "paused" : "running");
     json_add_text(json, "parent_id", sandbox->parent_id);
@@ -66,8 +69,12 @@ int native_create(struct call *call, struct error *err)
     /* Hints about speed, in matters that the engine decides for itself. */
     fields_boolean(&fields, "prewarm", true);
     fields_boolean(&fields, "hugepages", true);
-    fields_unsupported(&fields, "memory_limit_mib");
     scoped_options struct sandbox_options options = {0};
+    if (core_can_size_sandboxes(call->api->core))
+        options.memory_mib = (uint32_t)fields_integer(&fields, "memory_limit_mib", LIMIT_MIN_MEMORY_MIB,
+                                                      LIMIT_MAX_MEMORY_MIB, 0);
+    else
+        fields_unsupported(&fields, "memory_limit_mib");
     if (read_options(&fields, &options) < 0)
         return error_result(err);
 

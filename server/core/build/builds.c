@@ -111,7 +111,7 @@ static void make_uuid(char out[static BUILD_ID_LENGTH + 1])
 }
 
 struct build *build_request(struct core *core, const char *name, const char *const *tags, size_t tag_count,
-                            struct error *err)
+                            struct sandbox_size size, struct error *err)
 {
     struct build *build = xcalloc(1, sizeof *build);
     if (template_parse_name(core, name, tags, tag_count, &build->info.template, err) < 0) {
@@ -119,6 +119,7 @@ struct build *build_request(struct core *core, const char *name, const char *con
         return NULL;
     }
     build->core = core;
+    build->info.template.size = size;
     make_uuid(build->info.template.build_id);
     forget_oldest(core->builds);
     list_append(&core->builds->all, &build->link);

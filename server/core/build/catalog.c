@@ -4,6 +4,7 @@
 #include "coppice/memory.h"
 #include "coppice/text.h"
 #include "core/build/build.h"
+#include "core/size.h"
 
 #include <cjson/cJSON.h>
 #include <openssl/sha.h>
@@ -48,6 +49,7 @@ struct template_info *template_from_node(const struct node *node)
     snprintf(template->build_id, sizeof template->build_id, "%s", build_id ? build_id : STOCK_BUILD_ID);
     template->start_command = copy_member(json, "start");
     template->ready_command = copy_member(json, "ready");
+    template->size = size_read(json);
     const cJSON *tags = cJSON_GetObjectItemCaseSensitive(json, "tags"), *tag;
     cJSON_ArrayForEach (tag, tags)
         if (tag->string && cJSON_IsString(tag))
@@ -65,6 +67,7 @@ static char *describe(const struct template_info *template, const struct pairs *
         cJSON_AddStringToObject(json, "start", template->start_command);
     if (template->ready_command)
         cJSON_AddStringToObject(json, "ready", template->ready_command);
+    size_describe(json, template->size);
     cJSON *object = cJSON_AddObjectToObject(json, "tags");
     for (size_t i = 0; i < tags->count; i++)
         cJSON_AddStringToObject(object, tags->items[i].key, tags->items[i].value);

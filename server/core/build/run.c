@@ -270,6 +270,7 @@ static void finalize(struct build *build)
     }
     build->info.template.start_command = start ? xstrdup(start) : NULL;
     build->info.template.ready_command = ready ? xstrdup(ready) : NULL;
+    build->builder->info.size = build->info.template.size; /* for its capture; it keeps the server's limits */
 
     struct error err;
     if (!build->builder->interpreter.prelude)

@@ -56,6 +56,19 @@ bool microvm_has_disk_quota(const struct engine *engine)
     return false;
 }
 
+/* A guest's RAM is part of its snapshot. */
+bool microvm_can_shrink(const struct engine *engine)
+{
+    (void)engine;
+    return false;
+}
+
+int microvm_sandbox_shrink(struct engine_sandbox *sandbox, struct sandbox_size size, struct error *err)
+{
+    (void)sandbox, (void)size, (void)err;
+    return 0;
+}
+
 int microvm_enable_links(struct engine *engine, struct error *err)
 {
     (void)err;

@@ -88,6 +88,11 @@ bool process_engine_has_disk_quota(const struct engine *engine)
     return engine->quota_bytes;
 }
 
+bool process_engine_can_shrink(const struct engine *engine)
+{
+    return cgroups_can_shrink(engine->cgroups);
+}
+
 void process_engine_close(struct engine *engine)
 {
     berths_close(engine->berths);

@@ -68,6 +68,7 @@ struct engine_sandbox {
     char id[SANDBOX_FOLDER_SIZE]; /* ID.SERIAL, since the caller's IDs may repeat */
     char cgroup[BERTH_NAME_SIZE];
     struct mark mark;
+    struct sandbox_size size;
     pid_t pid;
     struct network network;
     struct engine_snapshot *origin; /* whose layers lie under its overlay */

@@ -58,6 +58,12 @@ int process_engine_boot(struct engine *engine, const char *image_dir, const char
     return r;
 }
 
+int process_engine_sandbox_shrink(struct engine_sandbox *sandbox, struct sandbox_size size, struct error *err)
+{
+    sandbox->size = size;
+    return cgroup_shrink(sandbox->engine->cgroups, sandbox->cgroup, size, err);
+}
+
 pid_t process_engine_sandbox_pid(const struct engine_sandbox *sandbox)
 {
     return sandbox->pid;

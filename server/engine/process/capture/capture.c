@@ -229,10 +229,10 @@ int process_engine_capture(struct engine_sandbox *sandbox, const char *snapshot_
                            struct capture_report *ret_report, struct error *err)
 {
     const struct cgroups *cgroups = sandbox->engine->cgroups;
-    cgroup_allow_for_copy(cgroups, sandbox->cgroup, true);
+    cgroup_allow_for_copy(cgroups, sandbox->cgroup, sandbox->size, true);
     int r = capture_in_attempts(sandbox, snapshot_id, agent, ret, ret_report, err);
-    if (cgroup_is_half_full(cgroups, sandbox->cgroup))
+    if (cgroup_is_half_full(cgroups, sandbox->cgroup, sandbox->size))
         twins_await_earlier(sandbox->pid);
-    cgroup_allow_for_copy(cgroups, sandbox->cgroup, false);
+    cgroup_allow_for_copy(cgroups, sandbox->cgroup, sandbox->size, false);
     return r;
 }
