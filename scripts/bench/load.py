@@ -166,6 +166,7 @@ def count_rows(before: Footprint, later: Sequence[Footprint]) -> list[Row]:
 
 def run_cycles(server: Server, _: int, cycles: int = CYCLES) -> list[Row]:
     """One run, whatever is asked: the figures are its checkpoints."""
+    cycle(server, 1)  # a template makes some things once, for its first child
     before, footprints, memory, times = footprint_at_rest(server), [], [], []
     for checkpoint in range(1, CHECKPOINTS + 1):
         started = time.perf_counter()

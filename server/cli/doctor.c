@@ -4,6 +4,7 @@
 #include "cli/display.h"
 #include "cli/domain.h"
 #include "coppice/egress.h"
+#include "coppice/embed.h"
 #include "coppice/engine.h"
 #include "coppice/fs.h"
 #include "coppice/host.h"
@@ -100,6 +101,11 @@ static int check_descriptors(struct error *err)
         limit.rlim_max, WANTED_DESCRIPTORS);
 }
 
+static int check_memory_programs(struct error *err)
+{
+    return program_open("doctor", "", 0, err) < 0 ? error_result(err) : 0;
+}
+
 static int check_egress(const struct settings *settings, struct error *err)
 {
     return text_equal(settings->egress, "off") ? 0 : egress_check_host(err);
@@ -164,6 +170,7 @@ static const struct check {
     {"kernel", .of_host = host_check_kernel},
     {"capture", .of_host = host_check_capture, .engine = "process"},
     {"seccomp", .of_host = host_check_seccomp},
+    {"memory-programs", .of_host = check_memory_programs},
     {"subordinate-ids", .of_host = host_check_id_ranges},
     {"uidmap", .of_host = host_check_id_mappers},
     {"apparmor", .of_host = host_check_apparmor},

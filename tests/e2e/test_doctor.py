@@ -106,3 +106,11 @@ def test_ubuntus_restriction_is_named_only_when_it_bites(diagnose):
     found = diagnose(confine, confined)
     assert "apparmor" not in found
     assert "user.max_user_namespaces" in found["privilege"]
+
+
+@needs_root
+@pytest.mark.skipif(not os.path.exists("/proc/sys/vm/memfd_noexec"), reason="the setting came with Linux 6.3")
+def test_a_ban_on_programs_in_memory_is_named(diagnose):
+    """The setting belongs to a PID namespace."""
+    banned = """unshare --pid --fork --mount-proc sh -c 'echo 2 >/proc/sys/vm/memfd_noexec; exec "$@"' sh"""
+    assert "set vm.memfd_noexec to 1" in diagnose(prefix=banned)["memory-programs"]

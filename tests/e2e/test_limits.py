@@ -229,7 +229,7 @@ def test_a_size_that_cannot_be_kept_is_not_promised(start_server):
     server = start_server(env={"COPPICE_MEMORY_MIB": "0"})
     reply = server.request("POST", "/v1/sandboxes", {"snapshot_tag": "base", "memory_limit_mib": 64})
     assert (reply.status, '"memory_limit_mib" is not supported' in reply.json()["error"]) == (400, True)
-    assert "server's own limits" in "".join(build(Template().from_template("base")).log)
+    assert "server's own limits" in "".join(build(Template().from_template("base"), memory_mb=256).log)
 
 
 def test_a_fork_gets_as_many_children_as_there_is_room_for(start_server):

@@ -25,8 +25,8 @@ static struct buffer wrap(const struct buffer *table)
     scoped_pairs struct pairs env = {0};
     pairs_set(&env, "KEY", "value");
     struct buffer encoded = {0};
-    manifest_encode(&encoded, &env, (struct defaults){"ada", "/srv", {512, 1}}, "import numpy", (struct wire_reader){0},
-                    (struct wire_reader){table->data, table->length, false});
+    manifest_encode(&encoded, &env, (struct defaults){"ada", "/srv", {512, 1}}, "import numpy",
+                    (struct wire_reader){0}, (struct wire_reader){table->data, table->length, false});
     return encoded;
 }
 
@@ -44,6 +44,7 @@ Test(manifest, carries_the_environment_and_the_commands)
     struct manifest manifest;
     cr_assert_eq(manifest_decode(encoded.data, encoded.length, &manifest, &err), 0);
     cr_assert_str_eq(manifest.prelude, "import numpy");
+    cr_assert(manifest.defaults.size.memory_mib == 512 && manifest.defaults.size.cpus == 1);
     cr_assert_null(manifest.only_context.info.id);
     scoped_pairs struct pairs env = {0};
     pairs_decode(&manifest.env, &env);

@@ -15,7 +15,7 @@ int e2b_request_build(struct call *call, struct error *err)
     const char *name = fields_text(&fields, "name", alias ? OPTIONAL : REQUIRED);
     size_t count = 0;
     scoped_free const char **tags = fields_texts(&fields, "tags", 0, &count);
-    /* The SDKs send these whether or not they were asked to, so they cannot be refused. */
+    /* Older SDKs send these whether or not they were asked to, so they cannot be refused. */
     struct sandbox_size size = {.memory_mib = (uint32_t)fields_integer(
                                     &fields, "memoryMB", LIMIT_MIN_MEMORY_MIB, LIMIT_MAX_MEMORY_MIB, 0)};
     size.cpus = (uint32_t)fields_integer(&fields, "cpuCount", 1, LIMIT_MAX_CPUS, 0);

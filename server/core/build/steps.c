@@ -15,7 +15,8 @@ static void on_defaults(struct build *build)
     const char *answer[2];
     if (!script_read_answer(build, answer, ARRAY_LENGTH(answer)))
         return;
-    sandbox_set_defaults(build->builder, (struct defaults){.user = answer[0], .workdir = *answer[1] ? answer[1] : NULL});
+    sandbox_set_defaults(build->builder,
+                         (struct defaults){.user = answer[0], .workdir = *answer[1] ? answer[1] : NULL});
     build_keep_step(build);
 }
 

@@ -55,12 +55,6 @@ void quotas_open(struct engine *engine, uint64_t limit_bytes)
         engine->quota_bytes = limit_bytes;
 }
 
-static int open_part(int parent_fd, const char *folder, const char *part)
-{
-    scoped_free char *path = xasprintf("%s/%s", folder, part);
-    return openat(parent_fd, path, O_RDONLY | O_DIRECTORY | O_NOFOLLOW | O_CLOEXEC);
-}
-
 static int draw_unused_project(int fd, uint32_t *ret)
 {
     for (int draws = 0; draws < MAX_DRAWS; draws++) {
@@ -78,32 +72,38 @@ static int draw_unused_project(int fd, uint32_t *ret)
     return -1;
 }
 
-static int join_project(int fd, uint32_t project)
+/* Of all the folders below one. The overlay moves files between them, which it could not between projects. */
+static int join_project(int parent_fd, const char *folder, uint32_t project)
 {
-    struct fsxattr attributes;
-    if (ioctl(fd, FS_IOC_FSGETXATTR, &attributes) < 0)
-        return -1;
-    attributes.fsx_projid = project;
-    attributes.fsx_xflags |= FS_XFLAG_PROJINHERIT;
-    return ioctl(fd, FS_IOC_FSSETXATTR, &attributes);
+    scoped_dir DIR *dir = open_dir_at(parent_fd, folder);
+    for (struct dirent *entry; dir && (entry = next_entry(dir));) {
+        scoped_fd int fd = openat(dirfd(dir), entry->d_name, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
+        struct fsxattr attributes;
+        if (fd < 0 || ioctl(fd, FS_IOC_FSGETXATTR, &attributes) < 0)
+            return -1;
+        attributes.fsx_projid = project;
+        attributes.fsx_xflags |= FS_XFLAG_PROJINHERIT;
+        if (ioctl(fd, FS_IOC_FSSETXATTR, &attributes) < 0 || join_project(fd, ".", project) < 0)
+            return -1;
+    }
+    return errno ? -1 : 0;
 }
 
 int quota_impose(const struct engine *engine, int parent_fd, const char *folder, struct error *err)
 {
     if (!engine->quota_bytes)
         return 0;
-    scoped_fd int upper_fd = open_part(parent_fd, folder, "upper");
-    scoped_fd int work_fd = upper_fd < 0 ? -1 : open_part(parent_fd, folder, "work");
     uint32_t project = 0;
-    if (work_fd < 0 || draw_unused_project(upper_fd, &project) < 0 || join_project(upper_fd, project) < 0 ||
-        join_project(work_fd, project) < 0 || set_limit(upper_fd, project, engine->quota_bytes) < 0)
+    if (draw_unused_project(parent_fd, &project) < 0 || join_project(parent_fd, folder, project) < 0 ||
+        set_limit(parent_fd, project, engine->quota_bytes) < 0)
         return error_errno(err, "set the sandbox's disk quota");
     return 0;
 }
 
 static void lift(int parent_fd, const char *folder)
 {
-    scoped_fd int fd = open_part(parent_fd, folder, "upper");
+    scoped_free char *upper = xasprintf("%s/upper", folder);
+    scoped_fd int fd = openat(parent_fd, upper, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
     struct fsxattr attributes;
     if (fd >= 0 && ioctl(fd, FS_IOC_FSGETXATTR, &attributes) == 0 &&
         attributes.fsx_projid - FIRST_PROJECT < PROJECT_COUNT)

@@ -16,7 +16,7 @@ void quotas_open(struct engine *engine, uint64_t limit_bytes);
 
 /* These take a berth's or a sandbox's folder, and do nothing without quotas. */
 
-/* Its upper and work folders must be empty. A capture's copies lie beside those, and are not charged. */
+/* It must hold only folders. What is later put beside those, as a capture's copies are, is not charged. */
 int quota_impose(const struct engine *engine, int parent_fd, const char *folder, struct error *err);
 /* Due before the folder is removed, or the file system keeps a record for ever. */
 void quota_lift(const struct engine *engine, int parent_fd, const char *folder);
