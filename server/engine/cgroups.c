@@ -18,7 +18,7 @@ struct cgroups {
     struct limits limits;
     struct cgroup_tree trees[CGROUP_MAX_HIERARCHIES];
     size_t count;
-    bool quota_exceeds_host; /* it is then left out, since setting one visits every cgroup */
+    uint64_t host_quota_us; /* one as large is left out, since setting one visits every cgroup */
     char *shortfall;
 };
 
@@ -67,7 +67,7 @@ struct cgroups *cgroups_open(const struct limits *limits)
 {
     struct cgroups *cgroups = xcalloc(1, sizeof *cgroups);
     cgroups->limits = *limits;
-    cgroups->quota_exceeds_host = limits->millicpus / 1000 >= sysconf(_SC_NPROCESSORS_CONF);
+    cgroups->host_quota_us = (uint64_t)sysconf(_SC_NPROCESSORS_CONF) * CPU_PERIOD_US;
     scoped_buffer struct buffer missing = {0};
     struct error cause;
     for (enum controller each = 0; each < CONTROLLER_COUNT; each++) {
@@ -114,7 +114,7 @@ static int set_limit(const struct cgroups *cgroups, const char *name, enum contr
                      uint64_t limit, struct error *err)
 {
     const struct cgroup_tree *tree = tree_of(cgroups, controller);
-    if (!tree || (controller == CONTROLLER_CPU && cgroups->quota_exceeds_host))
+    if (!tree || (controller == CONTROLLER_CPU && limit >= cgroups->host_quota_us))
         return 0;
     scoped_free char *path = xasprintf("%s/%s", name, CONTROLLERS[controller].limit_files[tree->unified]);
     scoped_free char *value = xasprintf("%" PRIu64, limit);

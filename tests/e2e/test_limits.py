@@ -190,7 +190,7 @@ def size_of(server, sandbox):
     """In MiB and processors, as the kernel has it."""
     memory = cgroup_file(server, sandbox, "memory", "memory.limit_in_bytes", "memory.max")
     quota = cgroup_file(server, sandbox, "cpu", "cpu.cfs_quota_us", "cpu.max").split()[0]
-    return int(memory) >> 20, int(quota) / 100_000
+    return int(memory) >> 20, os.cpu_count() if quota in ("-1", "max") else int(quota) / 100_000
 
 
 @pytest.mark.parametrize(("asked", "granted"), [(64, 64), (4 * MEMORY_MIB, MEMORY_MIB)])
@@ -222,7 +222,7 @@ def test_a_templates_size_holds_for_all_that_comes_of_it(start_server):
     assert (fresh.get_info().memory_mb, fresh.get_info().cpu_count) == (256, 1)
     for sandbox in fresh.connect(), Sandbox.create("small"), Sandbox.create(snapshot.snapshot_id):
         assert size_of(server, sandbox) == (256, 1)
-    assert size_of(server, Sandbox.create("base")) == (4096, 2)
+    assert size_of(server, Sandbox.create("base")) == (4096, min(2, os.cpu_count()))
 
 
 def test_a_size_that_cannot_be_kept_is_not_promised(start_server):
