@@ -10,6 +10,7 @@
 #include "store/database.h"
 
 #include <string.h>
+#include <sys/stat.h>
 
 #define BATCH_MS 250
 #define PRUNE_EVERY_MS ((uint64_t)3600 * 1000)
@@ -230,6 +231,7 @@ static int connect_to(const char *path, sqlite3 **connection, struct error *err)
 {
     static const char *const migrations[] = {audit_migration_001};
     int flags = SQLITE_OPEN_READWRITE | SQLITE_OPEN_CREATE | SQLITE_OPEN_NOMUTEX;
+    (void)mknod(path, S_IFREG | 0600, 0); /* SQLite would let everybody read it */
     if (sqlite3_open_v2(path, connection, flags, NULL) != SQLITE_OK)
         return sql_failure(*connection, err);
     sqlite3_busy_timeout(*connection, LOCK_WAIT_MS);
