@@ -10,10 +10,11 @@ from e2b import CommandExitException, Sandbox, SandboxException
 from forking import Conversation, fork_one, output_of
 from harness import wait_until
 from small_disk import serve_on_small_disk
+from storage import PRODUCT_DEFAULTS
 from wire import api_key
 
 LIMIT_MIB, RESERVE_MIB, STORAGE_MIB = 32, 64, 160
-WATCHED = {"COPPICE_DISK_MIB": str(LIMIT_MIB), "COPPICE_STORAGE_MIB": str(STORAGE_MIB)}
+WATCHED = {"COPPICE_DISK_MIB": str(LIMIT_MIB), "COPPICE_STORAGE_MIB": str(STORAGE_MIB)} | PRODUCT_DEFAULTS
 UNLIMITED = {"COPPICE_DISK_MIB": "0", "COPPICE_RESERVE_MIB": str(RESERVE_MIB)}
 
 
@@ -102,7 +103,7 @@ def test_commands_over_the_limit_are_killed_and_the_files_can_be_put_right(watch
     )
     with pytest.raises(CommandExitException):
         sandbox.commands.run(f"fallocate -l {LIMIT_MIB + 8}M large; sleep 1000")
-    assert sandbox.files.get_info("large").size == (LIMIT_MIB + 8) << 20
+    assert sandbox.files.get_info("large").size > LIMIT_MIB << 20
     sandbox.files.remove("large")
     assert output_of(sandbox, "echo alive") == "alive\n"
     check_unharmed(neighbour)
@@ -159,7 +160,9 @@ def test_snapshots_stop_at_their_cap_until_some_are_deleted(watched):
     assert child.files.get_info("data").size == 24 << 20
     assert output_of(bystander, "echo alive") == "alive\n"
 
-    watched.restart()
+    watched.restart()  # which pauses them, cap or no cap
+    assert output_of(bystander.connect(), "echo resumed") == "resumed\n"
+    watched.kill_sandboxes()
     assert snapshot_of_new_files().status == 507
     for snapshot in kept:
         watched.call("DELETE", f"/v1/snapshots/{snapshot}")

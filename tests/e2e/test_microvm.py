@@ -264,3 +264,12 @@ def test_an_exported_machine_runs_on_in_another_server(server, start_server):
     assert send(other, archive, "moved").status == 201
     assert len(list((other.data_dir / "microvm/snapshots").glob("s*"))) == 1
     assert Sandbox.create("moved").run_code("kept, open('file').read()").text == "(42, 'kept')"
+
+
+def test_a_machine_that_writes_past_its_disk_limit_ends(start_server):
+    server = start_server(env={"COPPICE_DISK_MIB": "24"})
+    neighbour, sandbox = Sandbox.create("base"), Sandbox.create("base")
+    with suppress(Exception):  # it may end before it has answered
+        sandbox.commands.run("(yes | head -c 80M >filler; sync) >/dev/null 2>&1 &")
+    assert end_of(server, sandbox) == ("failed", "out of disk")
+    assert output_of(neighbour, "echo alive") == "alive\n"
