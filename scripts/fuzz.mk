@@ -21,6 +21,9 @@ fuzz-repeatably/%: $(BUILD)/fuzz/%
 	@scripts/fuzz.sh $<
 
 $(BUILD)/fuzz/server: $(call instrumented,$(wildcard tests/fuzz/support/server_*.c))
+$(BUILD)/fuzz/bundle: $(call instrumented,$(call sources,server/engine/overlay) server/image/unpack.c \
+	$(addprefix server/engine/bundle/,bundle.c digest.c reader.c writer.c) \
+	$(addprefix server/engine/process/,bundle/attributes.c bundle/unpack.c layers/copy.c layers/view.c))
 $(BUILD)/fuzz/agent: $(call instrumented,$(AGENT))
 $(BUILD)/fuzz/agent: private FUZZ_LDFLAGS := -Wl,--wrap=_exit,--wrap=pthread_create,--wrap=__sanitizer_cov_8bit_counters_init
 $(call instrumented,server/agent/main.c): private FUZZ_CFLAGS := -Dmain=agent_main -Wno-missing-prototypes

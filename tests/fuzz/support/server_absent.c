@@ -1,8 +1,12 @@
-/* What the server target goes without: images, an outbound network, and the rest of an engine. */
+/* What the server target goes without: images, bundles, an outbound network, and the rest of an engine. */
+#include "coppice/bundle.h"
 #include "coppice/egress.h"
+#include "coppice/fs.h"
 #include "coppice/image.h"
 #include "coppice/memory.h"
 #include "engine/engines.h"
+
+#include <string.h>
 
 /* Gives 0, false or NULL to a call of any type. */
 __attribute__((used)) static long do_nothing(void)
@@ -38,4 +42,18 @@ int image_pull(const struct image_source *source, const char *images_dir, uid_t 
 {
     (void)source, (void)images_dir, (void)first_id, (void)ret;
     return error_set(err, ENOTSUP, "there are no images here");
+}
+
+int bundle_export(struct engine_snapshot *snapshot, const struct bundle_label *label, bool with_image, int fd,
+                  struct error *err)
+{
+    (void)snapshot, (void)with_image;
+    return write_all(fd, label->id, strlen(label->id)) < 0 ? error_errno(err, "write it") : 0;
+}
+
+/* Reading would wait for the loop, which has no thread of its own here. */
+int bundle_import(struct bundle_import *import, int fd, struct error *err)
+{
+    (void)import, (void)fd;
+    return error_set(err, EINVAL, "there are no bundles here");
 }
