@@ -20,6 +20,7 @@ from bench import (
     network,
     open_database,
     pause,
+    peers,
     streaming,
     transfers,
 )
@@ -31,6 +32,7 @@ BENCHMARKS: dict[str, Callable[[Server, int], list[Row]]] = {
     "fan-out": fan_out.run,
     "pool": bursts.run_pool,
     "bursts": bursts.run,
+    "peers": peers.run,
     "pause": pause.run,
     "large-memory": large_memory.run_first_branch,
     "large-rebranch": large_memory.run_later_branches,
