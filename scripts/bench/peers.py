@@ -18,7 +18,7 @@ from bench.sandboxes import ANSWER, CHILDREN, CODE
 from harness import Server
 
 MAX_RUNS = 3
-PROBE_RESTORES = 2
+PROBE_RESTORES = 6
 START_LIMIT_S = 60
 RESTORE_LIMIT_S = 5
 
@@ -62,7 +62,7 @@ def _complaint(log: str) -> str:
 
 
 def _platforms(name: str) -> list[str]:
-    """The best first. gVisor advises KVM on bare metal only, and systrap replaced ptrace in 2023."""
+    """gVisor advises KVM on bare metal only. Old versions lack systrap."""
     if name == "criu":
         return ["PID namespace only"]
     is_bare_metal = "hypervisor" not in Path("/proc/cpuinfo").read_text().split()
@@ -70,21 +70,21 @@ def _platforms(name: str) -> list[str]:
 
 
 def probe(name: str, image: Path) -> Peer:
-    """The peer on its best platform that works. The error says why there is none."""
+    """The peer on whichever platform restores soonest. The error says why there is none."""
     if not shutil.which(name):
         raise BenchError("it is not on the PATH")
     if os.geteuid() != 0:
         raise BenchError("it needs root")
-    failure = None
+    working, failure = [], None
     for platform in _platforms(name):
         peer = Peer(name, platform, image)
         try:
-            peer.restore_ms(PROBE_RESTORES)
+            working.append((peer.restore_ms(PROBE_RESTORES), peer))
         except BenchError as error:
             failure = error
-        else:
-            return peer
-    raise BenchError(f"it does not work here: {failure}")
+    if not working:
+        raise BenchError(f"it does not work here: {failure}")
+    return min(working, key=lambda trial: trial[0])[1]
 
 
 def run(server: Server, runs: int) -> list[Row]:

@@ -27,6 +27,7 @@ def test_absent_and_broken_peers_each_get_one_line(server, tmp_path, monkeypatch
 
 @pytest.mark.parametrize("name", ["runsc", "criu"])
 def test_a_real_peer_is_named_and_its_answers_are_checked(server, monkeypatch, name):
+    monkeypatch.setattr(peers, "PROBE_RESTORES", 1)
     try:
         peer = peers.probe(name, baselines.find_image(server))
     except BenchError as error:

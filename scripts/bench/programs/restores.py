@@ -6,6 +6,7 @@ process and drops every file. As sandboxes do, the restored live on until all ha
 
 import json
 import os
+import signal
 import subprocess
 import sys
 import time
@@ -80,11 +81,22 @@ def checkpoint_with_runsc() -> list[str]:
     return [*runsc, "restore", bundle, files, "--detach", *runsc_options("restore", "-background")]
 
 
-def restore_and_ask(number: int) -> tuple[Process, str]:
-    process = start([*restore, f"copy-{number:05}"] if peer_name == "runsc" else restore)
+def ask(command: list[str]) -> tuple[Process, str]:
+    process = start(command)
     assert process.stdin
     process.stdin.write(f"{code}\n")
     return process, read_line(process)
+
+
+def restore_and_ask(number: int) -> tuple[Process, str]:
+    if peer_name == "criu":
+        return ask(restore)
+    name = f"copy-{number:05}"
+    process, answer = ask([*restore, f"--pid-file={FOLDER / name}", name])
+    process.wait()
+    # An idle systrap sandbox polls, and a hundred of them would starve the later restores.
+    os.kill(int((FOLDER / name).read_text()), signal.SIGSTOP)
+    return process, answer
 
 
 if os.getpid() != 1:
