@@ -252,17 +252,26 @@ def test_a_kvm_that_opens_but_cannot_boot_is_not_used(server, scratch):
         insisting.start()
 
 
-def test_an_exported_machine_runs_on_in_another_server(server, start_server):
+def test_an_exported_machine_runs_on_in_a_server_with_another_image(server, scratch, start_server):
     source = Sandbox.create("python")
     source.run_code("kept = 42; open('file', 'w').write('kept')")
     tag = server.call("POST", f"/v1/sandboxes/{source.sandbox_id}/branch")["tag"]
-    archive = export(server, tag, "?image=false")
+    archive = export(server, tag)
     server.call("DELETE", f"/v1/snapshots/{tag}")
-    other = start_server()
+    # The same files under another ID, which is far quicker than a second image.
+    (scratch / "microvm").symlink_to(CACHE / "microvm")
+    for disk in CACHE.glob("images/*/root.ext4"):
+        image = scratch / "images" / disk.parent.name
+        image.mkdir(parents=True)
+        (image / "id").write_text("0" * 32)
+        (image / disk.name).symlink_to(disk)
+    other = start_server(env={"COPPICE_CACHE": str(scratch)})
 
-    assert send(other, archive[:-1]).status == 400
+    before = set((other.data_dir / "microvm/snapshots").iterdir())
+    assert send(other, archive[: 1 << 20]).status == 400
+    assert set((other.data_dir / "microvm/snapshots").iterdir()) == before
     assert send(other, archive, "moved").status == 201
-    assert len(list((other.data_dir / "microvm/snapshots").glob("s*"))) == 1
+    assert len(list(other.data_dir.glob("builds/images/*/root.ext4"))) == 1
     assert Sandbox.create("moved").run_code("kept, open('file').read()").text == "(42, 'kept')"
 
 
