@@ -17,6 +17,8 @@
 #define DESCRIPTORS_PER_SANDBOX 5
 #define SPARE_DESCRIPTORS 512
 #define UPKEEP_PERIOD_MS 2000
+#define LOCK_ATTEMPTS 250
+#define LOCK_INTERVAL_US 20000
 
 void make_id(char prefix, char out[static ID_LENGTH + 1])
 {
@@ -36,12 +38,18 @@ static int lock_data_dir(const char *data_dir, int *ret_fd, struct error *err)
     scoped_fd int fd = open(path, O_RDWR | O_CREAT | O_CLOEXEC, 0600);
     if (fd < 0)
         return error_errno(err, "open %s", path);
-    if (flock(fd, LOCK_EX | LOCK_NB) == 0) {
-        *ret_fd = take_fd(&fd);
-        return 0;
+    /* A child that a killed server was starting has its descriptors for a moment longer. */
+    for (int attempt = 0; attempt < LOCK_ATTEMPTS; attempt++) {
+        if (flock(fd, LOCK_EX | LOCK_NB) == 0) {
+            *ret_fd = take_fd(&fd);
+            return 0;
+        }
+        if (errno != EWOULDBLOCK)
+            return error_errno(err, "lock %s", path);
+        if (!attempt)
+            log_info("waiting for the lock on %s", data_dir);
+        usleep(LOCK_INTERVAL_US);
     }
-    if (errno != EWOULDBLOCK)
-        return error_errno(err, "lock %s", path);
     return error_set(err, EBUSY, "another server is using %s; stop it, or choose another --data folder",
                      data_dir);
 }

@@ -60,7 +60,6 @@ CORE = (
     "test_long_output_is_whole",
     "test_rollback_moves_between_snapshots",
     "test_stdin_can_be_streamed",
-    "test_the_files_of_a_sandbox_that_died",
 )
 # For the process engine: where objects end in the most orders, and where outside bytes are parsed.
 CORE_FILES = {

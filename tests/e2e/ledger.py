@@ -24,6 +24,10 @@ def reachable_objects(server):
     return objects_named_in(server, "snapshots/*/uses", "baselines/*", "remains/*/origin")
 
 
+def assert_same(what, found, expected):
+    assert found == expected, f"{what}: {found - expected} should not be there, {expected - found} should"
+
+
 def check(server, stock):
     running = column(server, "SELECT id FROM nodes WHERE state = 'running'")
     paused = column(server, "SELECT id FROM nodes WHERE state = 'paused'")
@@ -34,13 +38,13 @@ def check(server, stock):
     marks = [name.split(".")[1] for name in stored(server, "origins") if "." in name]
 
     assert not column(server, "SELECT id FROM node WHERE kind = 'snapshot' AND state = 'ready' AND NOT kept")
-    assert stored(server, "snapshots") | unstored == kept | pauses | steps
+    assert_same("snapshots", stored(server, "snapshots") | unstored, kept | pauses | steps)
     assert stored(server, "baselines") <= running | paused
     assert sorted(name.partition(".")[0] for name in stored(server, "sandboxes")) == sorted(running)
     assert sorted(marks) == sorted(running)
     assert stored(server, "objects") >= reachable_objects(server)
     if not running:
-        assert stored(server, "objects") == reachable_objects(server) | stock
+        assert_same("objects", stored(server, "objects"), reachable_objects(server) | stock)
 
 
 def assert_balanced(server, stock):

@@ -1,5 +1,6 @@
 """kill -9: a few rounds of `make soak`, and the orders of events that chance would seldom find."""
 
+import fcntl
 import os
 import sqlite3
 import subprocess
@@ -28,6 +29,16 @@ def test_kills_at_seeded_instants_break_and_leak_nothing():
 def test_nor_do_kills_on_a_full_disk():
     command = [sys.executable, crashing.__file__, "--rounds", "2", "--seed", "3", "--full-disk"]
     subprocess.run(command, env=os.environ | {"PYTHONPATH": str(REPOSITORY / "scripts")}, check=True)
+
+
+def test_a_start_waits_for_a_lock_that_is_about_to_go(private_server):
+    server = private_server
+    server.kill()
+    with open(server.data_dir / "lock") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        server.launch()
+        wait_until(lambda: "waiting for the lock" in server.log())
+    server.wait_until_ready()
 
 
 def build(server, name):

@@ -178,14 +178,17 @@ static void save_in_engine(void *job)
 static void on_saved(void *job)
 {
     struct build *build = job;
+    /* Even if the server is stopping, since the step's entry is on disk by now. */
+    if (!is_finalizing(build) && !build->info.failure.code) {
+        struct shelved *layer = shelf_put(&build->core->builds->steps, build->key, build->captured.id, 0);
+        set_layer(build, layer, take_pointer(&build->captured.engine));
+    }
     if (!goes_on(build, NULL))
         return;
     if (is_finalizing(build)) {
         record_template(build);
         return;
     }
-    struct shelved *layer = shelf_put(&build->core->builds->steps, build->key, build->captured.id, 0);
-    set_layer(build, layer, take_pointer(&build->captured.engine));
     build->manifest = build->captured.manifest;
     build->info.step++;
     advance(build);
