@@ -82,6 +82,7 @@ CORE_FILES = {
     "test_pool.py",
     "test_refused_state.py",
     "test_rollback.py",
+    "test_sanitized.py",
     "test_terminals.py",
     "test_websocket.py",
 }

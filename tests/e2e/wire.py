@@ -64,9 +64,13 @@ def read_to_end(connection):
         return stream.read()
 
 
+def is_sanitized(server):
+    return "libasan" in Path(f"/proc/{server.pid}/maps").read_text()
+
+
 def peak_memory_mib(server):
     """0 for a sanitized server, which holds on to what it frees. The plain build's run judges memory."""
-    if "libasan" in Path(f"/proc/{server.pid}/maps").read_text():
+    if is_sanitized(server):
         return 0
     status = Path(f"/proc/{server.pid}/status").read_text()
     return int(status.split("VmHWM:")[1].split()[0]) / 1024
