@@ -9,7 +9,6 @@ import struct
 import subprocess
 import tarfile
 import zlib
-from pathlib import Path
 
 import pytest
 from e2b import Template
@@ -23,6 +22,7 @@ from harness import AS_ROOT, Server, scratch_folder, wait_until
 from images import Image, busybox_layer, entry, folder, hard_link, symlink, tar
 from storage import stored
 from test_rootless import start_as_ordinary_user  # noqa: F401
+from wire import peak_memory_mib
 
 LIST_FILES = "python3 odd_files.py list; ls -A /etc/apt /etc/issue* /usr/share/misc; echo >/dev/null"
 
@@ -43,10 +43,6 @@ def holdings(server):
     snapshots = {snapshot["id"] for snapshot in server.call("GET", "/v1/snapshots")}
     nodes = {node["id"] for node in server.call("GET", "/v1/tree")["nodes"]}
     return snapshots, nodes, stored(server, "objects"), stored(server, "snapshots"), images_of(server)
-
-
-def peak_mib(pid):
-    return int(Path(f"/proc/{pid}/status").read_text().partition("VmHWM:")[2].split()[0]) / 1024
 
 
 @pytest.fixture(scope="module")
@@ -100,12 +96,12 @@ def test_a_live_snapshot_moves_to_a_server_with_another_image_and_other_ids_and_
         assert output_of(child, "sudo id -u") == "0\n"
         return child
 
-    before_mib = peak_mib(far.pid)
+    before_mib = peak_memory_mib(far)
     with Client(server).start("snapshot", "export", tag) as exporter:
         command = [far.binary, "snapshot", "import", "-"]
         imported = subprocess.run(command, env=Client(far).env, stdin=exporter.stdout, capture_output=True)
         assert (exporter.wait(), imported.stdout) == (0, b"travelling\n"), imported.stderr
-    assert peak_mib(far.pid) < before_mib + 64, "the image alone is ten times that"
+    assert peak_memory_mib(far) < before_mib + 64, "the image alone is ten times that"
     assert len(images_of(far)) == (os.geteuid() == 0)
     far.restart()
     returning = branch(far, check(far, tag))
