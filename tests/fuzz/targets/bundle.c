@@ -93,7 +93,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
 
     /* The working folder stays outside, as the way back and the place for libFuzzer's files. */
     struct error err;
-    struct stat root, other;
+    struct stat root = {0}, other = {0};
     scoped_fd int outside_fd = open("/", O_PATH), work_fd = open(".", O_PATH);
     must(mount("fuzz", ROOT, "tmpfs", MS_NODEV | MS_NOSUID, "size=64m") == 0 &&
              make_directories(ROOT OWN_FDS, 0700, &err) == 0 &&
