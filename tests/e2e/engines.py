@@ -6,9 +6,6 @@ import pytest
 
 import harness
 
-MICROVM_FILE = "test_microvm.py"
-MICROVM_ONLY = "test_an_earlier_data_folder_of_machines"
-FIRECRACKER_FILE = "test_firecracker.py"
 # The other files look into the process engine, or start no sandbox.
 NEUTRAL_FILES = {
     "test_child_identity.py",
@@ -50,17 +47,6 @@ PROCESS_ONLY = (
     "test_refused_state",
     "test_those_that_miss",
 )
-CORE = (
-    "test_a_paused_sandbox_resumes_where_it_was",
-    "test_a_shell_waiting_on_a_pipeline",
-    "test_a_stop_pauses_running",
-    "test_bytes_come_back_unchanged",
-    "test_every_way_to_ask_gives_the_sandboxs_own_id",
-    "test_failure_carries_the_code",
-    "test_long_output_is_whole",
-    "test_rollback_moves_between_snapshots",
-    "test_stdin_can_be_streamed",
-)
 # For the process engine: where objects end in the most orders, and where outside bytes are parsed.
 CORE_FILES = {
     "test_agent.py",
@@ -85,6 +71,21 @@ CORE_FILES = {
     "test_sanitized.py",
     "test_terminals.py",
     "test_websocket.py",
+}
+MICROVM_ONLY = "test_an_earlier_data_folder_of_machines"
+CORE = {
+    "test_child_identity.py": ("test_every_way_to_ask_gives_the_sandboxs_own_id",),
+    "test_e2b_commands.py": (
+        "test_failure_carries_the_code",
+        "test_long_output",
+        "test_stdin_can_be_streamed",
+    ),
+    "test_e2b_files.py": ("test_bytes_come_back_unchanged",),
+    "test_fork.py": ("test_a_shell_waiting_on_a_pipeline",),
+    "test_pause.py": ("test_a_paused_sandbox_resumes_where_it_was",),
+    "test_rollback.py": ("test_rollback_moves_between_snapshots",),
+    "test_stop.py": ("test_a_stop_pauses_running",),
+    "test_stored_data.py": (MICROVM_ONLY,),
 }
 QEMU_ONLY = (
     "test_a_guest_has_its_own_kernel_and_emulation",
@@ -127,19 +128,33 @@ def insist_on_firecracker(pytestconfig):
         yield
 
 
-def is_wanted(config, item):
+def has_wanted_tests(config, file):
     is_microvm = config.getoption("engine") == "microvm"
-    if config.getoption("firecracker") and item.name.startswith(QEMU_ONLY):
-        return False
-    if item.path.name == FIRECRACKER_FILE:
+    if file == "test_firecracker.py":
         return config.getoption("firecracker")
-    if item.path.name == MICROVM_FILE or item.name.startswith(MICROVM_ONLY):
+    if file == "test_microvm.py":
         return is_microvm
     if not is_microvm:
-        return not config.getoption("core") or item.path.name in CORE_FILES
-    if config.getoption("core"):
-        return item.name.startswith(CORE)
-    return item.path.name in NEUTRAL_FILES and not item.name.startswith(PROCESS_ONLY)
+        return not config.getoption("core") or file in CORE_FILES
+    return file in CORE or (not config.getoption("core") and file in NEUTRAL_FILES)
+
+
+def is_wanted(config, item):
+    file = item.path.name
+    if not has_wanted_tests(config, file):
+        return False
+    if config.getoption("engine") == "process":
+        return not item.name.startswith(MICROVM_ONLY)
+    if file in CORE and (config.getoption("core") or file not in NEUTRAL_FILES):
+        return item.name.startswith(CORE[file])
+    return not item.name.startswith(PROCESS_ONLY + (QEMU_ONLY if config.getoption("firecracker") else ()))
+
+
+def pytest_ignore_collect(collection_path, config):
+    """Importing every file takes minutes in a nested machine."""
+    if collection_path.match("test_*.py") and not has_wanted_tests(config, collection_path.name):
+        return True
+    return None
 
 
 def pytest_collection_modifyitems(config, items):
