@@ -19,6 +19,7 @@ MAX_PAUSE_RATIO = 1.5
 FAN_OUT_RAM_MIB = 512
 SMALL_RAM_MIB, LARGE_RAM_MIB = 256, 1536
 DIRTY_MIB = 8
+BRANCHES_PER_RUN = 7  # a pause is so short that one can be mostly noise
 SETTINGS = ("COPPICE_ACCEL", "COPPICE_FIRECRACKER")
 
 
@@ -68,10 +69,12 @@ class Machines(Sandboxes):
         snapshot = self.server.call("POST", f"/v1/sandboxes/{source}/branch", {})
         self.server.kill_sandboxes()
         self.server.call("DELETE", f"/v1/snapshots/{snapshot['tag']}")
-        merge_ms = float(re.findall(rf"{snapshot['id']}: .* merged in ([\d.]+) ms", self.server.log())[-1])
+        report = rf"{snapshot['id']}: .* for ([\d.]+) MiB .* merged in ([\d.]+) ms"
+        [(written_mib, merge_ms)] = re.findall(report, self.server.log())
         return {
             name: snapshot["pause_ms"],
-            f"{name} merge": merge_ms,
+            f"{name} written": float(written_mib),
+            f"{name} merge": float(merge_ms),
             f"{name} disk": snapshot["stored_bytes"] / 2**20,
         }
 
@@ -112,7 +115,8 @@ def run_fan_out(counts: Sequence[int], _: Server, runs: int) -> list[Row]:
 
 def run_pause(_: Server, runs: int) -> list[Row]:
     with machines(SMALL_RAM_MIB) as small, machines(LARGE_RAM_MIB) as large:
-        samples = interleave([partial(small.branch, "small"), partial(large.branch, "large")], runs)
+        trials = [partial(small.branch, "small"), partial(large.branch, "large")]
+        samples = interleave(trials * BRANCHES_PER_RUN, runs)
         label = small.label
     ratio = at_most(MAX_PAUSE_RATIO, samples["large"], samples["small"], f"that with {SMALL_RAM_MIB} MiB")
     return [
@@ -123,6 +127,7 @@ def run_pause(_: Server, runs: int) -> list[Row]:
         )
         for row in (
             Row(f"Pause with {mib} MiB of RAM ({label})", samples[name], "ms", note, targets),
+            Row("  pages written", samples[f"{name} written"], "MiB"),
             Row("  merge after it", samples[f"{name} merge"], "ms"),
             Row("  stored", samples[f"{name} disk"], "MiB"),
         )

@@ -15,6 +15,7 @@ from e2b import AsyncTemplate, BuildException, Sandbox, Template, wait_for_file,
 from building import announce, build, build_directly, control, new_name, output, upload_path
 from harness import fork_through_sdk, wait_until
 from images import entry, hard_link, symlink, tar
+from storage import engine_folder
 from wildcard import run_client
 
 STAMP = "cat /proc/sys/kernel/random/uuid >>"
@@ -204,7 +205,7 @@ def test_a_failed_step_names_itself_and_leaves_the_old_template(server, extend, 
             build(extend(labelled("new")), name)
     assert not Template.exists(fresh)
     assert server.sql("SELECT id FROM nodes WHERE kind = 'template'") == roots
-    wait_until(lambda: not list((server.data_dir / "engine/sandboxes").glob("b*")), "the builders to go")
+    wait_until(lambda: not list(engine_folder(server).glob("sandboxes/b*")), "the builders to go")
     assert label_of(old) == "old"
 
 

@@ -47,10 +47,10 @@ def test_key_and_origin_are_checked(server):
         assert json.loads(socket.recv(60))["result"]["can_act"]
 
 
-def test_view_only_key_watches_and_cannot_act(server, client):
+def test_view_only_key_watches_and_cannot_act(server, client, pytestconfig):
     info = client.call("session.info")
     sandbox, key = client.create(), info.pop("view_key")
-    assert (info["engine"], info["can_act"]) == ("process", True)
+    assert (info["engine"], info["can_act"]) == (pytestconfig.getoption("engine"), True)
     methods = set(re.findall(r'METHOD\("(.*?)"', (REPOSITORY / "server/api/ws/methods.c").read_text()))
     assert methods > VIEWING
     assert not [method for method in methods if f"`{method}`" not in MANUAL]

@@ -100,9 +100,11 @@ static int save_in_pause(struct capture *capture, struct error *err)
 
 static int save(struct capture *capture, struct error *err)
 {
-    /* Memory would carry unwritten files, but any snapshot may later be opened for its files alone. */
+    const struct monitor_driver *driver = capture->sandbox->engine->platform.driver;
     struct error cause;
-    if (vm_ask(capture->sandbox->vm, GUEST_SYNC, &cause) < 0)
+    /* Memory would carry unwritten files, but any snapshot may later be opened for its files alone. */
+    if ((driver->prepare_pause && driver->prepare_pause(&capture->sandbox->machine, &cause) < 0) ||
+        vm_ask(capture->sandbox->vm, GUEST_SYNC, &cause) < 0)
         return lose(capture->sandbox, &cause, err);
     for (int i = 0; i == 0 || (i < COPIES_AHEAD && disk_was_written(capture)); i++)
         if (copy_disk(capture, err) < 0)

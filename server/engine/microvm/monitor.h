@@ -80,6 +80,8 @@ struct monitor_driver {
     int (*connect)(struct machine *machine, int64_t deadline_us, struct error *err);
     /* If so, `connect` is called again after each `resume`. The stream is idle throughout. */
     bool save_breaks_stream;
+    /* Optional: what a pause needs that can be done while the guest runs. */
+    int (*prepare_pause)(struct machine *machine, struct error *err);
     /* Stops the processor, and finishes the disk's writes. */
     int (*pause)(struct machine *machine, struct error *err);
     /* Of a paused machine: writes SAVED_DEVICES_NAME in its folder, and adds to a zeroed *out at least the

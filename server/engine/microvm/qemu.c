@@ -233,8 +233,11 @@ static int execute(struct qemu *qemu, const char *command, const char *arguments
 }
 
 /* RAM is one block, whatever holes the guest sees in it. */
-static int greet(struct qemu *qemu, struct error *err)
+static int greet(struct machine *machine, struct error *err)
 {
+    struct qemu *qemu = machine->driver_state;
+    if (qemu->ram_address)
+        return 0;
     scoped_free char *text = NULL;
     if (execute(qemu, "qmp_capabilities", "", NULL, err) < 0 ||
         execute(qemu, "human-monitor-command", "\"command-line\":\"gpa2hva 0\"", &text, err) < 0)
@@ -247,9 +250,7 @@ static int greet(struct qemu *qemu, struct error *err)
 
 static int pause_machine(struct machine *machine, struct error *err)
 {
-    struct qemu *qemu = machine->driver_state;
-    return !qemu->ram_address && greet(qemu, err) < 0 ? error_result(err)
-                                                      : execute(qemu, "stop", "", NULL, err);
+    return execute(machine->driver_state, "stop", "", NULL, err);
 }
 
 static int save(struct machine *machine, struct pages *out, struct error *err)
@@ -283,6 +284,7 @@ const struct monitor_driver qemu_driver = {
     .name = "qemu",
     .start = start,
     .connect = connect_stream,
+    .prepare_pause = greet,
     .pause = pause_machine,
     .save = save,
     .resume = resume,

@@ -51,8 +51,7 @@ int microvm_snapshot_sync(struct engine_snapshot *snapshot, struct error *err)
     wire_put_blob(&record, snapshot->table.data, snapshot->table.length);
     wire_put_text(&record, runner);
     wire_put_number(&record, snapshot->ram_bytes);
-    wire_put_blob(&record, snapshot->agent_fds.length ? snapshot->agent_fds.data : "",
-                  snapshot->agent_fds.length);
+    wire_put_blob(&record, snapshot->agent_fds.data, snapshot->agent_fds.length);
     for (enum snapshot_part part = 0; part < snapshot_part_count(snapshot); part++) {
         uint32_t checksum = 0;
         if (checksum_part(snapshot, part, true, &checksum, err) < 0)
