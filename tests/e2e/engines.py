@@ -9,6 +9,7 @@ import harness
 # The other files look into the process engine, or start no sandbox.
 NEUTRAL_FILES = {
     "test_child_identity.py",
+    "test_diff.py",
     "test_e2b_async.py",
     "test_e2b_commands.py",
     "test_e2b_files.py",
@@ -17,17 +18,28 @@ NEUTRAL_FILES = {
     "test_egress.py",
     "test_file_watchers.py",
     "test_fork.py",
+    "test_interpreter_contexts.py",
+    "test_interpreter_notebook.py",
+    "test_lineage.py",
+    "test_metadata.py",
+    "test_native.py",
     "test_pause.py",
     "test_ports.py",
     "test_rollback.py",
+    "test_rootless.py",
     "test_stop.py",
+    "test_subscriptions.py",
+    "test_templates.py",
     "test_terminals.py",
+    "test_websocket.py",
 }
 # In those, by the start of their names.
 PROCESS_ONLY = (
     # They count its processes or stored files, or damage them.
     "test_a_child_that_cannot_start",
-    "test_a_files_only_snapshot_",
+    "test_a_damaged_cache_is_rebuilt",
+    "test_a_paused_sandbox_has_its_diff_after",
+    "test_a_files_only_snapshot_does_not",
     "test_a_paused_sandbox_has_no_process",
     "test_a_rollback_that_fails",
     "test_a_rollback_whose_restore_fails",
@@ -40,8 +52,12 @@ PROCESS_ONLY = (
     "test_the_operator_can",
     "test_nothing_is_left_after_all",
     "test_rollback_of_a_paused_sandbox",
+    "test_usage_tells_private",
     # They need state that cannot be captured, or its namespaces.
     "test_a_failed_auto_pause",
+    "test_a_missing_privilege",
+    "test_an_ordinary_user_carries",
+    "test_an_ordinary_user_keeps_random",
     "test_clocks_are_right_and_sleeps_end",
     "test_one_that_cannot_be_captured",
     "test_refused_state",
