@@ -13,7 +13,7 @@ IS_WARM = "import sys; {'pandas', 'matplotlib.pyplot'} <= set(sys.modules)"
 
 @pytest.fixture
 def sandbox(server):
-    return Sandbox.create(TEMPLATE)
+    return Sandbox.create(TEMPLATE, request_timeout=600)  # The first builds it, perhaps under emulation.
 
 
 def run(sandbox, code, **options):
