@@ -106,6 +106,11 @@ def test_a_live_snapshot_moves_to_a_server_with_another_image_and_other_ids_and_
     far.restart()
     returning = branch(far, check(far, tag))
 
+    entries = entries_of(export(server, "base", "?image=false"))
+    top = next(i for i, (info, _) in enumerate(entries) if info.name == "layers/0") + 1
+    refused = send(far, sealed(tar(*entries[:top], *redirect(b"/etc"), *entries[top:])), "renamed")
+    assert (refused.status, b"only a root server" in refused.body) == (409, True)
+
     archive = tmp_path / "back.tar.zst"
     Client(far)("snapshot", "export", "--without-image", returning, archive)
     assert Client(server)("snapshot", "import", archive, "returned") == "returned"
