@@ -11,6 +11,7 @@ from e2b import NotFoundException, SandboxException
 from e2b_code_interpreter import Sandbox
 
 from forking import Conversation, fork_one, install, output_of, start_scenario
+from ledger import assert_balanced, stock_objects
 from storage import PRODUCT_DEFAULTS, edit_lineage, roll_back, state_in_lineage, stored
 from support import fork_through_sdk, wait_until
 
@@ -51,6 +52,13 @@ def crash(server):
     server.call("POST", "/v1/sql", {"sql": "SELECT 1"})  # waits for the rows of what has happened
     server.kill()
     server.start()
+
+
+def stall(server, sandbox):
+    """Stops its agent, for which a pause then waits ten seconds."""
+    agent = server.call("GET", f"/v1/sandboxes/{sandbox.sandbox_id}")["pid"]
+    os.kill(agent, signal.SIGSTOP)
+    return agent
 
 
 @contextmanager
@@ -120,8 +128,7 @@ def test_one_that_cannot_be_captured_keeps_its_files_and_says_why(server):
 def test_those_that_miss_the_deadline_keep_their_files(start_server):
     server = start_server(env=PRODUCT_DEFAULTS | {"COPPICE_STOP_SECONDS": "1"})
     sandbox = with_note(Sandbox.create(), "written")
-    # Its agent cannot answer now, and a capture waits ten times as long for that.
-    os.kill(server.call("GET", f"/v1/sandboxes/{sandbox.sandbox_id}")["pid"], signal.SIGSTOP)
+    stall(server, sandbox)
     server.restart()
     assert ending(server, sandbox)[1].endswith("could not pause it: its 1 s were over")
     assert recovered(sandbox).files.read("note") == "written"
@@ -130,11 +137,12 @@ def test_those_that_miss_the_deadline_keep_their_files(start_server):
 def test_a_second_signal_exits_at_once_and_loses_no_file(server):
     sandbox = with_note(Sandbox.create(), "written")
     wait_until(lambda: server.sql("SELECT 1 FROM nodes WHERE id = ?", sandbox.sandbox_id))
-    with locked_lineage(server):
-        server.process.terminate()
-        wait_until(lambda: stored(server, "snapshots"), "the pause to be under way")
-        server.process.terminate()
-        assert server.process.wait(60) == -signal.SIGTERM
+    agent = stall(server, sandbox)
+    server.process.terminate()
+    wait_until(lambda: "a second signal" in server.log())
+    wait_until(lambda: server.process.terminate() or server.exits_within(0.1))
+    os.kill(agent, signal.SIGCONT)
+    assert server.process.returncode == -signal.SIGTERM
     server.start()
     assert ending(server, sandbox) == CRASHED
     assert recovered(sandbox).files.read("note") == "written"
@@ -196,8 +204,6 @@ def test_recovered_files_are_exact_whatever_the_sandbox_started_from(server):
 
 
 def test_recovered_files_go_when_they_are_deleted_or_expire(server):
-    wait_until(lambda: not stored(server, "sandboxes"), "the templates' builders to go")
-    object_count = len(stored(server, "objects"))
     sandboxes = fork_through_sdk(with_note(first := Sandbox.create(), "written"), 4)
     deleted, expired, used_and_expired, dropped = sandboxes
     first.kill()
@@ -217,7 +223,7 @@ def test_recovered_files_go_when_they_are_deleted_or_expire(server):
     server.env["COPPICE_RECOVERY_HOURS"] = "0"
     server.restart()
     assert (recovered_names(server), stored(server, "remains")) == (set(), set())
-    wait_until(lambda: len(stored(server, "objects")) == object_count, "the space to return")
+    assert_balanced(server, stock_objects(server))
 
 
 def test_folders_too_deep_to_recover_are_refused_and_left(server):
