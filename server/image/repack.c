@@ -148,7 +148,8 @@ int copy_repack(int upload_fd, const struct copy_plan *plan, int out_fd, bool *r
     int r = archive_visit(upload_fd, &budget, repack_entry, &job, err);
     tdestroy(job.links, free);
     if (r < 0) {
-        job.out_fd = -1; /* or closing would pad the last entry to its stated size */
+        job.out_fd = -1;             /* or closing would pad the last entry to its stated size */
+        archive_write_close(writer); /* after a failed write, freeing alone would leak */
         return r;
     }
     if (archive_write_close(writer) != ARCHIVE_OK)

@@ -86,6 +86,7 @@ CORE_FILES = {
     "test_rollback.py",
     "test_sanitized.py",
     "test_terminals.py",
+    "test_transfer.py",
     "test_websocket.py",
 }
 MICROVM_ONLY = "test_an_earlier_data_folder_of_machines"

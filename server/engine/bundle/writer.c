@@ -48,6 +48,9 @@ void bundle_writer_free(struct bundle_writer *writer)
 {
     /* Closing would pad an unfinished entry to its size, so that must fail at its first write. */
     writer->fd = -1;
+    /* After a failure, freeing alone would leak what opening allocated. */
+    if (writer->tar)
+        archive_write_close(writer->tar);
     archive_free(writer->tar);
     EVP_MD_CTX_free(writer->digest);
     free(writer->chunk);
