@@ -129,6 +129,21 @@ def test_a_senseless_address_breaks_nothing(page, server):
         expect(page).to_have_title(f"{name} · Coppice")
 
 
+def test_a_link_is_not_undone_by_a_keystroke_just_before_it(page, server):
+    start(server)
+    visit(page, server)
+    page.get_by_role("searchbox").evaluate("""search => {
+        const due = [], schedule = window.setTimeout;
+        window.setTimeout = (callback) => due.push(callback);
+        search.value = "x";
+        search.dispatchEvent(new Event("input", { bubbles: true }));
+        window.setTimeout = schedule;
+        location.hash = "view=sql";
+        for (const callback of due) callback();
+    }""")
+    expect(page).to_have_title("SQL · Coppice")
+
+
 def test_the_theme_follows_the_system_until_it_is_chosen(page, server):
     def expect_ground(dark):
         corner = "document.querySelector('canvas')?.getContext('2d').getImageData(0, 0, 1, 1).data[1]"

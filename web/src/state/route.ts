@@ -9,6 +9,7 @@ const KEY_ITEM = "coppice-key";
 const REWRITE_DELAY_MS = 150;
 
 let rewrite: number | undefined;
+let amendedAt = "";
 
 function fragment(): URLSearchParams {
   return new URLSearchParams(location.hash.slice(1));
@@ -39,7 +40,8 @@ function rewriteAddress(): void {
   if (rewrite === undefined) return;
   clearTimeout(rewrite);
   rewrite = undefined;
-  history.replaceState(null, "", hrefTo({}));
+  // A link may have been followed, whose hashchange is still to come.
+  if (location.hash === amendedAt) history.replaceState(null, "", hrefTo({}));
 }
 
 /** A step that the Back button undoes. */
@@ -53,6 +55,7 @@ export function go(changes: Route): void {
 /** A change too small for the history, such as a keystroke. */
 export function amend(changes: Route): void {
   route.value = Object.fromEntries(new URLSearchParams(hrefTo(changes).slice(1)));
+  amendedAt = location.hash;
   rewrite ??= setTimeout(rewriteAddress, REWRITE_DELAY_MS);
 }
 
