@@ -172,7 +172,8 @@ def test_nothing_is_left_after_all_are_killed(private_server):
     def holds_no_sandbox():
         return not any((server.data_dir / "engine/sandboxes").iterdir())
 
-    wait_until(holds_no_sandbox, "the template builders to go")
+    Sandbox.create("python").kill()  # a template makes some things once, for its first child
+    wait_until(holds_no_sandbox, "it and the template builders to go")
     wait_until(lambda: footprint(server)["descriptors"]["net"] == BERTHS_IN_STOCK, "the berths to be made")
     before = footprint(server)
     assert before["cgroups"] or "not enforced" in server.log()

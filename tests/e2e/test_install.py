@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from command_line import COMMANDS, LOCAL, Client, coppice
-from harness import AS_ROOT, BINARY, REPOSITORY, scratch_folder
+from harness import AS_ROOT, BINARY, REPOSITORY, scratch_folder, wait_until
 
 UNIT = "lib/systemd/system/coppice.service"
 
@@ -64,7 +64,7 @@ def test_the_package_runs_the_demo_without_the_checkout_and_depends_on_all_that_
     server = start_server(binary=program, prefix=away if os.geteuid() == 0 else ())
 
     story = run(*away, program, "demo", "--step-ms", "0", env=Client(server).env)
-    assert server.sql("SELECT 1 FROM nodes WHERE metadata ->> 'demo' = 'solved'"), story
+    wait_until(lambda: server.sql("SELECT 1 FROM nodes WHERE metadata ->> 'demo' = 'solved'"), story)
     assert b"<html" in server.request("GET", "/").body
 
     depends = run("dpkg-deb", "--field", package, "Depends")
