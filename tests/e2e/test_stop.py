@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import signal
 import sqlite3
 from contextlib import closing, contextmanager
@@ -245,3 +246,17 @@ def test_a_pause_stays_whole_until_its_resume_is_recorded(server):
     server.start()
     assert state_in_lineage(server, sandbox) == "paused"
     assert sandbox.connect().files.read("note") == "written"
+
+
+def test_a_sandbox_whose_files_could_not_be_recovered_is_not_started(server):
+    sandbox = Sandbox.create()
+    sandbox.run_code("kept = 41")
+    path = f"/v1/sandboxes/{sandbox.sandbox_id}"
+    server.call("POST", f"{path}/pause", {})
+    wait_until(lambda: not server.metric('coppice_jobs{kind="teardown"}'), "its processes to go")
+    shutil.rmtree(server.data_dir / "engine/origins")  # so that writes there fail, as on a full disk
+
+    assert server.request("POST", f"{path}/resume", {}).status >= 400
+    server.kill()
+    server.start()
+    assert Sandbox.connect(sandbox.sandbox_id).run_code("kept + 1").text == "42"

@@ -128,7 +128,7 @@ static inline enum snapshot_part snapshot_part_count(const struct engine_snapsho
 }
 
 /* remains.c */
-void machine_mark(struct engine_sandbox *sandbox, const struct engine_snapshot *origin);
+int machine_mark(struct engine_sandbox *sandbox, const struct engine_snapshot *origin, struct error *err);
 
 /* snapshot.c */
 /* The caller frees it. */

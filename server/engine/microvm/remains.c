@@ -1,6 +1,5 @@
 /* The remains of a machine are its disk, as a power cut would leave it. */
 #include "coppice/fs.h"
-#include "coppice/log.h"
 #include "coppice/memory.h"
 #include "coppice/text.h"
 #include "engine/microvm/microvm.h"
@@ -20,12 +19,10 @@ static int write_origin(const struct engine_sandbox *sandbox, const struct buffe
     return origin_write(&sandbox->engine->remains, sandbox->mark.name, &origin, err);
 }
 
-void machine_mark(struct engine_sandbox *sandbox, const struct engine_snapshot *origin)
+int machine_mark(struct engine_sandbox *sandbox, const struct engine_snapshot *origin, struct error *err)
 {
-    struct error err;
     mark_choose_name(&sandbox->mark, sandbox->name);
-    if (write_origin(sandbox, &origin->table, &err) < 0)
-        log_error("the files of sandbox %s would not outlast a crash: %s", sandbox->name, err.message);
+    return write_origin(sandbox, &origin->table, err);
 }
 
 void microvm_sandbox_abandon(struct engine_sandbox *sandbox)

@@ -128,7 +128,10 @@ int microvm_restore(struct engine_snapshot *snapshot, const char *id, struct eng
     uint64_t ram_bytes = snapshot->ram_bytes ? snapshot->ram_bytes : snapshot->engine->ram_bytes;
     if (id_check(id, err) < 0 || start(&(struct launch){snapshot, id, ram_bytes, -1, &request}, ret, err) < 0)
         return error_result(err);
-    machine_mark(*ret, snapshot);
+    if (machine_mark(*ret, snapshot, err) < 0) {
+        engine_sandbox_destroy(take_pointer(ret));
+        return error_result(err);
+    }
     *ret_channel_fd = vm_take_channel((*ret)->vm);
     return 0;
 }

@@ -135,7 +135,8 @@ pid_t donor_start_heir(struct engine_snapshot *snapshot, int *ret_holder_fd);
 /* remains.c */
 /* Adds the references that remains hold. */
 int remains_scan(struct engine *engine, struct error *err);
-void sandbox_mark(struct engine_sandbox *sandbox);
+/* Without this its files would not outlast a crash, so it must not start. */
+int sandbox_mark(struct engine_sandbox *sandbox, struct error *err);
 
 /* warm.c */
 /* Warms a snapshot that nobody else knows yet, and has its deferred files written in the background. */

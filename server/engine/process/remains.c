@@ -1,7 +1,6 @@
 /* The remains of a sandbox are its upper folder, which becomes a layer as it is, over those of its origin.
  * They hold a reference to each of these. The children of a snapshot share one mark, by hard links. */
 #include "coppice/fs.h"
-#include "coppice/log.h"
 #include "coppice/memory.h"
 #include "engine/process/capture/capture.h"
 #include "engine/process/layers/stack.h"
@@ -43,12 +42,10 @@ static int share_origin(struct engine_snapshot *snapshot, const char *mark, stru
     return r;
 }
 
-void sandbox_mark(struct engine_sandbox *sandbox)
+int sandbox_mark(struct engine_sandbox *sandbox, struct error *err)
 {
-    struct error err;
     mark_choose_name(&sandbox->mark, sandbox->id);
-    if (share_origin(sandbox->origin, sandbox->mark.name, &err) < 0)
-        log_error("the files of sandbox %s would not outlast a crash: %s", sandbox->id, err.message);
+    return share_origin(sandbox->origin, sandbox->mark.name, err);
 }
 
 void process_engine_sandbox_abandon(struct engine_sandbox *sandbox)

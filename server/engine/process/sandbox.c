@@ -34,13 +34,12 @@ int process_engine_restore(struct engine_snapshot *snapshot, const char *id, str
     snprintf(sandbox->cgroup, sizeof sandbox->cgroup, "%s", berth.name);
 
     r = holder_start_child(sandbox, agent_fd, err);
-    if (r < 0) {
+    if (r < 0 || (r = sandbox_mark(sandbox, err)) < 0) {
         /* If its lane died, a process that nobody knows of may still be in there. */
         network_close(&sandbox->network);
         engine_sandbox_destroy(sandbox);
         return r;
     }
-    sandbox_mark(sandbox);
     *ret = sandbox;
     *ret_channel_fd = take_fd(&channel_fd);
     return 0;
