@@ -18,6 +18,7 @@ from forking import Conversation, fork_one, output_of
 from harness import Server, fork_through_sdk, scratch_folder, wait_until
 from internet import LOCAL_NAME_SERVER, MANY, Internet, encode_name
 from island import HOST, NAME_SERVER, OTHER_PUBLIC, PRIVATE, PRIVATE_HOST, PUBLIC, THIRD_PUBLIC
+from storage import name_of
 from test_rootless import start_as_ordinary_user  # noqa: F401
 
 pytestmark = pytest.mark.skipif(os.geteuid() != 0, reason="only root can move between network namespaces")
@@ -74,9 +75,7 @@ def children_of(pid):
 
 
 def starter_of(server):
-    [starter] = [
-        pid for pid in children_of(server.pid) if Path(f"/proc/{pid}/comm").read_text() == "coppice-egress\n"
-    ]
+    [starter] = [pid for pid in children_of(server.pid) if name_of(pid) == "coppice-egress"]
     return starter
 
 

@@ -56,7 +56,9 @@ def head(method, target, headers):
 
 
 def dial(server):
-    return socket.create_connection(("127.0.0.1", server.port), timeout=60)
+    connection = socket.create_connection(("127.0.0.1", server.port), timeout=60)
+    connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # what is sent is then there at once
+    return connection
 
 
 def read_to_end(connection):
