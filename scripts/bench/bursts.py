@@ -3,7 +3,7 @@
 import time
 from statistics import median
 
-from bench import fan_out
+from bench import baselines, fan_out
 from bench.measure import SETTINGS, Row, at_most, expect, interleave
 from bench.sandboxes import ANSWER, CHILDREN, CODE
 from harness import Server, scratch_folder, wait_until
@@ -21,6 +21,9 @@ class Trials(fan_out.Trials):
         started = time.perf_counter()
         children = self.make_children(path, body, count)
         return (self.ask(children, CODE, ANSWER)[-1].arrived - started) * 1000
+
+    def floor_of_many(self) -> dict[str, float]:
+        return {"floor of many": baselines.floor_ms(self.image, MANY, CODE, ANSWER)}
 
     def from_pool(self) -> dict[str, float]:
         expect(self.server.metric("coppice_pool_ready"), CHILDREN, "children in the pool")
@@ -65,7 +68,8 @@ def run_pool(_: Server, runs: int) -> list[Row]:
 def run(server: Server, runs: int) -> list[Row]:
     trials = Trials(server)
     order = [trials.floor, lambda: trials.live(CHILDREN), trials.back_to_back, lambda: trials.live(MANY)]
-    samples = interleave(order, runs)
+    samples = interleave([*order, trials.floor_of_many], runs)
+    bare_ratio = median(samples["floor of many"]) / median(samples["floor"])
     few, many = samples[str(CHILDREN)], samples[str(MANY)]
     slowest = at_most(MAX_BURST_TIMES_FLOOR, samples["slowest burst"], samples["floor"], "floor")
     return [
@@ -74,4 +78,5 @@ def run(server: Server, runs: int) -> list[Row]:
         Row("  the median", samples["usual burst"], "ms"),
         Row(f"{CHILDREN} children of a live sandbox", few, "ms"),
         Row(f"{MANY:,} children", many, "ms", *at_most(MAX_MANY_TIMES_FEW, many, few, f"{CHILDREN}")),
+        Row(f"{MANY:,} bare forks", samples["floor of many"], "ms", f"{bare_ratio:.2f}x {CHILDREN}"),
     ]

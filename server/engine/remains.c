@@ -129,14 +129,20 @@ void mark_choose_name(struct mark *mark, const char *folder)
              folder);
 }
 
-void mark_clear(const struct remains *remains, const struct mark *mark, int sandboxes_fd, const char *folder)
+bool mark_remove(const struct remains *remains, struct mark *mark)
 {
     if (mark->is_abandoned)
-        return;
+        return false;
     if (*mark->name)
         unlinkat(remains->origins_fd, mark->name, 0);
+    *mark->name = '\0';
+    return true;
+}
+
+void mark_clear(const struct remains *remains, struct mark *mark, int sandboxes_fd, const char *folder)
+{
     struct error err;
-    if (remove_tree_at(sandboxes_fd, folder, &err) < 0)
+    if (mark_remove(remains, mark) && remove_tree_at(sandboxes_fd, folder, &err) < 0)
         log_error("%s", err.message);
 }
 

@@ -41,7 +41,9 @@ int origin_read(const struct remains *remains, const char *id, struct buffer *by
 
 void mark_choose_name(struct mark *mark, const char *folder);
 /* Removes a dead sandbox's mark and folder, unless it was abandoned. */
-void mark_clear(const struct remains *remains, const struct mark *mark, int sandboxes_fd, const char *folder);
+void mark_clear(const struct remains *remains, struct mark *mark, int sandboxes_fd, const char *folder);
+/* The first half of that alone. Returns whether the folder may go. */
+bool mark_remove(const struct remains *remains, struct mark *mark);
 /* Returns whether they had an origin, which is now gone. */
 bool remains_remove(const struct remains *remains, const char *id);
 

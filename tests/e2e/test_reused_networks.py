@@ -5,13 +5,14 @@ import os
 import pytest
 
 from harness import wait_until
+from island import Island
 from storage import stored
 
 TRACES = {
     "a lingering connection": "s = create_server(('127.0.0.1', 0)); create_connection(s.getsockname())",
     "a datagram": "socket(AF_INET, SOCK_DGRAM).sendto(b'x', ('127.0.0.1', 9))",
     "an IPv6 datagram": "socket(AF_INET6, SOCK_DGRAM).sendto(b'x', ('::1', 9))",
-    "a packet with no route": "socket().connect_ex(('192.0.2.1', 9))",
+    "a packet for the outside": "socket().connect_ex(('10.9.9.9', 9))",
     "a flow label": """
 request = inet_pton(AF_INET6, '::1') + struct.pack('!I', 7) + struct.pack('BBHHHI', 0, 255, 1, 60, 60, 0)
 socket(AF_INET6, SOCK_DGRAM).setsockopt(IPPROTO_IPV6, 32, request)
@@ -26,8 +27,16 @@ def networks_of(server, count):
 
 
 @pytest.mark.skipif(os.geteuid() != 0, reason="only root can open a sandbox's namespace")
-def test_only_a_network_without_traces_is_used_again(private_server):
-    server = private_server
+@pytest.mark.parametrize("egress", ["off", "on"])
+def test_only_a_network_without_traces_is_used_again(server, scratch, start_server, egress):
+    """The shared server has built the image, which cannot be done from an island."""
+    with Island(scratch) as island:
+        isolated = start_server(**island.server_options(COPPICE_EGRESS=egress))
+        check_reuse(isolated)
+        isolated.stop()
+
+
+def check_reuse(server):
     # Held open, so that their numbers are not given to new ones.
     first = networks_of(server, len(TRACES) + 10)
     marked = dict(zip(first, TRACES, strict=False))

@@ -14,6 +14,7 @@
 #include <sys/stat.h>
 
 #define STOCK 128
+#define MAX_RETIRED 2048
 /* A burst of restores should not share the processors with the making of more. */
 #define IDLE_AFTER_US (250 * 1000)
 
@@ -26,6 +27,8 @@ struct berths {
     pthread_cond_t changed;
     struct berth stock[STOCK];
     size_t count;
+    char retired[MAX_RETIRED][BERTH_NAME_SIZE];
+    size_t retired_count;
     int64_t last_taken_us;
     bool stuck; /* until the next is taken, which reports the cause if it lasts */
     bool closing;
@@ -43,15 +46,19 @@ static int make_folders(const struct engine *engine, const char *name, struct er
     return quota_impose(engine, engine->berths_fd, name, err);
 }
 
-static void berth_clear(const struct engine *engine, struct berth *berth)
+static void remove_folder_and_cgroup(const struct engine *engine, const char *name)
 {
-    const char *name = berth->name;
     struct error err;
-    network_close(&berth->network);
     quota_lift(engine, engine->berths_fd, name);
     if (remove_tree_at(engine->berths_fd, name, &err) < 0)
         log_error("%s", err.message);
     cgroup_remove(engine->cgroups, name);
+}
+
+static void berth_clear(const struct engine *engine, struct berth *berth)
+{
+    network_close(&berth->network);
+    remove_folder_and_cgroup(engine, berth->name);
 }
 
 /* Takes the network, whatever the outcome. */
@@ -74,7 +81,7 @@ static int make_berth(struct berths *berths, struct berth *ret, struct error *er
     if (r < 0)
         return r;
     pthread_mutex_lock(&berths->lock);
-    if (!berths->new_traces.length && !network_read_traces(&network, &berths->new_traces))
+    if (!berths->new_traces.length && network_read_traces(&network, &berths->new_traces) < 0)
         buffer_clear(&berths->new_traces);
     pthread_mutex_unlock(&berths->lock);
     return make_berth_around(berths, network, ret, err);
@@ -98,11 +105,18 @@ static void *keep_stocked(void *opaque)
     pthread_mutex_lock(&berths->lock);
     while (!berths->closing) {
         int64_t idle_at_us = berths->last_taken_us + IDLE_AFTER_US;
-        if (berths->count == STOCK || berths->stuck) {
+        bool is_stocked = berths->count == STOCK || berths->stuck;
+        if (is_stocked && !berths->retired_count) {
             pthread_cond_wait(&berths->changed, &berths->lock);
         } else if (monotonic_us() < idle_at_us) {
             pthread_cond_clockwait(&berths->changed, &berths->lock, CLOCK_MONOTONIC,
                                    &(struct timespec){idle_at_us / 1000000, idle_at_us % 1000000 * 1000});
+        } else if (is_stocked) {
+            char name[BERTH_NAME_SIZE];
+            memcpy(name, berths->retired[--berths->retired_count], sizeof name);
+            pthread_mutex_unlock(&berths->lock);
+            remove_folder_and_cgroup(berths->engine, name);
+            pthread_mutex_lock(&berths->lock);
         } else {
             pthread_mutex_unlock(&berths->lock);
             struct berth berth;
@@ -142,6 +156,8 @@ void berths_close(struct berths *berths)
     pthread_join(berths->stocker, NULL);
     for (size_t i = 0; i < berths->count; i++)
         berth_clear(berths->engine, &berths->stock[i]);
+    for (size_t i = 0; i < berths->retired_count; i++)
+        remove_folder_and_cgroup(berths->engine, berths->retired[i]);
     buffer_free(&berths->new_traces);
     free(berths);
 }
@@ -181,9 +197,29 @@ void berths_return_network(struct berths *berths, struct network *network)
 
     scoped_buffer struct buffer traces = {0};
     struct berth berth;
-    if (!is_wanted || !network_read_traces(network, &traces) ||
+    if (!is_wanted || network_read_traces(network, &traces) != 0 ||
         strcmp(traces.data, berths->new_traces.data) != 0)
         network_close(network);
     else if (make_berth_around(berths, *network, &berth, &(struct error){0}) == 0)
         add_to_stock(berths, &berth);
+}
+
+bool berths_retire(struct berths *berths, const char *folder, const char *name)
+{
+    const struct engine *engine = berths->engine;
+    scoped_free char *upper = xasprintf("%s/upper", folder);
+    scoped_dir DIR *files = open_dir_at(engine->sandboxes_fd, upper);
+    if (!files || next_entry(files) || renameat(engine->sandboxes_fd, folder, engine->berths_fd, name) < 0)
+        return false;
+
+    pthread_mutex_lock(&berths->lock);
+    bool has_room = berths->retired_count < MAX_RETIRED;
+    if (has_room)
+        snprintf(berths->retired[berths->retired_count++], BERTH_NAME_SIZE, "%s", name);
+    if (berths->retired_count == 1)
+        pthread_cond_signal(&berths->changed);
+    pthread_mutex_unlock(&berths->lock);
+    if (!has_room)
+        remove_folder_and_cgroup(engine, name);
+    return true;
 }

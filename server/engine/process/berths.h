@@ -24,3 +24,6 @@ int berth_take(struct berths *berths, const char *id, struct berth *ret, struct 
 /* Takes the network of a sandbox whose processes are all gone. Making and ending one are costly, so one that
  * cannot be told from a new one goes into another berth. Cgroups and folders never do. */
 void berths_return_network(struct berths *berths, struct network *network);
+/* Takes the folder and the cgroup of such a sandbox, to remove them while the server is idle. False, with
+ * nothing done, if it has files, whose space should not wait. */
+bool berths_retire(struct berths *berths, const char *folder, const char *name);

@@ -2,6 +2,7 @@
 
 #include "coppice/fs.h"
 #include "coppice/memory.h"
+#include "coppice/text.h"
 #include "engine/egress/tap.h"
 #include "engine/process/shared/holder_protocol.h"
 
@@ -11,7 +12,6 @@
 #include <sched.h>
 #include <signal.h>
 #include <stdio.h>
-#include <string.h>
 #include <sys/ioctl.h>
 #include <sys/prctl.h>
 #include <sys/socket.h>
@@ -101,45 +101,41 @@ void network_close(struct network *network)
 }
 
 struct visit {
-    int namespace_fd;
+    const struct network *network;
     struct buffer *traces;
-    bool succeeded;
+    int result;
 };
 
 /* On a thread of its own, since a server without root could not leave the namespace again. */
 static void *read_inside(void *opaque)
 {
-    static const struct {
-        const char *name;
-        bool first_line_only; /* the rest counts the whole host's */
-        bool optional;
-    } files[] = {{.name = "dev"},
-                 {.name = "snmp"},
-                 {.name = "sockstat", .first_line_only = true},
-                 {.name = "ip6_flowlabel", .optional = true}};
+    static const char *const files[] = {"dev", "snmp", "ip6_flowlabel"};
     struct visit *visit = opaque;
-    scoped_fd int folder_fd = setns(visit->namespace_fd, CLONE_NEWNET) < 0
+    scoped_fd int folder_fd = setns(visit->network->namespace_fd, CLONE_NEWNET) < 0
                                   ? -1
                                   : open("/proc/thread-self/net", O_PATH | O_DIRECTORY | O_CLOEXEC);
     scoped_buffer struct buffer text = {0};
+    struct error ignored;
     for (size_t i = 0; i < ARRAY_LENGTH(files); i++) {
-        int r = read_file_at(folder_fd, files[i].name, 16 * KIB, &text, &(struct error){0});
-        if (r == -ENOENT && files[i].optional)
-            continue;
-        if (r < 0 || !text.length)
+        int r = read_file_at(folder_fd, files[i], 16 * KIB, &text, &ignored);
+        if (r == 0)
+            buffer_append(visit->traces, text.data, text.length);
+        else if (r != -ENOENT || i + 1 < ARRAY_LENGTH(files)) /* a kernel without IPv6 lacks the last */
             return NULL;
-        buffer_append(visit->traces, text.data,
-                      files[i].first_line_only ? strcspn(text.data, "\n") : text.length);
     }
-    visit->succeeded = true;
+    if (read_file_at(folder_fd, "sockstat", 16 * KIB, &text, &ignored) < 0 || !text.length)
+        return NULL;
+    /* The kernel counts a tap as a socket. */
+    visit->result =
+        !text_after(text.data, visit->network->link_fd < 0 ? "sockets: used 0\n" : "sockets: used 1\n");
     return NULL;
 }
 
-bool network_read_traces(const struct network *network, struct buffer *out)
+int network_read_traces(const struct network *network, struct buffer *out)
 {
-    struct visit visit = {network->namespace_fd, out, false};
+    struct visit visit = {network, out, -1};
     pthread_t thread;
     if (pthread_create(&thread, NULL, read_inside, &visit) == 0)
         pthread_join(thread, NULL);
-    return visit.succeeded;
+    return visit.result;
 }

@@ -14,6 +14,7 @@ struct network {
 int network_make(bool with_link, struct network *ret, struct error *err);
 void network_close(struct network *network);
 
-/* Appends all that a sandbox can have left there: its counts of packets and sockets, and flow labels. It has
- * no right to change a setting, and without a packet no connection lingers and no gateway has the tap. */
-bool network_read_traces(const struct network *network, struct buffer *out);
+/* Appends its counts of packets and its flow labels, and returns 1 if it has sockets, 0 if not, or -1. That
+ * is all that a sandbox can have left: it has no right to change a setting, and without a packet no
+ * connection lingers and no gateway has the tap. */
+int network_read_traces(const struct network *network, struct buffer *out);

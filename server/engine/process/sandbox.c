@@ -98,11 +98,15 @@ void process_engine_sandbox_destroy(struct engine_sandbox *sandbox)
     if (sandbox->pid > 0)
         TEMP_FAILURE_RETRY(waitpid(sandbox->pid, NULL, 0));
 
-    quota_lift(sandbox->engine, sandbox->engine->sandboxes_fd, sandbox->id);
-    mark_clear(&sandbox->engine->remains, &sandbox->mark, sandbox->engine->sandboxes_fd, sandbox->id);
-    cgroup_remove(sandbox->engine->cgroups, sandbox->cgroup);
+    struct engine *engine = sandbox->engine;
     if (sandbox->network.namespace_fd >= 0)
-        berths_return_network(sandbox->engine->berths, &sandbox->network);
+        berths_return_network(engine->berths, &sandbox->network);
+    if (!mark_remove(&engine->remains, &sandbox->mark) ||
+        !berths_retire(engine->berths, sandbox->id, sandbox->cgroup)) {
+        quota_lift(engine, engine->sandboxes_fd, sandbox->id);
+        mark_clear(&engine->remains, &sandbox->mark, engine->sandboxes_fd, sandbox->id);
+        cgroup_remove(engine->cgroups, sandbox->cgroup);
+    }
     snapshot_unref(sandbox->origin);
     snapshot_unref(sandbox->latest);
     free(sandbox->peeked_sockets.rows);

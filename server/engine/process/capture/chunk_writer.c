@@ -1,6 +1,7 @@
 #include "engine/process/capture/chunk_writer.h"
 
 #include "coppice/fs.h"
+#include "coppice/memory.h"
 
 #define THREAD_FROM_BYTES (8 * MIB)
 
@@ -31,6 +32,8 @@ static int result(const struct chunk_writer *writer)
 
 char *chunk_writer_room(struct chunk_writer *writer)
 {
+    if (!writer->chunks[writer->turn])
+        writer->chunks[writer->turn] = xreallocarray(NULL, 2, CHUNK_BYTES);
     return writer->chunks[writer->turn] + writer->gathered;
 }
 
@@ -72,5 +75,7 @@ int chunk_writer_flush(struct chunk_writer *writer)
         writer->has_thread = false;
         writer->turn = 0;
     }
+    for (size_t i = 0; i < CHUNKS_IN_TURN; i++)
+        free(take_pointer(&writer->chunks[i]));
     return result(writer);
 }

@@ -25,7 +25,7 @@ struct chunk_writer {
     unsigned turn;
     size_t gathered; /* in the chunk whose turn it is */
     size_t lengths[CHUNKS_IN_TURN];
-    char chunks[CHUNKS_IN_TURN][2 * CHUNK_BYTES];
+    char *chunks[CHUNKS_IN_TURN]; /* from their first use until a flush */
 };
 
 /* Room for CHUNK_BYTES; it changes with each append. */
