@@ -17,10 +17,10 @@ from statistics import median
 from typing import Any
 
 from bench import host
-from bench.measure import Row, Target, at_most, expect, interleave
+from bench.measure import SETTINGS, Row, Target, at_most, expect, interleave
 from bench.sandboxes import Sandboxes
 from footprint import Footprint, footprint_at_rest, resident_mib
-from harness import REQUEST_LIMIT_S, Server
+from harness import REQUEST_LIMIT_S, Server, scratch_folder
 
 FEW, MANY = 100, 1000
 CYCLES = 20_000
@@ -99,6 +99,7 @@ def encode(text: str) -> str:
 
 def hold_live(server: Server, count: int) -> dict[str, float]:
     footprint_at_rest(server)
+    host.settle()
     before = host.Memory.now()
     with ExitStack() as stack:
         client = stack.enter_context(closing(Client(server)))
@@ -124,6 +125,12 @@ def hold_live(server: Server, count: int) -> dict[str, float]:
             stream.converse(client)
     server.kill_sandboxes()
     return figures
+
+
+def hold_on_new_server(count: int) -> dict[str, float]:
+    """One that has held a thousand keeps kernel memory which would hide a third of the next hundred's."""
+    with scratch_folder() as folder, Server(folder / "data", env=SETTINGS) as server:
+        return hold_live(server, count)
 
 
 def percent_busy(pid: int, window_s: float = 4) -> float:
@@ -200,7 +207,7 @@ def run(server: Server, runs: int, few: int = FEW, many: int = MANY) -> list[Row
         )
     ]
 
-    samples = interleave([partial(hold_live, server, few), partial(hold_live, server, many)], runs)
+    samples = interleave([partial(hold_on_new_server, few), partial(hold_on_new_server, many)], runs)
     if median(samples[f"{few} memory"]) <= 0:
         print("  other work freed memory meanwhile, so its ratio means nothing", file=sys.stderr)
         samples[f"{few} memory"] = [math.nan]
