@@ -77,12 +77,11 @@ def run(_: Server, runs: int) -> list[Row]:
         # A port sends as many MiB as its number says, except that 1 sends nothing.
         island.serve_tcp(island.outside, 1, lambda _: None)
         island.serve_tcp(island.outside, DOWNLOAD_MIB, send_download)
-        trials = [
-            partial(fan_out, "off", offline),
-            partial(fan_out, "on", online),
-            partial(connections, island, online),
-        ]
-        samples = interleave(trials, runs)
+        # In both orders and apart from the downloads, since a fork's time depends on what ran before it.
+        off, on = partial(fan_out, "off", offline), partial(fan_out, "on", online)
+        samples = interleave([off, on, on, off], runs) | interleave(
+            [partial(connections, island, online)], runs
+        )
     unused = at_most(MAX_TIMES_OFFLINE, samples["on"], samples["off"], "--egress off")
     first = at_most(0.05, samples["first"], [RETRANSMIT_MS], "the wait for a retransmit")
     return [
