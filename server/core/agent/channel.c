@@ -183,6 +183,15 @@ void channel_send_bytes(struct channel *channel, enum wire_type type, uint64_t i
         write_unsent(channel);
 }
 
+void channel_send_in_chunks(struct channel *channel, enum wire_type type, uint64_t id, const void *bytes,
+                            size_t length, size_t chunk_bytes)
+{
+    for (size_t sent = 0; sent < length; sent += chunk_bytes) {
+        size_t size = length - sent < chunk_bytes ? length - sent : chunk_bytes;
+        channel_send_bytes(channel, type, id, (const char *)bytes + sent, size);
+    }
+}
+
 void channel_send_empty(struct channel *channel, enum wire_type type, uint64_t id)
 {
     channel_begin(channel, type, id);

@@ -64,6 +64,8 @@ void channel_send(struct channel *channel);
 /* A frame of bytes alone, which are copied only if they have to wait. */
 void channel_send_bytes(struct channel *channel, enum wire_type type, uint64_t id, const void *bytes,
                         size_t length);
+void channel_send_in_chunks(struct channel *channel, enum wire_type type, uint64_t id, const void *bytes,
+                            size_t length, size_t chunk_bytes);
 void channel_send_empty(struct channel *channel, enum wire_type type, uint64_t id);
 
 /* Sends WIRE_PARK and holds back every later frame, until channel_resume sends WIRE_RESUME and then those. */

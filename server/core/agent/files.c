@@ -196,10 +196,7 @@ bool file_write_append(struct operation *write, const void *bytes, size_t length
 {
     struct transfer *transfer = (struct transfer *)write;
     struct channel *channel = transfer->exchange.channel;
-    for (size_t sent = 0; sent < length; sent += WIRE_FILE_CHUNK_BYTES) {
-        size_t size = length - sent < WIRE_FILE_CHUNK_BYTES ? length - sent : WIRE_FILE_CHUNK_BYTES;
-        channel_send_bytes(channel, WIRE_WRITE, transfer->exchange.id, (const char *)bytes + sent, size);
-    }
+    channel_send_in_chunks(channel, WIRE_WRITE, transfer->exchange.id, bytes, length, WIRE_FILE_CHUNK_BYTES);
     transfer->unwritten_bytes += length;
     transfer->drain_due |= transfer->unwritten_bytes > WRITE_HIGH_WATER_BYTES;
     return !transfer->drain_due;

@@ -102,11 +102,8 @@ bool port_send(struct operation *operation, const void *bytes, size_t length)
 {
     struct port_connection *connection = (struct port_connection *)operation;
     struct channel *channel = connection->exchange.channel;
-    for (size_t sent = 0; sent < length; sent += WIRE_DIAL_WINDOW_BYTES) {
-        size_t size = length - sent < WIRE_DIAL_WINDOW_BYTES ? length - sent : WIRE_DIAL_WINDOW_BYTES;
-        channel_send_bytes(channel, WIRE_DIAL_SEND, connection->exchange.id, (const char *)bytes + sent,
-                           size);
-    }
+    channel_send_in_chunks(channel, WIRE_DIAL_SEND, connection->exchange.id, bytes, length,
+                           WIRE_DIAL_WINDOW_BYTES);
     connection->unwritten_bytes += length;
     connection->drain_due |= connection->unwritten_bytes > WIRE_DIAL_WINDOW_BYTES;
     return !connection->drain_due;
