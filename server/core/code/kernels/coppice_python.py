@@ -34,6 +34,10 @@ MAX_TEXT_CHARACTERS = 1_000_000
 OUTPUT_CHUNK_BYTES = 48 * 1024
 CO_COROUTINE = 0x80
 TWISTER_KEY_BYTES = 624 * 4
+SMALL_BLOCK_SIZES = range(48, 513, 16)
+MAX_PLUGS_OF_A_SIZE = 10_000
+UNBROKEN_BYTES = 8192
+REHEARSALS = 24
 SEEDING_FUNCTIONS = {
     "random": ("seed", "setstate"),
     "numpy.random": ("seed", "set_state", "set_bit_generator"),
@@ -207,6 +211,20 @@ class Generators:
                 seed()
 
 
+def fill_holes() -> list[bytes]:
+    """Takes the allocator's scattered free blocks, so that the next objects of each size share a page."""
+    plugs: list[bytes] = []
+    for size in SMALL_BLOCK_SIZES:
+        in_a_row = previous = 0
+        for _ in range(MAX_PLUGS_OF_A_SIZE):
+            plugs.append(plug := bytes(size - sys.getsizeof(b"")))
+            in_a_row = in_a_row + 1 if id(plug) == previous + size else 0
+            previous = id(plug)
+            if in_a_row * size >= UNBROKEN_BYTES:
+                break
+    return plugs
+
+
 class Kernel:
     def __init__(self) -> None:
         self.module = ModuleType("__main__")
@@ -218,6 +236,7 @@ class Kernel:
         self.forked = False
         self.sandbox_env: dict[str, str] = {}
         self.generators = Generators()
+        self.plugs: list[bytes] = []
         self.streams = [
             io.TextIOWrapper(Stream(self, kind, fd), "utf-8", "backslashreplace", line_buffering=True)
             for kind, fd in (("stdout", 1), ("stderr", 2))
@@ -294,8 +313,14 @@ class Kernel:
     def settle(self) -> None:
         self.count = 0
         linecache.clearcache()
+        # Python rewrites code during its first runs, so a child's first steps should not be those.
+        own = self.sandbox_env
+        for _ in range(REHEARSALS):
+            self.update_env(own | {"E2B_SANDBOX_ID": ""})
+            self.update_env(own)
         # A collection writes to every object that it visits, which would unshare their pages.
         gc.collect()
+        self.plugs = fill_holes()
         gc.freeze()
 
     def answer(self, request: dict[str, Any]) -> None:
