@@ -12,6 +12,14 @@ union control {
     char room[CMSG_SPACE(MESSAGE_MAX_FDS * sizeof(int))];
 };
 
+int message_pair(int *ret_other_fd)
+{
+    int ends[2] = {-1, -1};
+    socketpair(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0, ends);
+    *ret_other_fd = ends[1];
+    return ends[0];
+}
+
 ssize_t message_send(int socket, const void *bytes, size_t size, const int *fds, size_t fd_count)
 {
     assert(fd_count <= MESSAGE_MAX_FDS);

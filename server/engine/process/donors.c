@@ -3,10 +3,14 @@
 #include "engine/process/process_engine.h"
 
 #include <string.h>
+#include <sys/param.h>
 #include <sys/socket.h>
 
 /* With less in common, a new program starts as quickly. */
 #define WORTH_INHERITING_BYTES MIB
+/* What a sandbox has mapped since its start lies where its holder's program did, and so where an heir's does.
+ * Each child must move that into place, which a large snapshot should not pay for a few shared pages. */
+#define WORTH_INHERITING_ONE_IN 16
 
 void donor_add(struct engine_snapshot *snapshot)
 {
@@ -42,14 +46,17 @@ static uint64_t bytes_in_common(const struct state *heir, const uint64_t *used_b
 
 pid_t donor_start_heir(struct engine_snapshot *snapshot, int *ret_holder_fd)
 {
-    int ends[2];
-    if (socketpair(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0, ends) < 0)
+    int heirs_end;
+    scoped_fd int holder_fd = message_pair(&heirs_end);
+    if (holder_fd < 0)
         return -1;
-    scoped_fd int holder_fd = ends[0];
     struct engine *engine = snapshot->engine;
     scoped_free uint64_t *used_bytes = state_weigh_memory_files(&snapshot->state);
     const struct engine_snapshot *best = NULL;
-    uint64_t most = WORTH_INHERITING_BYTES;
+    uint64_t all_bytes = 0;
+    for (uint32_t i = 0; i < snapshot->state.memory_files.count; i++)
+        all_bytes += used_bytes[i];
+    uint64_t most = MAX(WORTH_INHERITING_BYTES, all_bytes / WORTH_INHERITING_ONE_IN);
 
     pthread_mutex_lock(&engine->donors_lock);
     list_for_each (struct engine_snapshot, donor, &engine->donors, donor_link) {
@@ -57,10 +64,10 @@ pid_t donor_start_heir(struct engine_snapshot *snapshot, int *ret_holder_fd)
         if (bytes > most)
             best = donor, most = bytes;
     }
-    bool asked = best && message_send(best->seed_fd, "", 1, &ends[1], 1) == 1;
+    bool asked = best && message_send(best->seed_fd, "", 1, &heirs_end, 1) == 1;
     snapshot->generation = asked ? best->generation + 1 : 0;
     pthread_mutex_unlock(&engine->donors_lock);
-    close(ends[1]);
+    close(heirs_end);
 
     pid_t heir;
     if (!asked || TEMP_FAILURE_RETRY(recv(holder_fd, &heir, sizeof heir, 0)) != sizeof heir || heir < 0)

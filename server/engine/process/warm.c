@@ -17,12 +17,10 @@
 static int spawn_holder(struct engine_snapshot *snapshot, struct error *err)
 {
     const struct engine *engine = snapshot->engine;
-    int ends[2];
-    if (socketpair(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0, ends) < 0)
+    scoped_fd int requests_fd = -1;
+    if ((snapshot->holder_fd = message_pair(&requests_fd)) < 0)
         return error_errno(err, "create a socket pair");
-    snapshot->holder_fd = ends[0];
     snapshot->generation = 0;
-    scoped_fd int requests_fd = ends[1];
     const int given[HOLDER_FD_END] = {
         [HOLDER_REQUESTS_FD] = requests_fd,
         [HOLDER_AGENT_FD] = engine->agent_program_fd,
@@ -101,13 +99,10 @@ static int send_order(struct engine_snapshot *snapshot, size_t deferred_count, s
 
     scoped_buffer struct buffer state = {0};
     state_encode(&snapshot->state, &state);
-    scoped_fd int state_fd = memfd_create("state", MFD_CLOEXEC);
-    int seed_ends[2] = {-1, -1};
+    scoped_fd int state_fd = memfd_create("state", MFD_CLOEXEC), seeds_end = -1;
     if (state_fd < 0 || write_all(state_fd, state.data, state.length) < 0 ||
-        (has_seed && socketpair(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0, seed_ends) < 0))
+        (has_seed && (snapshot->seed_fd = message_pair(&seeds_end)) < 0))
         return error_errno(err, "prepare the snapshot's holder");
-    scoped_fd int seeds_end = seed_ends[1];
-    snapshot->seed_fd = seed_ends[0];
     int fds[] = {[ORDER_STATE_FD] = state_fd, [ORDER_SEED_FD] = seeds_end};
     if (message_send(snapshot->holder_fd, &order, sizeof order, fds, 1 + has_seed) < 0)
         return error_errno(err, "give the holder its snapshot");
@@ -177,18 +172,18 @@ int holder_start_child(struct engine_sandbox *sandbox, int channel_fd, struct er
 {
     struct engine_snapshot *snapshot = sandbox->origin;
     scoped(cgroup_close_doors) struct cgroup_doors doors = CGROUP_NO_DOORS;
-    int ends[2];
     int r = cgroup_open_doors(sandbox->engine->cgroups, sandbox->cgroup, &doors, err);
     if (r < 0)
         return r;
-    if (socketpair(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0, ends) < 0)
+    int lanes_end;
+    scoped_fd int reply_fd = message_pair(&lanes_end);
+    if (reply_fd < 0)
         return error_errno(err, "create a socket pair");
-    scoped_fd int reply_fd = ends[0];
 
     struct holder_request request = {.serial = sandbox->engine->sandbox_serial++,
                                      .has_unified_cgroup = doors.unified_fd >= 0};
     snprintf(request.sandbox_id, sizeof request.sandbox_id, "%s", sandbox->id);
-    int fds[MESSAGE_MAX_FDS] = {[REQUEST_REPLY_FD] = ends[1],
+    int fds[MESSAGE_MAX_FDS] = {[REQUEST_REPLY_FD] = lanes_end,
                                 [REQUEST_CHANNEL_FD] = channel_fd,
                                 [REQUEST_NETWORK_FD] = sandbox->network.namespace_fd};
     size_t count = REQUEST_CGROUP_FDS;
@@ -206,7 +201,7 @@ int holder_start_child(struct engine_sandbox *sandbox, int channel_fd, struct er
         r = send_request(snapshot, &request, fds, count, err);
     }
     pthread_mutex_unlock(&snapshot->holder_lock);
-    close(ends[1]);
+    close(lanes_end);
 
     struct holder_reply reply = {0};
     if (r == 0)
