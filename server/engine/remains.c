@@ -139,10 +139,10 @@ bool mark_remove(const struct remains *remains, struct mark *mark)
     return true;
 }
 
-void mark_clear(const struct remains *remains, struct mark *mark, int sandboxes_fd, const char *folder)
+void folder_discard(int dir_fd, const char *folder)
 {
     struct error err;
-    if (mark_remove(remains, mark) && remove_tree_at(sandboxes_fd, folder, &err) < 0)
+    if (remove_tree_at(dir_fd, folder, &err) < 0)
         log_error("%s", err.message);
 }
 

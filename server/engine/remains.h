@@ -40,10 +40,10 @@ int origin_read(const struct remains *remains, const char *id, struct buffer *by
                 struct error *err);
 
 void mark_choose_name(struct mark *mark, const char *folder);
-/* Removes a dead sandbox's mark and folder, unless it was abandoned. */
-void mark_clear(const struct remains *remains, struct mark *mark, int sandboxes_fd, const char *folder);
-/* The first half of that alone. Returns whether the folder may go. */
+/* Removes a dead sandbox's mark, unless it was abandoned. Returns whether its folder may go. */
 bool mark_remove(const struct remains *remains, struct mark *mark);
+/* A failure is logged; the next start removes what is left. */
+void folder_discard(int dir_fd, const char *folder);
 /* Returns whether they had an origin, which is now gone. */
 bool remains_remove(const struct remains *remains, const char *id);
 

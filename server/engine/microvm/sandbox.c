@@ -173,7 +173,8 @@ void microvm_sandbox_kill(struct engine_sandbox *sandbox)
 void microvm_sandbox_destroy(struct engine_sandbox *sandbox)
 {
     vm_destroy(sandbox->vm);
-    mark_clear(&sandbox->engine->remains, &sandbox->mark, sandbox->engine->sandboxes_fd, sandbox->name);
+    if (mark_remove(&sandbox->engine->remains, &sandbox->mark))
+        folder_discard(sandbox->engine->sandboxes_fd, sandbox->name);
     cgroup_remove(sandbox->engine->cgroups, sandbox->name);
     close_fd(&sandbox->machine.folder_fd);
     close_fd(&sandbox->disk_fd);

@@ -2,9 +2,9 @@
 
 #include "coppice/clock.h"
 #include "coppice/fs.h"
-#include "coppice/log.h"
 #include "coppice/memory.h"
 #include "engine/cgroups.h"
+#include "engine/process/demand.h"
 #include "engine/process/process_engine.h"
 
 #include <fcntl.h>
@@ -13,7 +13,6 @@
 #include <sys/prctl.h>
 #include <sys/stat.h>
 
-#define STOCK 128
 #define MAX_RETIRED 2048
 /* A burst of restores should not share the processors with the making of more. */
 #define IDLE_AFTER_US (250 * 1000)
@@ -25,12 +24,14 @@ struct berths {
 
     pthread_mutex_t lock;
     pthread_cond_t changed;
-    struct berth stock[STOCK];
-    size_t count;
+    struct demand demand;
+    TABLE(struct berth) stock;
+    TABLE(struct network) returned; /* not yet checked for traces */
     char retired[MAX_RETIRED][BERTH_NAME_SIZE];
     size_t retired_count;
     int64_t last_taken_us;
-    bool stuck; /* until the next is taken, which reports the cause if it lasts */
+    bool stuck;      /* until the next is taken, which reports the cause if it lasts */
+    bool has_chores; /* so the stocker will look again without being woken */
     bool closing;
     struct buffer new_traces; /* those of a network that nobody has used */
 };
@@ -48,10 +49,8 @@ static int make_folders(const struct engine *engine, const char *name, struct er
 
 static void remove_folder_and_cgroup(const struct engine *engine, const char *name)
 {
-    struct error err;
     quota_lift(engine, engine->berths_fd, name);
-    if (remove_tree_at(engine->berths_fd, name, &err) < 0)
-        log_error("%s", err.message);
+    folder_discard(engine->berths_fd, name);
     cgroup_remove(engine->cgroups, name);
 }
 
@@ -61,41 +60,100 @@ static void berth_clear(const struct engine *engine, struct berth *berth)
     remove_folder_and_cgroup(engine, berth->name);
 }
 
-/* Takes the network, whatever the outcome. */
-static int make_berth_around(struct berths *berths, struct network network, struct berth *ret,
-                             struct error *err)
+static bool take_returned_network(struct berths *berths, struct network *ret)
 {
+    pthread_mutex_lock(&berths->lock);
+    bool any = berths->returned.count > 0;
+    if (any)
+        *ret = berths->returned.rows[--berths->returned.count];
+    pthread_mutex_unlock(&berths->lock);
+    return any;
+}
+
+static int find_network(struct berths *berths, struct network *ret, struct error *err)
+{
+    if (take_returned_network(berths, ret)) {
+        scoped_buffer struct buffer traces = {0};
+        if (network_read_traces(ret, &traces) == 0 && strcmp(traces.data, berths->new_traces.data) == 0)
+            return 0;
+        network_close(ret);
+    }
+    int r = network_make(berths->engine->makes_links, ret, err);
+    if (r < 0)
+        return r;
+    pthread_mutex_lock(&berths->lock);
+    if (!berths->new_traces.length && network_read_traces(ret, &berths->new_traces) < 0)
+        buffer_clear(&berths->new_traces);
+    pthread_mutex_unlock(&berths->lock);
+    return 0;
+}
+
+static int make_berth(struct berths *berths, struct berth *ret, struct error *err)
+{
+    int r = find_network(berths, &ret->network, err);
+    if (r < 0)
+        return r;
     snprintf(ret->name, sizeof ret->name, "%u", berths->serial++);
-    ret->network = network;
-    int r;
     if ((r = make_folders(berths->engine, ret->name, err)) < 0 ||
         (r = cgroup_create(berths->engine->cgroups, ret->name, err)) < 0)
         berth_clear(berths->engine, ret);
     return r;
 }
 
-static int make_berth(struct berths *berths, struct berth *ret, struct error *err)
+/* A chore is one step of the idle work. It is called with the lock, and lets go of it while it works. */
+typedef void chore(struct berths *berths);
+
+static void add_a_berth(struct berths *berths)
 {
-    struct network network;
-    int r = network_make(berths->engine->makes_links, &network, err);
-    if (r < 0)
-        return r;
-    pthread_mutex_lock(&berths->lock);
-    if (!berths->new_traces.length && network_read_traces(&network, &berths->new_traces) < 0)
-        buffer_clear(&berths->new_traces);
     pthread_mutex_unlock(&berths->lock);
-    return make_berth_around(berths, network, ret, err);
+    struct berth berth;
+    bool made = make_berth(berths, &berth, &(struct error){0}) == 0;
+    pthread_mutex_lock(&berths->lock);
+    if (made)
+        *table_add(berths->stock) = berth;
+    berths->stuck = !made;
 }
 
-static void add_to_stock(struct berths *berths, struct berth *berth)
+static void drop_a_berth(struct berths *berths)
 {
-    pthread_mutex_lock(&berths->lock);
-    bool has_room = berths->count < STOCK;
-    if (has_room)
-        berths->stock[berths->count++] = *berth;
+    struct berth berth = berths->stock.rows[--berths->stock.count];
     pthread_mutex_unlock(&berths->lock);
-    if (!has_room)
-        berth_clear(berths->engine, berth);
+    berth_clear(berths->engine, &berth);
+    pthread_mutex_lock(&berths->lock);
+}
+
+static void drop_a_network(struct berths *berths)
+{
+    struct network network = berths->returned.rows[--berths->returned.count];
+    pthread_mutex_unlock(&berths->lock);
+    network_close(&network);
+    pthread_mutex_lock(&berths->lock);
+}
+
+static void remove_a_retired_one(struct berths *berths)
+{
+    char name[BERTH_NAME_SIZE];
+    memcpy(name, berths->retired[--berths->retired_count], sizeof name);
+    pthread_mutex_unlock(&berths->lock);
+    remove_folder_and_cgroup(berths->engine, name);
+    pthread_mutex_lock(&berths->lock);
+}
+
+static chore *next_chore(const struct berths *berths, size_t wanted)
+{
+    if (berths->stock.count < wanted && !berths->stuck)
+        return add_a_berth;
+    if (berths->stock.count > wanted)
+        return drop_a_berth;
+    if (berths->returned.count)
+        return drop_a_network;
+    return berths->retired_count ? remove_a_retired_one : NULL;
+}
+
+static void wait_until(struct berths *berths, int64_t at_us)
+{
+    pthread_cond_clockwait(&berths->changed, &berths->lock, CLOCK_MONOTONIC,
+                           &(struct timespec){at_us / 1000000, at_us % 1000000 * 1000});
 }
 
 static void *keep_stocked(void *opaque)
@@ -104,31 +162,28 @@ static void *keep_stocked(void *opaque)
     prctl(PR_SET_NAME, "berths");
     pthread_mutex_lock(&berths->lock);
     while (!berths->closing) {
-        int64_t idle_at_us = berths->last_taken_us + IDLE_AFTER_US;
-        bool is_stocked = berths->count == STOCK || berths->stuck;
-        if (is_stocked && !berths->retired_count) {
+        int64_t now_us = monotonic_us(), idle_at_us = berths->last_taken_us + IDLE_AFTER_US;
+        size_t wanted = demand_spare(&berths->demand, now_us);
+        chore *next = next_chore(berths, wanted);
+        berths->has_chores = next;
+        if (next && now_us >= idle_at_us)
+            next(berths);
+        else if (next || wanted > DEMAND_MIN_SPARE)
+            wait_until(berths, next ? idle_at_us : berths->demand.peak_ends_us);
+        else
             pthread_cond_wait(&berths->changed, &berths->lock);
-        } else if (monotonic_us() < idle_at_us) {
-            pthread_cond_clockwait(&berths->changed, &berths->lock, CLOCK_MONOTONIC,
-                                   &(struct timespec){idle_at_us / 1000000, idle_at_us % 1000000 * 1000});
-        } else if (is_stocked) {
-            char name[BERTH_NAME_SIZE];
-            memcpy(name, berths->retired[--berths->retired_count], sizeof name);
-            pthread_mutex_unlock(&berths->lock);
-            remove_folder_and_cgroup(berths->engine, name);
-            pthread_mutex_lock(&berths->lock);
-        } else {
-            pthread_mutex_unlock(&berths->lock);
-            struct berth berth;
-            bool made = make_berth(berths, &berth, &(struct error){0}) == 0;
-            if (made)
-                add_to_stock(berths, &berth);
-            pthread_mutex_lock(&berths->lock);
-            berths->stuck = !made;
-        }
     }
+    for (chore *next; (next = next_chore(berths, 0));)
+        next(berths);
     pthread_mutex_unlock(&berths->lock);
     return NULL;
+}
+
+/* With the lock. */
+static void note_change(struct berths *berths)
+{
+    if (!berths->has_chores)
+        pthread_cond_signal(&berths->changed);
 }
 
 int berths_open(struct engine *engine, struct berths **ret, struct error *err)
@@ -154,10 +209,8 @@ void berths_close(struct berths *berths)
     pthread_cond_signal(&berths->changed);
     pthread_mutex_unlock(&berths->lock);
     pthread_join(berths->stocker, NULL);
-    for (size_t i = 0; i < berths->count; i++)
-        berth_clear(berths->engine, &berths->stock[i]);
-    for (size_t i = 0; i < berths->retired_count; i++)
-        remove_folder_and_cgroup(berths->engine, berths->retired[i]);
+    free(berths->stock.rows);
+    free(berths->returned.rows);
     buffer_free(&berths->new_traces);
     free(berths);
 }
@@ -165,13 +218,13 @@ void berths_close(struct berths *berths)
 static bool take_from_stock(struct berths *berths, struct berth *ret)
 {
     pthread_mutex_lock(&berths->lock);
-    if (berths->count == STOCK || berths->stuck)
-        pthread_cond_signal(&berths->changed);
-    bool in_stock = berths->count > 0;
+    bool in_stock = berths->stock.count > 0;
     if (in_stock)
-        *ret = berths->stock[--berths->count];
+        *ret = berths->stock.rows[--berths->stock.count];
     berths->last_taken_us = monotonic_us();
+    demand_rise(&berths->demand, berths->last_taken_us);
     berths->stuck = false;
+    note_change(berths);
     pthread_mutex_unlock(&berths->lock);
     return in_stock;
 }
@@ -179,29 +232,29 @@ static bool take_from_stock(struct berths *berths, struct berth *ret)
 int berth_take(struct berths *berths, const char *id, struct berth *ret, struct error *err)
 {
     int r = take_from_stock(berths, ret) ? 0 : make_berth(berths, ret, err);
-    if (r < 0)
-        return r;
-    scoped_free char *folder = xasprintf("%s.%s", id, ret->name);
-    if (renameat(berths->engine->berths_fd, ret->name, berths->engine->sandboxes_fd, folder) < 0) {
+    scoped_free char *folder = r < 0 ? NULL : xasprintf("%s.%s", id, ret->name);
+    if (folder && renameat(berths->engine->berths_fd, ret->name, berths->engine->sandboxes_fd, folder) < 0) {
         r = error_errno(err, "create the sandbox's folder");
         berth_clear(berths->engine, ret);
     }
+    if (r < 0)
+        berths_vacate(berths, &(struct network){-1, -1});
     return r;
 }
 
-void berths_return_network(struct berths *berths, struct network *network)
+void berths_vacate(struct berths *berths, struct network *network)
 {
     pthread_mutex_lock(&berths->lock);
-    bool is_wanted = berths->count < STOCK && berths->new_traces.length;
+    int64_t now_us = monotonic_us();
+    demand_fall(&berths->demand, now_us);
+    bool is_wanted = network->namespace_fd >= 0 && berths->new_traces.length &&
+                     berths->stock.count + berths->returned.count < demand_spare(&berths->demand, now_us);
+    if (is_wanted)
+        *table_add(berths->returned) = *network;
+    note_change(berths);
     pthread_mutex_unlock(&berths->lock);
-
-    scoped_buffer struct buffer traces = {0};
-    struct berth berth;
-    if (!is_wanted || network_read_traces(network, &traces) != 0 ||
-        strcmp(traces.data, berths->new_traces.data) != 0)
+    if (!is_wanted)
         network_close(network);
-    else if (make_berth_around(berths, *network, &berth, &(struct error){0}) == 0)
-        add_to_stock(berths, &berth);
 }
 
 bool berths_retire(struct berths *berths, const char *folder, const char *name)
@@ -216,8 +269,7 @@ bool berths_retire(struct berths *berths, const char *folder, const char *name)
     bool has_room = berths->retired_count < MAX_RETIRED;
     if (has_room)
         snprintf(berths->retired[berths->retired_count++], BERTH_NAME_SIZE, "%s", name);
-    if (berths->retired_count == 1)
-        pthread_cond_signal(&berths->changed);
+    note_change(berths);
     pthread_mutex_unlock(&berths->lock);
     if (!has_room)
         remove_folder_and_cgroup(engine, name);

@@ -21,9 +21,10 @@ void berths_close(struct berths *berths);
 
 /* From the stock, or else made now. Its folder becomes sandboxes/ID.NAME. The caller owns all its parts. */
 int berth_take(struct berths *berths, const char *id, struct berth *ret, struct error *err);
-/* Takes the network of a sandbox whose processes are all gone. Making and ending one are costly, so one that
- * cannot be told from a new one goes into another berth. Cgroups and folders never do. */
-void berths_return_network(struct berths *berths, struct network *network);
+/* Once for each berth taken, when its processes are all gone. Takes the network, which may be closed. Making
+ * and ending one are costly, so one that cannot be told from a new one goes into another berth. Cgroups and
+ * folders never do. */
+void berths_vacate(struct berths *berths, struct network *network);
 /* Takes the folder and the cgroup of such a sandbox, to remove them while the server is idle. False, with
  * nothing done, if it has files, whose space should not wait. */
 bool berths_retire(struct berths *berths, const char *folder, const char *name);

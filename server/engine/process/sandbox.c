@@ -1,6 +1,5 @@
 /* A sandbox's start and end. */
 #include "coppice/fs.h"
-#include "coppice/log.h"
 #include "coppice/memory.h"
 #include "engine/process/layers/inventory.h"
 #include "engine/process/process_engine.h"
@@ -99,12 +98,12 @@ void process_engine_sandbox_destroy(struct engine_sandbox *sandbox)
         TEMP_FAILURE_RETRY(waitpid(sandbox->pid, NULL, 0));
 
     struct engine *engine = sandbox->engine;
-    if (sandbox->network.namespace_fd >= 0)
-        berths_return_network(engine->berths, &sandbox->network);
-    if (!mark_remove(&engine->remains, &sandbox->mark) ||
-        !berths_retire(engine->berths, sandbox->id, sandbox->cgroup)) {
+    berths_vacate(engine->berths, &sandbox->network);
+    bool files_may_go = mark_remove(&engine->remains, &sandbox->mark);
+    if (!files_may_go || !berths_retire(engine->berths, sandbox->id, sandbox->cgroup)) {
         quota_lift(engine, engine->sandboxes_fd, sandbox->id);
-        mark_clear(&engine->remains, &sandbox->mark, engine->sandboxes_fd, sandbox->id);
+        if (files_may_go)
+            folder_discard(engine->sandboxes_fd, sandbox->id);
         cgroup_remove(engine->cgroups, sandbox->cgroup);
     }
     snapshot_unref(sandbox->origin);
