@@ -9,6 +9,8 @@
 #include <signal.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/eventfd.h>
+#include <unistd.h>
 
 struct task {
     struct list link;
@@ -19,7 +21,10 @@ struct task {
 
 struct workers {
     const char *name;
-    uv_async_t wake_loop;
+    /* Not a uv_async_t: before libuv 1.45 the loop spins for as long as the thread that woke it is preempted.
+     */
+    int wake_fd;
+    uv_poll_t wake_loop;
     pthread_t *threads;
     size_t thread_count;
     size_t max_threads;
@@ -48,16 +53,18 @@ static void *work(void *argument)
         pthread_mutex_lock(&workers->lock);
         list_append(&workers->finished, &task->link);
         pthread_mutex_unlock(&workers->lock);
-        uv_async_send(&workers->wake_loop);
+        eventfd_write(workers->wake_fd, 1);
         pthread_mutex_lock(&workers->lock);
     }
     pthread_mutex_unlock(&workers->lock);
     return NULL;
 }
 
-static void report_finished(uv_async_t *handle)
+static void report_finished(uv_poll_t *handle, int status, int events)
 {
+    (void)status, (void)events;
     struct workers *workers = handle->data;
+    eventfd_read(workers->wake_fd, &(eventfd_t){0});
     /* Bounded, so that jobs which submit jobs cannot keep the loop here. */
     for (size_t left = workers->pending; left > 0; left--) {
         pthread_mutex_lock(&workers->lock);
@@ -98,8 +105,12 @@ struct workers *workers_open(uv_loop_t *loop, const char *name, size_t max_threa
     pthread_cond_init(&workers->wake_worker, NULL);
     list_init(&workers->queued);
     list_init(&workers->finished);
-    /* This cannot fail: a loop makes the descriptor that wakes it when it is initialised. */
-    uv_async_init(loop, &workers->wake_loop, report_finished);
+    workers->wake_fd = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
+    if (workers->wake_fd < 0 || uv_poll_init(loop, &workers->wake_loop, workers->wake_fd) < 0 ||
+        uv_poll_start(&workers->wake_loop, UV_READABLE, report_finished) < 0) {
+        log_error("start the %s threads: %s", name, strerror(errno));
+        abort();
+    }
     workers->wake_loop.data = workers;
     return workers;
 }
@@ -126,6 +137,7 @@ size_t workers_pending(const struct workers *workers)
 static void free_workers(uv_handle_t *handle)
 {
     struct workers *workers = handle->data;
+    close(workers->wake_fd);
     pthread_cond_destroy(&workers->wake_worker);
     pthread_mutex_destroy(&workers->lock);
     free(workers->threads);

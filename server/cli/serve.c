@@ -12,13 +12,16 @@
 #include "coppice/text.h"
 #include "net/net.h"
 
+#include <fcntl.h>
 #include <signal.h>
 #include <stdio.h>
+#include <sys/param.h>
 #include <sys/resource.h>
 #include <sys/statvfs.h>
 
 /* libwebsockets allocates a table as large as the limit, and some containers allow a thousand million. */
 #define MAX_DESCRIPTORS (1 << 20)
+#define DESCRIPTORS_AHEAD 16384
 
 static const int stop_signals[] = {SIGTERM, SIGINT};
 
@@ -36,7 +39,12 @@ static int raise_descriptor_limit(struct error *err)
     if (getrlimit(RLIMIT_NOFILE, &limit) < 0)
         return error_errno(err, "read the descriptor limit");
     limit.rlim_cur = limit.rlim_max < MAX_DESCRIPTORS ? limit.rlim_max : MAX_DESCRIPTORS;
-    return setrlimit(RLIMIT_NOFILE, &limit) < 0 ? error_errno(err, "raise the descriptor limit") : 0;
+    if (setrlimit(RLIMIT_NOFILE, &limit) < 0)
+        return error_errno(err, "raise the descriptor limit");
+    /* Once there are threads, each doubling of the kernel's table stalls them all for some 10 ms. */
+    scoped_fd int highest_fd =
+        fcntl(STDERR_FILENO, F_DUPFD_CLOEXEC, MIN(limit.rlim_cur, DESCRIPTORS_AHEAD) - 1);
+    return 0;
 }
 
 static int64_t within_limit(uint64_t size, uint64_t limit)
