@@ -16,6 +16,12 @@ REFUSALS = {
     "shared_address_space": ["shares its address space with process {pid} (refused)"],
     "exited_main_thread": ["process {pid} (refused)", "main thread has exited"],
     "writable_mapping_of_a_sealed_memfd": ["process {pid} (refused)", "F_SEAL_FUTURE_WRITE"],
+    "deep_working_folder": ["process {pid} (refused)", "its cwd", "more than 4095 bytes"],
+    "deep_open_file": ["process {pid} (refused)", "descriptor 4", "more than 4095 bytes"],
+    "deep_mapped_file": ["process {pid} (refused)", "more than 4095 bytes"],
+    "deep_socket_file": ["process {pid} (refused)", "descriptor 4", "more than 4095 bytes"],
+    "no_address_space_left": ["process {pid} (refused)", "RLIMIT_AS"],
+    "no_data_space_left": ["process {pid} (refused)", "RLIMIT_DATA"],
 }
 
 

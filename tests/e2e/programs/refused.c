@@ -6,8 +6,10 @@
 #include <sys/inotify.h>
 #include <sys/msg.h>
 #include <sys/ptrace.h>
+#include <sys/resource.h>
 #include <sys/sem.h>
 #include <sys/socket.h>
+#include <sys/un.h>
 
 static void unread_netlink_reply(void)
 {
@@ -116,7 +118,71 @@ static void writable_mapping_of_a_sealed_memfd(void)
     *bytes = 'a';
 }
 
+/* Returns the folder that it started from. */
+static int descend_past_path_max(void)
+{
+    int start = open(".", O_PATH);
+    char name[201] = {0};
+    memset(name, 'd', sizeof name - 1);
+    for (int depth = 0; depth < 21; depth++)
+        CHECK(mkdir(name, 0700) == 0 && chdir(name) == 0);
+    return start;
+}
+
+/* The files go too, since the test forks the sandbox afterwards. */
+static void leave_the_depths(int start)
+{
+    CHECK(fchdir(start) == 0 && system("rm -r ddd*") == 0);
+}
+
+static void deep_working_folder(void)
+{
+    int start = descend_past_path_max();
+    fork_point();
+    leave_the_depths(start);
+}
+
+static void deep_open_file(void)
+{
+    int start = descend_past_path_max();
+    CHECK(creat("file", 0600) == 4 && fchdir(start) == 0);
+    fork_point();
+    leave_the_depths(start);
+}
+
+static void deep_mapped_file(void)
+{
+    int start = descend_past_path_max(), fd = open("file", O_RDWR | O_CREAT, 0600);
+    CHECK(mmap(NULL, PAGE, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0) != MAP_FAILED);
+    CHECK(close(fd) == 0 && fchdir(start) == 0);
+    fork_point();
+    leave_the_depths(start);
+}
+
+static void deep_socket_file(void)
+{
+    int start = descend_past_path_max(), fd = socket(AF_UNIX, SOCK_DGRAM, 0);
+    struct sockaddr_un address = {AF_UNIX, "socket"};
+    CHECK(bind(fd, (struct sockaddr *)&address, sizeof address) == 0 && fchdir(start) == 0);
+    fork_point();
+    leave_the_depths(start);
+}
+
+static void no_address_space_left(void)
+{
+    CHECK(setrlimit(RLIMIT_AS, &(struct rlimit){0, 0}) == 0);
+    fork_point();
+}
+
+static void no_data_space_left(void)
+{
+    CHECK(setrlimit(RLIMIT_DATA, &(struct rlimit){1, 1}) == 0);
+    fork_point();
+}
+
 SCENARIOS(SCENARIO(unread_netlink_reply), SCENARIO(descriptor_in_flight), SCENARIO(message_queue),
           SCENARIO(program_without_permission), SCENARIO(semaphore_with_undo), SCENARIO(unread_inotify_event),
           SCENARIO(traced_process), SCENARIO(shared_address_space), SCENARIO(exited_main_thread),
-          SCENARIO(writable_mapping_of_a_sealed_memfd))
+          SCENARIO(writable_mapping_of_a_sealed_memfd), SCENARIO(deep_working_folder),
+          SCENARIO(deep_open_file), SCENARIO(deep_mapped_file), SCENARIO(deep_socket_file),
+          SCENARIO(no_address_space_left), SCENARIO(no_data_space_left))

@@ -61,10 +61,11 @@ int borrow_to_map(struct capture *capture, struct task *task, uint64_t vdso_addr
         return r;
     if (registers_get(task->tid, &registers) < 0)
         return error_errno(err, "read its registers");
-    if (registers_result(&registers) < 0) {
-        errno = (int)-registers_result(&registers);
-        return error_errno(err, "map a scratch area in it");
-    }
+    int failure = registers_result(&registers) < 0 ? (int)-registers_result(&registers) : 0;
+    if (failure == ENOMEM)
+        return refuse(err, "its RLIMIT_AS, RLIMIT_DATA or number of mappings leaves no room for a capture");
+    if (failure)
+        return refuse(err, "it may not map the memory that a capture needs: %s", strerror(failure));
     *ret_address = (uint64_t)registers_result(&registers);
     return 0;
 }

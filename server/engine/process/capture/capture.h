@@ -151,6 +151,8 @@ int descriptors_save_agent(struct capture *capture, struct error *err);
 uint32_t file_for_node(struct capture *capture, uint32_t node, uint32_t flags);
 
 /* nodes.c */
+/* The path by which `fd` was opened. One that is too long to open again is refused. */
+int node_read_link(int fd, char link[PATH_MAX], struct error *err);
 /* `fd` has the file open in any way. */
 int node_save(struct capture *capture, int fd, const char *link, uint32_t *ret_node, struct error *err);
 int node_save_link(struct capture *capture, pid_t pid, const char *name, uint32_t *ret_node,

@@ -141,8 +141,10 @@ static int save_descriptor(struct capture *capture, pid_t pid, int pidfd, int nu
     scoped_buffer struct buffer info = {0};
     scoped_fd int fd = pidfd_getfd(pidfd, number, 0);
     struct descriptor descriptor = {.pid = pid, .number = number, .fd = fd, .link = link};
-    if (fd < 0 || fstat(fd, &descriptor.status) < 0 || fd_link(fd, link) < 0)
+    if (fd < 0 || fstat(fd, &descriptor.status) < 0)
         return error_errno(err, "descriptor %d", number);
+    if (node_read_link(fd, link, err) < 0)
+        return error_wrap(err, "descriptor %d", number);
     int r = procfs_read_fdinfo(pid, number, &info, err);
     if (r < 0)
         return r;

@@ -16,6 +16,18 @@
 #define DELETED_MARK " (deleted)"
 #define MEMFD_MARK "/memfd:"
 
+static int refuse_long_path(struct error *err)
+{
+    return refuse(err, "a path of more than %d bytes cannot be captured", PATH_MAX - 1);
+}
+
+int node_read_link(int fd, char link[PATH_MAX], struct error *err)
+{
+    if (fd_link(fd, link) >= 0)
+        return 0;
+    return errno == ENAMETOOLONG ? refuse_long_path(err) : error_errno(err, "read its path");
+}
+
 static uint32_t find_node(const struct capture *capture, dev_t device, ino_t inode, const char *link)
 {
     table_for_each (known, capture->nodes) {
@@ -165,8 +177,10 @@ int node_save_link(struct capture *capture, pid_t pid, const char *name, uint32_
 {
     char link[PATH_MAX];
     scoped_fd int fd = procfs_open(pid, name, O_PATH);
-    if (fd < 0 || fd_link(fd, link) < 0)
+    if (fd < 0)
         return error_errno(err, "read its %s", name);
+    if (node_read_link(fd, link, err) < 0)
+        return error_wrap(err, "its %s", name);
     return save_node(capture, fd, link, false, ret_node, err) < 0 ? error_wrap(err, "its %s (%s)", name, link)
                                                                   : 0;
 }
@@ -218,6 +232,9 @@ static int save_mapped(struct capture *capture, const struct subject *subject, c
         *ret_node = add_path_node(capture, line->name, line->inode, line->name);
         return 0;
     }
+
+    if (strlen(line->name) >= PATH_MAX)
+        return refuse_long_path(err);
 
     char name[64], link[PATH_MAX];
     snprintf(name, sizeof name, "map_files/%lx-%lx", line->start, line->end);

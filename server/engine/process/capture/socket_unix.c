@@ -1,6 +1,5 @@
 /* Unix sockets: where their files are now, who is connected to whom, and who waits at a listener. */
 #include "engine/process/capture/sockets.h"
-#include "engine/process/shared/paths.h"
 
 #include <linux/sockios.h>
 #include <poll.h>
@@ -17,8 +16,10 @@ static int save_path(struct capture *capture, int fd, struct saved_socket *socke
     char link[PATH_MAX];
     struct stat status;
     scoped_fd int file = ioctl(fd, SIOCUNIXFILE);
-    if (file < 0 || fstat(file, &status) < 0 || fd_link(file, link) < 0)
+    if (file < 0 || fstat(file, &status) < 0)
         return error_errno(err, "find its file");
+    if (node_read_link(file, link, err) < 0)
+        return error_result(err);
     if (status.st_nlink == 0)
         return 0;
     if (status.st_nlink > 1)
