@@ -42,10 +42,7 @@ int cli_branch(const struct settings *settings, struct client *client, struct er
     scoped_json cJSON *snapshot = NULL;
     if (client_request(client, "POST", path, body, &snapshot, err) < 0)
         return error_result(err);
-    if (settings->json)
-        print_json(snapshot);
-    else
-        print_visible(member_text(snapshot, "tag"));
+    print_snapshot(settings, snapshot);
     return 0;
 }
 

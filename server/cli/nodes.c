@@ -1,4 +1,5 @@
 #include "cli/nodes.h"
+#include "cli/display.h"
 #include "coppice/json_text.h"
 #include "coppice/memory.h"
 #include "coppice/text.h"
@@ -84,6 +85,14 @@ int children_start(struct client *client, const char *id, const struct settings 
     scoped_free char *path =
         id_is_sandbox(id) ? xasprintf("/v1/sandboxes/%s/fork", id) : xstrdup("/v1/sandboxes");
     return client_request(client, "POST", path, body, ret, err);
+}
+
+void print_snapshot(const struct settings *settings, const cJSON *snapshot)
+{
+    if (settings->json)
+        print_json(snapshot);
+    else
+        print_visible(member_text(snapshot, "tag"));
 }
 
 void append_metadata(struct buffer *out, const cJSON *metadata)

@@ -12,5 +12,8 @@ bool id_is_sandbox(const char *id);
 int children_start(struct client *client, const char *id, const struct settings *settings,
                    int64_t timeout_secs, cJSON **ret, struct error *err);
 
+/* Its tag, or with --json all of it. */
+void print_snapshot(const struct settings *settings, const cJSON *snapshot);
+
 /* Appends key=value for each member, separated by spaces. The result is not yet fit to print. */
 void append_metadata(struct buffer *out, const cJSON *metadata);

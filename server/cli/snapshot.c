@@ -64,10 +64,7 @@ static int import(const struct settings *settings, struct client *client, const 
     scoped_json cJSON *snapshot = NULL;
     if (client_upload(client, path.data, fd, &snapshot, err) < 0)
         return error_result(err);
-    if (settings->json)
-        print_json(snapshot);
-    else
-        print_visible(member_text(snapshot, "tag"));
+    print_snapshot(settings, snapshot);
     return 0;
 }
 
