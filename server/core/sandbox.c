@@ -141,8 +141,6 @@ void sandbox_succeed(struct sandbox *old, struct sandbox *next, const char *reas
 static void on_channel_broken(struct channel *channel, const char *reason)
 {
     struct sandbox *sandbox = container_of(channel, struct sandbox, channel);
-    if (engine_sandbox_memory_kills(sandbox->engine))
-        reason = "out of memory";
     const char *fault = engine_sandbox_fault(sandbox->engine);
     reason = fault ? fault : reason;
     log_error("sandbox %s failed: %s", sandbox->id, reason);

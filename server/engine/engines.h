@@ -9,7 +9,7 @@
     each(open) each(shortfall) each(enable_links) \
     each(close) each(boot) each(restore) \
     each(capture) each(sandbox_pid) each(sandbox_fault) \
-    each(sandbox_memory_kills) each(sandbox_link_fd) each(sandbox_kill) \
+    each(sandbox_note_survival) each(sandbox_link_fd) each(sandbox_kill) \
     each(sandbox_destroy) each(snapshot_agent_table) each(snapshot_sync) \
     each(snapshot_open) each(snapshot_open_files) each(snapshot_warm) \
     each(snapshot_cool) each(snapshot_close) each(snapshot_delete) \

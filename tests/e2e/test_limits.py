@@ -60,6 +60,11 @@ def capped_sandbox(server):
     return sandbox
 
 
+def end_reason(server, sandbox):
+    query = "SELECT end_reason FROM nodes WHERE id = ?"
+    return wait_until(lambda: server.sql(query, sandbox.sandbox_id)[0][0], "the sandbox to end")
+
+
 def holding(mebibytes):
     return f"python3 -c \"held = b'x' * ({mebibytes} << 20); print('held', flush=True); input()\""
 
@@ -83,8 +88,17 @@ def test_a_sandbox_whose_agent_is_killed_for_memory_ends_with_that_reason(limite
     Path(f"/proc/{limited.call('GET', path)['pid']}/oom_score_adj").write_text("1000")
     with suppress(SandboxException):
         hog.say("\n")
-    reason = "SELECT end_reason FROM nodes WHERE id = ?"
-    assert wait_until(lambda: limited.sql(reason, sandbox.sandbox_id)[0][0]) == "out of memory"
+    assert end_reason(limited, sandbox) == "out of memory"
+
+
+def test_a_kill_for_memory_that_was_survived_is_not_blamed_for_a_later_crash(limited):
+    sandbox = capped_sandbox(limited)
+    path = f"/v1/sandboxes/{sandbox.sandbox_id}"
+    with pytest.raises(CommandExitException):
+        sandbox.commands.run(f"echo | {holding(2 * MEMORY_MIB)}")
+    limited.call("GET", f"{path}/usage")
+    os.kill(limited.call("GET", path)["pid"], signal.SIGKILL)
+    assert end_reason(limited, sandbox) == "its agent stopped"
 
 
 def test_a_source_near_its_limit_survives_its_captures(limited):

@@ -47,6 +47,8 @@ static struct operation *measure(struct sandbox *sandbox, bool with_disk, usage_
         return NULL;
     job->done = done;
     job->with_disk = with_disk;
+    if (!sandbox->info.paused)
+        engine_sandbox_note_survival(sandbox->engine);
     inquiry_aim(&job->inquiry, sandbox);
     inquiry_submit(&job->inquiry);
     return &job->inquiry.operation;

@@ -153,11 +153,10 @@ const char *microvm_sandbox_fault(const struct engine_sandbox *sandbox)
     return vm_fault(sandbox->vm);
 }
 
-/* The guest's kernel does that killing, and does not tell. */
-uint64_t microvm_sandbox_memory_kills(const struct engine_sandbox *sandbox)
+/* A machine survives none of the faults that are reported for it. */
+void microvm_sandbox_note_survival(struct engine_sandbox *sandbox)
 {
     (void)sandbox;
-    return 0;
 }
 
 int microvm_sandbox_link_fd(const struct engine_sandbox *sandbox)

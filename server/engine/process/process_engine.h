@@ -75,6 +75,7 @@ struct engine_sandbox {
     struct engine_snapshot *latest; /* the origin or its own last capture: where unchanged pages are found */
     TABLE(ino_t) peeked_sockets;    /* see socket_queue.c */
     struct inventory *inventory;    /* of its upper folder at its last capture */
+    uint64_t survived_memory_kills;
 };
 
 static inline bool engine_is_rootless(void)

@@ -1,6 +1,7 @@
 /* A sandbox's start and end. */
 #include "coppice/fs.h"
 #include "coppice/memory.h"
+#include "engine/process/capture/procfs.h"
 #include "engine/process/layers/inventory.h"
 #include "engine/process/process_engine.h"
 
@@ -72,15 +73,26 @@ int process_engine_sandbox_link_fd(const struct engine_sandbox *sandbox)
     return sandbox->network.link_fd;
 }
 
-const char *process_engine_sandbox_fault(const struct engine_sandbox *sandbox)
+/* SIGKILL shows as pending from when it is sent until the process is reaped. */
+static bool agent_was_killed(const struct engine_sandbox *sandbox)
 {
-    (void)sandbox;
-    return NULL;
+    scoped_buffer struct buffer status = {0};
+    return procfs_read(sandbox->pid, "status", &status, &(struct error){0}) == 0 &&
+           procfs_number(status.data, "ShdPnd", 16) & 1U << (SIGKILL - 1);
 }
 
-uint64_t process_engine_sandbox_memory_kills(const struct engine_sandbox *sandbox)
+/* The kernel counts its kills for memory, but does not say whom it chose. */
+const char *process_engine_sandbox_fault(const struct engine_sandbox *sandbox)
 {
-    return cgroup_memory_kills(sandbox->engine->cgroups, sandbox->cgroup);
+    uint64_t kills = cgroup_memory_kills(sandbox->engine->cgroups, sandbox->cgroup);
+    return kills > sandbox->survived_memory_kills && agent_was_killed(sandbox) ? "out of memory" : NULL;
+}
+
+void process_engine_sandbox_note_survival(struct engine_sandbox *sandbox)
+{
+    uint64_t kills = cgroup_memory_kills(sandbox->engine->cgroups, sandbox->cgroup);
+    if (kills > sandbox->survived_memory_kills && !agent_was_killed(sandbox))
+        sandbox->survived_memory_kills = kills;
 }
 
 /* PID 1 is the server's child, so its number cannot be reused before engine_sandbox_destroy reaps it. That
