@@ -7,6 +7,7 @@ import e2b_code_interpreter
 import pytest
 
 from harness import Server, e2b_variables, scratch_folder
+from support import point_sdks_at
 
 pytest_plugins = ["browsing", "engines"]
 
@@ -69,8 +70,7 @@ def start_server(monkeypatch):
             data_dir = data_dir or stack.enter_context(scratch_folder()) / "data"
             private = stack.enter_context(Server(data_dir, **options))
             stack.callback(lambda: print(private.log(), end=""))
-            for name, value in private.e2b_env.items():
-                monkeypatch.setenv(name, value)
+            point_sdks_at(private, monkeypatch)
             return private
 
         yield start

@@ -19,6 +19,7 @@ from harness import Server, fork_through_sdk, scratch_folder, wait_until
 from internet import LOCAL_NAME_SERVER, MANY, Internet, encode_name
 from island import HOST, NAME_SERVER, OTHER_PUBLIC, PRIVATE, PRIVATE_HOST, PUBLIC, THIRD_PUBLIC
 from storage import name_of
+from support import point_sdks_at
 from test_rootless import start_as_ordinary_user  # noqa: F401
 
 pytestmark = pytest.mark.skipif(os.geteuid() != 0, reason="only root can move between network namespaces")
@@ -44,8 +45,7 @@ def island_server(internet):
 
 @pytest.fixture
 def online(island_server, monkeypatch):
-    for name, value in island_server.e2b_env.items():
-        monkeypatch.setenv(name, value)
+    point_sdks_at(island_server, monkeypatch)
     earlier_log = island_server.log()
     yield island_server
     print(island_server.log().removeprefix(earlier_log), end="")

@@ -12,7 +12,7 @@ from e2b import CommandExitException, Sandbox, SandboxException, Template
 from building import build
 from forking import Conversation, fork_one, output_of
 from harness import Server, scratch_folder, wait_until
-from support import BINARY
+from support import BINARY, point_sdks_at
 from wire import api_key, peak_memory_mib
 
 MEMORY_MIB, PROCESSES = 192, 40
@@ -30,8 +30,7 @@ def limited_server():
 
 @pytest.fixture
 def limited(limited_server, monkeypatch):
-    for name, value in limited_server.e2b_env.items():
-        monkeypatch.setenv(name, value)
+    point_sdks_at(limited_server, monkeypatch)
     yield limited_server
     limited_server.kill_sandboxes()
 

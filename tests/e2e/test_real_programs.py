@@ -8,6 +8,7 @@ from e2b import Sandbox
 
 from forking import SOURCES, Conversation, fork_one, output_of
 from harness import Server, scratch_folder, wait_until
+from support import point_sdks_at
 
 PACKAGES = (
     "default-jdk-headless,gcc,golang-go,libc6-dev,libopenblas0-pthread,make,postgresql,redis-server,sqlite3"
@@ -24,8 +25,7 @@ def stocked_server():
 
 @pytest.fixture
 def source(stocked_server, monkeypatch):
-    for name, value in stocked_server.e2b_env.items():
-        monkeypatch.setenv(name, value)
+    point_sdks_at(stocked_server, monkeypatch)
     sandbox = Sandbox.create()
     for path in (SOURCES / "real").glob("*.*"):
         sandbox.files.write(path.name, path.read_bytes())

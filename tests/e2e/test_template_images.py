@@ -10,6 +10,7 @@ from e2b import BuildException, Sandbox, Template, wait_for_port
 from building import build, control, output
 from harness import Server, fork_through_sdk, scratch_folder, wait_until
 from images import Image, Registry, busybox_layer, entry, folder, hard_link, symlink, tar
+from support import point_sdks_at
 
 
 @pytest.fixture(scope="module")
@@ -32,8 +33,7 @@ def module_server(registry):
 
 @pytest.fixture
 def puller(module_server, monkeypatch):
-    for name, value in module_server.e2b_env.items():
-        monkeypatch.setenv(name, value)
+    point_sdks_at(module_server, monkeypatch)
     yield module_server
     module_server.kill_sandboxes()
 
