@@ -2,15 +2,14 @@
 import { Commands } from "../node/commands";
 import { Files } from "../node/files";
 import { Output } from "../node/output";
-import { PinButton } from "../node/panel";
 import { describeForks, titleOf } from "../parts/appearance";
 import { count } from "../parts/format";
-import { Hint, NodeLink, Score } from "../parts/marks";
+import { Hint } from "../parts/marks";
 import type { TreeNode } from "../server/protocol";
 import { canAct, forest } from "../state/live";
 import { go, hrefTo, listOf, route } from "../state/route";
 import { RunEverywhere } from "./run-everywhere";
-import { Wall } from "./wall";
+import { TileHeader, Wall } from "./wall";
 
 const OUTPUT = { name: "", label: "Output", Aspect: Output };
 const ASPECTS = [
@@ -51,12 +50,7 @@ function Pinned({ nodes }: { nodes: TreeNode[] }) {
       <div class="pinned">
         {nodes.map((node) => (
           <article key={node.id} class="tile" aria-label={titleOf(node)}>
-            <header>
-              <NodeLink node={node} />
-              <Score node={node} />
-              <span class="spacer" />
-              <PinButton id={node.id} />
-            </header>
+            <TileHeader node={node} />
             <current.Aspect node={node} />
           </article>
         ))}

@@ -10,16 +10,22 @@ const LINES_PER_TILE = 14;
 /** Up to this many tiles, each is given more room. */
 const FEW = 8;
 
+export function TileHeader({ node }: { node: TreeNode }) {
+  return (
+    <header>
+      <NodeLink node={node} />
+      <Score node={node} />
+      <span class="spacer" />
+      <PinButton id={node.id} />
+    </header>
+  );
+}
+
 function Contents({ node }: { node: TreeNode }) {
   const { transcript, failure } = useOutput(node.id);
   return (
     <>
-      <header>
-        <NodeLink node={node} />
-        <Score node={node} />
-        <span class="spacer" />
-        <PinButton id={node.id} />
-      </header>
+      <TileHeader node={node} />
       <div class="log tail">
         <div>
           <Failure text={failure} />
