@@ -13,11 +13,11 @@ build)
 python) packages='python3 python3-venv ca-certificates patch git iproute2' ;;
 unit) packages='libcriterion-dev' ;;
 fuzz) packages='clang libclang-rt-dev llvm' ;;
-images) packages='busybox-static' ;;
+images) packages='busybox-static xfsprogs' ;;
 microvm) packages='qemu-system-x86 e2fsprogs lz4 xz-utils zstd' ;;
 browser) packages='chromium fonts-dejavu-core' ;;
 package) packages='dpkg-dev' ;;
-package-tests) packages='man-db systemd' ;;
+package-tests) packages='man-db systemd curl' ;;
 lint) packages='clang-format clang-tidy shellcheck' ;;
 *)
     echo "usage: $0 build|python|unit|fuzz|images|microvm|browser|package|package-tests|lint" >&2

@@ -1,4 +1,4 @@
-"""A server whose data folder is a small ext4 of its own, mounted in a namespace that only it enters."""
+"""A server whose data folder is a small disk of its own, mounted in a namespace that only it enters."""
 
 import os
 import subprocess
@@ -8,6 +8,9 @@ from pathlib import Path
 import pytest
 
 from harness import Server, scratch_folder
+
+EXT4 = ["/sbin/mkfs.ext4", "-q", "-m0", "-b4096", "-I256", "-i16384"]
+FORMAT_COMMANDS = {None: EXT4, "ext4": [*EXT4, "-O", "quota,project"], "xfs": ["/sbin/mkfs.xfs", "-q"]}
 
 
 class SmallDiskServer(Server):
@@ -28,33 +31,23 @@ class SmallDiskServer(Server):
 
 
 @contextmanager
-def serve_on_small_disk(size_mib, env, quotas=False):
+def serve_on_small_disk(size_mib, env, quotas=None):
+    """`quotas` names the file system that is to keep them."""
     if os.geteuid() != 0 or not Path("/dev/loop-control").exists():
         pytest.skip("needs root and loop devices, to mount a disk for the server")
     with scratch_folder() as folder:
         image, mount_point = folder / "image", folder / "data"
         mount_point.mkdir()
-        features = ["-O", "quota,project"] if quotas else []
-        make = [
-            "/sbin/mkfs.ext4",
-            "-q",
-            "-m0",
-            "-b4096",
-            "-I256",
-            "-i16384",
-            *features,
-            image,
-            f"{size_mib}M",
-        ]
-        subprocess.run(make, check=True, capture_output=True)
-        mount = f"mount -o loop{',prjquota' * quotas} {image} {mount_point} && echo mounted && exec cat"
+        image.touch()
+        os.truncate(image, size_mib << 20)
+        subprocess.run([*FORMAT_COMMANDS[quotas], image], check=True, capture_output=True)
+        options = "loop,prjquota" if quotas else "loop"
+        mount = f"mount -o {options} {image} {mount_point} && echo mounted && exec cat"
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
         with subprocess.Popen(["unshare", "--mount", "sh", "-c", mount], text=True, **pipes) as keeper:
             is_mounted = keeper.stdout.readline()
             if quotas and not is_mounted:
-                pytest.skip(
-                    "this kernel cannot mount ext4 with quotas (CONFIG_QFMT_V2); `make e2e-nested` can"
-                )
+                pytest.skip(f"this kernel cannot mount {quotas} with quotas; `make e2e-nested` can")
             assert is_mounted
             with SmallDiskServer(keeper, mount_point, env) as server:
                 assert server.free_mib() < size_mib

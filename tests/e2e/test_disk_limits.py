@@ -11,6 +11,7 @@ from forking import Conversation, fork_one, output_of
 from harness import wait_until
 from small_disk import serve_on_small_disk
 from storage import PRODUCT_DEFAULTS
+from support import point_sdks_at
 from wire import api_key
 
 LIMIT_MIB, RESERVE_MIB, STORAGE_MIB = 32, 64, 160
@@ -24,7 +25,7 @@ def servers():
     with ExitStack() as stack:
         started = {}
 
-        def get(size_mib, env, quotas=False):
+        def get(size_mib, env, quotas=None):
             key = size_mib, *env.items(), quotas
             if key not in started:
                 started[key] = stack.enter_context(serve_on_small_disk(size_mib, env, quotas))
@@ -34,8 +35,7 @@ def servers():
 
 
 def use(server, monkeypatch):
-    for name, value in server.e2b_env.items():
-        monkeypatch.setenv(name, value)
+    point_sdks_at(server, monkeypatch)
     yield server
     server.kill_sandboxes()
     wait_until(lambda: not os.listdir(server.data_dir / "engine/sandboxes"), "their files to go")
@@ -51,11 +51,6 @@ def watched(servers, monkeypatch):
 @pytest.fixture
 def unlimited(servers, monkeypatch):
     yield from use(servers(384, UNLIMITED), monkeypatch)
-
-
-@pytest.fixture
-def with_quotas(servers, monkeypatch):
-    yield from use(servers(512, {"COPPICE_DISK_MIB": str(LIMIT_MIB)}, quotas=True), monkeypatch)
 
 
 def create(server):
@@ -214,20 +209,28 @@ def test_nothing_new_is_made_in_the_reserve_and_no_bystander_ends(unlimited):
     foreign.unlink()
 
 
-def test_a_quota_stops_each_sandbox_at_its_limit(with_quotas):
+@pytest.fixture
+def with_quotas(servers, monkeypatch, file_system):
+    yield from use(servers(512, {"COPPICE_DISK_MIB": str(LIMIT_MIB)}, quotas=file_system), monkeypatch)
+
+
+@pytest.mark.parametrize(
+    ("file_system", "refusal"), [("ext4", "Disk quota exceeded"), ("xfs", "No space left on device")]
+)
+def test_a_quota_stops_each_sandbox_at_its_limit(with_quotas, refusal):
     assert "kept by watching" not in with_quotas.log()
     assert "ok       disk-quota" in subprocess.run(with_quotas.doctor, capture_output=True, text=True).stdout
     neighbour, sandbox = start_neighbour(LIMIT_MIB - 4), Sandbox.create("base")
     leave_project = "chattr -p 0 . ; chattr -P . ;"
     for filler in (f"{leave_project} yes >filler", "fallocate -l 100M other"):
-        assert "Disk quota exceeded" in output_of(sandbox, f"({filler}) 2>&1; true", user="root", cwd="/tmp")
+        assert refusal in output_of(sandbox, f"({filler}) 2>&1; true", user="root", cwd="/tmp")
     size = sandbox.files.get_info("/tmp/filler").size
     assert (LIMIT_MIB - 1) << 20 < size <= LIMIT_MIB << 20
     check_unharmed(neighbour)
 
     child = fork_one(sandbox)
     assert output_of(child, "fallocate -l 24M more && stat -c %s /tmp/filler") == f"{size}\n"
-    assert "Disk quota exceeded" in output_of(child, "fallocate -l 24M too-much 2>&1; true")
+    assert refusal in output_of(child, "fallocate -l 24M too-much 2>&1; true")
     sandbox.files.remove("/tmp/filler", user="root")
     sandbox.files.write("note", "room again")
     assert sandbox.kill()
