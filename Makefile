@@ -34,7 +34,7 @@ UNIT := $(call sources,tests/unit) $(filter-out server/cli/main.c,$(SERVER))
 
 WEB := $(addprefix $(BUILD)/web/,index.html app.js app.css)
 
-.PHONY: all demo run test unit e2e e2e-sanitized fixtures soak bench install deb clean
+.PHONY: all demo run test unit e2e e2e-sanitized fixtures soak bench install deb test-service clean
 .DELETE_ON_ERROR:
 all: $(BUILD)/coppice
 
@@ -139,6 +139,10 @@ install: $(BUILD)/coppice
 
 deb: $(BUILD)/coppice | $(SETUP)/package
 	@scripts/package/deb.sh $< $(BUILD)/coppice.deb
+
+# As root. The package is installed in an emulated machine, not on this host.
+test-service: deb fill-cache | $(SETUP)/package-tests
+	$(NESTED) /var/lib/dpkg -- tests/package/service.sh $(abspath $(BUILD))/coppice.deb $(CACHE)
 
 clean:
 	rm -rf $(BUILD)
