@@ -116,6 +116,7 @@ void dials_open(struct wire_frame *frame);
 void dials_send(struct wire_frame *frame);
 void dials_credit(struct wire_frame *frame);
 void dials_hang_up(struct wire_frame *frame);
+void dials_reset_on_close(void);
 
 /* files/: the only work that has threads of its own */
 

@@ -206,3 +206,11 @@ void dials_hang_up(struct wire_frame *frame)
     dial->state = FLUSHING;
     settle(dial);
 }
+
+/* A server must not take a request that was cut short for one that has ended. */
+void dials_reset_on_close(void)
+{
+    list_for_each (struct dial, dial, &dials.list, exchange.link)
+        setsockopt(dial->watch.fd, SOL_SOCKET, SO_LINGER, &(struct linger){.l_onoff = 1},
+                   sizeof(struct linger));
+}

@@ -118,6 +118,7 @@ static void park(uint64_t id)
  */
 static void renew(struct wire_reader *fds)
 {
+    dials_reset_on_close();
     require(close_range(ENGINE_AGENT_CHANNEL_FD + 1, ~0U, CLOSE_RANGE_CLOEXEC) == 0);
     while (fds->left)
         require(fcntl((int)wire_get_number(fds, INT32_MAX), F_SETFD, 0) == 0 && !fds->failed);
