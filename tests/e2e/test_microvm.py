@@ -118,6 +118,15 @@ def test_a_live_branch_goes_three_deep_and_each_has_its_own_disk(server):
     assert re.search(r"paused [\d.]+ ms .* merged in [\d.]+ ms into [\d.]+ MiB on disk", server.log())
 
 
+def test_a_source_runs_on_after_captures_of_its_files_alone_and_a_later_child_misses_nothing(server):
+    source = Sandbox.create("base")
+    for name in "ab":
+        source.files.write(f"/dev/shm/{name}", name * 100_000)
+        Sandbox.delete_snapshot(source.create_snapshot(mode="filesystem").snapshot_id)
+    for each in source, fork_one(source):
+        assert [each.files.read(f"/dev/shm/{name}") for name in "ab"] == ["a" * 100_000, "b" * 100_000]
+
+
 def test_a_disk_under_constant_writes_is_of_the_same_instant_as_memory(server):
     sandbox = Sandbox.create("base")
     sandbox.files.write("ledger.py", LEDGER)

@@ -82,8 +82,7 @@ static int save_in_pause(struct capture *capture, struct error *err)
     unlinkat(sandbox->machine.folder_fd, SAVED_DEVICES_NAME, 0);
     int64_t start_us = monotonic_us();
     int r = driver->pause(&sandbox->machine, err);
-    bool saves = r == 0 && !capture->files_only;
-    if (saves)
+    if (r == 0 && !capture->files_only)
         r = driver->save(&sandbox->machine, &capture->pages, err);
     if (r == 0 && disk_was_written(capture))
         r = copy_disk(capture, err);
@@ -92,7 +91,7 @@ static int save_in_pause(struct capture *capture, struct error *err)
         return lose(sandbox, &cause, err);
     capture->report.pause_us = monotonic_us() - start_us;
 
-    if ((saves && driver->save_breaks_stream && vm_reconnect(sandbox->vm, &cause) < 0) ||
+    if ((driver->pause_breaks_stream && vm_reconnect(sandbox->vm, &cause) < 0) ||
         vm_ask(sandbox->vm, GUEST_SET_CLOCK, &cause) < 0)
         return lose(sandbox, &cause, err);
     return r;

@@ -79,7 +79,7 @@ struct monitor_driver {
      * the deadline, on the monotonic clock, or when the monitor exits. Called once after `start`. */
     int (*connect)(struct machine *machine, int64_t deadline_us, struct error *err);
     /* If so, `connect` is called again after each `resume`. The stream is idle throughout. */
-    bool save_breaks_stream;
+    bool pause_breaks_stream;
     /* Optional: what a pause needs that can be done while the guest runs. */
     int (*prepare_pause)(struct machine *machine, struct error *err);
     /* Stops the processor, and finishes the disk's writes. */

@@ -1,5 +1,5 @@
 /* Each machine has a thread, which starts its monitor, passes bytes between the agent's channel and the
- * guest's stream, and keeps the end of the console. So the channel outlasts a stream that a save breaks, and
+ * guest's stream, and keeps the end of the console. So the channel outlasts a stream that a pause breaks, and
  * ends only once the reason is known.
  *
  * The stream is either the thread's or borrowed. It starts out borrowed by vm_start. */

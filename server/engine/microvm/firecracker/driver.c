@@ -21,6 +21,7 @@
 
 struct firecracker {
     bool was_booted;
+    bool has_snapshot; /* of this pause */
 };
 
 /* A snapshot syncs three files while the guest stands still, none of which outlives the machine: the engine
@@ -117,24 +118,39 @@ static int pause_guest(struct machine *machine, struct error *err)
     return firecracker_call(machine, "PATCH", "/vm", "{\"state\":\"Paused\"}", NULL, err);
 }
 
-static int resume_guest(struct machine *machine, struct error *err)
+static int create_snapshot(struct machine *machine, struct error *err)
 {
-    return firecracker_call(machine, "PATCH", "/vm", "{\"state\":\"Resumed\"}", NULL, err);
+    struct firecracker *state = machine->driver_state;
+    state->has_snapshot = true;
+    int r = firecracker_call(machine, "PUT", "/snapshot/create",
+                             "{\"snapshot_type\":\"Diff\","
+                             "\"snapshot_path\":\"" JAIL_FOLDER "/" SAVED_DEVICES_NAME "\","
+                             "\"mem_file_path\":\"" JAIL_FOLDER "/" FIRECRACKER_DIFF_NAME "\"}",
+                             NULL, err);
+    if (!state->was_booted)
+        unlinkat(machine->folder_fd, FIRECRACKER_DIFF_NAME, 0);
+    return r;
 }
 
 /* Saving the devices writes to the guest's memory, so the pages are read afterwards. */
 static int save(struct machine *machine, struct pages *out, struct error *err)
 {
     const struct firecracker *state = machine->driver_state;
-    int r = firecracker_call(machine, "PUT", "/snapshot/create",
-                             "{\"snapshot_type\":\"Diff\","
-                             "\"snapshot_path\":\"" JAIL_FOLDER "/" SAVED_DEVICES_NAME "\","
-                             "\"mem_file_path\":\"" JAIL_FOLDER "/" FIRECRACKER_DIFF_NAME "\"}",
-                             NULL, err);
-    if (state->was_booted)
-        return r < 0 ? r : firecracker_read_booted(machine, out, err);
-    unlinkat(machine->folder_fd, FIRECRACKER_DIFF_NAME, 0);
-    return r < 0 ? r : firecracker_read_restored(machine, out, err);
+    if (create_snapshot(machine, err) < 0)
+        return error_result(err);
+    return state->was_booted ? firecracker_read_booted(machine, out, err)
+                             : firecracker_read_restored(machine, out, err);
+}
+
+/* After any resume, 1.16.1 delivers nothing over vsock until the guest acknowledges a reset, which only a
+ * snapshot sends. It does so before it writes a file, so one that fails will do. */
+static int resume_guest(struct machine *machine, struct error *err)
+{
+    struct firecracker *state = machine->driver_state;
+    if (!state->has_snapshot)
+        create_snapshot(machine, &(struct error){0});
+    state->has_snapshot = false;
+    return firecracker_call(machine, "PATCH", "/vm", "{\"state\":\"Resumed\"}", NULL, err);
 }
 
 static void release(struct machine *machine)
@@ -146,7 +162,7 @@ const struct monitor_driver firecracker_driver = {
     .name = "firecracker",
     .start = start,
     .connect = firecracker_connect,
-    .save_breaks_stream = true,
+    .pause_breaks_stream = true,
     .pause = pause_guest,
     .save = save,
     .resume = resume_guest,
