@@ -10,7 +10,7 @@ from functools import partial
 from pathlib import Path
 from statistics import mean
 
-from bench.measure import BenchError, Row, at_least, at_most, interleave
+from bench.measure import SETTINGS, BenchError, Row, at_least, at_most, interleave
 from bench.sandboxes import ANSWER, CODE, Sandboxes
 from harness import Server, scratch_folder
 
@@ -20,7 +20,7 @@ FAN_OUT_RAM_MIB = 512
 SMALL_RAM_MIB, LARGE_RAM_MIB = 256, 1536
 DIRTY_MIB = 8
 BRANCHES_PER_RUN = 7  # a pause is so short that one can be mostly noise
-SETTINGS = ("COPPICE_ACCEL", "COPPICE_FIRECRACKER")
+CHOICES = ("COPPICE_ACCEL", "COPPICE_FIRECRACKER")
 
 
 class Machines(Sandboxes):
@@ -53,15 +53,16 @@ class Machines(Sandboxes):
         return {f"forked {count}": elapsed_ms, f"memory {count}": private}
 
     def cold(self, tag: str, count: int) -> dict[str, float]:
-        def boot_and_ask(_: int) -> None:
+        def boot_and_ask(_: int) -> float:
             [child] = self.create(tag)
-            self.ask([child], CODE, ANSWER)
+            [answer] = self.ask([child], CODE, ANSWER)
             self.delete(child)
+            return answer.arrived
 
         started = time.perf_counter()
         with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
-            list(pool.map(boot_and_ask, range(count)))
-        return {f"cold {count}": (time.perf_counter() - started) * 1000}
+            last_answer = max(pool.map(boot_and_ask, range(count)))
+        return {f"cold {count}": (last_answer - started) * 1000}
 
     def branch(self, name: str) -> dict[str, float]:
         [source] = self.create("python")
@@ -86,7 +87,7 @@ def private_mib(pid: int) -> float:
 
 @contextmanager
 def machines(ram_mib: int) -> Iterator[Machines]:
-    env = {name: os.environ[name] for name in SETTINGS if name in os.environ}
+    env = SETTINGS | {name: os.environ[name] for name in CHOICES if name in os.environ}
     env |= {"COPPICE_ENGINE": "microvm", "COPPICE_MEMORY_MIB": str(ram_mib)}
     with scratch_folder() as folder, Server(folder / "data", env=env) as server:
         yield Machines(server)
