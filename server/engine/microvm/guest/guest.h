@@ -21,5 +21,8 @@ void mount_disks(void);
 /* Mounts the root, and returns the agent's channel. */
 int agent_start(void);
 
+/* connections.c: once the link is up. */
+void connections_reset_outside(void);
+
 /* compare.c: appends the answer. */
 void compare_disks(struct wire_frame *request, struct buffer *out);

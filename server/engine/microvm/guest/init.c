@@ -98,10 +98,12 @@ static void wake(struct wire_reader *in)
     const char *id = wire_get_text(in);
     must(setdomainname(id, strlen(id)) == 0, "take its ID");
     network_set_link(wire_get_number(in, 1));
-    if (agent_fd < 0)
+    if (agent_fd < 0) {
         agent_fd = agent_start();
-    else
-        renew_agent(*in);
+        return;
+    }
+    connections_reset_outside();
+    renew_agent(*in);
 }
 
 static void obey(struct wire_frame *frame)
