@@ -24,6 +24,7 @@ NEUTRAL_FILES = {
     "test_metadata.py",
     "test_native.py",
     "test_pause.py",
+    "test_pool.py",
     "test_ports.py",
     "test_rollback.py",
     "test_rootless.py",
@@ -45,13 +46,9 @@ PROCESS_ONLY = (
     "test_a_rollback_whose_restore_fails",
     "test_a_stop_with_many_sandboxes",
     "test_a_second_signal",
-    "test_a_stop_pauses_more",
-    "test_changes_that_race",
     "test_folders_too_deep",
     "test_recovered_files_",
-    "test_the_operator_can",
     "test_nothing_is_left_after_all",
-    "test_rollback_of_a_paused_sandbox",
     "test_usage_tells_private",
     # They need state that cannot be captured, or its namespaces.
     "test_a_failed_auto_pause",
@@ -62,6 +59,8 @@ PROCESS_ONLY = (
     "test_one_that_cannot_be_captured",
     "test_refused_state",
     "test_those_that_miss",
+    # QEMU needs no tap.
+    "test_a_missing_device",
 )
 # For the process engine: where objects end in the most orders, and where outside bytes are parsed.
 CORE_FILES = {
@@ -100,6 +99,7 @@ CORE = {
     "test_e2b_files.py": ("test_bytes_come_back_unchanged",),
     "test_fork.py": ("test_a_shell_waiting_on_a_pipeline",),
     "test_pause.py": ("test_a_paused_sandbox_resumes_where_it_was",),
+    "test_ports.py": ("test_connections_stay_up_in_the_source_of_a_fork",),
     "test_rollback.py": ("test_rollback_moves_between_snapshots",),
     "test_stop.py": ("test_a_stop_pauses_running",),
     "test_stored_data.py": (MICROVM_ONLY,),
@@ -123,6 +123,7 @@ def pytest_configure(config):
         harness.DEFAULT_SETTINGS.update(
             COPPICE_ENGINE="microvm", COPPICE_ACCEL="tcg", COPPICE_MEMORY_MIB="512"
         )
+        harness.REQUEST_LIMIT_S = EMULATED_TIMEOUT_S
     if config.getoption("firecracker"):
         program = shutil.which("firecracker")
         if not program:

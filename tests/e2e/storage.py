@@ -1,6 +1,7 @@
 """What a server holds on the host: processes, and files in its engine's folder."""
 
 import os
+import re
 import sqlite3
 import subprocess
 from contextlib import closing, suppress
@@ -29,8 +30,14 @@ def engine_folder(server):
     return server.data_dir / DEFAULT_SETTINGS.get("COPPICE_ENGINE", "engine")
 
 
+def stock_machines(server):
+    """The microvm engine keeps the stock templates of its latest start among its snapshots."""
+    start = server.log().rpartition("coppice: microvm: ")[2].partition("coppice: ready")[0]
+    return set(re.findall(r"snapshot (\w+): paused", start))
+
+
 def stored(server, folder):
-    return set(os.listdir(engine_folder(server) / folder))
+    return set(os.listdir(engine_folder(server) / folder)) - stock_machines(server)
 
 
 def stored_mib(server):

@@ -411,10 +411,11 @@ def test_bad_rules_are_refused_and_change_nothing(online, network, message):
     assert sandbox.get_info().network["deny_out"] == [ALL]
 
 
-def test_with_egress_off_there_is_only_loopback(internet, start_server):
+def test_with_egress_off_there_is_only_loopback(internet, start_server, pytestconfig):
     start_server(**internet.server_options(COPPICE_EGRESS="off"))
     sandbox, dialler = start_dialler()
-    assert dialler.ask("socket.if_nameindex(), ").count("(") == 2
+    cards = ["eth0"] if pytestconfig.getoption("engine") == "microvm" else []  # A machine's stays, down.
+    assert dialler.ask("[name for _, name in socket.if_nameindex()]") == str(["lo", *cards])
     assert (dialler.ask(f"tcp({PUBLIC!r})"), dialler.ask("lookup('files.test')")) == ("OSError", UNKNOWN)
     assert sandbox.get_info().allow_internet_access is False
 

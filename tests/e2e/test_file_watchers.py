@@ -115,9 +115,10 @@ def test_stream_carries_on_across_forks_and_ends_with_its_sandbox(server):
         source, names, ended = await AsyncSandbox.create(), asyncio.Queue(), asyncio.Queue()
         await source.files.make_dir("w/sub")
         await source.files.watch_dir(
-            "w", lambda event: names.put_nowait(event.name), on_exit=ended.put_nowait, recursive=True
+            "w", lambda event: names.put_nowait(event.name), ended.put_nowait, recursive=True, timeout=0
         )
-        maker = await source.commands.run("for n in $(seq 300); do mkdir w/sub/$n; done", background=True)
+        script = "for n in $(seq 300); do mkdir w/sub/$n; done"
+        maker = await source.commands.run(script, background=True, timeout=0)
         for _ in range(3):
             await source.fork(count=1)
         await maker.wait()

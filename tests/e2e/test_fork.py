@@ -26,7 +26,7 @@ def test_a_counter_in_memory_continues_everywhere_then_diverges(server):
 
 
 def test_100_children_write_one_path_and_each_reads_its_own(server):
-    parent = Sandbox.create()
+    parent = Sandbox.create(timeout=3600)
     parent.files.write("note", "the parent's")
     snapshot = parent.create_snapshot().snapshot_id
     created = server.call("POST", "/v1/sandboxes", {"snapshot_tag": snapshot, "n": 100})

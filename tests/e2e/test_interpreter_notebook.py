@@ -11,9 +11,13 @@ TEMPLATE = "code-interpreter-v1"
 IS_WARM = "import sys; {'pandas', 'matplotlib.pyplot'} <= set(sys.modules)"
 
 
+def create():
+    return Sandbox.create(TEMPLATE, request_timeout=600)  # The first builds it, perhaps under emulation.
+
+
 @pytest.fixture
 def sandbox(server):
-    return Sandbox.create(TEMPLATE, request_timeout=600)  # The first builds it, perhaps under emulation.
+    return create()
 
 
 def run(sandbox, code, **options):
@@ -36,7 +40,7 @@ def test_it_is_built_once_on_first_use_and_is_then_warm(private_server):
     size = "SELECT memory_bytes FROM nodes WHERE name = ?"
     assert not private_server.sql(size, TEMPLATE)[0][0]
     with ThreadPoolExecutor(3) as pool:
-        sandboxes = list(pool.map(Sandbox.create, [TEMPLATE] * 3))
+        sandboxes = list(pool.map(lambda _: create(), range(3)))
     assert private_server.sql(size, TEMPLATE)[0][0] > 0
     facts = [run(each, "import os, sys; id(sys.modules['pandas']), len(Out), len(In)") for each in sandboxes]
     assert {(each.text, each.execution_count) for each in facts} == {(facts[0].text, 1)}

@@ -9,7 +9,7 @@ import pytest
 from e2b_code_interpreter import Sandbox
 
 from harness import wait_until
-from storage import processes_of, stored
+from storage import name_of, processes_of, stored
 from support import BINARY
 
 
@@ -51,7 +51,7 @@ def test_a_pooled_child_that_died_is_not_handed_out(start_server):
     server = start_server(env={"COPPICE_POOL": "python=2"})
     await_ready(server, 2)
     for pid in processes_of(server):
-        if "agent" in Path(f"/proc/{pid}/cmdline").read_text():
+        if name_of(pid) == "monitor" or "agent" in Path(f"/proc/{pid}/cmdline").read_text():
             os.kill(int(pid), signal.SIGKILL)
             wait_until(lambda pid=pid: ") Z " in Path(f"/proc/{pid}/stat").read_text(), "its death")
     [child] = create(server, "python", 1)

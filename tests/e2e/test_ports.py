@@ -24,7 +24,7 @@ both_transports = pytest.mark.parametrize("tls", [False, True], ids=["plain", "t
 
 @pytest.fixture(scope="module")
 def site(server):
-    sandbox = web_sandbox()
+    sandbox = web_sandbox(timeout=3600)
     yield sandbox
     sandbox.kill()
 

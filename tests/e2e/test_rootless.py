@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import subprocess
 
 import pytest
 from e2b import SandboxException, Template
@@ -28,6 +29,8 @@ def start_as_ordinary_user(server, scratch, start_server):
             return start_server(env=variables)
         home = scratch / "home"
         shutil.copytree(CACHE / "tarballs", home / "cache/tarballs", ignore=shutil.ignore_patterns("*+*"))
+        if prefix and (CACHE / "microvm").exists():  # The kernel cannot be fetched from a test's network.
+            subprocess.run(["cp", "-a", CACHE / "microvm", home / "cache"], check=True)
         (scratch / "ranges").write_text(id_ranges)
         for path in (scratch, home, *home.rglob("*")):
             os.chown(path, NOBODY, NOBODY)

@@ -13,7 +13,7 @@ from e2b_code_interpreter import Sandbox
 
 from forking import Conversation, fork_one, install, output_of, start_scenario
 from ledger import assert_balanced, stock_objects
-from storage import PRODUCT_DEFAULTS, edit_lineage, roll_back, state_in_lineage, stored
+from storage import PRODUCT_DEFAULTS, edit_lineage, engine_folder, roll_back, state_in_lineage, stored
 from support import fork_through_sdk, wait_until
 
 CRASHED = ("ended", "the server stopped unexpectedly")
@@ -254,7 +254,7 @@ def test_a_sandbox_whose_files_could_not_be_recovered_is_not_started(server):
     path = f"/v1/sandboxes/{sandbox.sandbox_id}"
     server.call("POST", f"{path}/pause", {})
     wait_until(lambda: not server.metric('coppice_jobs{kind="teardown"}'), "its processes to go")
-    shutil.rmtree(server.data_dir / "engine/origins")  # so that writes there fail, as on a full disk
+    shutil.rmtree(engine_folder(server) / "origins")  # so that writes there fail, as on a full disk
 
     assert server.request("POST", f"{path}/resume", {}).status >= 400
     server.kill()
