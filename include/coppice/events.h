@@ -42,8 +42,9 @@ struct node {
     enum node_state state;
     bool kept; /* made durable, unlike the snapshot of a fork or a stock template */
     int depth;
-    uint64_t sequence;     /* of its EVENT_NODE_ADDED */
-    const char *last_line; /* of its output, as plain text; may be NULL */
+    uint64_t sequence;        /* of its EVENT_NODE_ADDED */
+    uint64_t branch_sequence; /* snapshots: the parent's output below this came before the capture */
+    const char *last_line;    /* of its output, as plain text; may be NULL */
     int64_t created_at_ms;
     int64_t ended_at_ms;    /* 0 until then */
     const char *end_reason; /* NULL until then */

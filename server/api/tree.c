@@ -22,6 +22,8 @@ cJSON *node_json(const struct node *node)
     json_add_text(json, "end_reason", node->end_reason);
     cJSON_AddRawToObject(json, "metadata", node->metadata);
     json_add_integer(json, "seq", (int64_t)node->sequence);
+    if (node->kind == NODE_SNAPSHOT)
+        json_add_integer(json, "branch_seq", (int64_t)node->branch_sequence);
     json_add_text(json, "last_line", node->last_line);
     if (node->kind == NODE_SANDBOX)
         json_add_milliseconds(json, "fork_ms", node->fork_us);

@@ -58,9 +58,11 @@ static void report(struct capture *capture, const struct error *failure)
 
 static void resume_agent(struct capture *capture)
 {
-    if (!capture->resumed)
-        channel_resume(&capture->source->channel);
+    if (capture->resumed)
+        return;
     capture->resumed = true;
+    capture->result.branch_sequence = events_last_sequence(capture->source->core) + 1;
+    channel_resume(&capture->source->channel);
 }
 
 static void on_thawed(uv_async_t *thawed)

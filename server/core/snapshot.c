@@ -52,6 +52,7 @@ struct snapshot *snapshot_from_capture(struct sandbox *source, const struct capt
         .id = captured->id,
         .kind = NODE_SNAPSHOT,
         .state = NODE_READY,
+        .branch_sequence = captured->branch_sequence,
         .pause_us = captured->report.pause_us,
         .memory_bytes = captured->report.memory_bytes,
         .stored_bytes = captured->report.stored_bytes,

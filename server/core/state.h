@@ -375,6 +375,7 @@ struct captured {
     struct engine_snapshot *engine;
     struct manifest manifest;
     struct capture_report report;
+    uint64_t branch_sequence; /* see struct node */
 };
 
 /* On success the callee owns captured->engine, and the source is still running. */

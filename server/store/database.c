@@ -10,7 +10,7 @@
 
 #define NODE_COLUMNS \
     "id, kind, parent_id, root_id, depth, name, state, kept, created_at_ms, ended_at_ms, end_reason, " \
-    "metadata, fork_us, pause_us, memory_bytes, stored_bytes, resumption"
+    "metadata, fork_us, pause_us, memory_bytes, stored_bytes, resumption, branch_sequence"
 
 #define SELECT_NODES \
     "SELECT " NODE_COLUMNS ", (SELECT min(sequence) FROM event WHERE node_id = node.id)," \
@@ -33,7 +33,7 @@ enum statement {
 static const char *const sources[STATEMENT_COUNT] = {
     [PUT_NODE] =
         "INSERT INTO node (" NODE_COLUMNS ") VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, nullif(?, 0), ?, ?,"
-        " nullif(?, 0), nullif(?, 0), ?, ?, ?) "
+        " nullif(?, 0), nullif(?, 0), ?, ?, ?, nullif(?, 0)) "
         "ON CONFLICT (id) DO UPDATE SET name = ?6, state = ?7, kept = ?8, ended_at_ms = nullif(?10, 0),"
         " end_reason = ?11, pause_us = nullif(?14, 0), memory_bytes = ?15, stored_bytes = ?16,"
         " metadata = ?12, resumption = ?17",
@@ -151,15 +151,16 @@ sqlite3 *database_connection(const struct database *database)
 static int write_node(struct database *database, const struct node *node, struct error *err)
 {
     bool captured = node->kind != NODE_SANDBOX;
-    return execute(
-        database, PUT_NODE,
-        VALUES(text(node->id), text(node_kind_name(node->kind)), text(node->parent_id), text(node->root_id),
-               number(node->depth), text(node->name), text(node_state_name(node->state)), number(node->kept),
-               number(node->created_at_ms), number(node->ended_at_ms), text(node->end_reason),
-               text(node->metadata), number(node->fork_us), number(node->pause_us),
-               captured ? number((int64_t)node->memory_bytes) : text(NULL),
-               captured ? number((int64_t)node->stored_bytes) : text(NULL), text(node->resumption)),
-        err);
+    return execute(database, PUT_NODE,
+                   VALUES(text(node->id), text(node_kind_name(node->kind)), text(node->parent_id),
+                          text(node->root_id), number(node->depth), text(node->name),
+                          text(node_state_name(node->state)), number(node->kept), number(node->created_at_ms),
+                          number(node->ended_at_ms), text(node->end_reason), text(node->metadata),
+                          number(node->fork_us), number(node->pause_us),
+                          captured ? number((int64_t)node->memory_bytes) : text(NULL),
+                          captured ? number((int64_t)node->stored_bytes) : text(NULL), text(node->resumption),
+                          number((int64_t)node->branch_sequence)),
+                   err);
 }
 
 static int write_chunk(struct database *database, const struct event *event, struct error *err)
@@ -261,8 +262,9 @@ struct node sql_read_node(sqlite3_stmt *row)
         .memory_bytes = (uint64_t)sqlite3_column_int64(row, 14),
         .stored_bytes = (uint64_t)sqlite3_column_int64(row, 15),
         .resumption = column_text(row, 16),
-        .sequence = (uint64_t)sqlite3_column_int64(row, 17),
-        .last_line = column_text(row, 18),
+        .branch_sequence = (uint64_t)sqlite3_column_int64(row, 17),
+        .sequence = (uint64_t)sqlite3_column_int64(row, 18),
+        .last_line = column_text(row, 19),
     };
     while (node.kind < NODE_SNAPSHOT && !column_is(row, 1, node_kind_name(node.kind)))
         node.kind++;

@@ -10,8 +10,9 @@
 EMBED_FILE(migration_001, "db/001_lineage.sql");
 EMBED_FILE(migration_002, "db/002_pause.sql");
 EMBED_FILE(migration_003, "db/003_usage_and_retention.sql");
+EMBED_FILE(migration_004, "db/004_branch_point.sql");
 
-static const char *const migrations[] = {migration_001, migration_002, migration_003};
+static const char *const migrations[] = {migration_001, migration_002, migration_003, migration_004};
 
 int sql_failure(sqlite3 *connection, struct error *err)
 {

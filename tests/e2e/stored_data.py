@@ -106,7 +106,9 @@ def run(server, sandbox_id, script):
 
 
 def start_from(server, tag, **fields):
-    return server.call("POST", "/v1/sandboxes", {"snapshot_tag": tag, **fields})[0]["id"]
+    (child,) = server.call("POST", "/v1/sandboxes", {"snapshot_tag": tag, **fields})
+    assert "id" in child, child
+    return child["id"]
 
 
 def start_reciter(server, sandbox_id):

@@ -51,6 +51,7 @@ def assert_history_is_kept(server, noted):
     for query, rows in noted["history"].items():
         assert rows
         assert {tuple(row) for row in rows} <= set(server.sql(query)), query
+    assert not server.sql("SELECT id FROM nodes WHERE kind = 'snapshot' AND branch_sequence IS NULL")
 
 
 def assert_recites(server, sandbox_id):

@@ -4,6 +4,7 @@ import pytest
 from e2b import CommandExitException, PtySize, Sandbox
 
 from rpc import Client, decode, encode
+from support import wait_until
 
 
 @pytest.fixture
@@ -79,8 +80,13 @@ def test_shell_carries_on_in_forks_with_its_unfinished_line(client):
         press(client, copy, b"stty size\r", b"50 100\r\n")
 
 
-def test_fork_in_the_middle_of_a_flood_loses_and_repeats_nothing(client):
+@pytest.mark.parametrize(
+    "ballast_mib", [0, 100], ids=["small", "large enough to print on while it is stored"]
+)
+def test_fork_in_the_middle_of_a_flood_loses_and_repeats_nothing(server, client, ballast_mib):
     source = client.create()
+    hold = f"import time; ballast = b'x' * ({ballast_mib} << 20); print(flush=True); time.sleep(1000)"
+    client.run(source, f'mkfifo ready; python3 -c "{hold}" >ready 2>&1 & read line <ready')
     client.call("output.subscribe", root_id=source)
     client.call("tree.subscribe", root_id=source)
     script = "i=0; until [ -e stop ]; do seq $i $((i+999)); i=$((i+1000)); done; printf '!'"
@@ -88,7 +94,8 @@ def test_fork_in_the_middle_of_a_flood_loses_and_repeats_nothing(client):
     client.call("command.detach", sandbox_id=source, pid=pid)
     events = [client.next("output.")]
     (child,) = client.fork(source)
-    branched_at = client.next("tree.node")["node"]["seq"]
+    snapshot = client.next("tree.node")["node"]
+    branched_at = snapshot["branch_seq"]
     for sandbox in (source, child):
         client.send("sandbox.exec", sandbox_id=sandbox, args=["touch", "stop"])
     for _ in range(2):
@@ -98,6 +105,8 @@ def test_fork_in_the_middle_of_a_flood_loses_and_repeats_nothing(client):
         output = b"".join(decode(e) for e in events if e["sandbox_id"] == sandbox or e["seq"] < branched_at)
         *lines, _ = output.split(b"\r\n")
         assert lines == [b"%d" % n for n in range(len(lines))]
+    stored = "SELECT branch_sequence FROM nodes WHERE id = ?"
+    wait_until(lambda: server.sql(stored, snapshot["id"]) == [(branched_at,)])
 
 
 def test_shell_survives_a_pause_and_a_restart(private_server):

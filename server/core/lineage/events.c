@@ -50,8 +50,11 @@ static void remember(struct core *core, struct tree_node *entry, struct event *e
 
     entry->last_sequence = event->sequence = sequence_next(core);
     event->time_ms = unix_time_ms();
-    if (event->kind == EVENT_NODE_ADDED)
+    if (event->kind == EVENT_NODE_ADDED) {
         entry->node.sequence = event->sequence;
+        if (entry->node.kind == NODE_SNAPSHOT && !entry->node.branch_sequence)
+            entry->node.branch_sequence = event->sequence;
+    }
     if (event->kind == EVENT_COMMAND_STARTED) {
         event->command.id = event->sequence;
         event->command.started_at_ms = event->time_ms;
