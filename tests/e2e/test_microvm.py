@@ -49,6 +49,17 @@ def end_of(server, sandbox):
     return wait_until(lambda: server.sql(query, sandbox.sandbox_id), "its end", 60)[0]
 
 
+def borrow_cache(folder):
+    """The same files under another ID, which is far quicker than a second image. Returns the setting."""
+    (folder / "microvm").symlink_to(CACHE / "microvm")
+    for disk in CACHE.glob("images/*/root.ext4"):
+        image = folder / "images" / disk.parent.name
+        image.mkdir(parents=True)
+        (image / "id").write_text("0" * 32)
+        (image / disk.name).symlink_to(disk)
+    return {"COPPICE_CACHE": str(folder)}
+
+
 def doctor(*flags, before=":"):
     command = [
         BINARY,
@@ -241,6 +252,25 @@ def test_a_pause_survives_a_crash_and_is_refused_if_foreign_or_damaged(private_s
     wait_until(lambda: not stored(server, "sandboxes"), "the machines' folders to go")
 
 
+def test_memory_is_refused_over_a_root_disk_made_anew_and_files_are_not(server, scratch, start_server):
+    own = start_server(env=borrow_cache(scratch))
+    sandbox = Sandbox.create("base")
+    output_of(sandbox, "echo kept | tee file | sudo tee -a /etc/issue")
+    sandbox.pause()
+    own.stop()
+    for disk in scratch.glob("images/*/root.ext4"):
+        original = disk.resolve()
+        disk.unlink()
+        subprocess.run(["cp", "--sparse=always", original, disk], check=True)
+        subprocess.run(["/sbin/tune2fs", "-U", "random", disk], check=True, capture_output=True)
+
+    own.start()
+    path = f"/v1/sandboxes/{sandbox.sandbox_id}/resume"
+    assert b"its root disk was made anew" in own.request("POST", path).body
+    assert own.request("POST", path, {"memory": False}).status == 200
+    assert output_of(sandbox.connect(), "tail -qn1 file /etc/issue") == "kept\nkept\n"
+
+
 def test_doctor_names_the_monitor_and_the_accelerator(server):
     found = doctor("--accel", "tcg")
     assert found["status"] == "warning"
@@ -267,14 +297,7 @@ def test_an_exported_machine_runs_on_in_a_server_with_another_image(server, scra
     tag = server.call("POST", f"/v1/sandboxes/{source.sandbox_id}/branch")["tag"]
     archive = export(server, tag)
     server.call("DELETE", f"/v1/snapshots/{tag}")
-    # The same files under another ID, which is far quicker than a second image.
-    (scratch / "microvm").symlink_to(CACHE / "microvm")
-    for disk in CACHE.glob("images/*/root.ext4"):
-        image = scratch / "images" / disk.parent.name
-        image.mkdir(parents=True)
-        (image / "id").write_text("0" * 32)
-        (image / disk.name).symlink_to(disk)
-    other = start_server(env={"COPPICE_CACHE": str(scratch)})
+    other = start_server(env=borrow_cache(scratch))
 
     before = set((other.data_dir / "microvm/snapshots").iterdir())
     assert send(other, archive[: 1 << 20]).status == 400

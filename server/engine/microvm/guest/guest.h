@@ -18,6 +18,9 @@ void kernel_prepare(void);
 bool has_virtio_device(unsigned type);
 void network_set_link(bool is_up);
 void mount_disks(void);
+/* Since the first call. A kernel remembers where things lay, so another disk of the same files would corrupt
+ * it. */
+bool image_disk_is_unchanged(void);
 /* Mounts the root, and returns the agent's channel. */
 int agent_start(void);
 

@@ -95,6 +95,8 @@ static void renew_agent(struct wire_reader fds)
 static void wake(struct wire_reader *in)
 {
     reseed(wire_get_blob(in));
+    if (!image_disk_is_unchanged())
+        die("its root disk was made anew, so only its files can be resumed");
     const char *id = wire_get_text(in);
     must(setdomainname(id, strlen(id)) == 0, "take its ID");
     network_set_link(wire_get_number(in, 1));

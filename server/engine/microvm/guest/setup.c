@@ -18,9 +18,12 @@
 #include <sys/socket.h>
 #include <sys/stat.h>
 #include <sys/syscall.h>
+#include <sys/xattr.h>
 
 #define HOSTNAME "coppice"
 #define MAX_DESCRIPTORS 65536
+#define EXT4_UUID_OFFSET 0x468
+#define EXT4_UUID_BYTES 16
 
 static void mount_at(const char *source, const char *target, const char *type, unsigned long flags,
                      const char *options)
@@ -111,18 +114,37 @@ void network_set_link(bool is_up)
 }
 
 /* Some monitors number their disks backwards. The image is the read-only one. */
-void mount_disks(void)
+static const char *disk_device(size_t number)
 {
     static const char *const devices[] = {"/dev/vda", "/dev/vdb", "/dev/vdc"};
     scoped_buffer struct buffer read_only = {0};
     must(read_file_at(AT_FDCWD, "/sys/block/vda/ro", 8, &read_only, &(struct error){0}) == 0,
          "find its disks");
     size_t last = access(devices[2], F_OK) == 0 ? 2 : 1;
-    bool forwards = read_only.data[0] == '1';
-    mount_at(devices[forwards ? 0 : last], IMAGE_MOUNT, "ext4", MS_RDONLY, NULL);
-    mount_at(devices[forwards ? 1 : last - 1], OWN_MOUNT, "ext4", MS_NOATIME, "noinit_itable,discard");
-    if (last == 2)
-        mount_at(devices[forwards ? 2 : 0], SECOND_MOUNT, "ext4", MS_RDONLY, NULL);
+    return number > last ? NULL : devices[read_only.data[0] == '1' ? number : last - number];
+}
+
+void mount_disks(void)
+{
+    mount_at(disk_device(0), IMAGE_MOUNT, "ext4", MS_RDONLY, NULL);
+    mount_at(disk_device(1), OWN_MOUNT, "ext4", MS_NOATIME, "noinit_itable,discard");
+    const char *second = disk_device(2);
+    if (second)
+        mount_at(second, SECOND_MOUNT, "ext4", MS_RDONLY, NULL);
+}
+
+bool image_disk_is_unchanged(void)
+{
+    static _Alignas(4096) char block[4096];
+    static char first_uuid[EXT4_UUID_BYTES];
+    static int fd = -1;
+    bool is_first = fd < 0;
+    if (is_first)
+        fd = open(disk_device(0), O_RDONLY | O_DIRECT | O_CLOEXEC);
+    must(pread(fd, block, sizeof block, 0) == sizeof block, "read its root disk");
+    if (is_first)
+        memcpy(first_uuid, block + EXT4_UUID_OFFSET, sizeof first_uuid);
+    return memcmp(first_uuid, block + EXT4_UUID_OFFSET, sizeof first_uuid) == 0;
 }
 
 static void mount_root(void)
@@ -130,6 +152,9 @@ static void mount_root(void)
     mount_disks();
     mkdir(OWN_MOUNT "/upper", 0755);
     mkdir(OWN_MOUNT "/work", 0755);
+    /* This would tie the files to one disk. Any disk of their image will do, and the engine has checked that.
+     */
+    removexattr(OWN_MOUNT "/upper", "trusted.overlay.origin");
     mount_at("overlay", "/sandbox", "overlay", 0,
              "lowerdir=" IMAGE_MOUNT ",upperdir=" OWN_MOUNT "/upper,workdir=" OWN_MOUNT
              "/work,redirect_dir=on,index=on");
