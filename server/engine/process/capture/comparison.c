@@ -61,12 +61,17 @@ static void *compare_slices(void *opaque)
 
 void comparison_start(struct comparison *comparison)
 {
-    size_t wanted =
-        MIN(MIN(processor_count() - 1, MAX_ASSISTANTS), comparison->slices.count / SLICES_FOR_AN_ASSISTANT);
+    cpu_set_t others = processor_others();
+    size_t wanted = MIN(MIN((size_t)CPU_COUNT(&others), MAX_ASSISTANTS),
+                        comparison->slices.count / SLICES_FOR_AN_ASSISTANT);
+    pthread_attr_t attributes;
+    pthread_attr_init(&attributes);
+    pthread_attr_setaffinity_np(&attributes, sizeof others, &others);
     while (comparison->assistant_count < wanted &&
-           pthread_create(&comparison->assistants[comparison->assistant_count], NULL, compare_slices,
+           pthread_create(&comparison->assistants[comparison->assistant_count], &attributes, compare_slices,
                           comparison) == 0)
         comparison->assistant_count++;
+    pthread_attr_destroy(&attributes);
 }
 
 static void await_assistants(struct comparison *comparison)

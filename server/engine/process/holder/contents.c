@@ -145,8 +145,12 @@ int contents_load_staged(const struct holder *holder, struct error *err)
     }
 
     scoped_free char *stacks = xreallocarray(NULL, MAX_LOADERS, ASSISTANT_STACK_BYTES);
-    for (size_t i = 1; i < MIN(processor_count(), MAX_LOADERS) && i < load.slices.count; i++)
-        clone(assist, stacks + i * ASSISTANT_STACK_BYTES, CLONE_VM, &load);
+    cpu_set_t others = processor_others();
+    for (size_t i = 1; i <= (size_t)CPU_COUNT(&others) && i < MIN(MAX_LOADERS, load.slices.count); i++) {
+        pid_t assistant = clone(assist, stacks + i * ASSISTANT_STACK_BYTES, CLONE_VM, &load);
+        if (assistant > 0)
+            sched_setaffinity(assistant, sizeof others, &others);
+    }
     int r = load_slices(&load, err);
     for (int status; waitpid(-1, &status, __WALL) > 0;)
         if (r == 0 && status != 0)

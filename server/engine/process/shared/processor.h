@@ -29,3 +29,14 @@ static inline size_t processor_count(void)
     cpu_set_t allowed;
     return sched_getaffinity(0, sizeof allowed, &allowed) < 0 ? 1 : (size_t)CPU_COUNT(&allowed);
 }
+
+/* The same, less the one that it is on: where its assistants should run. The scheduler often queues a new
+ * task behind its starter, and leaves it there for a good part of a job of a few milliseconds. */
+static inline cpu_set_t processor_others(void)
+{
+    cpu_set_t others = {0};
+    int here = sched_getcpu();
+    if (here >= 0 && sched_getaffinity(0, sizeof others, &others) == 0)
+        CPU_CLR((size_t)here, &others);
+    return others;
+}
