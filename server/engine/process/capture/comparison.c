@@ -18,6 +18,7 @@ struct slice {
     const char *stored;
     uint32_t size;
     uint32_t unchanged; /* a bit for each page */
+    _Atomic bool is_compared;
 };
 
 struct comparison {
@@ -26,7 +27,7 @@ struct comparison {
     _Atomic uint32_t next_to_compare;
     pthread_t assistants[MAX_ASSISTANTS];
     size_t assistant_count;
-    bool is_done;
+    char *askers_pages;
     uint32_t next_to_ask;
 };
 
@@ -34,6 +35,7 @@ struct comparison *comparison_new(int memory_fd)
 {
     struct comparison *comparison = xcalloc(1, sizeof *comparison);
     comparison->memory_fd = memory_fd;
+    comparison->askers_pages = xreallocarray(NULL, SLICE_PAGES, PAGE_BYTES);
     return comparison;
 }
 
@@ -44,18 +46,27 @@ void comparison_add(struct comparison *comparison, uint64_t address, const char 
             .address = address + at, .stored = stored + at, .size = MIN(size - at, SLICE_PAGES * PAGE_BYTES)};
 }
 
-static void *compare_slices(void *opaque)
+/* False once every slice has been taken. */
+static bool compare_next_slice(struct comparison *comparison, char *pages)
 {
-    struct comparison *comparison = opaque;
+    uint32_t taken = comparison->next_to_compare++;
+    struct slice *slice = table_at(comparison->slices, taken);
+    if (!slice)
+        return false;
+    /* The memory may have been unmapped since. */
+    ssize_t size = pread(comparison->memory_fd, pages, slice->size, (off_t)slice->address);
+    for (size_t page = 0; size > 0 && page < (size_t)size / PAGE_BYTES; page++)
+        if (memcmp(pages + page * PAGE_BYTES, slice->stored + page * PAGE_BYTES, PAGE_BYTES) == 0)
+            slice->unchanged |= 1U << page;
+    slice->is_compared = true;
+    return true;
+}
+
+static void *assist(void *comparison)
+{
     scoped_free char *pages = xreallocarray(NULL, SLICE_PAGES, PAGE_BYTES);
-    for (uint32_t i; (i = comparison->next_to_compare++) < comparison->slices.count;) {
-        struct slice *slice = &comparison->slices.rows[i];
-        /* The memory may have been unmapped since. */
-        ssize_t size = pread(comparison->memory_fd, pages, slice->size, (off_t)slice->address);
-        for (size_t page = 0; size > 0 && page < (size_t)size / PAGE_BYTES; page++)
-            if (memcmp(pages + page * PAGE_BYTES, slice->stored + page * PAGE_BYTES, PAGE_BYTES) == 0)
-                slice->unchanged |= 1U << page;
-    }
+    while (compare_next_slice(comparison, pages))
+        continue;
     return NULL;
 }
 
@@ -68,7 +79,7 @@ void comparison_start(struct comparison *comparison)
     pthread_attr_init(&attributes);
     pthread_attr_setaffinity_np(&attributes, sizeof others, &others);
     while (comparison->assistant_count < wanted &&
-           pthread_create(&comparison->assistants[comparison->assistant_count], &attributes, compare_slices,
+           pthread_create(&comparison->assistants[comparison->assistant_count], &attributes, assist,
                           comparison) == 0)
         comparison->assistant_count++;
     pthread_attr_destroy(&attributes);
@@ -86,8 +97,13 @@ static bool is_unchanged(struct comparison *comparison, uint64_t address)
     while ((slice = table_at(comparison->slices, comparison->next_to_ask)) &&
            slice->address + slice->size <= address)
         comparison->next_to_ask++;
-    return slice && slice->address <= address &&
-           slice->unchanged >> (address - slice->address) / PAGE_BYTES & 1;
+    if (!slice || slice->address > address)
+        return false;
+    /* The asker helps only while it must wait, so the assistants work on while it stores what has changed. */
+    while (!slice->is_compared)
+        if (!compare_next_slice(comparison, comparison->askers_pages))
+            await_assistants(comparison);
+    return slice->unchanged >> (address - slice->address) / PAGE_BYTES & 1;
 }
 
 uint64_t comparison_next_run(struct comparison *comparison, uint64_t address, uint64_t size,
@@ -96,11 +112,6 @@ uint64_t comparison_next_run(struct comparison *comparison, uint64_t address, ui
     *ret_unchanged = false;
     if (!comparison)
         return size;
-    if (!comparison->is_done) {
-        compare_slices(comparison);
-        await_assistants(comparison);
-        comparison->is_done = true;
-    }
     *ret_unchanged = is_unchanged(comparison, address);
     uint64_t length = PAGE_BYTES;
     while (length < size && is_unchanged(comparison, address + length) == *ret_unchanged)
@@ -115,5 +126,6 @@ void comparison_free(struct comparison **slot)
         return;
     comparison->next_to_compare = comparison->slices.count;
     await_assistants(comparison);
+    free(comparison->askers_pages);
     free(comparison->slices.rows);
 }

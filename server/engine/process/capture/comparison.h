@@ -11,8 +11,8 @@ struct comparison;
 struct comparison *comparison_new(int memory_fd);
 void comparison_add(struct comparison *comparison, uint64_t address, const char *stored, uint64_t size);
 void comparison_start(struct comparison *comparison);
-/* The length of the first run of these pages that are all unchanged, or all not. Ask in ascending order. The
- * first call helps until the work is done. Without a comparison, no page is known to be unchanged. */
+/* The length of the first run of these pages that are all unchanged, or all not. Ask in ascending order.
+ * Without a comparison, no page is known to be unchanged. */
 uint64_t comparison_next_run(struct comparison *comparison, uint64_t address, uint64_t size,
                              bool *ret_unchanged);
 void comparison_free(struct comparison **slot);
