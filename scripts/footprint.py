@@ -9,8 +9,8 @@ from harness import Server, wait_until
 
 Footprint = dict[str, int]
 
-# Longer than the server waits before it makes berths ahead.
-REST_S = 0.5
+# Longer than the server waits before it makes berths ahead, on a busy host too.
+REST_S = 2.2
 
 
 def resident_mib(pid: int) -> float:

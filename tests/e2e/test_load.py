@@ -1,5 +1,9 @@
 """The load benchmark's steps, at a size that takes seconds."""
 
+import os
+import subprocess
+from contextlib import ExitStack
+
 from bench.load import cycle, cycle_in_parallel
 from footprint import footprint_at_rest
 from harness import wait_until
@@ -21,6 +25,15 @@ def test_the_berths_of_a_peak_are_kept_for_a_while_and_then_go(private_server):
     server.kill_sandboxes()
     assert footprint_at_rest(server)["descriptors"] == before["descriptors"] + 30
     wait_until(lambda: footprint_at_rest(server) == before, f"the footprint to return to {before}", 180)
+
+
+def test_a_host_that_stays_busy_still_gets_its_berths(private_server):
+    with ExitStack() as stack:
+        for _ in range(os.cpu_count() + 1):
+            spinner = stack.enter_context(subprocess.Popen(["nice", "sh", "-c", "while :; do :; done"]))
+            stack.callback(spinner.kill)
+        private_server.call("POST", "/v1/sandboxes", {"snapshot_tag": "base", "n": 1})
+        await_berths(private_server, BERTHS_IN_STOCK)
 
 
 def test_cycles_of_create_run_and_kill_leave_nothing(private_server):

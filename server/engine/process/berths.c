@@ -12,10 +12,14 @@
 #include <string.h>
 #include <sys/prctl.h>
 #include <sys/stat.h>
+#include <sys/sysinfo.h>
 
 #define MAX_RETIRED 2048
-/* A burst of restores should not share the processors with the making of more. */
+/* Neither a burst of restores nor its children's first work should share the processors with the making of
+ * more. A host that stays busy gets its stock all the same. */
 #define IDLE_AFTER_US (250 * 1000)
+#define GIVE_WAY_FOR_US (2000 * 1000)
+#define LOOK_AGAIN_AFTER_US (50 * 1000)
 
 struct berths {
     struct engine *engine;
@@ -150,6 +154,24 @@ static chore *next_chore(const struct berths *berths, size_t wanted)
     return berths->retired_count ? remove_a_retired_one : NULL;
 }
 
+/* The caller is among the tasks that the kernel counts as running. */
+static bool tasks_are_queueing(void)
+{
+    scoped_buffer struct buffer load = {0};
+    int running = 0;
+    if (read_file_at(AT_FDCWD, "/proc/loadavg", KIB, &load, &(struct error){0}) == 0 && load.length)
+        sscanf(load.data, "%*s %*s %*s %d", &running);
+    return running > get_nprocs();
+}
+
+static int64_t time_for_chores(const struct berths *berths, int64_t now_us)
+{
+    int64_t since_us = now_us - berths->last_taken_us;
+    if (since_us < IDLE_AFTER_US)
+        return berths->last_taken_us + IDLE_AFTER_US;
+    return since_us < GIVE_WAY_FOR_US && tasks_are_queueing() ? now_us + LOOK_AGAIN_AFTER_US : now_us;
+}
+
 static void wait_until(struct berths *berths, int64_t at_us)
 {
     pthread_cond_clockwait(&berths->changed, &berths->lock, CLOCK_MONOTONIC,
@@ -162,7 +184,7 @@ static void *keep_stocked(void *opaque)
     prctl(PR_SET_NAME, "berths");
     pthread_mutex_lock(&berths->lock);
     while (!berths->closing) {
-        int64_t now_us = monotonic_us(), idle_at_us = berths->last_taken_us + IDLE_AFTER_US;
+        int64_t now_us = monotonic_us(), idle_at_us = time_for_chores(berths, now_us);
         size_t wanted = demand_spare(&berths->demand, now_us);
         chore *next = next_chore(berths, wanted);
         berths->has_chores = next;
