@@ -91,6 +91,8 @@ static void start_workers_and_handles(struct core *core)
 
 static int open_parts(struct core *core, const char *data_dir, struct error *err)
 {
+    if ((core->data_fd = open(data_dir, O_RDONLY | O_DIRECTORY | O_CLOEXEC)) < 0)
+        return error_errno(err, "open %s", data_dir);
     /* The lock comes first, since the engine clears away whatever it finds. */
     if (lock_data_dir(data_dir, &core->lock_fd, err) < 0 || tokens_load_secret(core, data_dir, err) < 0 ||
         store_open(core->loop, data_dir, &core->store, err) < 0 ||
@@ -98,14 +100,14 @@ static int open_parts(struct core *core, const char *data_dir, struct error *err
         return error_result(err);
     if (engine_shortfall(core->engine))
         log_info("%s", engine_shortfall(core->engine));
-    return tree_load(core, data_dir, err);
+    return tree_load(core, err);
 }
 
 int core_open(uv_loop_t *loop, const struct core_config *config, struct core **ret, struct error *err)
 {
     struct core *core = xcalloc(1, sizeof *core);
     core->loop = loop;
-    core->lock_fd = -1;
+    core->data_fd = core->lock_fd = -1;
     core->limits = config->limits;
     core->max_sandboxes = sandboxes_that_fit(config->max_sandboxes);
     core->retention_days = config->retention_days;
@@ -134,11 +136,13 @@ int core_open(uv_loop_t *loop, const struct core_config *config, struct core **r
             engine_close(core->engine);
         if (core->store)
             store_close(core->store);
+        close_fd(&core->data_fd);
         close_fd(&core->lock_fd);
         free(core);
         return error_result(err);
     }
     start_workers_and_handles(core);
+    tombstones_load(core);
     paused_load(core);
     baselines_load(core);
     recovery_load(core);
@@ -207,6 +211,7 @@ static void close_when_quiet(uv_prepare_t *check)
     store_close(core->store);
     sequence_close(core);
     tree_free(core);
+    close_fd(&core->data_fd);
     close_fd(&core->lock_fd);
     uv_close((uv_handle_t *)&core->run_deferred, on_handle_closed);
     uv_close((uv_handle_t *)&core->feed_catch_up, on_handle_closed);

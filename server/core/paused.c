@@ -137,13 +137,15 @@ void paused_load(struct core *core)
 struct discard {
     struct list link; /* while it is put off */
     struct core *core;
-    bool has_ended;
-    char saved_id[ID_LENGTH + 1];
+    bool has_ended, needs_tombstone;
+    char sandbox_id[ID_LENGTH + 1], saved_id[ID_LENGTH + 1];
 };
 
 static void discard_in_engine(void *job)
 {
     const struct discard *discard = job;
+    if (discard->needs_tombstone)
+        tombstone_leave(discard->core, discard->sandbox_id);
     engine_snapshot_discard(discard->core->engine, discard->saved_id);
 }
 
@@ -152,6 +154,7 @@ static void discard_in_engine(void *job)
 static void on_recorded(void *context, const struct error *failure)
 {
     struct discard *discard = context;
+    discard->needs_tombstone = failure;
     if (!failure || discard->has_ended)
         workers_submit(discard->core->teardowns, discard_in_engine, free, discard);
     else
@@ -162,6 +165,7 @@ void paused_discard(struct core *core, const struct tree_node *entry, const char
 {
     struct discard *discard = xcalloc(1, sizeof *discard);
     *discard = (struct discard){.core = core, .has_ended = entry->node.ended_at_ms};
+    snprintf(discard->sandbox_id, sizeof discard->sandbox_id, "%s", entry->node.id);
     memcpy(discard->saved_id, saved_id, sizeof discard->saved_id);
     store_sync(core->store, on_recorded, discard);
 }

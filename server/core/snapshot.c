@@ -84,6 +84,8 @@ void snapshot_hold(struct snapshot *snapshot)
 static void delete_in_engine(void *job)
 {
     struct snapshot *snapshot = job;
+    if (snapshot->needs_tombstone)
+        tombstone_leave(snapshot->core, snapshot->info.id);
     recovery_discard(snapshot);
     if (snapshot->engine)
         engine_snapshot_delete(snapshot->engine);
@@ -110,8 +112,9 @@ void snapshot_release(struct snapshot *snapshot, const char *reason)
 /* Even after a failure, since a full disk needs the space before it can take the row. */
 static void on_deletion_recorded(void *context, const struct error *failure)
 {
-    (void)failure;
-    snapshot_release(context, "deleted");
+    struct snapshot *snapshot = context;
+    snapshot->needs_tombstone = failure;
+    snapshot_release(snapshot, "deleted");
 }
 
 int snapshot_delete(struct snapshot *snapshot, struct error *err)

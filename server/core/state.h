@@ -24,7 +24,6 @@
 #define CRASH_REASON "the server stopped unexpectedly"
 
 struct sequence_record {
-    int dir_fd;
     uint64_t reserved;
     uint64_t before_this_run;
     uint64_t lost_after, lost_until; /* all that crashes have lost lies between these */
@@ -41,7 +40,7 @@ struct core {
     struct store *store;
     struct trail *trail;   /* NULL once it is closed */
     struct egress *egress; /* NULL if there is no outbound network */
-    int lock_fd;
+    int data_fd, lock_fd;
     unsigned char token_secret[TOKEN_SECRET_BYTES];
 
     /* Separate, so that a restore never waits behind other work. */
@@ -149,7 +148,7 @@ struct tree_node {
 };
 
 /* Reads the recent lineage, and ends what an earlier run left running. */
-int tree_load(struct core *core, const char *data_dir, struct error *err);
+int tree_load(struct core *core, struct error *err);
 void tree_free(struct core *core);
 struct tree_node *tree_lookup(struct core *core, const char *id);
 /* Copies and announces a node, which is then held. Its place in the tree follows from `parent`. */
@@ -193,9 +192,16 @@ void feeds_advance(struct core *core);
 /* lineage/sequence.c */
 
 /* Moves core->last_sequence, as the store has it, past all that earlier runs gave out. Both block. */
-int sequence_open(struct core *core, const char *data_dir, struct error *err);
+int sequence_open(struct core *core, struct error *err);
 void sequence_close(struct core *core);
 uint64_t sequence_next(struct core *core);
+
+/* lineage/tombstones.c */
+
+/* Comes before deleting the files of a node whose end could not be recorded. Blocks. */
+void tombstone_leave(const struct core *core, const char *id);
+/* Ends the nodes that have one. Comes before paused_load and snapshots_load. */
+void tombstones_load(struct core *core);
 
 /* code/contexts.c and code/interpreter.c */
 
@@ -410,6 +416,7 @@ struct snapshot {
     size_t holds;        /* being listed is one; without any, it is deleted */
     uint64_t cool_at_ms; /* on the loop's clock; 0 when it is cold */
     struct list opening; /* who is waiting for it to open */
+    bool needs_tombstone;
 };
 
 /* A template that is made afresh at each start, and stays warm. */

@@ -96,3 +96,28 @@ def test_files_outlast_the_wait_for_their_deletion_to_be_recorded(private_server
         wait_until(lambda: not stored(server, "snapshots"))
         # They go for the sake of a full disk, but only once the lineage has had its try.
         assert "database is locked" in server.log()
+
+
+@pytest.mark.parametrize("kind", ["snapshot", "paused", "template"])
+def test_a_deletion_that_only_reached_the_files_is_finished_after_a_kill(private_server, kind):
+    server = private_server
+    if kind == "template":
+        assert build(server, "doomed")["status"] == "ready"
+    else:
+        sandbox = f"/v1/sandboxes/{start_from(server, 'base')}"
+        server.call("POST", f"{sandbox}/branch" if kind == "snapshot" else f"{sandbox}/pause")
+    ((node,),) = server.sql("SELECT id FROM node WHERE kept OR state = 'paused'")
+    before = stored(server, "snapshots")
+    with closing(sqlite3.connect(server.data_dir / "lineage.db")) as rival:
+        rival.execute("BEGIN IMMEDIATE")
+        server.call("DELETE", sandbox if kind == "paused" else f"/v1/snapshots/{node}")
+        wait_until(lambda: stored(server, "snapshots") < before)
+        server.kill()
+
+    for _ in range(2):
+        server.start()
+        assert server.sql(f"SELECT state, end_reason FROM nodes WHERE id = '{node}'") == [
+            ("ended" if kind == "paused" else "deleted", "ended while the lineage could not be written")
+        ]
+        server.stop()
+    assert not list(server.data_dir.glob("ended.*"))

@@ -6,8 +6,6 @@
 #include "coppice/memory.h"
 #include "core/state.h"
 
-#include <fcntl.h>
-
 #define FILE_NAME "sequence"
 #define FILE_VERSION 1
 #define RESERVATION 1000000000
@@ -32,7 +30,7 @@ static struct saving *reserve(struct core *core, uint64_t count)
     struct sequence_record *record = &core->sequences;
     record->reserved = core->last_sequence + count;
     struct saving *saving = xcalloc(1, sizeof *saving);
-    saving->dir_fd = record->dir_fd;
+    saving->dir_fd = core->data_fd;
     const uint64_t numbers[] = {FILE_VERSION, record->reserved, count > 0, record->lost_after,
                                 record->lost_until};
     buffer_append(&saving->bytes, numbers, sizeof numbers);
@@ -43,7 +41,7 @@ static int load(struct core *core, struct error *err)
 {
     struct sequence_record *record = &core->sequences;
     scoped_buffer struct buffer file = {0};
-    int r = read_file_at(record->dir_fd, FILE_NAME, KIB, &file, err);
+    int r = read_file_at(core->data_fd, FILE_NAME, KIB, &file, err);
     if (r < 0)
         return r == -ENOENT ? 0 : r;
     struct wire_reader in = {.next = file.data, .left = file.length};
@@ -64,15 +62,10 @@ static int load(struct core *core, struct error *err)
     return 0;
 }
 
-int sequence_open(struct core *core, const char *data_dir, struct error *err)
+int sequence_open(struct core *core, struct error *err)
 {
-    core->sequences.dir_fd = open(data_dir, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
-    if (core->sequences.dir_fd < 0)
-        return error_errno(err, "open %s", data_dir);
-    if (load(core, err) < 0) {
-        close_fd(&core->sequences.dir_fd);
+    if (load(core, err) < 0)
         return error_result(err);
-    }
     core->sequences.before_this_run = core->last_sequence;
     save(reserve(core, RESERVATION));
     return 0;
@@ -88,7 +81,6 @@ uint64_t sequence_next(struct core *core)
 void sequence_close(struct core *core)
 {
     save(reserve(core, 0));
-    close_fd(&core->sequences.dir_fd);
 }
 
 bool events_can_resume(const struct core *core, uint64_t sequence)

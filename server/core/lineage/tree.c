@@ -193,10 +193,10 @@ static void load_node(void *context, const struct node *node)
     let_go(core, insert(core, parent, node));
 }
 
-int tree_load(struct core *core, const char *data_dir, struct error *err)
+int tree_load(struct core *core, struct error *err)
 {
     if (store_load(core->store, TREE_MAX_ENDED_NODES, load_node, core, &core->last_sequence, err) < 0 ||
-        sequence_open(core, data_dir, err) < 0)
+        sequence_open(core, err) < 0)
         return error_result(err);
     list_for_each (struct tree_node, entry, &core->tree.nodes, link) {
         if (entry->node.state != NODE_RUNNING)
