@@ -6,6 +6,13 @@ useradd --uid 1000 --user-group --create-home --shell /bin/bash user
 echo 'user ALL=(ALL:ALL) NOPASSWD: ALL' >/etc/sudoers.d/user
 chmod 0440 /etc/sudoers.d/user
 
+# useradd's own choice lies beyond a sandbox's 65,536 IDs.
+echo 'user:1001:64535' | tee /etc/subuid >/etc/subgid
+
+# A program that demands CAP_NET_RAW cannot start in a sandbox, and ping needs no privilege there.
+chmod u-s /usr/bin/ping
+[ -z "$(getcap /usr/bin/ping)" ] || setcap -r /usr/bin/ping
+
 # A sandbox is disposable, so pip may install outside a virtual environment.
 rm -f /usr/lib/python3*/EXTERNALLY-MANAGED
 
