@@ -20,20 +20,22 @@ instrumented = $(patsubst %.c,$(BUILD)/instrumented/%.o,$(1))
 # The objects of a source file that embeds other files, in every build.
 embedder = $(call objects,$(1)) $(call sanitized,$(1)) $(call instrumented,$(1))
 
-# The agent, the holder, the files' daemon and a guest's init are static programs of their own, carried inside the server.
+# The agent, the holder, the deputy, the files' daemon and a guest's init are static programs of their own, carried inside the server.
 BASE := $(addprefix server/base/,buffer.c descriptors.c error.c fs.c memory.c pairs.c table.c)
 AGENT := $(call sources,server/agent)
 HOLDER := $(call sources,server/engine/process/holder)
 HOLDER_SHARES := $(call sources,server/engine/process/shared) server/volume/version.c
 FILES := $(call sources,server/volume/daemon)
 FILES_SHARES := $(wildcard server/volume/*.c) server/engine/process/shared/maps.c
+DEPUTY := $(call sources,server/engine/process/deputy)
+DEPUTY_SHARES := $(addprefix server/engine/process/,capture/procfs.c shared/landlock.c shared/loopback.c) server/base/text.c
 INIT := $(call sources,server/engine/microvm/guest)
 INIT_SHARES := $(call sources,server/engine/overlay)
 # So is the one that answers users' SQL, which shares the host's SQLite.
 ANSWERER := $(call sources,server/store/answerer)
 # And a library for the OpenSSL of sandboxes.
 PROVIDER := server/core/generators/provider.c
-SERVER := $(filter-out $(PROVIDER) $(AGENT) $(HOLDER) $(FILES) $(INIT) $(ANSWERER),$(call sources,server))
+SERVER := $(filter-out $(PROVIDER) $(AGENT) $(HOLDER) $(DEPUTY) $(FILES) $(INIT) $(ANSWERER),$(call sources,server))
 UNIT := $(call sources,tests/unit) $(filter-out server/cli/main.c,$(SERVER))
 
 WEB := $(addprefix $(BUILD)/web/,index.html app.js app.css)
@@ -59,6 +61,10 @@ $(BUILD)/coppice-init: $(call objects,$(INIT) $(INIT_SHARES) $(BASE))
 $(BUILD)/coppice-holder: $(call objects,$(HOLDER) $(HOLDER_SHARES) $(BASE))
 	@echo "LD $@"
 	@$(CC) -static-pie -Wl,--gc-sections,--strip-debug -o $@ $^ -lz
+
+$(BUILD)/coppice-deputy: $(call objects,$(DEPUTY) $(DEPUTY_SHARES) $(BASE))
+	@echo "LD $@"
+	@$(CC) -static-pie -s -Wl,--gc-sections -o $@ $^
 
 $(BUILD)/coppice-files: $(call objects,$(FILES) $(FILES_SHARES) $(BASE))
 	@echo "LD $@"
@@ -97,7 +103,7 @@ $(BUILD)/web/app.js $(BUILD)/web/app.css &: web/build.mjs $(shell find web/src d
 $(BUILD)/web/index.html: web/index.html
 	@install -D -m 644 $< $@
 
-$(call embedder,server/engine/process/programs.c): $(BUILD)/coppice-agent $(BUILD)/coppice-holder $(BUILD)/coppice-files
+$(call embedder,server/engine/process/programs.c): $(addprefix $(BUILD)/coppice-,agent holder deputy files)
 $(call embedder,server/engine/microvm/assets.c): $(BUILD)/coppice-init server/engine/microvm/assets.sh
 $(call embedder,server/image/bootstrap.c): server/image/bootstrap.sh
 $(call embedder,server/image/recipe.c): server/image/customize.sh server/image/packages.txt

@@ -34,7 +34,7 @@ TOOL_PACKAGES = (
     "default-jdk-headless,gcc,golang-go,libc6-dev,libopenblas0-pthread,make,npm,postgresql,redis-server,"
     "rsync,sqlite3"
 )
-BROWSER_PACKAGES = "chromium,firefox-esr,nginx,python3-websocket,xauth,xvfb"
+BROWSER_PACKAGES = "busybox-static,chromium,crun,firefox-esr,nginx,podman,python3-websocket,xauth,xvfb"
 
 # The command prefix that lets an ordinary user act on files owned by sandboxes.
 AS_ROOT = [] if os.geteuid() == 0 else ["unshare", "--map-root-user", "--map-auto"]

@@ -50,9 +50,12 @@ struct capture_report {
     uint64_t stored_bytes; /* memory and files newly written for it */
 };
 
-/* Borrowed for the life of the process. All but the name concern the microvm engine alone. */
+/* Borrowed for the life of the process. */
 struct engine_options {
     const char *name;
+    bool forbids_nesting; /* the process engine's sandboxes get no namespaces, seccomp or Landlock */
+
+    /* For the microvm engine. */
     const char *cache_dir;
     const char *firecracker; /* the program; NULL looks on PATH */
     const char *accelerator; /* "kvm" or "tcg"; NULL takes KVM if it works */

@@ -33,6 +33,7 @@ struct settings {
     int64_t disk_mib, storage_mib, reserve_mib;
     char *archive_dir;
     char *egress, *egress_allow, *egress_deny;
+    char *nesting;
     char *url;
     char *domain, *hosts;
     char *tls_cert, *tls_key; /* both or neither */

@@ -19,7 +19,7 @@
 #define ANY SIZE_MAX
 #define SERVER_FLAGS \
     "listen data cache packages archives pool engine firecracker accel retention-days domain tls-cert " \
-    "tls-key hosts egress audit-days log-format " \
+    "tls-key hosts egress nesting audit-days log-format " \
     "on-stop stop-seconds recovery-hours " \
     "memory-mib cpus processes disk-mib storage-mib reserve-mib max-sandboxes egress-allow egress-deny"
 

@@ -124,6 +124,8 @@ static const struct flag {
     {"tls", NULL, "Use wildcard names and TLS, and trust the server", FLAG_SWITCH, FIELD(tls)},
     {"egress", "on|off", "The sandboxes' outbound network; default on, if the host allows", FLAG_TEXT,
      FIELD(egress), "COPPICE_EGRESS"},
+    {"nesting", "on|off", "Namespaces, seccomp and Landlock inside sandboxes; default on", FLAG_TEXT,
+     FIELD(nesting), "COPPICE_NESTING"},
     {"egress-allow", "A,B", "Private ranges that sandboxes may reach", FLAG_TEXT, FIELD(egress_allow),
      "COPPICE_EGRESS_ALLOW"},
     {"egress-deny", "A,B", "Ranges that no sandbox may reach", FLAG_TEXT, FIELD(egress_deny),
@@ -280,6 +282,13 @@ static int resolve_folder(char **folder, const char *xdg_name, const char *under
     return make_absolute(folder, err);
 }
 
+static int check_switch(const char *flag, const char *value, struct error *err)
+{
+    if (value && !text_equal(value, "on") && !text_equal(value, "off"))
+        return error_set(err, EINVAL, "%s must be on or off, not \"%s\"", flag, value);
+    return 0;
+}
+
 static int choose_engine(struct settings *settings, struct error *err)
 {
     const char *accelerator = settings->accelerator;
@@ -287,18 +296,21 @@ static int choose_engine(struct settings *settings, struct error *err)
         return error_set(err, EINVAL, "--memory-mib is a microvm's RAM, and must be at least %d", MIN_VM_MIB);
     if (accelerator && !text_equal(accelerator, "kvm") && !text_equal(accelerator, "tcg"))
         return error_set(err, EINVAL, "--accel must be kvm or tcg, not \"%s\"", accelerator);
-    if (make_absolute(&settings->firecracker, err) < 0)
+    if (make_absolute(&settings->firecracker, err) < 0 ||
+        check_switch("--nesting", settings->nesting, err) < 0)
         return error_result(err);
-    return engine_choose(
-        &(struct engine_options){settings->engine, settings->cache_dir, settings->firecracker, accelerator},
-        err);
+    return engine_choose(&(struct engine_options){.name = settings->engine,
+                                                  .forbids_nesting = text_equal(settings->nesting, "off"),
+                                                  .cache_dir = settings->cache_dir,
+                                                  .firecracker = settings->firecracker,
+                                                  .accelerator = accelerator},
+                         err);
 }
 
 static int check_egress(const struct settings *settings, struct error *err)
 {
-    if (settings->egress && !text_equal(settings->egress, "on") && !text_equal(settings->egress, "off"))
-        return error_set(err, EINVAL, "--egress must be on or off, not \"%s\"", settings->egress);
-    if (egress_check_list(settings->egress_allow, false, "--egress-allow", err) < 0)
+    if (check_switch("--egress", settings->egress, err) < 0 ||
+        egress_check_list(settings->egress_allow, false, "--egress-allow", err) < 0)
         return error_result(err);
     return egress_check_list(settings->egress_deny, false, "--egress-deny", err);
 }

@@ -45,7 +45,7 @@ int process_engine_open(const char *data_dir, const struct limits *limits, struc
     struct engine *engine = xcalloc(1, sizeof *engine);
     engine->objects_fd = engine->snapshots_fd = engine->baselines_fd = engine->berths_fd =
         engine->sandboxes_fd = -1;
-    engine->agent_program_fd = engine->holder_program_fd = engine->filter_fd = -1;
+    engine->agent_program_fd = engine->holder_program_fd = engine->filter_fd = engine->nesting_filter_fd = -1;
     marks_use_prefix(overlay_prefix());
     /* A lane spends part of each restore waiting for the kernel, so two of them keep a processor busy. */
     engine->lanes = (unsigned)MIN(2 * processor_count(), HOLDER_MAX_LANES);
@@ -63,7 +63,8 @@ int process_engine_open(const char *data_dir, const struct limits *limits, struc
     if ((r = open_folders(engine, data_dir, err)) < 0 ||
         (r = engine->agent_program_fd = program_open_agent(err)) < 0 ||
         (r = engine->holder_program_fd = program_open_holder(err)) < 0 ||
-        (r = engine->filter_fd = filter_compile(err)) < 0 || (r = snapshots_scan(engine, err)) < 0 ||
+        (!engine_options()->forbids_nesting && (r = supervisor_start(&engine->supervisor, err)) < 0) ||
+        (r = filters_compile(engine, err)) < 0 || (r = snapshots_scan(engine, err)) < 0 ||
         (r = baselines_scan(engine, err)) < 0 || (r = remains_scan(engine, err)) < 0 ||
         (r = objects_remove_unused(engine, err)) < 0 || (r = berths_open(engine, &engine->berths, err)) < 0) {
         engine_close(engine);
@@ -94,6 +95,7 @@ bool process_engine_can_shrink(const struct engine *engine)
 void process_engine_close(struct engine *engine)
 {
     berths_close(engine->berths);
+    supervisor_stop(engine->supervisor);
     files_stop(engine->files);
     cgroups_close(engine->cgroups);
     conversions_forget(engine);
@@ -108,6 +110,7 @@ void process_engine_close(struct engine *engine)
     close_fd(&engine->agent_program_fd);
     close_fd(&engine->holder_program_fd);
     close_fd(&engine->filter_fd);
+    close_fd(&engine->nesting_filter_fd);
     remains_close(&engine->remains);
     free(engine->dir);
     free(engine);

@@ -21,6 +21,12 @@ int state_check_processes_fit(const struct state *state, struct error *err)
         return error_set(err, ENOTSUP,
                          "it was made on an incompatible processor, with instructions that this "
                          "one lacks");
+    bool is_nested = state->namespaces.count > 0;
+    table_for_each (thread, state->threads)
+        is_nested |= thread->seccomp_filters.size > 0;
+    if (is_nested && engine_options()->forbids_nesting)
+        return error_set(err, ENOTSUP,
+                         "its processes have namespaces or seccomp filters, and --nesting is off");
     if (has_processes && !saved->vdso.size && saved->vdso_checksum != vdso_checksum(vdso_of_this_kernel()))
         return error_set(
             err, ENOTSUP,

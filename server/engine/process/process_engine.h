@@ -28,7 +28,9 @@
 struct engine {
     char *dir;
     int objects_fd, snapshots_fd, baselines_fd, berths_fd, sandboxes_fd;
-    int agent_program_fd, holder_program_fd, filter_fd;
+    int agent_program_fd, holder_program_fd, filter_fd, nesting_filter_fd;
+    struct supervisor *supervisor; /* NULL if nesting is off */
+    uint64_t cookie;               /* see holder/filters.c */
     unsigned lanes;
     bool makes_links;
     atomic_uint sandbox_serial;
@@ -98,11 +100,20 @@ int host_check(const struct engine *engine, struct error *err);
 int program_open_agent(struct error *err);
 int program_open_holder(struct error *err);
 int program_open_files(struct error *err);
+int program_open_deputy(struct error *err);
 /* Runs the last of `fds` in a session of its own, with all of them from 3 on. Returns like fork. */
 pid_t program_spawn(char *const argv[], const int *fds, size_t count);
 
-/* filter.c: returns a memfd with the compiled filter. */
-int filter_compile(struct error *err);
+/* filter.c: fills in the engine's cookie and its memfds of compiled filters. */
+int filters_compile(struct engine *engine, struct error *err);
+
+/* supervisor.c */
+int supervisor_start(struct supervisor **ret, struct error *err);
+/* Takes the listener of a holder's filter, and answers it until the last process under that filter has gone.
+ */
+int supervisor_listen(struct supervisor *supervisor, int listener_fd, struct error *err);
+/* Accepts NULL. */
+void supervisor_stop(struct supervisor *supervisor);
 
 /* objects.c */
 #define OBJECT_NAME_SIZE 32

@@ -1,4 +1,4 @@
-/* The agent, the holder and the files' daemon travel inside the server and run from memory. */
+/* The agent, the holder, the deputy and the files' daemon travel inside the server and run from memory. */
 #include "coppice/embed.h"
 #include "engine/process/process_engine.h"
 
@@ -7,11 +7,12 @@
 #include <stdio.h>
 
 #define FIRST_GIVEN_FD 3
-#define MAX_GIVEN_FDS 4
+#define MAX_GIVEN_FDS 5
 
 EMBED_FILE(agent_program, "coppice-agent");
 EMBED_FILE(holder_program, "coppice-holder");
 EMBED_FILE(files_program, "coppice-files");
+EMBED_FILE(deputy_program, "coppice-deputy");
 
 const char *agent_program_bytes(size_t *ret_size)
 {
@@ -32,6 +33,11 @@ int program_open_holder(struct error *err)
 int program_open_files(struct error *err)
 {
     return program_open("coppice-files", files_program, EMBEDDED_SIZE(files_program), err);
+}
+
+int program_open_deputy(struct error *err)
+{
+    return program_open("coppice-deputy", deputy_program, EMBEDDED_SIZE(deputy_program), err);
 }
 
 pid_t program_spawn(char *const argv[], const int *fds, size_t count)

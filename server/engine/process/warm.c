@@ -20,7 +20,8 @@ static int spawn_holder(struct engine_snapshot *snapshot, struct error *err)
     if ((snapshot->holder_fd = message_pair(&requests_fd)) < 0)
         return error_errno(err, "create a socket pair");
     snapshot->generation = 0;
-    const int fds[] = {requests_fd, engine->agent_program_fd, engine->filter_fd, engine->holder_program_fd};
+    const int fds[] = {requests_fd, engine->agent_program_fd, engine->filter_fd, engine->nesting_filter_fd,
+                       engine->holder_program_fd};
     _Static_assert(HOLDER_REQUESTS_FD + ARRAY_LENGTH(fds) == HOLDER_FD_END, "as holder_protocol.h has them");
     char first_id[16];
     snprintf(first_id, sizeof first_id, "%u", engine_first_id());
@@ -29,10 +30,13 @@ static int spawn_holder(struct engine_snapshot *snapshot, struct error *err)
     return snapshot->holder_pids[0] < 0 ? error_errno(err, "start the snapshot's holder") : 0;
 }
 
-static int receive_reply(int fd, struct holder_reply *reply, struct error *err)
+static int receive_reply(const struct engine *engine, int fd, struct holder_reply *reply, struct error *err)
 {
-    if (TEMP_FAILURE_RETRY(recv(fd, reply, sizeof *reply, 0)) != sizeof *reply)
+    int fds[MESSAGE_MAX_FDS];
+    if (message_receive(fd, reply, sizeof *reply, fds) != sizeof *reply)
         return error_set(err, EPIPE, "the snapshot's holder died");
+    if (fds[0] >= 0 && supervisor_listen(engine->supervisor, fds[0], err) < 0)
+        return error_result(err);
     if (!reply->error.code)
         return 0;
     *err = reply->error;
@@ -62,6 +66,8 @@ static int send_order(struct engine_snapshot *snapshot, size_t deferred_count, s
     unsigned lanes = snapshot->engine->lanes;
     struct holder_order order = {.lanes = children && children < lanes ? (unsigned)children : lanes,
                                  .deferred_count = deferred_count,
+                                 .cookie = snapshot->engine->cookie,
+                                 .allows_nesting = snapshot->engine->supervisor,
                                  .is_lasting = !children};
     bool has_seed =
         order.is_lasting && snapshot->state.extents.count && snapshot->generation < MAX_GENERATIONS;
@@ -96,7 +102,7 @@ int holder_start_deferred(struct engine_snapshot *snapshot, const struct deferre
                          (int[]){files[i].pages_fd, files[i].file_fd}, 2) < 0)
             r = error_errno(err, "hand the source's memory to the snapshot's holder");
     if (r == 0)
-        r = receive_reply(snapshot->holder_fd, &reply, err);
+        r = receive_reply(snapshot->engine, snapshot->holder_fd, &reply, err);
     memcpy(snapshot->holder_pids + 1, reply.pids, sizeof reply.pids);
     for (size_t i = 0; i < count; i++)
         object_set_writer(snapshot->engine, memory_file_name(snapshot, files[i].row), reply.writers[i]);
@@ -180,7 +186,7 @@ int holder_start_child(struct engine_sandbox *sandbox, int channel_fd, int root_
 
     struct holder_reply reply = {0};
     if (r == 0)
-        r = receive_reply(reply_fd, &reply, err);
+        r = receive_reply(sandbox->engine, reply_fd, &reply, err);
     sandbox->pid = reply.pids[0];
     if (reply.pids[1] > 0)
         TEMP_FAILURE_RETRY(waitpid(reply.pids[1], NULL, 0));

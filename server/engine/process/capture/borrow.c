@@ -4,6 +4,7 @@
 #include "engine/process/shared/maps.h"
 #include "engine/process/shared/vdso.h"
 
+#include <linux/audit.h>
 #include <signal.h>
 #include <string.h>
 #include <sys/mman.h>
@@ -36,29 +37,52 @@ static int run_until(struct capture *capture, struct task *task, int stop, struc
     }
 }
 
-static int run_with(struct capture *capture, struct task *task, const struct registers *registers, int stop,
-                    struct error *err)
+static int take_over(struct task *task, const struct registers *registers, struct error *err)
 {
     uint64_t all = UINT64_MAX;
     if (ptrace(PTRACE_SETSIGMASK, task->tid, sizeof all, &all) < 0 || registers_set(task->tid, registers) < 0)
         return error_errno(err, "borrow a thread");
-    return run_until(capture, task, stop, err);
+    return 0;
 }
 
-int borrow_to_map(struct capture *capture, struct task *task, uint64_t vdso_address, uint64_t size,
-                  int protection, uint64_t *ret_address, struct error *err)
+static int run_with(struct capture *capture, struct task *task, const struct registers *registers, int stop,
+                    struct error *err)
+{
+    return take_over(task, registers, err) < 0 ? error_result(err) : run_until(capture, task, stop, err);
+}
+
+/* Stops a task at the entry of its next call, which must be this one. A restartable sequence can lead it back
+ * into the program, which must not get to make calls while its filters are suspended. */
+static int run_to_call(struct capture *capture, struct task *task, const uint64_t call[7], struct error *err)
+{
+    struct __ptrace_syscall_info info = {0};
+    while (info.op != PTRACE_SYSCALL_INFO_ENTRY) {
+        if (run_until(capture, task, SYSCALL_STOP, err) < 0)
+            return error_result(err);
+        if (ptrace(PTRACE_GET_SYSCALL_INFO, task->tid, sizeof info, &info) < 0)
+            return error_errno(err, "read its system call");
+    }
+    if (info.arch != AUDIT_ARCH_X86_64 || info.entry.nr != call[0] ||
+        memcmp(info.entry.args, call + 1, sizeof info.entry.args) != 0)
+        return refuse(err, "it ran code of its own during the capture");
+    return 0;
+}
+
+static int map(struct capture *capture, struct task *task, bool has_filters, uint64_t vdso_address,
+               uint64_t size, int protection, uint64_t *ret_address, struct error *err)
 {
     struct vdso vdso = vdso_of_this_kernel();
     const char *instruction = memmem(vdso.bytes, vdso.size, SYSCALL_INSTRUCTION, sizeof SYSCALL_INSTRUCTION);
     if (!instruction || !vdso_address)
         return refuse(err, "it has no vDSO");
 
+    const uint64_t call[7] = {SYS_mmap,    0, size, (uint64_t)protection, MAP_PRIVATE | MAP_ANONYMOUS,
+                              (uint64_t)-1};
     struct registers registers = task->registers;
-    registers_prepare_call(
-        &registers, vdso_address + (uint64_t)(instruction - vdso.bytes),
-        (uint64_t[7]){SYS_mmap, 0, size, (uint64_t)protection, MAP_PRIVATE | MAP_ANONYMOUS, (uint64_t)-1});
+    registers_prepare_call(&registers, vdso_address + (uint64_t)(instruction - vdso.bytes), call);
     int r;
-    if ((r = run_with(capture, task, &registers, SYSCALL_STOP, err)) < 0 ||
+    if ((has_filters && (r = filters_suspend(task->tid, err)) < 0) ||
+        (r = take_over(task, &registers, err)) < 0 || (r = run_to_call(capture, task, call, err)) < 0 ||
         (r = run_until(capture, task, SYSCALL_STOP, err)) < 0)
         return r;
     if (registers_get(task->tid, &registers) < 0)
@@ -72,11 +96,22 @@ int borrow_to_map(struct capture *capture, struct task *task, uint64_t vdso_addr
     return 0;
 }
 
+int borrow_to_map(struct capture *capture, struct task *task, uint64_t vdso_address, uint64_t size,
+                  int protection, uint64_t *ret_address, struct error *err)
+{
+    scoped_buffer struct buffer status = {0};
+    if (procfs_read(task->tid, "status", &status, err) < 0)
+        return error_result(err);
+    return map(capture, task, has_own_filters(capture, status.data), vdso_address, size, protection,
+               ret_address, err);
+}
+
 int loan_begin(struct loan *loan, struct error *err)
 {
+    const struct subject *subject = loan->subject;
     uint64_t address;
-    int r = borrow_to_map(loan->capture, loan->subject->tasks.rows[0], loan->subject->vdso_address,
-                          loan->size, PROT_READ | PROT_WRITE | PROT_EXEC, &address, err);
+    int r = map(loan->capture, subject->tasks.rows[0], subject->has_filters, subject->vdso_address,
+                loan->size, PROT_READ | PROT_WRITE | PROT_EXEC, &address, err);
     if (r == 0)
         script_begin(&loan->script, address);
     return r;
@@ -101,15 +136,30 @@ static int finish_with_call(struct loan *loan, struct task *task, const uint64_t
     return run_with(loan->capture, task, &registers, SYSCALL_STOP, err);
 }
 
+/* With no filter to end the script, it is followed call by call. */
+static int step_through(struct loan *loan, struct task *task, uint64_t steps, struct error *err)
+{
+    int r = filters_suspend(task->tid, err);
+    for (const struct step *step = script_at(&loan->script, steps); r == 0; step++)
+        if ((r = run_to_call(loan->capture, task, step->call, err)) == 0 &&
+            step->call[0] == SYS_return_to_tracer)
+            break;
+    return r;
+}
+
 int loan_run(struct loan *loan, struct task *task, uint64_t steps, struct error *err)
 {
     struct registers registers = task->registers;
     registers_prepare_script(&registers, loan->script.base, steps);
-    int r = run_with(loan->capture, task, &registers, SECCOMP_STOP, err);
+    int r = take_over(task, &registers, err);
+    if (r == 0)
+        r = loan->subject->has_filters ? step_through(loan, task, steps, err)
+                                       : run_until(loan->capture, task, SECCOMP_STOP, err);
+    if (task != loan->subject->tasks.rows[0])
+        return r < 0 ? r : finish_with_call(loan, task, (uint64_t[7]){SYS_getpid}, err);
     /* The first thread's last call is the unmapping. */
-    return r < 0 || task == loan->subject->tasks.rows[0]
-               ? r
-               : finish_with_call(loan, task, (uint64_t[7]){SYS_getpid}, err);
+    loan->is_at_end = r == 0;
+    return r;
 }
 
 int loan_read(const struct loan *loan, uint64_t address, void *bytes, size_t size, struct error *err)
@@ -123,9 +173,8 @@ int loan_end(struct loan *loan, struct error *err)
 {
     struct task *leader = loan->subject->tasks.rows[0];
     uint64_t base = loan->script.base;
-    siginfo_t stop;
     int r = 0;
-    if (ptrace(PTRACE_GETSIGINFO, leader->tid, 0, &stop) < 0 || stop.si_code != SECCOMP_STOP) {
+    if (!loan->is_at_end) {
         script_free(&loan->script);
         script_begin(&loan->script, base);
         struct step last = {{SYS_return_to_tracer}, STEP_MAY_FAIL};

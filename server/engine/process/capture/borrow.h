@@ -14,6 +14,7 @@ struct loan {
     struct subject *subject;
     struct script script; /* to be filled, then passed to loan_install */
     uint64_t size;
+    bool is_at_end; /* the first thread waits at the end of its steps */
 };
 
 /* After a success, loan_end must follow. */

@@ -72,13 +72,14 @@ static int save_frozen(struct capture *capture, struct error *err)
     if (capture->agent->files_only)
         return files_seal(capture, err);
     int r = ipc_save(capture, err);
-    if (r == 0)
+    if (r == 0 && (r = namespaces_save(capture, err)) == 0)
         r = descriptors_save_agent(capture, err);
     table_for_each (process, capture->freezer.processes)
         if (r == 0 && process_save(capture, process, err) < 0)
             r = error_wrap(err, "%s", process_label(process->pid).text);
-    if (r < 0 || (r = descriptors_save_passed(capture, err)) < 0 || (r = epolls_finish(capture, err)) < 0 ||
-        (r = terminals_finish(capture, err)) < 0 || (r = sockets_join(capture, err)) < 0)
+    if (r < 0 || (r = nesting_finish(capture, err)) < 0 || (r = descriptors_save_passed(capture, err)) < 0 ||
+        (r = epolls_finish(capture, err)) < 0 || (r = terminals_finish(capture, err)) < 0 ||
+        (r = sockets_join(capture, err)) < 0)
         return r;
     mappings_finish(capture);
     return (r = watches_finish(capture, err)) < 0 ? r : files_seal(capture, err);
@@ -161,6 +162,7 @@ static void capture_done(struct capture *capture)
     state_free(&capture->state);
     close_fd(&capture->root_fd);
     socket_survey_free(capture->survey);
+    nesting_free(&capture->nesting);
     freezer_free(&capture->freezer);
     kcmp_free(&capture->kernel_objects);
     table_for_each (node, capture->nodes)

@@ -11,6 +11,7 @@
 
 #include "engine/process/capture/freeze.h"
 #include "engine/process/capture/kcmp.h"
+#include "engine/process/capture/nesting.h"
 #include "engine/process/capture/procfs.h"
 #include "engine/process/process_engine.h"
 #include "engine/process/shared/clocks.h"
@@ -26,7 +27,7 @@ struct identity {
 };
 
 struct known_node {
-    dev_t device; /* 0 if only seen in a mapping */
+    dev_t device;
     ino_t inode;
     char *link;               /* its name as /proc gives it */
     struct region known_part; /* empty if the whole file was read */
@@ -69,6 +70,8 @@ struct capture {
     struct page_store *pages;
     int root_fd;                  /* the sandbox's */
     struct socket_survey *survey; /* NULL until the first socket */
+    struct nesting nesting;
+    unsigned given_filters; /* how many seccomp filters every task starts with; 0 until it is needed */
 
     /* Each has a row for each row of the state's table of that name. */
     TABLE(struct identity) files;
@@ -93,6 +96,7 @@ struct subject {
     int memory_fd;
     TABLE(struct task *) tasks; /* the leader first if it lives, in the order of its saved threads */
     uint64_t vdso_address;
+    bool has_filters; /* some thread has seccomp filters of its own */
     bool has_twin;
     bool twin_is_partial; /* it lacks some mapping, or the flags that say which are locked */
     uint64_t private_bytes;
@@ -192,7 +196,10 @@ int node_read_link(int fd, char link[PATH_MAX], struct error *err);
 int node_save(struct capture *capture, int fd, const char *link, uint32_t *ret_node, struct error *err);
 int node_save_link(struct capture *capture, pid_t pid, const char *name, uint32_t *ret_node,
                    struct error *err);
-bool path_leads_to(const struct capture *capture, const char *path, ino_t inode);
+/* The contents alone, for an entry of a tmpfs. */
+int node_save_contents(struct capture *capture, int fd, const struct stat *status, const char *name,
+                       uint32_t *ret_node, struct error *err);
+bool path_leads_to(const struct capture *capture, const char *path, const struct stat *file);
 struct maps_line;
 int node_save_mapped(struct capture *capture, const struct subject *subject, const struct maps_line *line,
                      uint32_t *ret_node, struct error *err);

@@ -42,18 +42,28 @@ static bool is_in_proc(int fd)
 static int save_proc_file(struct capture *capture, const struct descriptor *descriptor,
                           struct saved_file *file, struct error *err)
 {
-    scoped_fd int fd = open_in_root(capture->root_fd, descriptor->link, O_PATH);
+    const struct known_mount *mount = mount_of_file(capture, descriptor->fd);
+    scoped_free char *translated = mount && mount->namespace ? mount_own_path(mount, descriptor->link) : NULL;
+    const char *path = translated ? translated : descriptor->link;
+    file->object = mount && !translated ? mount->namespace : 0;
+    const struct saved_process *holder = &capture->state.processes.rows[capture->state.processes.count - 1];
+    if (file->object && file->object != holder->namespaces[NAMESPACE_MOUNT])
+        return refuse_for_now(err, "a file in the /proc of another mount namespace cannot be captured");
+
+    scoped_fd int fd = open_in_root(namespace_root_fd(capture, file->object), path, O_PATH);
+    struct stat found;
+    const char *below = path_below(path, "/proc");
     char *rest;
-    long pid =
-        strtol(descriptor->link + strlen("/proc") + (strlen(descriptor->link) > strlen("/proc")), &rest, 10);
+    long pid = strtol(below && *below ? below + 1 : "", &rest, 10);
     bool of_other_thread = strncmp(rest, "/task/", 6) == 0 && strtol(rest + 6, NULL, 10) != pid;
-    if (fd < 0 || pid == 1 || of_other_thread)
+    if (fstat(fd, &found) < 0 || found.st_dev != descriptor->status.st_dev || (pid == 1 && !file->object) ||
+        of_other_thread)
         return error_set(err, EAGAIN,
                          "a file in /proc about the agent, a thread or a process that is gone cannot be "
                          "captured");
     file->kind = FILE_PROC;
     file->offset = (int64_t)procfs_number(descriptor->info, "pos", 10);
-    file->details = state_keep_text(&capture->state, descriptor->link);
+    file->details = state_keep_text(&capture->state, path);
     return 0;
 }
 
@@ -69,6 +79,8 @@ static int save_object(struct capture *capture, const struct descriptor *descrip
                   (S_ISCHR(mode) && !is_terminal && device_is_harmless(descriptor->status.st_rdev)))) {
         file->kind = FILE_NODE;
         file->offset = (int64_t)procfs_number(descriptor->info, "pos", 10);
+        if (S_ISDIR(mode) && file->offset && descriptor->status.st_dev != capture->state.sandbox.rows->device)
+            return refuse_for_now(err, "a folder of a tmpfs cannot be captured while it is being listed");
         return node_save(capture, descriptor->fd, descriptor->link, &file->object, err);
     }
     if (S_ISFIFO(mode))

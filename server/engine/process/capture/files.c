@@ -35,8 +35,7 @@ static int flush_mappings(struct capture *capture, struct error *err)
     int r = 0;
     if (capture->agent->files_only)
         table_for_each (process, capture->freezer.processes)
-            r = r < 0 ? r
-                      : handle_flush_process(volume, device, process->tid ? process->tid : process->pid, err);
+            r = r < 0 ? r : handle_flush_process(volume, device, process->tid, err);
     table_for_each (node, capture->nodes)
         if (r == 0 && node->may_have_dirty_pages)
             r = handle_flush_file(volume, node->inode, err);

@@ -236,6 +236,7 @@ static int visit(struct freezer *freezer, uint32_t row, struct error *err)
         r = list_children(freezer, process.pid, task->tid, row, err);
     }
     process.zombie &= !process.tid;
+    process.tid = process.tid ? process.tid : process.pid;
     process.children = table_since(freezer->processes, first_child);
     freezer->processes.rows[row] = process;
     return r;

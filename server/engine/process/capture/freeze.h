@@ -33,7 +33,7 @@ struct task {
 
 struct frozen_process {
     pid_t pid;
-    pid_t tid;       /* a frozen task to reach it through: its leader, unless that has exited */
+    pid_t tid;       /* a task to reach it through: its leader, unless that has exited before the others */
     uint32_t parent; /* a row of the same table; NO_ROW under the agent */
     struct range children;
     bool zombie;

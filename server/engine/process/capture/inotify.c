@@ -47,9 +47,9 @@ static void offer_open_files(struct search *search)
     const struct state *state = &search->capture->state;
     table_for_each (file, state->files) {
         const struct saved_node *node = file->kind == FILE_NODE ? &state->nodes.rows[file->object] : NULL;
+        scoped_free char *path = node ? xstrdup(state_text(state, node->path)) : NULL;
         if (node && node->inode)
-            offer(search, node->inode,
-                  node->kind == NODE_PATH ? search->capture->nodes.rows[file->object].link : NULL,
+            offer(search, node->inode, node->kind == NODE_PATH ? path : NULL,
                   table_index(state->files, file));
     }
 }

@@ -89,7 +89,9 @@ void mappings_finish(struct capture *capture)
         if (mapping->kind != MAPPING_CODE)
             continue;
         const struct saved_node *node = &capture->state.nodes.rows[mapping->source];
-        if (node->inode && (node->kind != NODE_PATH || !capture->nodes.rows[mapping->source].is_code)) {
+        bool is_loaded_code =
+            node->inode && node->kind == NODE_PATH && capture->nodes.rows[mapping->source].is_code;
+        if (node->kind != NODE_MEMFD && !is_loaded_code) {
             mapping->kind = MAPPING_PRIVATE_FILE;
             mapping->source = file_for_node(capture, mapping->source, O_RDONLY);
         }

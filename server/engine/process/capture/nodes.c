@@ -28,12 +28,19 @@ int node_read_link(int fd, char link[PATH_MAX], struct error *err)
     return errno == ENAMETOOLONG ? refuse_long_path(err) : error_errno(err, "read its path");
 }
 
-static uint32_t find_node(const struct capture *capture, dev_t device, ino_t inode, const char *link)
+/* A mapping does not say which mount its file was opened through, and does not depend on it. */
+#define ANY_NAMESPACE UINT32_MAX
+
+static uint32_t find_node(const struct capture *capture, dev_t device, ino_t inode, const char *link,
+                          uint32_t namespace)
 {
     index_for_each (entry, &capture->nodes_by_inode, inode) {
         const struct known_node *known = &capture->nodes.rows[entry->row];
-        bool nameless = capture->state.nodes.rows[entry->row].kind == NODE_MEMFD;
-        if (strcmp(known->link, link) == 0 || (nameless && known->device == device))
+        const struct saved_node *node = &capture->state.nodes.rows[entry->row];
+        bool is_there =
+            node->kind != NODE_PATH || namespace == ANY_NAMESPACE || node->mount_namespace == namespace;
+        if (known->device == device &&
+            (node->kind == NODE_MEMFD || (is_there && strcmp(known->link, link) == 0)))
             return entry->row;
     }
     return NO_ROW;
@@ -48,15 +55,18 @@ static uint32_t add_node(struct capture *capture, struct saved_node node, dev_t 
     return capture->nodes.count - 1;
 }
 
-static bool stat_path(const struct capture *capture, const char *path, ino_t inode, struct stat *out)
+/* Returns like open. */
+static int open_if_same(int root_fd, const char *path, dev_t device, ino_t inode, struct stat *out)
 {
-    scoped_fd int fd = open_in_root(capture->root_fd, path, O_PATH | O_NOFOLLOW);
-    return fd >= 0 && fstat(fd, out) == 0 && out->st_ino == inode;
+    scoped_fd int fd = open_in_root(root_fd, path, O_PATH | O_NOFOLLOW);
+    return fd >= 0 && fstat(fd, out) == 0 && out->st_dev == device && out->st_ino == inode ? take_fd(&fd)
+                                                                                           : -1;
 }
 
-bool path_leads_to(const struct capture *capture, const char *path, ino_t inode)
+bool path_leads_to(const struct capture *capture, const char *path, const struct stat *file)
 {
-    return stat_path(capture, path, inode, &(struct stat){0});
+    scoped_fd int fd = open_if_same(capture->root_fd, path, file->st_dev, file->st_ino, &(struct stat){0});
+    return fd >= 0;
 }
 
 static bool is_marked_deleted(const char *link)
@@ -72,23 +82,29 @@ static char *without_deleted_mark(const char *link)
 
 /* NO_ROW if it is not among the sandbox's files. That includes a library that the holder mapped, and that the
  * sandbox has replaced since: the holder's file is another, and has not been deleted. */
-static uint32_t add_own_node(struct capture *capture, const char *link, dev_t device, ino_t inode,
-                             mode_t type)
+static uint32_t add_own_node(struct capture *capture, const struct known_mount *nested, const char *link,
+                             dev_t device, ino_t inode, mode_t type)
 {
     bool is_own = device == capture->state.sandbox.rows->device;
     struct saved_node node = {.kind = NODE_PATH, .inode = is_own ? inode : 0};
     struct stat status;
-    scoped_free char *path = NULL;
-    if (stat_path(capture, link, inode, &status)) {
+    scoped_free char *translated = nested ? mount_own_path(nested, link) : NULL, *path = NULL;
+    scoped_fd int fd = open_if_same(namespace_root_fd(capture, nested ? nested->namespace : 0), link, device,
+                                    inode, &status);
+    /* A restore would open a deleted folder outside its namespace, and ".." would lead on from there. */
+    bool may_be_deleted = S_ISREG(type) || (S_ISDIR(type) && !nested);
+    if (fd >= 0) {
         node.changed_ns = change_time_ns(&status);
         node.is_device = S_ISCHR(status.st_mode);
-    } else if (is_own && is_marked_deleted(link) && (S_ISREG(type) || S_ISDIR(type))) {
+        node.mount_namespace = nested ? nested->namespace : 0;
+        node.nested_path = nested ? state_keep_text(&capture->state, link) : (struct span){0};
+    } else if (is_own && is_marked_deleted(link) && may_be_deleted) {
         node.kind = S_ISDIR(type) ? NODE_DELETED_FOLDER : NODE_DELETED;
-        path = without_deleted_mark(link);
+        path = without_deleted_mark(translated ? translated : link);
     } else {
         return NO_ROW;
     }
-    node.path = state_keep_text(&capture->state, path ? path : link);
+    node.path = state_keep_text(&capture->state, path ? path : translated ? translated : link);
     return add_node(capture, node, device, inode, link);
 }
 
@@ -113,6 +129,21 @@ static int save_contents(struct capture *capture, int fd, const char *path, stru
     return 0;
 }
 
+int node_save_contents(struct capture *capture, int fd, const struct stat *status, const char *name,
+                       uint32_t *ret_node, struct error *err)
+{
+    scoped_fd int reader = reopen(fd, O_RDONLY | O_NOATIME);
+    if (reader < 0)
+        return error_errno(err, "open its contents");
+    struct saved_node node = {.kind = NODE_CONTENTS,
+                              .path = state_keep_text(&capture->state, name),
+                              .size = (uint64_t)status->st_size};
+    int r = save_contents(capture, reader, name, &node, err);
+    if (r == 0)
+        *ret_node = add_node(capture, node, 0, status->st_ino, "");
+    return r;
+}
+
 static int save_by_contents(struct capture *capture, int fd, const struct stat *status, const char *link,
                             uint32_t *ret_node, struct error *err)
 {
@@ -135,24 +166,45 @@ static int save_by_contents(struct capture *capture, int fd, const struct stat *
     return r;
 }
 
+/* Browsers make the folder of a process that has ended their root, since nothing can ever be in it. A deleted
+ * folder is as good. */
+static int save_folder_in_proc(struct capture *capture, const struct stat *status, const char *link,
+                               uint32_t *ret_node, struct error *err)
+{
+    if (!is_marked_deleted(link))
+        return refuse_for_now(err, "a working folder in /proc cannot be captured");
+    struct saved_node node = {.kind = NODE_DELETED_FOLDER,
+                              .path = state_keep_text(&capture->state, "/.ended")};
+    *ret_node = add_node(capture, node, status->st_dev, status->st_ino, link);
+    return 0;
+}
+
 int node_save(struct capture *capture, int fd, const char *link, uint32_t *ret_node, struct error *err)
 {
     struct stat status;
     struct statfs system;
     if (fstat(fd, &status) < 0)
         return error_errno(err, "examine it");
-    if ((*ret_node = find_node(capture, status.st_dev, status.st_ino, link)) != NO_ROW)
+    const struct known_mount *mount = mount_of_file(capture, fd),
+                             *nested = mount && mount->namespace ? mount : NULL;
+    if ((*ret_node = find_node(capture, status.st_dev, status.st_ino, link,
+                               nested ? nested->namespace : 0)) != NO_ROW)
         return 0;
+
     bool is_own = status.st_dev == capture->state.sandbox.rows->device;
     if (!is_own && fstatfs(fd, &system) < 0)
         return error_errno(err, "examine it");
     if (!is_own && system.f_type == PROC_SUPER_MAGIC)
-        return refuse(err, "a working folder in /proc cannot be captured");
-    if ((*ret_node = add_own_node(capture, link, status.st_dev, status.st_ino, status.st_mode)) != NO_ROW)
+        return save_folder_in_proc(capture, &status, link, ret_node, err);
+    if (!mount && capture->nesting.mounts.count && S_ISDIR(status.st_mode))
+        return refuse_for_now(err, "a folder on a mount that is in no namespace cannot be captured");
+    if ((*ret_node = add_own_node(capture, nested, link, status.st_dev, status.st_ino, status.st_mode)) !=
+        NO_ROW)
         return 0;
-    if (!is_own && system.f_type != TMPFS_MAGIC)
-        return refuse(err, "it is not among the sandbox's files");
-    return save_by_contents(capture, fd, &status, link, ret_node, err);
+    if (!is_own && system.f_type == TMPFS_MAGIC && (!status.st_nlink || !capture->nesting.mounts.count))
+        return save_by_contents(capture, fd, &status, link, ret_node, err);
+    return error_set(err, capture->nesting.mounts.count ? EAGAIN : ENOTSUP,
+                     "it is not among the sandbox's files");
 }
 
 int node_save_link(struct capture *capture, pid_t pid, const char *name, uint32_t *ret_node,
@@ -185,6 +237,7 @@ static int save_through_mapping(struct capture *capture, const struct subject *s
     struct stat status;
     if (fstat(copy, &status) < 0)
         return error_errno(err, "examine its contents");
+    status.st_dev = line->device;
     status.st_ino = line->shared ? line->inode : 0; /* each private mapping gets a copy of its own part */
     int r = save_by_contents(capture, copy, &status, line->name, ret_node, err);
     if (r == 0) {
@@ -197,16 +250,23 @@ static int save_through_mapping(struct capture *capture, const struct subject *s
 int node_save_mapped(struct capture *capture, const struct subject *subject, const struct maps_line *line,
                      uint32_t *ret_node, struct error *err)
 {
-    if ((*ret_node = find_node(capture, (dev_t)-1, line->inode, line->name)) != NO_ROW) {
+    if ((*ret_node = find_node(capture, line->device, line->inode, line->name, ANY_NAMESPACE)) != NO_ROW) {
         struct region part = capture->nodes.rows[*ret_node].known_part;
         if (part.size &&
             (line->offset < part.start || line->offset + (line->end - line->start) > part.start + part.size))
             return refuse(err, "a server without root cannot capture shared memory that is mapped in parts");
         return 0;
     }
-    if ((*ret_node = add_own_node(capture, line->name, line->device, line->inode, S_IFREG)) != NO_ROW)
+    if ((*ret_node = add_own_node(capture, NULL, line->name, line->device, line->inode, S_IFREG)) != NO_ROW)
         return 0;
 
+    table_for_each (namespace, capture->nesting.namespaces) {
+        scoped_fd int fd = namespace->root_fd < 0 ? -1
+                                                  : open_if_same(namespace->root_fd, line->name, line->device,
+                                                                 line->inode, &(struct stat){0});
+        if (fd >= 0)
+            return node_save(capture, fd, line->name, ret_node, err);
+    }
     if (strlen(line->name) >= PATH_MAX)
         return refuse_long_path(err);
 

@@ -1,6 +1,7 @@
 #include "engine/process/capture/page_store.h"
 
 #include "coppice/fs.h"
+#include "coppice/index.h"
 #include "coppice/memory.h"
 #include "engine/process/capture/chunk_writer.h"
 
@@ -9,6 +10,7 @@
 #include <sys/mman.h>
 #include <sys/param.h>
 #include <sys/stat.h>
+#include <zlib.h>
 
 /* A snapshot refers to at most this many earlier files, the ones that gave most; other pages are stored
  * again. */
@@ -27,6 +29,8 @@ struct page_store {
     uint64_t *used_bytes;                  /* of each */
     TABLE(struct saved_extent) candidates; /* ascending */
     uint32_t next_candidate;
+
+    struct index earlier_nodes; /* those with pages, by path */
 
     struct state *state;
     uint32_t first_extent;
@@ -75,6 +79,11 @@ static void map_earlier_files(struct page_store *store, bool wait)
     }
 }
 
+static uint64_t path_key(const char *path)
+{
+    return crc32_z(0, (const Bytef *)path, strlen(path));
+}
+
 int page_store_open(const struct engine_snapshot *latest, struct state *state, struct page_store **ret,
                     struct error *err)
 {
@@ -86,6 +95,10 @@ int page_store_open(const struct engine_snapshot *latest, struct state *state, s
     store->earlier_files = xcalloc(latest->state.memory_files.count, sizeof *store->earlier_files);
     store->used_bytes = state_weigh_memory_files(&latest->state);
     map_earlier_files(store, false);
+    table_for_each (node, latest->state.nodes)
+        if (node->extents.count)
+            index_add(&store->earlier_nodes, path_key(state_text(&latest->state, node->path)),
+                      table_index(latest->state.nodes, node));
     object_make_name(store->name, "memory");
     object_ref(store->engine, store->name);
     *ret = store;
@@ -117,6 +130,7 @@ void page_store_close(struct page_store *store)
     }
     free(store->earlier_files);
     free(store->used_bytes);
+    index_free(&store->earlier_nodes);
     free(store->candidates.rows);
     free(store);
 }
@@ -150,9 +164,9 @@ void page_store_compare_with_process(struct page_store *store, int32_t pid)
 void page_store_compare_with_node(struct page_store *store, const char *path)
 {
     store->candidates.count = store->next_candidate = 0;
-    table_for_each (node, store->earlier->nodes)
-        if (!store->candidates.count && strcmp(state_text(store->earlier, node->path), path) == 0)
-            add_candidates(store, node->extents);
+    index_for_each (entry, &store->earlier_nodes, path_key(path))
+        if (!store->candidates.count)
+            add_candidates(store, store->earlier->nodes.rows[entry->row].extents);
 }
 
 void page_store_compare_with_segment(struct page_store *store, int32_t id)

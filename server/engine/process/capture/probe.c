@@ -131,11 +131,12 @@ static struct range children_of(const struct probe *probe)
 static void ask_children(const struct probe *probe, struct buffer *steps)
 {
     uint64_t answer = probe->child_answers;
+    unsigned depth = pid_namespace_depth(probe->state, probe->process->namespaces[NAMESPACE_PID]);
     scoped_buffer struct buffer status = {0};
     range_for_each (child, probe->loan.capture->freezer.processes, children_of(probe)) {
         /* One that has died fails the attempt when its own turn comes. */
         if (procfs_read(child->pid, "status", &status, &(struct error){0}) == 0)
-            ask(steps, SYS_waitid, P_PID, (uint64_t)procfs_inner_id(status.data, "NSpid"), answer,
+            ask(steps, SYS_waitid, P_PID, (uint64_t)procfs_nested_id(status.data, "NSpid", depth), answer,
                 (child->zombie ? WEXITED : WCONTINUED) | WNOHANG | WNOWAIT | __WALL);
         answer += sizeof(siginfo_t);
     }

@@ -45,6 +45,12 @@ static int save_identity(struct capture *capture, const struct frozen_process *f
     process->parent_pid = parent_pid;
     process->group = procfs_inner_id(status.data, "NSpgid");
     process->session = procfs_inner_id(status.data, "NSsid");
+    const struct membership *membership = &capture->nesting.memberships.rows[subject->row - 1];
+    memcpy(process->namespaces, membership->namespaces, sizeof process->namespaces);
+    process->children_pid_namespace = membership->children_pid_namespace;
+    static const char *const id_keys[] = {"NStgid", "NSpgid", "NSsid"};
+    for (size_t i = 0; i < ARRAY_LENGTH(id_keys); i++)
+        nested_ids_save(&capture->state, process, status.data, id_keys[i]);
     process->umask = (uint32_t)procfs_number(status.data, "Umask", 8);
     process->state = frozen->zombie ? PROCESS_ZOMBIE : PROCESS_RUNNING;
     process->continued = frozen->continued;
@@ -147,7 +153,9 @@ static int save_paths(struct capture *capture, const struct subject *subject, st
     struct saved_process *process = &capture->state.processes.rows[subject->row];
     process->executable = file_for_node(capture, executable, O_RDONLY);
     process->working_folder = file_for_node(capture, working_folder, O_PATH);
-    bool chrooted = strcmp(capture->nodes.rows[root_folder].link, "/") != 0;
+    bool chrooted =
+        strcmp(capture->nodes.rows[root_folder].link, "/") != 0 ||
+        capture->state.nodes.rows[root_folder].mount_namespace != process->namespaces[NAMESPACE_MOUNT];
     process->root_folder = chrooted ? file_for_node(capture, root_folder, O_PATH) : NO_ROW;
     return 0;
 }
@@ -179,13 +187,18 @@ static int save_threads(struct capture *capture, struct subject *subject, struct
     return 0;
 }
 
-/* A twin must go to the agent. A subreaper would be told of a child that it never had. */
-static bool has_subreaper_above(const struct capture *capture, const struct frozen_process *frozen)
+/* A twin must go to the agent: a subreaper or a nested init would be told of a child that it never had. And
+ * it would run under the process's seccomp filters. */
+static bool may_have_twin(const struct capture *capture, const struct frozen_process *frozen,
+                          const struct subject *subject)
 {
+    const struct saved_process *process = &capture->state.processes.rows[subject->row];
+    if (subject->has_filters || process->namespaces[NAMESPACE_PID] || process->children_pid_namespace)
+        return false;
     for (uint32_t row = frozen->parent; row != NO_ROW; row = capture->freezer.processes.rows[row].parent)
         if (capture->state.processes.rows[row + 1].subreaper)
-            return true;
-    return false;
+            return false;
+    return true;
 }
 
 /* A restore forks children from the leader, whose exit would then count as their parent's death. */
@@ -201,9 +214,8 @@ static int check_parent_death_signal(const struct capture *capture, const struct
 
 int process_save(struct capture *capture, const struct frozen_process *frozen, struct error *err)
 {
-    scoped(subject_done) struct subject subject = {.pid = frozen->tid ? frozen->tid : frozen->pid,
-                                                   .row = capture->state.processes.count,
-                                                   .memory_fd = -1};
+    scoped(subject_done) struct subject subject = {
+        .pid = frozen->tid, .row = capture->state.processes.count, .memory_fd = -1};
     int r = save_identity(capture, frozen, &subject, err);
     if (r < 0 || frozen->zombie)
         return r;
@@ -214,11 +226,13 @@ int process_save(struct capture *capture, const struct frozen_process *frozen, s
         (r = descriptors_save(capture, subject.pid, subject.row, err)) < 0 ||
         (r = save_paths(capture, &subject, err)) < 0 || (r = mappings_save(capture, &subject, err)) < 0 ||
         (r = save_small_files(capture, &subject, err)) < 0 ||
-        (r = save_threads(capture, &subject, err)) < 0 || (r = timers_save(capture, &subject, err)) < 0)
+        (r = save_threads(capture, &subject, err)) < 0 ||
+        (r = nesting_check_process(capture, &subject, err)) < 0 ||
+        (r = timers_save(capture, &subject, err)) < 0)
         return r;
 
     bool want_twin = capture->use_twins && subject.private_bytes >= TWIN_FROM_BYTES &&
-                     !has_subreaper_above(capture, frozen);
+                     may_have_twin(capture, frozen, &subject);
     if ((r = probe_process(capture, &subject, want_twin, err)) < 0 ||
         (r = check_parent_death_signal(capture, frozen, &subject, err)) < 0 ||
         (r = check_stop_is_settled(capture, &subject, err)) < 0)

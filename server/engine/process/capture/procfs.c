@@ -50,11 +50,16 @@ uint64_t procfs_number(const char *text, const char *key, int base)
     return strtoull(procfs_field(text, key), NULL, base);
 }
 
-int32_t procfs_inner_id(const char *status, const char *key)
+int32_t procfs_nested_id(const char *status, const char *key, unsigned depth)
 {
-    const char *line = procfs_field(status, key);
-    const char *tab = memrchr(line, '\t', strcspn(line, "\n"));
-    return (int32_t)strtol(tab ? tab : line, NULL, 10);
+    /* The first number is the server's. */
+    const char *next = procfs_field(status, key);
+    for (unsigned level = 0; level <= depth; level++) {
+        next += strcspn(next, "\t\n");
+        if (*next++ != '\t')
+            return 0;
+    }
+    return (int32_t)strtol(next, NULL, 10);
 }
 
 uint64_t procfs_stat_field(const char *stat, unsigned number)

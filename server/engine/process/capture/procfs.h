@@ -25,8 +25,13 @@ const char *procfs_field(const char *text, const char *key);
 uint64_t procfs_number(const char *text, const char *key, int base);
 /* The number after the first `label` anywhere in the text. */
 uint64_t procfs_inline_number(const char *text, const char *label, int base);
-/* The last number of a line such as NSpid: the ID inside the sandbox. */
-int32_t procfs_inner_id(const char *status, const char *key);
+/* From a line such as NSpid, the ID so many PID namespaces below the sandbox's; 0 if it has none there. */
+int32_t procfs_nested_id(const char *status, const char *key, unsigned depth);
+
+static inline int32_t procfs_inner_id(const char *status, const char *key)
+{
+    return procfs_nested_id(status, key, 0);
+}
 
 /* A field of /proc/PID/stat, numbered from 1 as in proc(5). */
 uint64_t procfs_stat_field(const char *stat, unsigned number);

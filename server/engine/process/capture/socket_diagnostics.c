@@ -1,5 +1,6 @@
 /* Questions to the kernel's sock_diag, about the network namespace that this thread has joined. */
 #include "engine/process/capture/sockets.h"
+#include "engine/process/shared/loopback.h"
 
 #include <linux/inet_diag.h>
 #include <linux/netlink.h>
@@ -7,9 +8,6 @@
 #include <linux/sock_diag.h>
 #include <linux/unix_diag.h>
 #include <string.h>
-
-/* Finds sockets that are bound to loopback as well as those bound to no interface. */
-#define LOOPBACK_INDEX 1
 
 typedef void answer_handler(const struct nlmsghdr *answer, void *context);
 
@@ -75,10 +73,10 @@ int diagnose_unix(struct capture *capture, ino_t inode, struct unix_diagnosis *r
     struct unix_diag_req question = {.sdiag_family = AF_UNIX,
                                      .udiag_states = UINT32_MAX,
                                      .udiag_show = UDIAG_SHOW_PEER | UDIAG_SHOW_ICONS | UDIAG_SHOW_RQLEN};
-    if (!survey->has_unix && ask(capture, &question, sizeof question, true, read_unix, survey) < 0 &&
-        errno != ENOENT)
+    bool must_ask = !survey->has_unix && !index_next(&survey->unix_by_inode, (uint32_t)inode, NULL);
+    if (must_ask && ask(capture, &question, sizeof question, true, read_unix, survey) < 0 && errno != ENOENT)
         return error_errno(err, "ask the kernel about it");
-    survey->has_unix = true;
+    survey->has_unix |= must_ask;
     const struct index_entry *entry = index_next(&survey->unix_by_inode, (uint32_t)inode, NULL);
     if (!entry)
         return refuse(err, "the kernel does not describe it (is the unix_diag module missing?)");
@@ -104,12 +102,13 @@ int diagnose_tcp(struct capture *capture, const struct endpoint *local, const st
                  struct tcp_diagnosis *ret, struct error *err)
 {
     bool v4 = IN6_IS_ADDR_V4MAPPED(&local->ip);
-    struct inet_diag_req_v2 question = {.sdiag_family = v4 ? AF_INET : AF_INET6,
-                                        .sdiag_protocol = IPPROTO_TCP,
-                                        .id = {.idiag_sport = local->port,
-                                               .idiag_dport = remote->port,
-                                               .idiag_if = LOOPBACK_INDEX,
-                                               .idiag_cookie = {INET_DIAG_NOCOOKIE, INET_DIAG_NOCOOKIE}}};
+    struct inet_diag_req_v2 question = {
+        .sdiag_family = v4 ? AF_INET : AF_INET6,
+        .sdiag_protocol = IPPROTO_TCP,
+        .id = {.idiag_sport = local->port,
+               .idiag_dport = remote->port,
+               .idiag_if = LOOPBACK_INDEX, /* also finds those bound to no interface */
+               .idiag_cookie = {INET_DIAG_NOCOOKIE, INET_DIAG_NOCOOKIE}}};
     size_t skipped = v4 ? sizeof local->ip - sizeof(struct in_addr) : 0;
     memcpy(question.id.idiag_src, local->ip.s6_addr + skipped, sizeof local->ip - skipped);
     memcpy(question.id.idiag_dst, remote->ip.s6_addr + skipped, sizeof remote->ip - skipped);

@@ -72,7 +72,7 @@ uint32_t tcp_find(const struct capture *capture, const struct endpoint *local, c
 {
     index_for_each (entry, &capture->survey->by_address, ports_key(local, remote)) {
         const struct socket_note *note = &capture->socket_notes.rows[entry->row];
-        if (note->tcp_state && endpoints_equal(&note->local, local) &&
+        if (socket_is_tcp_here(capture, entry->row) && endpoints_equal(&note->local, local) &&
             endpoints_equal(&note->remote, remote) &&
             capture->state.sockets.rows[entry->row].state == SOCKET_CONNECTED)
             return entry->row;
@@ -158,19 +158,19 @@ static int join_one(struct capture *capture, uint32_t row, struct error *err)
 int tcp_join(struct capture *capture, struct error *err)
 {
     table_for_each (note, capture->socket_notes)
-        if (note->tcp_state)
+        if (socket_is_tcp_here(capture, table_index(capture->socket_notes, note)))
             index_add(&capture->survey->by_address, ports_key(&note->local, &note->remote),
                       table_index(capture->socket_notes, note));
     table_for_each (socket, capture->state.sockets) {
         uint32_t row = table_index(capture->state.sockets, socket);
         const struct socket_note *note = &capture->socket_notes.rows[row];
-        if (note->tcp_state && socket->state == SOCKET_CONNECTED && socket->peer == NO_ROW &&
+        if (socket_is_tcp_here(capture, row) && socket->state == SOCKET_CONNECTED && socket->peer == NO_ROW &&
             (socket->peer = tcp_find(capture, &note->remote, &note->local)) != NO_ROW)
             capture->state.sockets.rows[socket->peer].peer = row;
     }
     int r = tcp_save_unaccepted(capture, err);
     for (uint32_t row = 0; r == 0 && row < capture->sockets.count; row++)
-        if (capture->socket_notes.rows[row].tcp_state && join_one(capture, row, err) < 0)
+        if (socket_is_tcp_here(capture, row) && join_one(capture, row, err) < 0)
             r = socket_blame(capture, row, err);
     return r;
 }

@@ -41,7 +41,7 @@ static uint32_t add_end(struct capture *capture, const struct endpoint *local, c
 static bool listens_on(const struct capture *capture, uint32_t row, in_port_t port)
 {
     const struct socket_note *note = &capture->socket_notes.rows[row];
-    return note->tcp_state == STATE_LISTENING && note->local.port == port;
+    return socket_is_tcp_here(capture, row) && note->tcp_state == STATE_LISTENING && note->local.port == port;
 }
 
 /* Connects a socket as `saved` was connected, from the same port unless another socket has taken it. */
@@ -223,7 +223,7 @@ int tcp_save_unaccepted(struct capture *capture, struct error *err)
     int r = 0;
     for (uint32_t row = 0; r == 0 && row < capture->sockets.count; row++) {
         struct socket_note note = capture->socket_notes.rows[row];
-        if (note.tcp_state != STATE_LISTENING || !note.waiting)
+        if (!listens_on(capture, row, note.local.port) || !note.waiting)
             continue;
         if ((!listed && diagnose_unaccepted_tcp(capture, &ends, err) < 0) ||
             save_port(capture, note.local.port, &ends, err) < 0)

@@ -43,11 +43,15 @@ static int save_path(struct capture *capture, int fd, struct saved_socket *socke
         return 0;
     if (status.st_nlink > 1)
         return refuse_for_now(err, "a socket whose file has several names cannot be captured");
-    if (path_leads_to(capture, link, status.st_ino)) {
-        socket->path = state_keep_text(&capture->state, link);
+    const struct known_mount *mount = mount_of_file(capture, file);
+    scoped_free char *path = mount && mount->namespace ? mount_own_path(mount, link) : xstrdup(link);
+    if (!path || status.st_dev != capture->state.sandbox.rows->device)
+        return refuse(err, "a socket whose file is in a nested tmpfs cannot be captured");
+    if (path_leads_to(capture, path, &status)) {
+        socket->path = state_keep_text(&capture->state, path);
         return 0;
     }
-    scoped_free char *other = find_other_name(capture, link, status.st_ino);
+    scoped_free char *other = find_other_name(capture, path, status.st_ino);
     if (!other)
         return refuse(err, "its file was deleted under this name and lives on under one in another folder");
     socket->path = state_keep_text(&capture->state, other);
@@ -177,8 +181,10 @@ static uint32_t find_named(const struct capture *capture, const struct saved_soc
     const struct state *state = &capture->state;
     index_for_each (entry, &capture->survey->by_address, name_key(state, name, wanted)) {
         const struct saved_socket *other = &state->sockets.rows[entry->row];
-        if (name.size && other != socket && other->state == wanted && other->type == socket->type &&
-            addresses_equal(state, other->address, name))
+        struct address address = address_load(state, name);
+        bool is_within_reach = other->network == socket->network || address_is_path(&address);
+        if (name.size && is_within_reach && other != socket && other->state == wanted &&
+            other->type == socket->type && addresses_equal(state, other->address, name))
             return entry->row;
     }
     return NO_ROW;

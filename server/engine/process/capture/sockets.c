@@ -33,10 +33,18 @@ static uint32_t add_socket(struct capture *capture, struct saved_socket socket, 
     return capture->sockets.count - 1;
 }
 
+bool socket_is_tcp_here(const struct capture *capture, uint32_t row)
+{
+    return capture->socket_notes.rows[row].tcp_state &&
+           capture->state.sockets.rows[row].network == capture->survey->network;
+}
+
 uint32_t socket_add_unaccepted(struct capture *capture, struct saved_socket socket, uint32_t client)
 {
     socket.state = SOCKET_UNACCEPTED;
     socket.peer = client;
+    socket.network =
+        client == NO_ROW ? capture->survey->network : capture->state.sockets.rows[client].network;
     uint32_t row = add_socket(capture, socket, (struct identity){0}, (struct socket_note){0});
     if (client != NO_ROW)
         capture->state.sockets.rows[client].peer = row;
@@ -156,6 +164,46 @@ static int save_by_kind(struct capture *capture, const struct descriptor *descri
     }
 }
 
+static uint64_t network_cookie(int fd)
+{
+    uint64_t cookie = 0;
+    getsockopt(fd, SOL_SOCKET, SO_NETNS_COOKIE, &cookie, &(socklen_t){sizeof cookie});
+    return cookie;
+}
+
+static struct socket_survey *survey_new(void)
+{
+    struct socket_survey *survey = xcalloc(1, sizeof *survey);
+    survey->diagnostics_fd = socket(AF_NETLINK, SOCK_DGRAM | SOCK_CLOEXEC, NETLINK_SOCK_DIAG);
+    survey->own_cookie = network_cookie(survey->diagnostics_fd);
+    return survey;
+}
+
+static int enter_network(struct capture *capture, uint32_t network, struct error *err)
+{
+    struct socket_survey *survey = capture->survey;
+    if (survey->network == network)
+        return 0;
+    scoped_fd int fd = namespace_open(capture, NAMESPACE_NETWORK, network);
+    if (setns(fd, CLONE_NEWNET) < 0)
+        return error_errno(err, "enter its network namespace");
+    close_fd(&survey->diagnostics_fd);
+    survey->has_unix = false;
+    survey->network = network;
+    return 0;
+}
+
+/* A socket stays in the namespace where it was made, whoever has it now. */
+static int save_network(struct capture *capture, int fd, struct saved_socket *socket, struct error *err)
+{
+    if (network_cookie(fd) != capture->survey->own_cookie) {
+        scoped_fd int network_fd = ioctl(fd, SIOCGSKNS);
+        if (namespace_save(capture, network_fd, NAMESPACE_NETWORK, &socket->network, err) < 0)
+            return error_result(err);
+    }
+    return enter_network(capture, socket->network, err);
+}
+
 int socket_save(struct capture *capture, const struct descriptor *descriptor, struct saved_file *file,
                 struct error *err)
 {
@@ -167,9 +215,8 @@ int socket_save(struct capture *capture, const struct descriptor *descriptor, st
                                   .listener = NO_ROW,
                                   .owner = owner_of(&descriptor->status)};
     if (!capture->survey)
-        *(capture->survey = xcalloc(1, sizeof *capture->survey)) =
-            (struct socket_survey){.diagnostics_fd = -1};
-    if (save_filter(&capture->state, fd, &socket, err) < 0)
+        capture->survey = survey_new();
+    if (save_network(capture, fd, &socket, err) < 0 || save_filter(&capture->state, fd, &socket, err) < 0)
         return error_result(err);
     if (socket_events(fd) & POLLPRI)
         return refuse_for_now(err, "urgent data waiting on a socket cannot be captured");
@@ -188,8 +235,14 @@ int socket_save(struct capture *capture, const struct descriptor *descriptor, st
 
 int sockets_join(struct capture *capture, struct error *err)
 {
+    if (!capture->survey)
+        return 0;
     int r = unix_join(capture, err);
-    return r < 0 ? r : tcp_join(capture, err);
+    for (uint32_t network = 0; r == 0 && network <= capture->state.namespaces.count; network++)
+        if ((!network || state_namespace(&capture->state, network)->kind == NAMESPACE_NETWORK) &&
+            (r = enter_network(capture, network, err)) == 0)
+            r = tcp_join(capture, err);
+    return r;
 }
 
 void socket_survey_free(struct socket_survey *survey)

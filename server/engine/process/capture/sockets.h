@@ -27,8 +27,10 @@ struct unix_diagnosis {
 
 /* What is known of the sandbox's sockets as a whole. */
 struct socket_survey {
+    uint64_t own_cookie; /* of the sandbox's network namespace */
+    uint32_t network;    /* the one that the capture is in */
     int diagnostics_fd;
-    bool has_unix; /* the kernel was asked */
+    bool has_unix; /* the kernel was asked there */
     TABLE(struct unix_diagnosis) unix_sockets;
     TABLE(uint32_t) waiting; /* the inodes of listeners' clients, 0 for one that has closed */
     struct index unix_by_inode;
@@ -40,6 +42,8 @@ struct socket_survey {
 int socket_borrow(const struct capture *capture, uint32_t row);
 /* Names the process and the descriptor in front of an error. */
 int socket_blame(struct capture *capture, uint32_t row, struct error *err);
+/* Whether it is a TCP socket of the network that the capture is in. */
+bool socket_is_tcp_here(const struct capture *capture, uint32_t row);
 /* Adds the server's end of a connection that waits to be accepted. Pointers to sockets go stale. */
 uint32_t socket_add_unaccepted(struct capture *capture, struct saved_socket socket, uint32_t client);
 struct span address_keep(struct state *state, const struct address *address);
@@ -80,6 +84,7 @@ int unix_join(struct capture *capture, struct error *err);
 /* socket_tcp.c */
 int tcp_save(struct state *state, int fd, struct saved_socket *socket, struct socket_note *note,
              struct error *err);
+/* Those of the network that the capture is in. */
 int tcp_join(struct capture *capture, struct error *err);
 /* The connected socket with these addresses, or NO_ROW. */
 uint32_t tcp_find(const struct capture *capture, const struct endpoint *local, const struct endpoint *remote);

@@ -101,6 +101,14 @@ int thread_save(struct capture *capture, struct subject *subject, struct task *t
 
     struct saved_thread *thread = table_add(state->threads);
     thread->tid = procfs_inner_id(status.data, "NSpid");
+    nested_ids_save(state, &state->processes.rows[subject->row], status.data, "NSpid");
+    if (has_own_filters(capture, status.data)) {
+        subject->has_filters = true;
+        if ((r = filters_save(capture, task->tid, status.data,
+                              thread == state->threads.rows ? NULL : thread - 1, &thread->seccomp_filters,
+                              err)) < 0)
+            return r;
+    }
     thread->blocked_signals = task->blocked_signals;
     save_credentials(state, status.data, &thread->credentials);
     save_scheduling(state, task->tid, thread);

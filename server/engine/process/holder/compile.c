@@ -2,13 +2,14 @@
  * so children share its pages and a later capture knows it by name. */
 #include "coppice/fs.h"
 #include "coppice/memory.h"
-#include "engine/process/holder/holder.h"
+#include "engine/process/holder/nesting.h"
 
 #include <fcntl.h>
 #include <limits.h>
 #include <linux/futex.h>
 #include <linux/sched.h>
 #include <signal.h>
+#include <string.h>
 #include <sys/mman.h>
 #include <sys/prctl.h>
 
@@ -16,6 +17,12 @@ uint64_t compile_span(struct compiler *compiler, struct span span)
 {
     const void *bytes = state_bytes(compiler->state, span);
     return bytes ? script_add(&compiler->script, bytes, span.size) : 0;
+}
+
+int32_t compile_pid(const struct compiler *compiler, int32_t id)
+{
+    int32_t number = id_seen_by(compiler->state, id, compiler->process);
+    return number || !id ? number : INT32_MAX;
 }
 
 /* A flag is a word that one thread raises and others wait for. */
@@ -35,16 +42,27 @@ static int compare_numbers(const void *left, const void *right)
     return *(const int *)left - *(const int *)right;
 }
 
+/* Those with which it has its threads numbered. */
+static size_t list_registrar_fds(const struct compiler *compiler, int fds[static 3])
+{
+    const struct nesting_fds *nesting = &compiler->holder->nesting;
+    if (!compiler->process->namespaces[NAMESPACE_USER])
+        return 0;
+    memcpy(fds, (int[]){nesting->turn, nesting->requests[1], nesting->answers[0]}, sizeof(int[3]));
+    return 3;
+}
+
 static int compile_descriptors(struct compiler *compiler, struct buffer *steps)
 {
     const struct holder *holder = compiler->holder;
     const struct saved_process *process = compiler->process;
     size_t count = 0;
     scoped_free int *kept =
-        xcalloc((size_t)range_clamp(process->descriptors, compiler->state->descriptors.count).count + 2,
+        xcalloc((size_t)range_clamp(process->descriptors, compiler->state->descriptors.count).count + 5,
                 sizeof *kept);
     kept[count++] = holder->report_fd;
     kept[count++] = holder->release_fd;
+    count += list_registrar_fds(compiler, kept + count);
     range_for_each (descriptor, compiler->state->descriptors, process->descriptors) {
         if (holder->file_fds[descriptor->file] != descriptor->fd)
             add_step(steps, SYS_dup3, (uint64_t)holder->file_fds[descriptor->file], (uint64_t)descriptor->fd,
@@ -87,12 +105,35 @@ static void compile_locks(struct compiler *compiler, struct buffer *steps)
     }
 }
 
+static void compile_clone(struct compiler *compiler, struct clone_args arguments, int32_t tid,
+                          struct buffer *steps)
+{
+    struct script *script = &compiler->script;
+    if (!compiler->process->namespaces[NAMESPACE_USER]) {
+        arguments.set_tid = script_add(script, &tid, sizeof tid);
+        arguments.set_tid_size = 1;
+        add_step(steps, SYS_clone3, script_add(script, &arguments, sizeof arguments), sizeof arguments);
+        return;
+    }
+    const struct nesting_fds *fds = &compiler->holder->nesting;
+    struct registrar_request request = {tid, compiler->process->namespaces[NAMESPACE_PID], false};
+    uint64_t turn = script_add(script, NULL, sizeof(uint64_t));
+    add_step(steps, SYS_read, (uint64_t)fds->turn, turn, sizeof(uint64_t));
+    add_step(steps, SYS_write, (uint64_t)fds->requests[1], script_add(script, &request, sizeof request),
+             sizeof request);
+    add_step(steps, SYS_read, (uint64_t)fds->answers[0], script_add(script, NULL, 1), 1);
+    add_step(steps, SYS_clone3, script_add(script, &arguments, sizeof arguments), sizeof arguments);
+    add_step(steps, SYS_write, (uint64_t)fds->turn, turn, sizeof(uint64_t));
+}
+
 /* Starts a thread, which sets itself up, raises `ready` and waits for `released`. */
 static int compile_other_thread(struct compiler *compiler, const struct saved_thread *thread, uint64_t ready,
                                 uint64_t released, struct buffer *leader_steps)
 {
     scoped_buffer struct buffer steps = {0};
     compile_thread_state(compiler, thread, &steps);
+    if (!compiler->has_common_filters)
+        compile_filters(compiler, thread, &steps);
     raise_flag(&steps, ready);
     await_flag(&steps, released);
     int r = compile_resume(compiler, thread, &steps);
@@ -103,11 +144,8 @@ static int compile_other_thread(struct compiler *compiler, const struct saved_th
         .flags = CLONE_VM | CLONE_FS | CLONE_FILES | CLONE_SIGHAND | CLONE_THREAD | CLONE_SYSVSEM,
         .stack = script_add(&compiler->script, steps.data, steps.length) - sizeof(struct step),
         .stack_size = sizeof(struct step),
-        .set_tid = script_add(&compiler->script, &thread->tid, sizeof thread->tid),
-        .set_tid_size = 1,
     };
-    add_step(leader_steps, SYS_clone3, script_add(&compiler->script, &arguments, sizeof arguments),
-             sizeof arguments);
+    compile_clone(compiler, arguments, thread->tid, leader_steps);
     return 0;
 }
 
@@ -123,6 +161,9 @@ static int compile_threads(struct compiler *compiler, uint64_t released, struct 
         if (r < 0)
             return r;
     }
+    int registrar_fds[3];
+    for (size_t i = list_registrar_fds(compiler, registrar_fds); i > 0; i--)
+        add_step(steps, SYS_close, (uint64_t)registrar_fds[i - 1]);
     if (first_other) {
         compile_thread_state(compiler, saved, steps);
     } else {
@@ -175,7 +216,7 @@ static void compile_report_and_wait(struct compiler *compiler, struct buffer *st
     add_step(steps, SYS_close, report_fd);
     /* It finishes its script when it is continued, or when a capture borrows it. */
     if (compiler->process->state == PROCESS_STOPPED)
-        add_step(steps, SYS_kill, (uint64_t)compiler->process->pid, SIGSTOP);
+        add_step(steps, SYS_kill, (uint64_t)compile_pid(compiler, compiler->process->pid), SIGSTOP);
     add_step(steps, SYS_read, release_fd, zeros, 1);
     add_step(steps, SYS_close, release_fd);
 }
@@ -187,6 +228,7 @@ static int compile_process(struct compiler *compiler, struct process_plan *plan)
         return error_set(compiler->err, EBADMSG, "it has no threads");
 
     scoped_buffer struct buffer steps = {0};
+    compiler->has_common_filters = filters_are_common(compiler);
     uint64_t released = script_add(&compiler->script, NULL, sizeof(uint32_t));
     int r;
     if ((r = compile_memory(compiler, &steps)) < 0 || (r = compile_descriptors(compiler, &steps)) < 0)
@@ -199,6 +241,8 @@ static int compile_process(struct compiler *compiler, struct process_plan *plan)
     compile_attributes(compiler, &steps);
     compile_late_offsets(compiler, &steps);
     compile_recipients(compiler, &steps);
+    if (!compiler->process->leader_has_exited)
+        compile_filters(compiler, &compiler->state->threads.rows[threads.first], &steps);
     compile_report_and_wait(compiler, &steps);
     if (threads.count > 1 || compiler->process->leader_has_exited)
         raise_flag(&steps, released);

@@ -90,8 +90,8 @@ static uint64_t add_region(struct compiler *compiler, uint64_t start, uint64_t s
 /* There is no step that copies, but a process may read its own memory. */
 static void copy(struct compiler *compiler, uint64_t from, uint64_t size, uint64_t to, struct buffer *steps)
 {
-    add_step(steps, SYS_process_vm_readv, (uint64_t)compiler->process->pid, add_region(compiler, to, size), 1,
-             add_region(compiler, from, size), 1);
+    add_step(steps, SYS_process_vm_readv, (uint64_t)compile_pid(compiler, compiler->process->pid),
+             add_region(compiler, to, size), 1, add_region(compiler, from, size), 1);
 }
 
 static void map_private_file(struct compiler *compiler, const struct saved_mapping *mapping,

@@ -12,13 +12,14 @@
 void compile_pending_signals(struct compiler *compiler, struct range signals, int32_t tid,
                              struct buffer *steps)
 {
-    uint64_t pid = (uint64_t)compiler->process->pid;
+    uint64_t pid = (uint64_t)compile_pid(compiler, compiler->process->pid);
     range_for_each (signal, compiler->state->signals, signals) {
         siginfo_t info;
         memcpy(&info, signal->info, sizeof info);
         uint64_t address = script_add(&compiler->script, &info, sizeof info);
         if (tid)
-            add_step(steps, SYS_rt_tgsigqueueinfo, pid, (uint64_t)tid, (uint64_t)info.si_signo, address);
+            add_step(steps, SYS_rt_tgsigqueueinfo, pid, (uint64_t)compile_pid(compiler, tid),
+                     (uint64_t)info.si_signo, address);
         else
             add_step(steps, SYS_rt_sigqueueinfo, pid, (uint64_t)info.si_signo, address);
     }
@@ -32,7 +33,7 @@ static void await_stopped_children(struct compiler *compiler, struct buffer *ste
         if (child->parent_pid != compiler->process->pid || child->state != PROCESS_STOPPED)
             continue;
         uint64_t child_signal = (uint64_t)1 << (SIGCHLD - 1);
-        add_step(steps, SYS_waitid, P_PID, (uint64_t)child->pid, 0,
+        add_step(steps, SYS_waitid, P_PID, (uint64_t)compile_pid(compiler, child->pid), 0,
                  WSTOPPED | __WALL | (child->wait_status ? WNOWAIT : 0));
         add_checked_step(steps, STEP_MAY_FAIL, SYS_rt_sigtimedwait,
                          script_add(&compiler->script, &child_signal, sizeof child_signal), 0,
@@ -63,7 +64,8 @@ void compile_recipients(struct compiler *compiler, struct buffer *steps)
             table_index(state->descriptors, descriptor))
             continue;
         uint64_t fd = (uint64_t)descriptor->fd;
-        struct f_owner_ex owner = {.type = file->recipient.kind, .pid = file->recipient.id};
+        struct f_owner_ex owner = {.type = file->recipient.kind,
+                                   .pid = compile_pid(compiler, file->recipient.id)};
         if (file->recipient.signal)
             add_step(steps, SYS_fcntl, fd, F_SETSIG, (uint64_t)file->recipient.signal);
         if (file->flags & O_ASYNC)
@@ -79,7 +81,7 @@ static void create_timer(struct compiler *compiler, const struct saved_timer *ti
     struct sigevent event = {.sigev_value.sival_ptr = (void *)timer->value,
                              .sigev_signo = timer->signal,
                              .sigev_notify = timer->notification,
-                             ._sigev_un._tid = timer->tid};
+                             ._sigev_un._tid = compile_pid(compiler, timer->tid)};
     add_step(steps, SYS_timer_create, (uint64_t)timer->clock,
              script_add(&compiler->script, &event, sizeof event), id_address);
     add_step(steps, SYS_timer_settime, (uint64_t)timer->id, 0,

@@ -19,9 +19,8 @@ static void compile_capabilities(struct compiler *compiler, uint64_t effective, 
              script_add(&compiler->script, halves, sizeof halves));
 }
 
-/* Saved sets are cut down to a sandbox's, so that no snapshot can grant more. */
-void compile_credentials(struct compiler *compiler, const struct saved_credentials *saved,
-                         struct buffer *steps)
+static void compile_ids(struct compiler *compiler, const struct saved_credentials *saved,
+                        struct buffer *steps)
 {
     /* Keeps the capabilities through the change of user; they go last. */
     add_step(steps, SYS_prctl, PR_SET_SECUREBITS, SECBIT_NO_SETUID_FIXUP);
@@ -30,19 +29,38 @@ void compile_credentials(struct compiler *compiler, const struct saved_credentia
     add_step(steps, SYS_setfsgid, saved->gid[3]);
     add_step(steps, SYS_setresuid, saved->uid[0], saved->uid[1], saved->uid[2]);
     add_step(steps, SYS_setfsuid, saved->uid[3]);
+}
 
-    uint64_t inheritable = saved->inheritable & SANDBOX_CAPABILITIES;
+static uint64_t all_capabilities(void)
+{
+    static uint64_t all;
+    for (unsigned capability = 0; !(all >> capability) && prctl(PR_CAPBSET_READ, capability) >= 0;
+         capability++)
+        all |= (uint64_t)1 << capability;
+    return all;
+}
+
+/* Saved sets are cut down to a sandbox's, so that no snapshot can grant more. A process in a nested user
+ * namespace has its IDs already, and its capabilities count only there. */
+void compile_credentials(struct compiler *compiler, const struct saved_credentials *saved,
+                         struct buffer *steps)
+{
+    bool is_nested = compiler->process->namespaces[NAMESPACE_USER];
+    uint64_t most = is_nested ? all_capabilities() : SANDBOX_CAPABILITIES;
+    if (!is_nested)
+        compile_ids(compiler, saved, steps);
+
+    uint64_t inheritable = saved->inheritable & most;
     if (inheritable)
-        compile_capabilities(compiler, SANDBOX_CAPABILITIES, SANDBOX_CAPABILITIES, inheritable, steps);
+        compile_capabilities(compiler, most, most, inheritable, steps);
     for (unsigned capability = 0; capability < 64; capability++) {
-        if ((SANDBOX_CAPABILITIES & saved->ambient) >> capability & 1)
+        if ((most & saved->ambient) >> capability & 1)
             add_step(steps, SYS_prctl, PR_CAP_AMBIENT, PR_CAP_AMBIENT_RAISE, capability);
-        if ((SANDBOX_CAPABILITIES & ~saved->bounding) >> capability & 1)
+        if ((most & ~saved->bounding) >> capability & 1)
             add_step(steps, SYS_prctl, PR_CAPBSET_DROP, capability);
     }
     add_step(steps, SYS_prctl, PR_SET_SECUREBITS, saved->secure_bits);
-    compile_capabilities(compiler, saved->effective & SANDBOX_CAPABILITIES,
-                         saved->permitted & SANDBOX_CAPABILITIES, inheritable, steps);
+    compile_capabilities(compiler, saved->effective & most, saved->permitted & most, inheritable, steps);
     if (saved->no_new_privileges)
         add_step(steps, SYS_prctl, PR_SET_NO_NEW_PRIVS, 1);
 }

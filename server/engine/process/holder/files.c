@@ -1,5 +1,5 @@
 /* Opens every saved file once, in PID 1, so that the forks share offsets and flags as the originals did. */
-#include "engine/process/holder/holder.h"
+#include "engine/process/holder/nesting.h"
 #include "volume/daemon/protocol.h"
 
 #include <fcntl.h>
@@ -23,10 +23,16 @@ int file_put_in_place(const struct holder *holder, const struct saved_file *file
     return file->offset && !file_is_late(file) && lseek(fd, file->offset, SEEK_SET) < 0 ? -1 : 0;
 }
 
-int open_saved_path(const char *path, int flags)
+static int open_without_links(const char *path, int flags)
 {
     struct open_how how = {.flags = (unsigned)flags | O_NOFOLLOW | O_CLOEXEC, .resolve = RESOLVE_NO_SYMLINKS};
-    scoped_fd int fd = (int)syscall(SYS_openat2, AT_FDCWD, path, &how, sizeof how);
+    return (int)syscall(SYS_openat2, AT_FDCWD, path, &how, sizeof how);
+}
+
+/* Takes the descriptor, and gives it back unless it is in /proc. */
+static int keep_out_of_proc(int opened)
+{
+    scoped_fd int fd = opened;
     /* Unlike statfs, this asks nothing of the files' daemon. */
     struct statx status, proc;
     if (fd < 0 || statx(fd, "", AT_EMPTY_PATH | AT_STATX_DONT_SYNC, 0, &status) < 0 ||
@@ -36,6 +42,21 @@ int open_saved_path(const char *path, int flags)
     return status.stx_dev_major == proc.stx_dev_major && status.stx_dev_minor == proc.stx_dev_minor
                ? -1
                : take_fd(&fd);
+}
+
+int open_saved_path(const char *path, int flags)
+{
+    return keep_out_of_proc(open_without_links(path, flags));
+}
+
+int open_saved_node(const struct holder *holder, const struct saved_node *node, int flags)
+{
+    if (!node->mount_namespace)
+        return open_saved_path(state_text(&holder->state, node->path), flags);
+    scoped_fd int fd = namespace_switch(holder, NAMESPACE_MOUNT, node->mount_namespace) < 0
+                           ? -1
+                           : open_without_links(state_text(&holder->state, node->nested_path), flags);
+    return namespace_switch(holder, NAMESPACE_MOUNT, 0) < 0 ? -1 : keep_out_of_proc(take_fd(&fd));
 }
 
 static int call_root(unsigned long request, const void *argument)
@@ -103,8 +124,10 @@ static int open_files(const struct holder *holder, struct error *err)
 int files_open(const struct holder *holder, unsigned serial, struct error *err)
 {
     int r;
-    if ((r = nodes_create(holder, err)) < 0 || (r = pipes_create(holder, serial, err)) < 0 ||
+    /* A mount may show a socket or a terminal, and a FIFO may lie on a mount. */
+    if ((r = namespaces_create(holder, err)) < 0 || (r = nodes_create(holder, err)) < 0 ||
         (r = sockets_create(holder, err)) < 0 || (r = terminals_create(holder, err)) < 0 ||
+        (r = mounts_create(holder, err)) < 0 || (r = pipes_create(holder, serial, err)) < 0 ||
         (r = open_files(holder, err)) < 0 || (r = pipes_finish(holder, err)) < 0 ||
         (r = sockets_finish(holder, err)) < 0)
         return r;

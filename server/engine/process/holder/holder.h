@@ -52,12 +52,23 @@ struct sqlite_key {
     uint64_t *numbers; /* in the staged memory */
 };
 
+/* Descriptor numbers that only a sandbox with nested namespaces has. */
+struct nesting_fds {
+    int *namespaces;                   /* the sandbox's own, by kind, and then each nested one */
+    int *file_systems;                 /* a mount of each */
+    int root;                          /* the sandbox's; otherwise AT_FDCWD */
+    int proc;                          /* in which settings can be written */
+    int workshop;                      /* a mount namespace that has everything that is bound */
+    int turn, requests[2], answers[2]; /* see registrar.c */
+};
+
 struct holder {
     struct state state;
     struct births births;
     uid_t first_id;
     bool rootless;
     bool is_lasting;
+    bool allows_nesting;
 
     struct region *memory_files; /* mapped for reading, and left out of every child */
     TABLE(struct deferred_file) deferred;
@@ -77,6 +88,7 @@ struct holder {
     TABLE(int) spare_pipe_fds; /* those that are no file's */
     int *stand_in_fds;     /* for each socket: -1 unless its peer has closed and left it something to read */
     int *terminal_gap_fds; /* MAX_TERMINALS of them, if there are any terminals */
+    struct nesting_fds nesting;
     uint32_t *first_descriptors; /* for each file; NO_ROW if it has none */
 
     bool processes_must_meet; /* some step needs every process to exist */
@@ -95,6 +107,12 @@ static inline pid_t fork_sibling(void)
 {
     return (pid_t)syscall(SYS_clone, CLONE_PARENT | SIGCHLD, 0, 0, 0, 0);
 }
+
+/* main.c: reads and closes a memfd of the server's. */
+int read_input(int fd, struct buffer *out, struct error *err);
+
+/* filters.c: *ret_listener_fd is left alone unless nesting is allowed. */
+int filters_load(const struct holder *holder, uint64_t cookie, int *ret_listener_fd, struct error *err);
 
 /* jail.c */
 int jail_enter(const struct holder *holder, const char *engine_dir, struct error *err);
@@ -151,6 +169,7 @@ struct compiler {
     const struct holder *holder;
     const struct state *state;
     const struct saved_process *process;
+    bool has_common_filters; /* so its leader installs them for all its threads */
     struct script script;
     struct error *err;
 };
@@ -166,6 +185,12 @@ void compile_pending_signals(struct compiler *compiler, struct range signals, in
                              struct buffer *steps);
 /* Adds saved bytes to the script; 0 if the span is bad, which makes the step that uses it fail. */
 uint64_t compile_span(struct compiler *compiler, struct span span);
+
+/* What the process calls one of the sandbox's PIDs. One that it cannot see makes the step that uses it fail.
+ */
+int32_t compile_pid(const struct compiler *compiler, int32_t id);
+bool filters_are_common(const struct compiler *compiler);
+void compile_filters(struct compiler *compiler, const struct saved_thread *thread, struct buffer *steps);
 
 /* resume_x86_64.c */
 int resume_prepare(struct error *err);
@@ -198,7 +223,10 @@ _Noreturn void report_failure(const struct holder *holder, const struct error *e
 extern const uint64_t SANDBOX_CAPABILITIES;
 
 /* tree.c */
-int tree_fork_children(const struct holder *holder, uint32_t birth, struct error *err);
+/* Lets the next fork copy the mappings of the births in [first, end) only. */
+void tree_pass_on_memory(const struct holder *holder, uint32_t first, uint32_t end);
+/* For PID 1. */
+int tree_create(const struct holder *holder, struct error *err);
 
 /* numbering.c */
 int files_plan(struct holder *holder, struct error *err);
@@ -212,6 +240,8 @@ int move_fd(int fd, int number);
 int file_put_in_place(const struct holder *holder, const struct saved_file *file, int fd);
 /* Like open, for PID 1, which shares the lane's memory and so must never be led into /proc. */
 int open_saved_path(const char *path, int flags);
+/* The same for a NODE_PATH, in its mount namespace. */
+int open_saved_node(const struct holder *holder, const struct saved_node *node, int flags);
 int set_owner(int fd, struct saved_owner owner);
 
 /* nodes.c, pipes.c, sockets.c: create the objects under their spare numbers; open one file of them. */

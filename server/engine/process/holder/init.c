@@ -66,7 +66,8 @@ int write_number(const char *path, int value, struct error *err)
 static int configure_kernel(const struct init_arguments *arguments, struct error *err)
 {
     /* A filter cannot see clone3's flags, and a user namespace would hand out every capability again. */
-    int r = write_number("/proc/sys/user/max_user_namespaces", 0, err);
+    int r =
+        write_number("/proc/sys/user/max_user_namespaces", arguments->holder->allows_nesting ? 256 : 0, err);
     int last_pid = arguments->holder->state.sandbox.rows->last_pid;
     if (r < 0 || (last_pid > 1 && (r = write_number("/proc/sys/kernel/ns_last_pid", last_pid, err)) < 0))
         return r;
@@ -143,7 +144,7 @@ int init_main(void *opaque)
     if (become_sandbox_root(&err) == 0 && enter_root(arguments, &err) == 0 &&
         keep_only_needed_fds(arguments, &err) == 0 && ipc_create(holder, &err) == 0 &&
         configure_kernel(arguments, &err) == 0 && limit_capabilities(&err) == 0 &&
-        files_open(holder, arguments->serial, &err) == 0 && tree_fork_children(holder, 0, &err) == 0)
+        files_open(holder, arguments->serial, &err) == 0 && tree_create(holder, &err) == 0)
         exec_agent(holder, &err);
     report_failure(holder, &err);
 }

@@ -1,7 +1,7 @@
 /* What each process does for its own descriptors once the tree exists. Files that name a process could not be
  * opened earlier. An epoll instance is filled by its first holder, since a signalfd in it wakes whoever added
  * it. */
-#include "engine/process/holder/holder.h"
+#include "engine/process/holder/nesting.h"
 #include "engine/process/shared/paths.h"
 
 #include <linux/sched.h>
@@ -23,15 +23,17 @@ static int open_dead_pidfd(void)
     return pid < 0 || waitpid(pid, NULL, __WALL) < 0 ? -1 : pidfd;
 }
 
-static int open_late(const struct state *state, const struct saved_file *file)
+static int open_late(const struct holder *holder, const struct saved_file *file)
 {
+    const struct state *state = &holder->state;
     if (file->kind == FILE_PROC) {
         struct open_how how = {.flags = file->flags & (O_ACCMODE | O_PATH | O_DIRECTORY),
-                               .resolve = RESOLVE_NO_SYMLINKS};
-        return (int)syscall(SYS_openat2, AT_FDCWD, state_text(state, file->details), &how, sizeof how);
+                               .resolve = RESOLVE_IN_ROOT | RESOLVE_NO_SYMLINKS};
+        return (int)syscall(SYS_openat2, file->object ? AT_FDCWD : holder->nesting.root,
+                            state_text(state, file->details), &how, sizeof how);
     }
     const int32_t *pid = state_record(state, file->details, sizeof *pid);
-    return pid && *pid ? pidfd_open(*pid, 0) : open_dead_pidfd();
+    return pid && *pid ? pidfd_open(local_pid(holder, *pid), 0) : open_dead_pidfd();
 }
 
 static int add_targets(const struct holder *holder, const struct saved_process *process, bool spent,
@@ -62,7 +64,7 @@ int late_files_open(const struct holder *holder, const struct saved_process *pro
     const struct state *state = &holder->state;
     range_for_each (descriptor, state->descriptors, process->descriptors) {
         const struct saved_file *file = &state->files.rows[descriptor->file];
-        if (file_is_late(file) && file_put_in_place(holder, file, open_late(state, file)) < 0)
+        if (file_is_late(file) && file_put_in_place(holder, file, open_late(holder, file)) < 0)
             return error_errno(err, "reopen descriptor %d", descriptor->fd);
     }
     /* Spent targets go first, so that firing them takes no other target's event. */

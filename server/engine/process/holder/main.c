@@ -3,14 +3,12 @@
 #include "engine/process/holder/holder.h"
 
 #include <fcntl.h>
-#include <linux/filter.h>
 #include <linux/membarrier.h>
-#include <linux/seccomp.h>
 #include <sys/param.h>
 #include <sys/prctl.h>
 #include <sys/stat.h>
 
-static int read_whole(int fd, struct buffer *out, struct error *err)
+int read_input(int fd, struct buffer *out, struct error *err)
 {
     struct stat status;
     if (fstat(fd, &status) < 0 ||
@@ -24,23 +22,8 @@ static int read_whole(int fd, struct buffer *out, struct error *err)
 static int load_state(struct holder *holder, int fd, struct error *err)
 {
     scoped_buffer struct buffer bytes = {0};
-    int r = read_whole(fd, &bytes, err);
+    int r = read_input(fd, &bytes, err);
     return r < 0 ? r : state_decode(bytes.data, bytes.length, &holder->state, err);
-}
-
-/* Compiling a filter is slow, so the holder does it once and every sandbox inherits it. Loading it while
- * privileged spares no_new_privs, which would break sudo. */
-static int load_filter(struct error *err)
-{
-    scoped_buffer struct buffer code = {0};
-    int r = read_whole(HOLDER_FILTER_FD, &code, err);
-    if (r < 0)
-        return r;
-    struct sock_fprog program = {(unsigned short)(code.length / sizeof(struct sock_filter)),
-                                 (struct sock_filter *)code.data};
-    if (syscall(SYS_seccomp, SECCOMP_SET_MODE_FILTER, 0, &program) < 0)
-        return error_errno(err, "load the seccomp filter");
-    return 0;
 }
 
 /* A process cannot be asked what it registered for, and forks inherit this, so every restored one has it all.
@@ -59,6 +42,7 @@ static int take_order(struct holder *holder, const struct holder *donor, const c
     if (message_receive(HOLDER_REQUESTS_FD, order, sizeof *order, fds) != sizeof *order)
         _exit(1);
     holder->is_lasting = order->is_lasting;
+    holder->allows_nesting = order->allows_nesting;
     scoped_fd int view_fd = fds[ORDER_VIEW_FD];
     int r;
     if ((r = deferred_receive(holder, order->deferred_count, err)) < 0 ||
@@ -72,15 +56,15 @@ static int take_order(struct holder *holder, const struct holder *donor, const c
     return stage_memory(holder, donor, view_fd, err);
 }
 
-static int get_ready(struct holder *holder, struct holder_reply *reply)
+static int get_ready(struct holder *holder, uint64_t cookie, struct holder_reply *reply, int *ret_listener_fd)
 {
     int r = compile_scripts(holder, &reply->error);
     if (r < 0)
         return r;
     sqlite_keys_find(holder);
     register_for_barriers();
-    r = load_filter(&reply->error);
-    return r < 0 ? r : deferred_start_writers(holder, reply->writers, &reply->error);
+    r = deferred_start_writers(holder, reply->writers, &reply->error);
+    return r < 0 ? r : filters_load(holder, cookie, ret_listener_fd, &reply->error);
 }
 
 /* Returns only in an heir, which is then to hold another snapshot. */
@@ -89,18 +73,21 @@ static void hold(struct holder *holder, const struct holder *donor, const char *
     prctl(PR_SET_NAME, "coppice-holder");
     struct holder_order order;
     struct holder_reply reply = {0};
-    int fds[MESSAGE_MAX_FDS];
+    int fds[MESSAGE_MAX_FDS], listener_fd = -1;
     int r = take_order(holder, donor, engine_dir, &order, fds, &reply.error);
     if (r == 0 && fds[ORDER_SEED_FD] >= 0 && (reply.pids[0] = seed_start(holder, fds[ORDER_SEED_FD])) == 0)
         return;
-    if (r == 0 && (r = get_ready(holder, &reply)) == 0)
+    if (r == 0 && (r = get_ready(holder, order.cookie, &reply, &listener_fd)) == 0)
         reply.error.code = 0;
     /* Without a seed or a lane, all is only slower. */
     for (size_t i = 1; r == 0 && i < MIN(order.lanes, HOLDER_MAX_LANES); i++)
-        if ((reply.pids[i] = fork_sibling()) == 0)
+        if ((reply.pids[i] = fork_sibling()) == 0) {
+            close_fd(&listener_fd);
             lane_serve(holder);
-    if (message_send(HOLDER_REQUESTS_FD, &reply, sizeof reply, NULL, 0) < 0 || r < 0)
+        }
+    if (message_send(HOLDER_REQUESTS_FD, &reply, sizeof reply, &listener_fd, listener_fd >= 0) < 0 || r < 0)
         _exit(1);
+    close_fd(&listener_fd);
     lane_serve(holder);
 }
 

@@ -42,7 +42,7 @@ static int create_deleted(const char *path, bool folder)
 static int create_node(const struct holder *holder, const struct saved_node *node, struct error *err)
 {
     const char *path = state_text(&holder->state, node->path);
-    if (node->kind == NODE_PATH)
+    if (node->kind == NODE_PATH || node->kind == NODE_CONTENTS)
         return 0;
     if (node->inode && reuse_inode(node->inode) < 0)
         return error_errno(err, "find %s", path);
@@ -53,8 +53,10 @@ static int create_node(const struct holder *holder, const struct saved_node *nod
                      holder->node_fds[table_index(holder->state.nodes, node)]);
     if (fd < 0)
         return error_errno(err, "recreate %s", path);
-    if (folder || node->inode)
+    if (node->inode)
         return 0;
+    if (folder)
+        return fchmod(fd, 0555) < 0 ? error_errno(err, "set the mode of %s", path) : 0;
     int r = contents_fill_node(holder, node, fd, err);
     if (r == 0 && (set_owner(fd, node->owner) < 0 ||
                    (node->seals && !node->sealing_pid && fcntl(fd, F_ADD_SEALS, node->seals) < 0)))
@@ -90,6 +92,5 @@ int node_open(const struct holder *holder, const struct saved_file *file)
         return dup(holder->node_fds[file->object]);
     if (node->kind != NODE_PATH)
         return reopen(holder->node_fds[file->object], flags & ~O_DIRECTORY);
-    return open_saved_path(state_text(&holder->state, node->path),
-                           flags & O_PATH ? flags & ~O_ACCMODE : flags | O_NONBLOCK | O_NOCTTY);
+    return open_saved_node(holder, node, flags & O_PATH ? flags & ~O_ACCMODE : flags | O_NONBLOCK | O_NOCTTY);
 }

@@ -112,7 +112,23 @@ static void number_objects(struct holder *holder, struct numbering *numbering)
     holder->node_fds = xcalloc(state->nodes.count, sizeof *holder->node_fds);
     table_for_each (node, state->nodes)
         holder->node_fds[table_index(state->nodes, node)] =
-            node->kind == NODE_PATH ? -1 : spare_number(numbering);
+            node->kind == NODE_PATH || node->kind == NODE_CONTENTS ? -1 : spare_number(numbering);
+}
+
+static void number_nesting(struct holder *holder, struct numbering *numbering)
+{
+    const struct state *state = &holder->state;
+    struct nesting_fds *fds = &holder->nesting;
+    fds->root = AT_FDCWD;
+    if (!state->namespaces.count)
+        return;
+    fds->namespaces = spare_numbers(numbering, NAMESPACE_KINDS + state->namespaces.count);
+    fds->file_systems = spare_numbers(numbering, state->file_systems.count);
+    int *singles[] = {&fds->root,    &fds->proc,        &fds->workshop, &fds->turn,
+                      fds->requests, fds->requests + 1, fds->answers,   fds->answers + 1};
+    for (size_t i = 0; i < ARRAY_LENGTH(singles); i++)
+        *singles[i] = spare_number(numbering);
+    holder->processes_must_meet = true;
 }
 
 int files_plan(struct holder *holder, struct error *err)
@@ -130,6 +146,7 @@ int files_plan(struct holder *holder, struct error *err)
     holder->agent_fd = spare_number(&numbering);
     number_files(holder, &numbering);
     number_objects(holder, &numbering);
+    number_nesting(holder, &numbering);
 
     struct rlimit limit;
     int needed = MAX(numbering.next, numbering.highest + 1);

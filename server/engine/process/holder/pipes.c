@@ -9,12 +9,12 @@
 #define FIRST_PIPE_UID 61000
 #define PIPE_UID_COUNT 2048
 
-static int open_ends(const struct state *state, const struct saved_pipe *pipe, int ends[2])
+static int open_ends(const struct holder *holder, const struct saved_pipe *pipe, int ends[2])
 {
-    const struct saved_node *fifo = table_at(state->nodes, pipe->fifo_node);
+    const struct saved_node *fifo = table_at(holder->state.nodes, pipe->fifo_node);
     if (!fifo)
         return pipe2(ends, O_CLOEXEC | O_NONBLOCK) < 0 ? -1 : set_owner(ends[0], pipe->owner);
-    ends[0] = open_saved_path(state_text(state, fifo->path), O_RDONLY | O_NONBLOCK);
+    ends[0] = open_saved_node(holder, fifo, O_RDONLY | O_NONBLOCK);
     ends[1] = ends[0] < 0 ? -1 : reopen(ends[0], O_WRONLY | O_NONBLOCK);
     return ends[1];
 }
@@ -22,7 +22,7 @@ static int open_ends(const struct state *state, const struct saved_pipe *pipe, i
 static int make_ends(const struct holder *holder, const struct saved_pipe *pipe, const int numbers[2])
 {
     int ends[2];
-    if (open_ends(&holder->state, pipe, ends) < 0 || move_fd(ends[0], numbers[0]) < 0 ||
+    if (open_ends(holder, pipe, ends) < 0 || move_fd(ends[0], numbers[0]) < 0 ||
         move_fd(ends[1], numbers[1]) < 0)
         return -1;
     return fcntl(numbers[1], F_SETPIPE_SZ, pipe->capacity);

@@ -1,6 +1,8 @@
 /* The order in which sockets are restored, and what all kinds share. */
 #include "engine/process/holder/sockets.h"
 
+#include "engine/process/holder/nesting.h"
+
 #include <linux/filter.h>
 #include <linux/netlink.h>
 #include <string.h>
@@ -177,15 +179,21 @@ static const struct stage FINISHING[] = {
     {FOR_UNIX | FOR_UDP | FOR_NETLINK, HAS_DESCRIPTOR, socket_configure, "set a socket's options"},
 };
 
+static int enter_network(const struct holder *holder, uint32_t *current, uint32_t wanted)
+{
+    return *current == wanted ? 0 : namespace_switch(holder, NAMESPACE_NETWORK, *current = wanted);
+}
+
 static int take_steps(const struct holder *holder, const struct stage *stages, size_t count,
                       struct error *err)
 {
+    uint32_t network = 0;
     for (const struct stage *stage = stages; stage < stages + count; stage++)
         table_for_each (socket, holder->state.sockets)
             if (socket_kind(socket) & stage->kinds && 1U << socket->state & stage->states &&
-                stage->take(holder, socket) < 0)
+                (enter_network(holder, &network, socket->network) < 0 || stage->take(holder, socket) < 0))
                 return error_errno(err, "%s", stage->action);
-    return 0;
+    return enter_network(holder, &network, 0) < 0 ? error_errno(err, "leave a nested network namespace") : 0;
 }
 
 int sockets_create(const struct holder *holder, struct error *err)

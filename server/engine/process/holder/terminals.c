@@ -1,5 +1,5 @@
 /* Pseudo-terminals, and the sessions that they control. */
-#include "engine/process/holder/holder.h"
+#include "engine/process/holder/nesting.h"
 #include "engine/process/shared/terminal.h"
 
 #include <fcntl.h>
@@ -93,7 +93,9 @@ int terminal_settle(const struct holder *holder, const struct saved_process *pro
     int fd = holder->state.terminals.count ? session_terminal(holder, process) : -1;
     if (fd < 0)
         return 0;
-    if (process->in_foreground && ioctl(fd, TIOCSPGRP, &process->group) < 0)
+    /* A group from outside its PID namespace has a member there. */
+    pid_t group = local_pid(holder, process->group);
+    if (process->in_foreground && group && ioctl(fd, TIOCSPGRP, &group) < 0)
         return error_errno(err, "return to the foreground");
     if (!process->has_terminal) {
         scoped_fd int own = open_saved_path("/dev/tty", O_RDONLY | O_NOCTTY | O_NONBLOCK);

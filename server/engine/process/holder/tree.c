@@ -1,5 +1,6 @@
 /* Forks the saved processes under their own PIDs and puts each into its session and group. */
-#include "engine/process/holder/holder.h"
+#include "coppice/fs.h"
+#include "engine/process/holder/nesting.h"
 #include "engine/process/shared/processor.h"
 
 #include <limits.h>
@@ -7,16 +8,30 @@
 #include <linux/sched.h>
 #include <sched.h>
 #include <signal.h>
+#include <stdio.h>
 #include <sys/mman.h>
 #include <sys/prctl.h>
 #include <sys/resource.h>
 #include <sys/wait.h>
 
-static pid_t fork_with_pid(pid_t pid, uint64_t flags, int exit_signal)
+/* Returns like fork. The init of a new PID namespace must end the turn itself. */
+static pid_t fork_with_pid(const struct holder *holder, pid_t pid, uint64_t flags, int exit_signal)
 {
-    struct clone_args arguments = {
-        .flags = flags, .exit_signal = (uint64_t)exit_signal, .set_tid = (uintptr_t)&pid, .set_tid_size = 1};
-    return (pid_t)syscall(SYS_clone3, &arguments, sizeof arguments);
+    bool may_choose = !current_namespace(NAMESPACE_USER);
+    struct clone_args arguments = {.flags = flags,
+                                   .exit_signal = (uint64_t)exit_signal,
+                                   .set_tid = may_choose ? (uintptr_t)&pid : 0,
+                                   .set_tid_size = may_choose};
+    if (!may_choose) {
+        turn_begin(holder);
+        if (registrar_ask(holder, (struct registrar_request){pid, current_namespace(NAMESPACE_PID), false}) <
+            0)
+            return -1;
+    }
+    pid_t child = (pid_t)syscall(SYS_clone3, &arguments, sizeof arguments);
+    if (child == 0 && !may_choose && !(flags & CLONE_NEWPID))
+        turn_end(holder);
+    return child;
 }
 
 static int await_child(pid_t pid, int options, struct error *err)
@@ -33,8 +48,7 @@ static void advise_arenas(const struct holder *holder, uint32_t first, uint32_t 
             advice);
 }
 
-/* Lets the next fork copy the mappings of the births in [first, end) only. */
-static void pass_on_memory(const struct holder *holder, uint32_t first, uint32_t end)
+void tree_pass_on_memory(const struct holder *holder, uint32_t first, uint32_t end)
 {
     if (holder->births.list.count <= 2)
         return;
@@ -59,13 +73,13 @@ static void meet_the_others(const struct holder *holder, unsigned round)
         syscall(SYS_futex, holder->arrivals, FUTEX_WAIT, arrived, NULL, NULL, 0);
 }
 
-static int found_group(const struct saved_process *process, struct error *err)
+static int found_group(const struct holder *holder, const struct saved_process *process, struct error *err)
 {
     if (process->group == process->pid)
         return setpgid(0, 0) < 0 ? error_errno(err, "start its process group") : 0;
 
     /* The group's leader is gone, so a stand-in lends its PID. */
-    pid_t stand_in = fork_with_pid(process->group, 0, 0);
+    pid_t stand_in = fork_with_pid(holder, process->group, 0, 0);
     if (stand_in == 0)
         _exit(setpgid(0, 0));
     if (stand_in < 0 || await_child(stand_in, WEXITED | WNOWAIT, err) < 0 || setpgid(0, stand_in) < 0)
@@ -73,21 +87,22 @@ static int found_group(const struct saved_process *process, struct error *err)
     return await_child(stand_in, WEXITED, err);
 }
 
-static int enter_group(const struct holder *holder, const struct birth *birth,
-                       const struct saved_process *process, struct error *err)
+/* One from outside its PID namespace was inherited from a gate. */
+static int enter_group(const struct holder *holder, const struct saved_process *process, struct error *err)
 {
-    int r = birth->founds_group ? found_group(process, err) : 0;
-    if (r < 0)
-        return r;
-    meet_the_others(holder, 1);
-    if (process->group != process->session && setpgid(0, process->group) < 0)
+    pid_t group = local_pid(holder, process->group);
+    if (process->group != process->session && group && setpgid(0, group) < 0)
         return error_errno(err, "join process group %d", process->group);
     return 0;
 }
 
 static _Noreturn void die_again(const struct holder *holder, const struct saved_process *process)
 {
-    const uint32_t *uid = process->zombie_uid, *gid = process->zombie_gid;
+    uint32_t uid[3], gid[3];
+    for (size_t i = 0; i < ARRAY_LENGTH(uid); i++) {
+        uid[i] = local_id(holder, process->zombie_uid[i], false);
+        gid[i] = local_id(holder, process->zombie_gid[i], true);
+    }
     if (setresgid(gid[0], gid[1], gid[2]) < 0 || setresuid(uid[0], uid[1], uid[2]) < 0) {
         struct error err;
         error_errno(&err, "process %d (%.15s): set its user", process->pid, process->name);
@@ -98,7 +113,7 @@ static _Noreturn void die_again(const struct holder *holder, const struct saved_
     prctl(PR_SET_DUMPABLE, !WIFSIGNALED(process->wait_status));
     if (WIFSIGNALED(process->wait_status)) {
         uint64_t signal_bit = (uint64_t)1 << (WTERMSIG(process->wait_status) - 1) % SIGNAL_COUNT;
-        kill(process->pid, WTERMSIG(process->wait_status));
+        kill(getpid(), WTERMSIG(process->wait_status));
         syscall(SYS_rt_sigprocmask, SIG_UNBLOCK, &signal_bit, NULL, sizeof signal_bit);
     }
     _exit(WEXITSTATUS(process->wait_status));
@@ -117,12 +132,15 @@ static int settle_children(const struct holder *holder, const struct birth *birt
 {
     if (birth->end == table_index(holder->births.list, birth) + 1)
         return 0;
-    bool signalled = birth[1].is_relay;
+    const struct birth *births = holder->births.list.rows;
+    bool signalled = false;
+    for (const struct birth *child = birth + 1; child < births + birth->end; child = births + child->end)
+        signalled |= child->is_relay;
     table_for_each (child, holder->state.processes) {
         signalled |= child->parent_pid == process->pid && child->continued;
         if (child->parent_pid != process->pid || child->state != PROCESS_ZOMBIE)
             continue;
-        int r = await_child(child->pid, WEXITED | WNOWAIT, err);
+        int r = await_child(local_pid(holder, child->pid), WEXITED | WNOWAIT, err);
         if (r < 0)
             return r;
         signalled = true;
@@ -132,38 +150,65 @@ static int settle_children(const struct holder *holder, const struct birth *birt
     return 0;
 }
 
+static int adjust_oom_score(const struct holder *holder, const struct saved_process *process,
+                            struct error *err)
+{
+    char text[16];
+    size_t length = (size_t)snprintf(text, sizeof text, "%d", process->oom_score_adjustment);
+    return process->oom_score_adjustment
+               ? write_file_at(holder->nesting.root, "proc/self/oom_score_adj", text, length, 0, err)
+               : 0;
+}
+
 /* What a process does between its forks and its script. */
 static int take_place(const struct holder *holder, const struct birth *birth,
                       const struct saved_process *process, struct error *err)
 {
     /* A stand-in's exit must not count as the death of its parent. */
-    while (getppid() != process->parent_pid)
+    while (getppid() != local_pid(holder, process->parent_pid))
         sched_yield();
     /* Its files in /proc belong to the host's root until then. */
     prctl(PR_SET_DUMPABLE, 1);
+    meet_the_others(holder, 1);
     int r;
-    if ((r = enter_group(holder, birth, process, err)) < 0 ||
-        (r = terminal_settle(holder, process, err)) < 0 || (r = late_files_open(holder, process, err)) < 0 ||
+    if ((r = enter_group(holder, process, err)) < 0 || (r = terminal_settle(holder, process, err)) < 0 ||
+        (r = process_join_namespaces(holder, process, err)) < 0 ||
+        (r = late_files_open(holder, process, err)) < 0 ||
         (r = sqlite_keys_relocate(holder, process, err)) < 0)
         return r;
     meet_the_others(holder, 2);
-    if (process->oom_score_adjustment &&
-        (r = write_number("/proc/self/oom_score_adj", process->oom_score_adjustment, err)) < 0)
+    if ((r = adjust_oom_score(holder, process, err)) < 0 ||
+        (r = settle_children(holder, birth, process, err)) < 0)
         return r;
-    return settle_children(holder, birth, process, err);
+    return process_enter_user_namespace(holder, process, err);
 }
+
+/* Its group may be founded by a process that is yet to get that far. */
+static int pass_gate(const struct holder *holder, const struct birth *gate, struct error *err)
+{
+    while (gate->outer_group && setpgid(0, local_pid(holder, gate->outer_group)) < 0)
+        sched_yield();
+    return gate_enter(holder, &holder->state.processes.rows[gate[1].process], err);
+}
+
+static int fork_children(const struct holder *holder, uint32_t birth, struct error *err);
 
 static _Noreturn void live(const struct holder *holder, uint32_t index)
 {
     const struct birth *birth = &holder->births.list.rows[index];
     const struct saved_process *process = table_at(holder->state.processes, birth->process);
+    struct error err;
+    if (birth[-1].is_gate) {
+        if (init_settle(holder, process, &err) < 0)
+            report_failure(holder, &err);
+        turn_end(holder);
+    }
     /* Its parent continues it, and so has that to collect again. */
     if (process && process->continued) {
-        kill(process->pid, SIGSTOP);
+        kill(getpid(), SIGSTOP);
         forget_signals();
     }
-    struct error err;
-    if (tree_fork_children(holder, index, &err) < 0)
+    if ((birth->is_gate && pass_gate(holder, birth, &err) < 0) || fork_children(holder, index, &err) < 0)
         report_failure(holder, &err);
     if (!process)
         _exit(0);
@@ -175,20 +220,20 @@ static _Noreturn void live(const struct holder *holder, uint32_t index)
     if (process->state == PROCESS_ZOMBIE)
         die_again(holder, process);
     if (birth->end > index + 1)
-        pass_on_memory(holder, index, index + 1);
+        tree_pass_on_memory(holder, index, index + 1);
     const struct process_plan *plan = &holder->plans[birth->process];
     processor_run_script(plan->arena.start, plan->first_step, holder->report_fd);
 }
 
 /* A relay's forks are its parent's children, and end with the same signal as it does. It is waited for, which
  * keeps them in order. */
-static pid_t fork_birth(const struct birth *parent, const struct birth *birth,
-                        const struct saved_process *process)
+static pid_t fork_birth(const struct holder *holder, const struct birth *parent, const struct birth *birth)
 {
+    const struct saved_process *process = table_at(holder->state.processes, birth[birth->is_gate].process);
     int exit_signal = process ? process->exit_signal : birth->is_relay ? SIGCHLD : 0;
-    return fork_with_pid(birth->pid,
-                         (parent->is_relay ? CLONE_PARENT : 0) | (birth->is_relay ? CLONE_VFORK : 0),
-                         parent->is_relay ? 0 : exit_signal);
+    uint64_t flags = (parent->is_relay ? CLONE_PARENT : 0) | (parent->is_gate ? CLONE_NEWPID : 0) |
+                     (birth->is_relay ? CLONE_VFORK : 0);
+    return fork_with_pid(holder, birth->pid, flags, parent->is_relay ? 0 : exit_signal);
 }
 
 static int reap_relays(const struct birth *births, uint32_t first, uint32_t end, struct error *err)
@@ -199,15 +244,23 @@ static int reap_relays(const struct birth *births, uint32_t first, uint32_t end,
     return r;
 }
 
-static int fork_some_children(const struct holder *holder, uint32_t parent, bool early, struct error *err)
+/* A child inherits its parent's session and group as they are at that moment. */
+enum moment {
+    BEFORE_SESSION,
+    BEFORE_GROUP,
+    AT_LAST
+};
+
+static int fork_some_children(const struct holder *holder, uint32_t parent, enum moment moment,
+                              struct error *err)
 {
     const struct birth *births = holder->births.list.rows;
     for (uint32_t i = parent + 1; i < births[parent].end; i = births[i].end) {
-        if (births[i].early != early)
+        if ((births[i].early ? BEFORE_SESSION : births[i].outer_group ? AT_LAST : BEFORE_GROUP) != moment)
             continue;
         const struct saved_process *process = table_at(holder->state.processes, births[i].process);
-        pass_on_memory(holder, i, births[i].end);
-        pid_t pid = fork_birth(&births[parent], &births[i], process);
+        tree_pass_on_memory(holder, i, births[i].end);
+        pid_t pid = fork_birth(holder, &births[parent], &births[i]);
         if (pid == 0)
             live(holder, i);
         if (pid < 0)
@@ -221,19 +274,26 @@ static int fork_some_children(const struct holder *holder, uint32_t parent, bool
     return 0;
 }
 
-int tree_fork_children(const struct holder *holder, uint32_t birth, struct error *err)
+static int fork_children(const struct holder *holder, uint32_t index, struct error *err)
 {
-    int r = fork_some_children(holder, birth, true, err);
+    const struct birth *births = holder->births.list.rows, *birth = &births[index];
+    int r = fork_some_children(holder, index, BEFORE_SESSION, err);
     if (r < 0)
         return r;
-    if (holder->births.list.rows[birth].leads_session && setsid() < 0)
-        return error_errno(err, "start session %d", holder->births.list.rows[birth].pid);
-    const struct saved_process *process =
-        table_at(holder->state.processes, holder->births.list.rows[birth].process);
+    if (birth->leads_session && setsid() < 0)
+        return error_errno(err, "start session %d", birth->pid);
+    const struct saved_process *process = table_at(holder->state.processes, birth->process);
     if (process && process->session == process->pid && (r = terminal_take_control(holder, process, err)) < 0)
         return r;
-    const struct birth *births = holder->births.list.rows;
-    if ((r = fork_some_children(holder, birth, false, err)) < 0 || births[birth].is_relay)
+    if ((r = fork_some_children(holder, index, BEFORE_GROUP, err)) < 0 ||
+        (process && birth->founds_group && (r = found_group(holder, process, err)) < 0) ||
+        (r = fork_some_children(holder, index, AT_LAST, err)) < 0 || birth->is_relay)
         return r;
-    return reap_relays(births, birth + 1, births[birth].end, err);
+    return reap_relays(births, index + 1, birth->end, err);
+}
+
+int tree_create(const struct holder *holder, struct error *err)
+{
+    int r = registrar_start(holder, err);
+    return r < 0 || (r = fork_children(holder, 0, err)) < 0 ? r : registrar_await(holder, err);
 }

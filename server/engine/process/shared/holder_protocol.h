@@ -22,6 +22,7 @@ enum {
     HOLDER_REQUESTS_FD = 3, /* SOCK_SEQPACKET; a holder_order comes first, which one holder_reply answers */
     HOLDER_AGENT_FD,
     HOLDER_FILTER_FD,
+    HOLDER_NESTING_FILTER_FD,
     HOLDER_PROGRAM_FD,
     HOLDER_FD_END,
 };
@@ -36,7 +37,9 @@ enum {
 struct holder_order {
     unsigned lanes;
     size_t deferred_count;
-    bool is_lasting; /* it may serve many children, so it should spend time to make each cheaper */
+    uint64_t cookie;
+    bool allows_nesting; /* the reply then brings the listener of the second filter */
+    bool is_lasting;     /* it may serve many children, so it should spend time to make each cheaper */
 };
 
 #define HOLDER_MAX_DEFERRED 8

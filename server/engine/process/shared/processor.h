@@ -12,6 +12,8 @@
 
 /* Position-independent code that runs a script. */
 const void *processor_script_interpreter(size_t *ret_size);
+/* Where in that a seccomp filter sees each step's call come from. */
+size_t processor_script_call_end(void);
 
 /* Leaves C for good. A step that fails is reported on report_fd. */
 _Noreturn void processor_run_script(uint64_t interpreter, uint64_t steps, int report_fd);

@@ -8,6 +8,7 @@ __asm__(".pushsection .rodata\n"
         "interpreter_start:\n"
         "0:  pop %rax; pop %rdi; pop %rsi; pop %rdx; pop %r10; pop %r8; pop %r9; pop %rbx\n"
         "    syscall\n"
+        "interpreter_call_end:\n"
         "    cmp $2, %rbx; ja 2f\n"
         "    cmp $-4095, %rax; jae 1f\n"
         "    cmp $2, %rbx; jne 0b\n"
@@ -21,12 +22,18 @@ __asm__(".pushsection .rodata\n"
         ".popsection");
 
 extern const char interpreter_start[] __attribute__((visibility("hidden")));
+extern const char interpreter_call_end[] __attribute__((visibility("hidden")));
 extern const char interpreter_end[] __attribute__((visibility("hidden")));
 
 const void *processor_script_interpreter(size_t *ret_size)
 {
     *ret_size = (uintptr_t)interpreter_end - (uintptr_t)interpreter_start;
     return interpreter_start;
+}
+
+size_t processor_script_call_end(void)
+{
+    return (uintptr_t)interpreter_call_end - (uintptr_t)interpreter_start;
 }
 
 _Noreturn void processor_run_script(uint64_t interpreter, uint64_t steps, int report_fd)

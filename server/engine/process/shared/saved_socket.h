@@ -69,4 +69,5 @@ struct saved_socket {
     struct saved_peer_credentials peer_credentials;
     struct span filter; /* of struct sock_filter */
     struct span groups; /* UDP: of struct group_req */
+    uint32_t network;   /* its namespace */
 };

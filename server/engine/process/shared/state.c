@@ -2,6 +2,7 @@
 #include "engine/process/shared/state.h"
 
 #include "coppice/memory.h"
+#include "engine/process/shared/nesting.h"
 #include "engine/process/shared/socket_calls.h"
 
 #include <string.h>
@@ -54,6 +55,12 @@ const void *state_bytes(const struct state *state, struct span span)
 const void *state_record(const struct state *state, struct span span, size_t size)
 {
     return span.size == size ? state_bytes(state, span) : NULL;
+}
+
+bool state_spans_equal(const struct state *state, struct span a, struct span b)
+{
+    const void *left = state_bytes(state, a), *right = state_record(state, b, a.size);
+    return left && right && memcmp(left, right, a.size) == 0;
 }
 
 const char *state_text(const struct state *state, struct span span)
@@ -205,8 +212,8 @@ int state_decode(const void *bytes, size_t size, struct state *ret, struct error
     decode_table(&reader, &state.name.rows, &state.name.count, &state.name.capacity, sizeof(type));
     STATE_TABLES(DECODE_TABLE)
 
-    if (reader.failed || reader.left || state.sandbox.count != 1 || !state.processes.count ||
-        !has_valid_files(&state)) {
+    if (reader.failed || reader.left || !nesting_is_valid(&state) || state.sandbox.count != 1 ||
+        !state.processes.count || !has_valid_files(&state)) {
         state_free(&state);
         return error_set(err, EBADMSG, "its state file is damaged: the tables do not fit");
     }

@@ -10,6 +10,7 @@
 #include "engine/process/shared/boot_id.h"
 #include "engine/process/shared/saved_events.h"
 #include "engine/process/shared/saved_ipc.h"
+#include "engine/process/shared/saved_nesting.h"
 #include "engine/process/shared/saved_owner.h"
 #include "engine/process/shared/saved_socket.h"
 #include "engine/process/shared/saved_terminal.h"
@@ -78,6 +79,7 @@ enum node_kind {
     NODE_DELETED, /* lost that name. It is still among the files if it has an inode, or else in extents */
     NODE_MEMFD,   /* in extents; also stands in for shared anonymous memory */
     NODE_DELETED_FOLDER,
+    NODE_CONTENTS, /* only extents, for an entry of a nested tmpfs */
 };
 
 /* A file that is open or mapped. */
@@ -94,6 +96,10 @@ struct saved_node {
     /* Its seals forbid new writable mappings. So if a process has one, it adds them, through this file. */
     int32_t sealing_pid;
     uint32_t sealing_file;
+
+    /* Where a NODE_PATH was opened. Its `path` is the sandbox's name for it, if it has one. */
+    struct span nested_path;
+    uint32_t mount_namespace, unused;
 };
 
 static inline int64_t change_time_ns(const struct stat *status)
@@ -155,7 +161,7 @@ struct saved_recipient {
 struct saved_file {
     uint32_t kind;
     uint32_t flags;      /* as F_GETFL gives them */
-    uint32_t object;     /* a row in the table of its kind */
+    uint32_t object;     /* a row in the table of its kind; for FILE_PROC, a mount namespace */
     uint32_t is_listing; /* only from format 2: see holder/migrate_listings.c */
     int64_t offset;
     struct span details;    /* for kinds that have no table */
@@ -231,6 +237,7 @@ struct saved_thread {
     uint32_t unused;
     struct span affinity; /* empty if never narrowed */
     struct saved_credentials credentials;
+    struct span seccomp_filters; /* its own, oldest first: see shared/seccomp.h */
 };
 
 enum process_state {
@@ -259,6 +266,8 @@ struct saved_process {
     struct range threads, mappings, descriptors, pending_signals, locks, timers;
     uint32_t has_terminal, terminal, in_foreground;
     uint32_t leader_has_exited; /* so it is not among the threads */
+    uint32_t namespaces[NAMESPACE_KINDS];
+    uint32_t children_pid_namespace; /* 0 if that is its own */
 };
 
 /* A table's place in this list is its number in the file. */
@@ -286,7 +295,12 @@ struct saved_process {
     X(struct saved_message, messages) \
     X(struct saved_passed_file, passed_files) \
     X(struct saved_queue, queues) \
-    X(struct saved_queue_message, queue_messages)
+    X(struct saved_queue_message, queue_messages) \
+    X(struct saved_namespace, namespaces) \
+    X(struct saved_nested_id, nested_ids) \
+    X(struct saved_mount, mounts) \
+    X(struct saved_file_system, file_systems) \
+    X(struct saved_entry, entries)
 
 struct state {
     struct buffer heap;
@@ -305,6 +319,7 @@ struct span state_keep_text(struct state *state, const char *text);
 const void *state_bytes(const struct state *state, struct span span);
 /* The same, and NULL unless the span has exactly this size. */
 const void *state_record(const struct state *state, struct span span, size_t size);
+bool state_spans_equal(const struct state *state, struct span a, struct span b);
 /* Empty if the span lies outside the heap. */
 const char *state_text(const struct state *state, struct span span);
 
