@@ -168,10 +168,11 @@ static int save_by_contents(struct capture *capture, int fd, const struct stat *
 
 /* Browsers make the folder of a process that has ended their root, since nothing can ever be in it. A deleted
  * folder is as good. */
-static int save_folder_in_proc(struct capture *capture, const struct stat *status, const char *link,
+static int save_folder_in_proc(struct capture *capture, int fd, const struct stat *status, const char *link,
                                uint32_t *ret_node, struct error *err)
 {
-    if (!is_marked_deleted(link))
+    scoped_fd int again_fd = openat(fd, ".", O_PATH | O_CLOEXEC);
+    if ((again_fd >= 0 || errno != ESRCH) && !is_marked_deleted(link))
         return refuse_for_now(err, "a working folder in /proc cannot be captured");
     struct saved_node node = {.kind = NODE_DELETED_FOLDER,
                               .path = state_keep_text(&capture->state, "/.ended")};
@@ -195,7 +196,7 @@ int node_save(struct capture *capture, int fd, const char *link, uint32_t *ret_n
     if (!is_own && fstatfs(fd, &system) < 0)
         return error_errno(err, "examine it");
     if (!is_own && system.f_type == PROC_SUPER_MAGIC)
-        return save_folder_in_proc(capture, &status, link, ret_node, err);
+        return save_folder_in_proc(capture, fd, &status, link, ret_node, err);
     if (!mount && capture->nesting.mounts.count && S_ISDIR(status.st_mode))
         return refuse_for_now(err, "a folder on a mount that is in no namespace cannot be captured");
     if ((*ret_node = add_own_node(capture, nested, link, status.st_dev, status.st_ino, status.st_mode)) !=

@@ -89,8 +89,9 @@ static bool shares(pid_t a, pid_t b, int resource)
     return syscall(SYS_kcmp, a, b, resource, 0, 0) == 0;
 }
 
-/* A process shares nothing with another, and a thread everything with its leader. */
-static int check_sharing(struct capture *capture, const struct subject *subject, struct error *err)
+/* A thread shares everything with its leader. A process shares at most its folders, with its parent. */
+static int check_sharing(struct capture *capture, const struct frozen_process *frozen,
+                         const struct subject *subject, struct error *err)
 {
     static const struct {
         int resource;
@@ -99,9 +100,14 @@ static int check_sharing(struct capture *capture, const struct subject *subject,
     for (size_t i = 0; i < ARRAY_LENGTH(kinds); i++) {
         struct kcmp_key key = {.kind = kinds[i].resource, .pid = subject->pid};
         uint32_t other = kcmp_find(&capture->kernel_objects, key);
-        if (other != NO_ROW)
+        const struct frozen_process *parent = table_at(capture->freezer.processes, frozen->parent);
+        if (other != NO_ROW && kinds[i].resource == KCMP_FS && parent &&
+            shares(subject->pid, parent->tid, KCMP_FS))
+            capture->state.processes.rows[subject->row].shares_folders = true;
+        else if (other != NO_ROW)
             return refuse(err, "it shares its %s with %s", kinds[i].name, process_label((pid_t)other).text);
-        kcmp_add(&capture->kernel_objects, key, (uint32_t)subject->pid);
+        else
+            kcmp_add(&capture->kernel_objects, key, (uint32_t)subject->pid);
         for (uint32_t t = 1; t < subject->tasks.count; t++)
             if (!shares(subject->pid, subject->tasks.rows[t]->tid, kinds[i].resource))
                 return refuse(err, "one of its threads has its own %s", kinds[i].name);
@@ -222,7 +228,7 @@ int process_save(struct capture *capture, const struct frozen_process *frozen, s
 
     /* Descriptors come before mappings: they are the better way to a deleted file's contents. */
     if ((r = find_tasks(capture, frozen, &subject, err)) < 0 ||
-        (r = check_sharing(capture, &subject, err)) < 0 ||
+        (r = check_sharing(capture, frozen, &subject, err)) < 0 ||
         (r = descriptors_save(capture, subject.pid, subject.row, err)) < 0 ||
         (r = save_paths(capture, &subject, err)) < 0 || (r = mappings_save(capture, &subject, err)) < 0 ||
         (r = save_small_files(capture, &subject, err)) < 0 ||

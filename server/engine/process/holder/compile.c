@@ -42,6 +42,20 @@ static int compare_numbers(const void *left, const void *right)
     return *(const int *)left - *(const int *)right;
 }
 
+static int compile_folders(struct compiler *compiler, struct buffer *steps)
+{
+    const struct saved_process *process = compiler->process;
+    add_step(steps, SYS_umask, process->umask);
+    if (process->root_folder < compiler->state->files.count) {
+        add_step(steps, SYS_fchdir, (uint64_t)compiler->holder->file_fds[process->root_folder]);
+        add_step(steps, SYS_chroot, script_add(&compiler->script, ".", 2));
+    }
+    if (process->working_folder >= compiler->state->files.count)
+        return error_set(compiler->err, EBADMSG, "it has no working folder");
+    add_step(steps, SYS_fchdir, (uint64_t)compiler->holder->file_fds[process->working_folder]);
+    return 0;
+}
+
 /* Those with which it has its threads numbered. */
 static size_t list_registrar_fds(const struct compiler *compiler, int fds[static 3])
 {
@@ -72,14 +86,8 @@ static int compile_descriptors(struct compiler *compiler, struct buffer *steps)
         kept[count++] = descriptor->fd;
     }
 
-    add_step(steps, SYS_umask, process->umask);
-    if (process->root_folder < compiler->state->files.count) {
-        add_step(steps, SYS_fchdir, (uint64_t)holder->file_fds[process->root_folder]);
-        add_step(steps, SYS_chroot, script_add(&compiler->script, ".", 2));
-    }
-    if (process->working_folder >= compiler->state->files.count)
-        return error_set(compiler->err, EBADMSG, "it has no working folder");
-    add_step(steps, SYS_fchdir, (uint64_t)holder->file_fds[process->working_folder]);
+    if (!process->shares_folders && compile_folders(compiler, steps) < 0)
+        return error_result(compiler->err);
 
     qsort(kept, count, sizeof *kept, compare_numbers);
     uint64_t from = 0;

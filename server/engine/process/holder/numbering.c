@@ -155,8 +155,8 @@ int files_plan(struct holder *holder, struct error *err)
                          limit.rlim_cur);
 
     table_for_each (process, state->processes)
-        holder->processes_must_meet |=
-            process->continued || (process->group != process->session && process->group != process->pid);
+        holder->processes_must_meet |= process->continued || process->shares_folders ||
+                                       (process->group != process->session && process->group != process->pid);
     table_for_each (file, state->files)
         holder->processes_must_meet |= file_is_late(file) || file->recipient.id;
     return 0;

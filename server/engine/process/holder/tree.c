@@ -174,11 +174,11 @@ static int take_place(const struct holder *holder, const struct birth *birth,
     if ((r = enter_group(holder, process, err)) < 0 || (r = terminal_settle(holder, process, err)) < 0 ||
         (r = process_join_namespaces(holder, process, err)) < 0 ||
         (r = late_files_open(holder, process, err)) < 0 ||
-        (r = sqlite_keys_relocate(holder, process, err)) < 0)
+        (r = sqlite_keys_relocate(holder, process, err)) < 0 ||
+        (r = adjust_oom_score(holder, process, err)) < 0)
         return r;
     meet_the_others(holder, 2);
-    if ((r = adjust_oom_score(holder, process, err)) < 0 ||
-        (r = settle_children(holder, birth, process, err)) < 0)
+    if ((r = settle_children(holder, birth, process, err)) < 0)
         return r;
     return process_enter_user_namespace(holder, process, err);
 }
@@ -232,7 +232,8 @@ static pid_t fork_birth(const struct holder *holder, const struct birth *parent,
     const struct saved_process *process = table_at(holder->state.processes, birth[birth->is_gate].process);
     int exit_signal = process ? process->exit_signal : birth->is_relay ? SIGCHLD : 0;
     uint64_t flags = (parent->is_relay ? CLONE_PARENT : 0) | (parent->is_gate ? CLONE_NEWPID : 0) |
-                     (birth->is_relay ? CLONE_VFORK : 0);
+                     (birth->is_relay ? CLONE_VFORK : 0) |
+                     (process && process->shares_folders ? CLONE_FS : 0);
     return fork_with_pid(holder, birth->pid, flags, parent->is_relay ? 0 : exit_signal);
 }
 
@@ -248,17 +249,29 @@ static int reap_relays(const struct birth *births, uint32_t first, uint32_t end,
 enum moment {
     BEFORE_SESSION,
     BEFORE_GROUP,
+    AFTER_GROUP,
     AT_LAST
 };
+
+static enum moment moment_of(const struct birth *birth, const struct saved_process *process)
+{
+    if (process && process->shares_folders)
+        return AT_LAST;
+    return birth->early ? BEFORE_SESSION : birth->outer_group ? AFTER_GROUP : BEFORE_GROUP;
+}
 
 static int fork_some_children(const struct holder *holder, uint32_t parent, enum moment moment,
                               struct error *err)
 {
     const struct birth *births = holder->births.list.rows;
     for (uint32_t i = parent + 1; i < births[parent].end; i = births[i].end) {
-        if ((births[i].early ? BEFORE_SESSION : births[i].outer_group ? AT_LAST : BEFORE_GROUP) != moment)
-            continue;
         const struct saved_process *process = table_at(holder->state.processes, births[i].process);
+        if (moment_of(&births[i], process) != moment)
+            continue;
+        /* Neither could enter them afterwards. */
+        if (moment == AT_LAST && (process_join_namespaces(holder, process, err) < 0 ||
+                                  process_enter_user_namespace(holder, process, err) < 0))
+            return error_result(err);
         tree_pass_on_memory(holder, i, births[i].end);
         pid_t pid = fork_birth(holder, &births[parent], &births[i]);
         if (pid == 0)
@@ -287,6 +300,7 @@ static int fork_children(const struct holder *holder, uint32_t index, struct err
         return r;
     if ((r = fork_some_children(holder, index, BEFORE_GROUP, err)) < 0 ||
         (process && birth->founds_group && (r = found_group(holder, process, err)) < 0) ||
+        (r = fork_some_children(holder, index, AFTER_GROUP, err)) < 0 ||
         (r = fork_some_children(holder, index, AT_LAST, err)) < 0 || birth->is_relay)
         return r;
     return reap_relays(births, index + 1, birth->end, err);

@@ -148,7 +148,7 @@ static int plan_children(struct planner *planner, const struct saved_process *pa
     children_for_each (child, planner->state, parent) {
         int32_t needed = needed_session(planner->state, child);
         relays_will_do &= (needed == ANY_SESSION || needed == parent->session) &&
-                          child->exit_signal == SIGCHLD && !child->continued &&
+                          child->exit_signal == SIGCHLD && !child->continued && !child->shares_folders &&
                           !process_is_init(planner->state, child);
         *table_add(children) = child;
     }
@@ -182,6 +182,9 @@ static int plan_birth(struct planner *planner, const struct saved_process *proce
     if (founder == process && !id_seen_by(state, process->group, process))
         return refuse(planner, process,
                       "the leader of its process group has gone, and was outside its PID namespace");
+
+    if (process->shares_folders && (early || process_is_init(state, process)))
+        return refuse(planner, process, "no order of forks lets it share its parent's working folder");
 
     uint32_t index = planner->births.list.count;
     *table_add(planner->births.list) = (struct birth){

@@ -268,6 +268,7 @@ struct saved_process {
     uint32_t leader_has_exited; /* so it is not among the threads */
     uint32_t namespaces[NAMESPACE_KINDS];
     uint32_t children_pid_namespace; /* 0 if that is its own */
+    uint32_t shares_folders;         /* its root, working folder and umask are its parent's, as by CLONE_FS */
 };
 
 /* A table's place in this list is its number in the file. */

@@ -6,6 +6,7 @@ import { nextStep, ORIGIN } from "./site.mjs";
 const browser = await chromium.launch({
   executablePath: "/usr/bin/chromium",
   headless: !process.env.DISPLAY,
+  chromiumSandbox: true,
 });
 const lanes = [];
 for (const path of ["/one", "/two", "/three"]) {
