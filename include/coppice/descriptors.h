@@ -4,7 +4,7 @@
 #include <stddef.h>
 #include <sys/types.h>
 
-#define MESSAGE_MAX_FDS 7
+#define MESSAGE_MAX_FDS 8
 
 /* Returns one end of a new pair that keeps messages apart, or -1 like socketpair. */
 int message_pair(int *ret_other_fd);

@@ -29,7 +29,8 @@ static int open_folders(struct engine *engine, const char *data_dir, struct erro
         return r;
     if (!(engine->dir = realpath(dir, NULL)))
         return error_errno(err, "resolve %s", dir);
-    if ((r = host_check(engine, err)) < 0 || (r = files_start(engine->dir, &engine->files, err)) < 0 ||
+    if ((r = host_check(engine, err)) < 0 ||
+        (r = files_start(engine->dir, engine->cgroups, &engine->files, err)) < 0 ||
         (r = remains_open(dir, &engine->remains, err)) < 0 ||
         (r = open_folder(engine, "objects", &engine->objects_fd, err)) < 0 ||
         (r = open_folder(engine, "baselines", &engine->baselines_fd, err)) < 0 ||

@@ -201,4 +201,5 @@ int sandbox_mark(struct engine_sandbox *sandbox, struct error *err);
 int holder_start_deferred(struct engine_snapshot *snapshot, const struct deferred_file *files, size_t count,
                           struct error *err);
 /* Has the snapshot's holder start a sandbox. Its PID is set whenever there is a process to reap. */
-int holder_start_child(struct engine_sandbox *sandbox, int channel_fd, int root_fd, struct error *err);
+int holder_start_child(struct engine_sandbox *sandbox, int channel_fd, int root_fd, int sys_fd,
+                       struct error *err);

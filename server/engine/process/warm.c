@@ -147,7 +147,8 @@ static int send_request(struct engine_snapshot *snapshot, const struct holder_re
     return r;
 }
 
-int holder_start_child(struct engine_sandbox *sandbox, int channel_fd, int root_fd, struct error *err)
+int holder_start_child(struct engine_sandbox *sandbox, int channel_fd, int root_fd, int sys_fd,
+                       struct error *err)
 {
     struct engine_snapshot *snapshot = sandbox->origin;
     scoped(cgroup_close_doors) struct cgroup_doors doors = CGROUP_NO_DOORS;
@@ -166,7 +167,8 @@ int holder_start_child(struct engine_sandbox *sandbox, int channel_fd, int root_
     int fds[MESSAGE_MAX_FDS] = {[REQUEST_REPLY_FD] = lanes_end,
                                 [REQUEST_CHANNEL_FD] = channel_fd,
                                 [REQUEST_NETWORK_FD] = sandbox->network.namespace_fd,
-                                [REQUEST_ROOT_FD] = root_fd};
+                                [REQUEST_ROOT_FD] = root_fd,
+                                [REQUEST_SYS_FD] = sys_fd};
     size_t count = REQUEST_CGROUP_FDS;
     if (request.has_unified_cgroup)
         fds[count++] = doors.unified_fd;

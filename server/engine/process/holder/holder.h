@@ -213,7 +213,7 @@ int usher_start_init(const struct holder_request *request, const int fds[MESSAGE
 struct init_arguments {
     const struct holder *holder;
     const char *sandbox_id;
-    int root_mount_fd, report_fd, release_fd, channel_fd;
+    int root_mount_fd, sys_mount_fd, report_fd, release_fd, channel_fd;
     unsigned serial;
 };
 int init_main(void *opaque);

@@ -76,6 +76,7 @@ static int start_child(struct holder *holder, const struct holder_request *reque
     struct init_arguments arguments = {.holder = holder,
                                        .sandbox_id = request->sandbox_id,
                                        .root_mount_fd = fds[REQUEST_ROOT_FD],
+                                       .sys_mount_fd = fds[REQUEST_SYS_FD],
                                        .report_fd = report.write_fd,
                                        .release_fd = release.read_fd,
                                        .channel_fd = fds[REQUEST_CHANNEL_FD],

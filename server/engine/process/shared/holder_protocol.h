@@ -61,6 +61,7 @@ enum {
     REQUEST_CHANNEL_FD, /* the agent's end */
     REQUEST_NETWORK_FD, /* the berth's namespace */
     REQUEST_ROOT_FD,    /* a detached mount of the child's files */
+    REQUEST_SYS_FD,     /* and one of its /sys */
     REQUEST_CGROUP_FDS, /* and up to two more: the doors that cgroups.h describes, the unified one first */
 };
 
