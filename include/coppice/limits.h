@@ -18,6 +18,16 @@ struct sandbox_size {
     uint32_t cpus;
 };
 
+static inline struct limits limits_for_size(struct limits limits, struct sandbox_size size)
+{
+    uint64_t memory_bytes = (uint64_t)size.memory_mib << 20;
+    if (memory_bytes && memory_bytes < limits.memory_bytes)
+        limits.memory_bytes = memory_bytes;
+    if (size.cpus && size.cpus * 1000 < limits.millicpus)
+        limits.millicpus = size.cpus * 1000;
+    return limits;
+}
+
 #define LIMIT_MIN_MEMORY_MIB 16
 #define LIMIT_MAX_MEMORY_MIB (16 << 20)
 #define LIMIT_MAX_CPUS 4096

@@ -235,8 +235,20 @@ void sandbox_greet(struct sandbox *sandbox, const struct manifest *manifest)
     contexts_inherit(sandbox, manifest);
 }
 
+/* A sandbox may run on every processor, so its affinity mask is no guide. nproc reads the first variable. */
+static void name_processor_count(const struct sandbox *sandbox, struct pairs *env)
+{
+    unsigned count = (limits_for_size(sandbox->core->limits, sandbox->info.size).millicpus + 999) / 1000;
+    if (!count || count >= uv_available_parallelism())
+        return;
+    scoped_free char *text = xasprintf("%u", count);
+    pairs_set(env, "OMP_NUM_THREADS", text);
+    pairs_set(env, "GOMAXPROCS", text);
+}
+
 void sandbox_full_env(const struct sandbox *sandbox, struct pairs *ret)
 {
+    name_processor_count(sandbox, ret);
     pairs_merge(ret, &sandbox->info.env);
     pairs_set(ret, "E2B_SANDBOX", "true");
     pairs_set(ret, "E2B_SANDBOX_ID", sandbox->id);

@@ -4,7 +4,6 @@
 #include "coppice/host.h"
 #include "coppice/log.h"
 #include "coppice/memory.h"
-#include "engine/cgroup_tree.h"
 
 #include <fcntl.h>
 #include <inttypes.h>
@@ -38,12 +37,15 @@ static uint64_t limit_of(const struct limits *limits, enum controller controller
                                            : limits->processes;
 }
 
+struct limits cgroups_limits(const struct cgroups *cgroups, struct sandbox_size size)
+{
+    return limits_for_size(cgroups->limits, size);
+}
+
 static uint64_t limit_for(const struct cgroups *cgroups, enum controller controller, struct sandbox_size size)
 {
-    uint64_t asked = limit_of(
-        &(struct limits){.memory_bytes = size.memory_mib * MIB, .millicpus = size.cpus * 1000}, controller);
-    uint64_t most = limit_of(&cgroups->limits, controller);
-    return asked && asked < most ? asked : most;
+    struct limits limits = cgroups_limits(cgroups, size);
+    return limit_of(&limits, controller);
 }
 
 static const struct cgroup_tree *tree_of(const struct cgroups *cgroups, enum controller controller)
@@ -52,6 +54,13 @@ static const struct cgroup_tree *tree_of(const struct cgroups *cgroups, enum con
         if (cgroups->trees[i].controls[controller])
             return &cgroups->trees[i];
     return NULL;
+}
+
+/* Not a duplicate, which would keep the folder's lock. */
+int cgroups_open_folder(const struct cgroups *cgroups, enum controller controller)
+{
+    const struct cgroup_tree *tree = tree_of(cgroups, controller);
+    return tree ? openat(tree->fd, ".", O_PATH | O_CLOEXEC) : -1;
 }
 
 /* A sandbox over its limit would otherwise fill the host's swap. A host without swap may lack the setting. */

@@ -9,6 +9,7 @@
 
 #include "coppice/error.h"
 #include "coppice/limits.h"
+#include "engine/cgroup_tree.h"
 
 #include <stdbool.h>
 
@@ -22,6 +23,10 @@ struct cgroups *cgroups_open(const struct limits *limits);
 void cgroups_close(struct cgroups *cgroups);
 /* The limits that are not enforced, with the cause and the remedy; or NULL. Borrowed. */
 const char *cgroups_shortfall(const struct cgroups *cgroups);
+/* Those of a sandbox of this size, whether or not they are enforced. */
+struct limits cgroups_limits(const struct cgroups *cgroups, struct sandbox_size size);
+/* A new path descriptor of the folder that has the sandboxes' cgroups; -1 without this controller. */
+int cgroups_open_folder(const struct cgroups *cgroups, enum controller controller);
 
 int cgroup_create(const struct cgroups *cgroups, const char *name, struct error *err);
 bool cgroups_can_shrink(const struct cgroups *cgroups);

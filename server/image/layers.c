@@ -214,10 +214,10 @@ int layers_finish(int root_fd, uid_t first_id, struct error *err)
 {
     struct layer layer = {.root_fd = root_fd, .first_id = first_id};
     if (remove_tree_at(root_fd, "dev", err) < 0 || remove_tree_at(root_fd, "proc", err) < 0 ||
-        make_dev(root_fd, first_id, err) < 0)
+        remove_tree_at(root_fd, "sys", err) < 0 || make_dev(root_fd, first_id, err) < 0)
         return error_result(err);
-    scoped_fd int proc_fd = open_folder(&layer, "proc");
-    if (proc_fd < 0 || fchown(root_fd, first_id, first_id) < 0 || fchmod(root_fd, 0755) < 0)
+    scoped_fd int proc_fd = open_folder(&layer, "proc"), sys_fd = open_folder(&layer, "sys");
+    if (proc_fd < 0 || sys_fd < 0 || fchown(root_fd, first_id, first_id) < 0 || fchmod(root_fd, 0755) < 0)
         return error_errno(err, "prepare the root folder");
     return add_root_user(&layer, err);
 }

@@ -45,15 +45,22 @@ static int make_folder(const struct engine *engine, const char *name, struct err
     return mkdirat(engine->berths_fd, name, 0700) < 0 ? error_errno(err, "create the sandbox's folder") : 0;
 }
 
+void berth_forget(const struct engine *engine, const char *name)
+{
+    sys_folder_remove(engine->files, name);
+    cgroup_remove(engine->cgroups, name);
+}
+
 static void remove_folder_and_cgroup(const struct engine *engine, const char *name)
 {
     folder_discard(engine->berths_fd, name);
-    cgroup_remove(engine->cgroups, name);
+    berth_forget(engine, name);
 }
 
 static void berth_clear(const struct engine *engine, struct berth *berth)
 {
     network_close(&berth->network);
+    close_fd(&berth->sys_fd);
     remove_folder_and_cgroup(engine, berth->name);
 }
 
@@ -91,7 +98,8 @@ static int make_berth(struct berths *berths, struct berth *ret, struct error *er
     if (r < 0)
         return r;
     snprintf(ret->name, sizeof ret->name, "%u", berths->serial++);
-    if ((r = make_folder(berths->engine, ret->name, err)) < 0 ||
+    if ((r = ret->sys_fd = sys_folder_make(berths->engine->files, ret->name, err)) < 0 ||
+        (r = make_folder(berths->engine, ret->name, err)) < 0 ||
         (r = cgroup_create(berths->engine->cgroups, ret->name, err)) < 0)
         berth_clear(berths->engine, ret);
     return r;

@@ -1,6 +1,6 @@
 /* A berth is the part of a sandbox that does not depend on its snapshot: a user and a network namespace, a
- * cgroup, and an empty folder. Making one is a quarter of a restore, so a stock is made while the server is
- * idle. */
+ * cgroup, a /sys and an empty folder. Making one is a quarter of a restore, so a stock is made while the
+ * server is idle. */
 #pragma once
 
 #include "engine/process/network.h"
@@ -13,6 +13,7 @@ struct berths;
 struct berth {
     char name[BERTH_NAME_SIZE]; /* of its folder and its cgroup */
     struct network network;
+    int sys_fd; /* a detached mount */
 };
 
 int berths_open(struct engine *engine, struct berths **ret, struct error *err);
@@ -25,6 +26,8 @@ int berth_take(struct berths *berths, const char *id, struct berth *ret, struct 
  * and ending one are costly, so one that cannot be told from a new one goes into another berth. Cgroups and
  * folders never do. */
 void berths_vacate(struct berths *berths, struct network *network);
+/* Removes its cgroup and its /sys now. */
+void berth_forget(const struct engine *engine, const char *name);
 /* Takes the folder and the cgroup of such a sandbox, to remove them while the server is idle. False, with
  * nothing done, if it has files, whose space should not wait. */
 bool berths_retire(struct berths *berths, const char *folder, const char *name);

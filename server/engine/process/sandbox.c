@@ -59,8 +59,9 @@ int process_engine_restore(struct engine_snapshot *snapshot, const char *id, str
     version_ref(sandbox->engine, &sandbox->published);
     mark_choose_name(&sandbox->mark, sandbox->id);
 
+    scoped_fd int sys_fd = berth.sys_fd;
     scoped_fd int root_fd = r = open_files(sandbox, err);
-    if (r < 0 || (r = holder_start_child(sandbox, agent_fd, root_fd, err)) < 0 ||
+    if (r < 0 || (r = holder_start_child(sandbox, agent_fd, root_fd, sys_fd, err)) < 0 ||
         (!snapshot->is_trial && (r = sandbox_mark(sandbox, err)) < 0)) {
         /* If its lane died, a process that nobody knows of may still be in there. */
         network_close(&sandbox->network);
@@ -88,7 +89,12 @@ int process_engine_boot(struct engine *engine, const char *image_dir, const char
 int process_engine_sandbox_shrink(struct engine_sandbox *sandbox, struct sandbox_size size, struct error *err)
 {
     sandbox->size = size;
-    return cgroup_shrink(sandbox->engine->cgroups, sandbox->cgroup, size, err);
+    if (!size.memory_mib && !size.cpus)
+        return 0;
+    const struct engine *engine = sandbox->engine;
+    struct sys_report report = {.limits = cgroups_limits(engine->cgroups, size)};
+    int r = sys_folder_report(engine->files, sandbox->cgroup, report, err);
+    return r < 0 ? r : cgroup_shrink(engine->cgroups, sandbox->cgroup, size, err);
 }
 
 pid_t process_engine_sandbox_pid(const struct engine_sandbox *sandbox)
@@ -149,7 +155,7 @@ void process_engine_sandbox_destroy(struct engine_sandbox *sandbox)
     if (!files_may_go || !berths_retire(engine->berths, sandbox->id, sandbox->cgroup)) {
         if (files_may_go)
             folder_discard(engine->sandboxes_fd, sandbox->id);
-        cgroup_remove(engine->cgroups, sandbox->cgroup);
+        berth_forget(engine, sandbox->cgroup);
     }
     snapshot_unref(sandbox->origin);
     snapshot_unref(sandbox->latest);

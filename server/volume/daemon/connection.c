@@ -31,6 +31,7 @@
 
 struct connection {
     int fd;
+    handler *serve_request;
     unsigned processors;
     pthread_mutex_t lock;
     pthread_cond_t called, work_began;
@@ -203,12 +204,15 @@ static void *serve(void *opaque)
         begin_work(connection, queued_in_a_row);
         from_volume = keep_up_with(connection, (pid_t)header->pid, from_volume);
         bytes[size] = '\0';
-        request_serve(&(struct request){.connection = connection,
-                                        .caller = {connection->fd, header->unique},
-                                        .header = header,
-                                        .body = bytes + sizeof *header,
-                                        .body_size = size - sizeof *header,
-                                        .answer = bytes + REQUEST_BYTES});
+        struct request request = {.connection = connection,
+                                  .caller = {connection->fd, header->unique},
+                                  .header = header,
+                                  .body = bytes + sizeof *header,
+                                  .body_size = size - sizeof *header,
+                                  .answer = bytes + REQUEST_BYTES};
+        int r = connection->serve_request(&request);
+        if (r != NO_ANSWER)
+            answer_send(request.caller, r, request.answer, request.answer_size);
     } while (end_work(connection));
     munmap(bytes, room);
     return NULL;
@@ -245,10 +249,11 @@ static void *watch(void *opaque)
     return NULL;
 }
 
-void connection_start(int fd)
+void connection_start(int fd, handler *serve_request)
 {
     struct connection *connection = xcalloc(1, sizeof *connection);
     *connection = (struct connection){.fd = fd,
+                                      .serve_request = serve_request,
                                       .follow_after = SPIN_AFTER_REQUESTS,
                                       .processors = (unsigned)get_nprocs(),
                                       .lock = PTHREAD_MUTEX_INITIALIZER,

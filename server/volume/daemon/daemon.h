@@ -98,7 +98,7 @@ static inline uint64_t node_inode(uint64_t id)
 void start_thread(void *(*run)(void *), void *argument);
 
 /* connection.c */
-void connection_start(int fd);
+void connection_start(int fd, handler *serve_request);
 /* Has another thread take requests, since this one is about to wait. */
 void connection_hand_over(struct connection *connection);
 /* Has the kernel write those that are dirty first. That takes other requests, so this lets go of the volume's
@@ -108,7 +108,13 @@ unsigned connections_open(void);
 void answer_send(struct caller caller, int result, const void *bytes, size_t size);
 
 /* dispatch.c */
-void request_serve(struct request *request);
+int answer_init(struct request *request, uint32_t wanted_flags);
+handler volumes_serve;
+
+/* sys_files.c */
+/* Takes the descriptors, which may be -1. */
+void sys_files_prepare(const struct limits *limits, int memory_cgroups_fd, int pids_cgroups_fd);
+handler sys_files_serve;
 
 /* served.c */
 uint32_t served_open(const struct files_call *call);

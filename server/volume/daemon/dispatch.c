@@ -23,14 +23,14 @@ void *answer_extend(struct request *request, size_t size)
     return memset(request->answer + request->answer_size - size, 0, size);
 }
 
-static int serve_init(struct request *request)
+int answer_init(struct request *request, uint32_t wanted_flags)
 {
     const struct fuse_init_in *in = (const void *)request->body;
     struct fuse_init_out *out = answer_add(request, struct fuse_init_out);
     *out = (struct fuse_init_out){.major = FUSE_KERNEL_VERSION,
                                   .minor = MIN(in->minor, PROTOCOL_MINOR),
                                   .max_readahead = in->max_readahead,
-                                  .flags = in->flags & (WANTED_FLAGS | FUSE_INIT_EXT),
+                                  .flags = in->flags & (wanted_flags | FUSE_INIT_EXT),
                                   .flags2 = in->flags2 & REQUEST_TIMEOUT_FLAG,
                                   .max_background = MAX_BACKGROUND_REQUESTS,
                                   .congestion_threshold = MAX_BACKGROUND_REQUESTS,
@@ -40,6 +40,11 @@ static int serve_init(struct request *request)
     memcpy((char *)out + offsetof(struct fuse_init_out, flags2) + 2 * sizeof(uint32_t),
            &(uint16_t){REQUEST_TIMEOUT_S}, sizeof(uint16_t));
     return 0;
+}
+
+static int serve_init(struct request *request)
+{
+    return answer_init(request, WANTED_FLAGS);
 }
 
 static int succeed(struct request *request)
@@ -93,7 +98,7 @@ static const struct operation {
     [FUSE_FSYNCDIR] = {serve_fsync},
 };
 
-static int run(struct request *request)
+int volumes_serve(struct request *request)
 {
     const struct fuse_in_header *header = request->header;
     const struct operation *operation =
@@ -112,11 +117,4 @@ static int run(struct request *request)
     r = r < 0 ? r : operation->in_volume(request);
     /* ENOSYS from the host would turn the operation off for every sandbox. */
     return r == -ENOSYS ? -EIO : r;
-}
-
-void request_serve(struct request *request)
-{
-    int r = run(request);
-    if (r != NO_ANSWER)
-        answer_send(request->caller, r, request->answer, request->answer_size);
 }

@@ -68,6 +68,19 @@ static void ask_for_short_slices(void)
     syscall(SYS_sched_setattr, 0, &attributes, 0);
 }
 
+static bool take_connection(void)
+{
+    struct sys_setup setup;
+    int fds[MESSAGE_MAX_FDS];
+    ssize_t size = message_receive(FILES_SERVER_FD, &setup, sizeof setup, fds);
+    if (size == sizeof setup)
+        sys_files_prepare(&setup.limits, setup.has_memory_cgroups ? fds[1] : -1,
+                          setup.has_pids_cgroups ? fds[1 + setup.has_memory_cgroups] : -1);
+    if (size > 0)
+        connection_start(fds[0], size == sizeof setup ? sys_files_serve : volumes_serve);
+    return size > 0;
+}
+
 int main(int argc, char **argv)
 {
     ask_for_short_slices();
@@ -86,9 +99,8 @@ int main(int argc, char **argv)
     following_prepare();
     start_thread(keep_tidy, NULL);
 
-    char byte;
-    for (int fds[MESSAGE_MAX_FDS]; message_receive(FILES_SERVER_FD, &byte, 1, fds) > 0;)
-        connection_start(fds[0]);
+    while (take_connection())
+        continue;
 
     /* A mount then ends with its last sandbox. */
     umount2(argv[3], MNT_DETACH);

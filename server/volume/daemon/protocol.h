@@ -9,6 +9,7 @@
 #pragma once
 
 #include "coppice/error.h"
+#include "coppice/limits.h"
 #include "volume/volume.h"
 
 #include <sys/ioctl.h>
@@ -55,3 +56,21 @@ struct files_call {
  * name. That is how a deleted file is opened again, and how a socket is bound to its old file. */
 #define FILES_REUSE_INODE _IOW('C', 2, uint64_t)
 #define FILES_END_RESTORE _IO('C', 3)
+
+/* The message that brings the connection of sys_files.h. The server's folders of cgroups follow that, where
+ * it has them. A volumes' connection comes with a single byte. */
+struct sys_setup {
+    struct limits limits;
+    bool has_memory_cgroups, has_pids_cgroups;
+};
+
+#define SYS_NAME_SIZE 16
+
+/* To the top folder of that mount: a berth's limits, and the use that no cgroup counts. */
+struct sys_report {
+    char name[SYS_NAME_SIZE];
+    struct limits limits;
+    uint64_t used_bytes, processes;
+};
+
+#define SYS_FILES_REPORT _IOW('C', 4, struct sys_report)

@@ -26,7 +26,7 @@
 struct files {
     char *mounts_dir;
     pid_t pid;
-    int socket_fd;
+    int socket_fd, sys_top_fd;
     pthread_t watcher;
     atomic_bool is_stopping;
 
@@ -86,6 +86,40 @@ static void allow_dirty_pages(dev_t device)
     }
 }
 
+/* Returns its top folder. */
+static int attach(const struct files *files, int mount_fd, const char *name, struct error *err)
+{
+    scoped_free char *path = xasprintf("%s/%s", files->mounts_dir, name);
+    int top_fd =
+        mkdir(path, 0700) < 0 || move_mount(mount_fd, "", AT_FDCWD, path, MOVE_MOUNT_F_EMPTY_PATH) < 0
+            ? -1
+            : open(path, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
+    return top_fd < 0 ? error_errno(err, "mount %s", path) : top_fd;
+}
+
+static int mount_sys(struct files *files, const struct cgroups *cgroups, struct error *err)
+{
+    scoped_fd int connection_fd = -1;
+    scoped_fd int mount_fd = mount_as_any_device(&connection_fd, &(dev_t){0}, err);
+    if (mount_fd < 0)
+        return mount_fd;
+    scoped_fd int memory_fd = cgroups_open_folder(cgroups, CONTROLLER_MEMORY);
+    scoped_fd int pids_fd = cgroups_open_folder(cgroups, CONTROLLER_PIDS);
+    struct sys_setup setup = {cgroups_limits(cgroups, (struct sandbox_size){0}), memory_fd >= 0,
+                              pids_fd >= 0};
+    const int fds[] = {connection_fd, setup.has_memory_cgroups ? memory_fd : pids_fd, pids_fd};
+    if (message_send(files->socket_fd, &setup, sizeof setup, fds,
+                     1U + setup.has_memory_cgroups + setup.has_pids_cgroups) < 0)
+        return error_errno(err, "give coppice-files its mount");
+    close_fd(&connection_fd);
+    return (files->sys_top_fd = attach(files, mount_fd, "sys", err)) < 0 ? error_result(err) : 0;
+}
+
+int files_sys_top(const struct files *files)
+{
+    return files->sys_top_fd;
+}
+
 static int add_mount(struct files *files, dev_t device, struct error *err)
 {
     if (files->mount_count == MAX_MOUNTS)
@@ -94,17 +128,14 @@ static int add_mount(struct files *files, dev_t device, struct error *err)
     scoped_fd int mount_fd = mount_as_device(files->mounts_dir, device, &connection_fd, err);
     if (mount_fd < 0)
         return mount_fd;
-    scoped_free char *path = xasprintf("%s/%u", files->mounts_dir, minor(device));
+    scoped_free char *name = xasprintf("%u", minor(device));
     if (message_send(files->socket_fd, "", 1, &connection_fd, 1) < 0)
         return error_errno(err, "give coppice-files its mount");
     /* Were it kept, requests would wait for ever on a daemon that has died. */
     close_fd(&connection_fd);
-    int top_fd =
-        mkdir(path, 0700) < 0 || move_mount(mount_fd, "", AT_FDCWD, path, MOVE_MOUNT_F_EMPTY_PATH) < 0
-            ? -1
-            : open(path, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
+    int top_fd = attach(files, mount_fd, name, err);
     if (top_fd < 0)
-        return error_errno(err, "mount %s", path);
+        return top_fd;
     allow_dirty_pages(device);
     files->mounts[files->mount_count] = (struct mount){device, top_fd};
     files->mount_count++;
@@ -147,15 +178,18 @@ static int mount_default(struct files *files, struct error *err)
     return r;
 }
 
-int files_start(const char *engine_dir, struct files **ret, struct error *err)
+int files_start(const char *engine_dir, const struct cgroups *cgroups, struct files **ret, struct error *err)
 {
     struct files *files = xcalloc(1, sizeof *files);
-    *files = (struct files){
-        .mounts_dir = xasprintf("%s/mounts", engine_dir), .socket_fd = -1, .lock = PTHREAD_MUTEX_INITIALIZER};
+    *files = (struct files){.mounts_dir = xasprintf("%s/mounts", engine_dir),
+                            .socket_fd = -1,
+                            .sys_top_fd = -1,
+                            .lock = PTHREAD_MUTEX_INITIALIZER};
     int r = make_directories(files->mounts_dir, 0700, err);
     if (r == 0 && mount("mounts", files->mounts_dir, "tmpfs", 0, "mode=700") < 0)
         r = error_errno(err, "mount %s", files->mounts_dir);
-    if (r < 0 || (r = spawn(files, engine_dir, err)) < 0 || (r = mount_default(files, err)) < 0) {
+    if (r < 0 || (r = spawn(files, engine_dir, err)) < 0 || (r = mount_default(files, err)) < 0 ||
+        (r = mount_sys(files, cgroups, err)) < 0) {
         files_stop(files);
         return r;
     }
@@ -169,6 +203,7 @@ void files_stop(struct files *files)
         return;
     for (unsigned i = 0; i < files->mount_count; i++)
         close(files->mounts[i].top_fd);
+    close_fd(&files->sys_top_fd);
     files->is_stopping = true;
     close_fd(&files->socket_fd);
     if (files->pid)

@@ -86,6 +86,16 @@ static int create_fuse(int connection_fd, dev_t *ret_device)
     return create(context, ret_device);
 }
 
+int mount_as_any_device(int *ret_connection_fd, dev_t *ret_device, struct error *err)
+{
+    scoped_fd int connection_fd = open("/dev/fuse", O_RDWR | O_CLOEXEC);
+    int mount_fd = connection_fd < 0 ? -1 : create_fuse(connection_fd, ret_device);
+    if (mount_fd < 0)
+        return error_errno(err, "mount the sandboxes' files");
+    *ret_connection_fd = take_fd(&connection_fd);
+    return mount_fd;
+}
+
 int mount_as_device(const char *mounts_dir, dev_t device, int *ret_connection_fd, struct error *err)
 {
     scoped(fillers_close) struct fillers fillers = {.top_fd = -1};
@@ -96,10 +106,10 @@ int mount_as_device(const char *mounts_dir, dev_t device, int *ret_connection_fd
     for (unsigned attempt = 0; is_possible && attempt < MAX_ATTEMPTS; attempt++) {
         if (fill_below(&fillers, minor(device)) < 0)
             return error_errno(err, "reach device number %u", minor(device));
-        scoped_fd int connection_fd = open("/dev/fuse", O_RDWR | O_CLOEXEC);
-        scoped_fd int mount_fd = connection_fd < 0 ? -1 : create_fuse(connection_fd, &got);
+        scoped_fd int connection_fd = -1;
+        scoped_fd int mount_fd = mount_as_any_device(&connection_fd, &got, err);
         if (mount_fd < 0)
-            return error_errno(err, "mount the sandboxes' files");
+            return mount_fd;
         if (got == device) {
             *ret_connection_fd = take_fd(&connection_fd);
             return take_fd(&mount_fd);

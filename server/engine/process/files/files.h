@@ -6,6 +6,7 @@
 
 #include <sys/types.h>
 
+struct cgroups;
 struct engine;
 struct files;
 
@@ -17,16 +18,27 @@ struct volume_handle {
 
 /* daemon.c */
 /* Waits until an earlier run's daemon has made its last commits. If this one dies, so does the server. */
-int files_start(const char *engine_dir, struct files **ret, struct error *err);
+int files_start(const char *engine_dir, const struct cgroups *cgroups, struct files **ret, struct error *err);
 /* Every volume must be closed. Accepts NULL. */
 void files_stop(struct files *files);
 /* The device of new lineages. */
 dev_t files_default_device(const struct files *files);
 /* The top folder of the mount with this device number, which is made if need be. Borrowed. */
 int files_mount(struct files *files, dev_t device, struct error *err);
+/* Likewise, of the mount that has each berth's /sys. */
+int files_sys_top(const struct files *files);
 
-/* device_number.c: mounts a FUSE connection under an exact number, and returns the detached mount. */
+/* sys_folders.c: each takes a berth's name. */
+/* Returns a detached, read-only mount of it. */
+int sys_folder_make(const struct files *files, const char *name, struct error *err);
+/* Accepts one that was never made. */
+void sys_folder_remove(const struct files *files, const char *name);
+int sys_folder_report(const struct files *files, const char *name, struct sys_report report,
+                      struct error *err);
+
+/* device_number.c: each mounts a FUSE connection, and returns the detached mount. */
 #define MAX_DEVICE_MINOR 4096
+int mount_as_any_device(int *ret_connection_fd, dev_t *ret_device, struct error *err);
 int mount_as_device(const char *mounts_dir, dev_t device, int *ret_connection_fd, struct error *err);
 
 /* handles.c */

@@ -2,6 +2,7 @@
  * namespaces and none outside them. */
 #include "coppice/fs.h"
 #include "engine/process/holder/holder.h"
+#include "engine/process/holder/sys_mounts.h"
 
 #include <fcntl.h>
 #include <linux/capability.h>
@@ -53,7 +54,7 @@ static int enter_root(const struct init_arguments *arguments, struct error *err)
     if (mount("devpts", "/dev/pts", "devpts", MS_NOSUID | MS_NOEXEC, "ptmxmode=666,mode=620,gid=5,max=256") <
         0)
         return error_errno(err, "mount /dev/pts");
-    return 0;
+    return sys_mounts_attach(arguments->sys_mount_fd, err);
 }
 
 int write_number(const char *path, int value, struct error *err)
