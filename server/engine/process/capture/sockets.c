@@ -112,13 +112,18 @@ static int udp_save(struct capture *capture, const struct descriptor *descriptor
                     struct error *err)
 {
     int fd = descriptor->fd, events = socket_events(fd), unsent = 0;
-    if (multicast_save(&capture->state, fd, socket, err) < 0)
+    if (multicast_save(&capture->state, fd, socket, err) < 0 ||
+        (socket_is_ping(socket) &&
+         ping_save_peer(&capture->state, descriptor->status.st_ino, socket, err) < 0))
         return error_result(err);
-    if (ioctl(fd, SIOCOUTQ, &unsent) < 0 || unsent)
-        return refuse_for_now(err, "a datagram that is partly written cannot be captured");
     socket->state = socket->peer_address.size ? SOCKET_CONNECTED : SOCKET_IDLE;
     if (events & POLLRDHUP)
         socket->shutdown = events & POLLHUP ? SHUT_FOR_READING | SHUT_FOR_WRITING : SHUT_FOR_READING;
+    /* Only the first of its replies can be seen, so a child loses them, as a network may. */
+    if (socket_is_ping(socket))
+        return 0;
+    if (ioctl(fd, SIOCOUTQ, &unsent) < 0 || unsent)
+        return refuse_for_now(err, "a datagram that is partly written cannot be captured");
     if (!(events & POLLERR))
         return socket_save_datagrams(capture, descriptor, socket, err);
 

@@ -76,6 +76,9 @@ int diagnose_unaccepted_tcp(struct capture *capture, struct tcp_diagnoses *ret, 
 /* socket_multicast.c */
 int multicast_save(struct state *state, int fd, struct saved_socket *socket, struct error *err);
 
+/* socket_ping.c */
+int ping_save_peer(struct state *state, ino_t inode, struct saved_socket *socket, struct error *err);
+
 /* socket_unix.c */
 int unix_save(struct capture *capture, const struct descriptor *descriptor, struct saved_socket *socket,
               struct socket_note *note, struct error *err);
