@@ -58,6 +58,11 @@ for file in /etc/java*/security/java.security /usr/lib/jvm/*/conf/security/java.
     fi
 done
 
+# Packages give ping a capability that a sandbox lacks, with which it cannot start. It needs none.
+if [ -e /bin/ping ]; then
+    PATH=$PATH:/usr/sbin:/sbin setcap -r /bin/ping 2>/dev/null || true
+fi
+
 # tempfile reseeds when the PID changes, which it does not in a fork. Virtual environments share this file.
 for python in /usr/bin/python3 /usr/local/bin/python3 "$(command -v python3 || true)"; do
     case " ${done:-} " in *" $python "*) continue ;; esac

@@ -1,6 +1,6 @@
 /* One link's gateway. libslirp turns the guest's frames into sockets, and sees only frames that the policy
- * lets through. A TCP connection is judged as it opens and when the rules change, and each datagram as it
- * passes in either direction. What is forbidden is refused at once, as by a closed port. */
+ * lets through. A TCP connection is judged as it opens and when the rules change, and each datagram or echo
+ * as it passes in either direction. What is forbidden is refused at once, as by a closed port. */
 #include "engine/egress/gateway.h"
 
 #include "coppice/clock.h"
@@ -52,6 +52,14 @@ static int get_events(int index, void *context)
     return events;
 }
 
+/* Whether a packet may pass between the guest and this address. */
+static bool admit_datagram(struct gateway *gateway, const struct packet *packet, uint32_t address)
+{
+    if (packet->kind == PACKET_ECHO)
+        return address == EGRESS_GATEWAY || (gateway->may_ping && gateway_allows(gateway, address));
+    return packet->kind != PACKET_UDP || gateway_allows(gateway, address);
+}
+
 static ssize_t pass_to_guest(const void *frame, size_t size, void *context)
 {
     static uint8_t copy[FRAME_MAX_BYTES];
@@ -62,8 +70,7 @@ static ssize_t pass_to_guest(const void *frame, size_t size, void *context)
         frame = memcpy(copy, frame, size);
         packet_readdress(copy, EGRESS_GATEWAY, packet.to.address);
     }
-    if (packet.kind != PACKET_OTHER &&
-        (packet.kind != PACKET_UDP || gateway_allows(gateway, packet.from.address)))
+    if (packet.kind != PACKET_OTHER && admit_datagram(gateway, &packet, packet.from.address))
         gateway_send(gateway, frame, size);
     return (ssize_t)size;
 }
@@ -90,12 +97,13 @@ static void take_from_guest(struct gateway *gateway, Slirp *stack, uint8_t *fram
     static uint8_t refusal[FRAME_MAX_BYTES];
     struct packet packet = packet_parse(frame, size);
     bool is_tcp = packet.kind == PACKET_TCP, is_udp = packet.kind == PACKET_UDP;
-    if (packet.kind != PACKET_ARP && !((is_tcp || is_udp) && packet.from.address == EGRESS_GUEST))
+    if (packet.kind != PACKET_ARP &&
+        !((is_tcp || is_udp || packet.kind == PACKET_ECHO) && packet.from.address == EGRESS_GUEST))
         return;
     if (is_udp && packet.to.address == EGRESS_GATEWAY && packet.to.port == NAMESERVER_PORT)
         resolver_ask(gateway, &packet);
     else if (is_tcp ? admit_segment(gateway, frame, &packet)
-                    : !is_udp || gateway_allows(gateway, packet.to.address))
+                    : admit_datagram(gateway, &packet, packet.to.address))
         slirp_input(stack, frame, (int)size);
     else
         gateway_send(gateway, refusal, packet_make_refusal(refusal, frame, &packet));
@@ -186,6 +194,13 @@ static int serve_one_round(struct gateway *gateway, Slirp *stack, struct error *
     return frames->revents || gateway->waiting_size ? read_frames(gateway, stack, err) : 0;
 }
 
+/* Without such a socket, libslirp would send datagrams to the echo port instead. */
+static bool can_open_ping_socket(void)
+{
+    scoped_fd int fd = socket(AF_INET, SOCK_DGRAM | SOCK_CLOEXEC, IPPROTO_ICMP);
+    return fd >= 0;
+}
+
 int gateway_run(struct gateway *gateway, uid_t user, const struct buffer *filter, struct error *err)
 {
     resolver_open(&gateway->resolver);
@@ -195,6 +210,7 @@ int gateway_run(struct gateway *gateway, uid_t user, const struct buffer *filter
         return error_set(err, ENOTSUP, "libslirp %s is too old", slirp_version_string());
     if (confinement_drop_privilege(user, err) < 0)
         return error_result(err);
+    gateway->may_ping = can_open_ping_socket();
     /* A netlink socket keeps the privilege of whoever opened it. */
     gateway->routes_fd = socket(AF_NETLINK, SOCK_RAW, NETLINK_ROUTE);
     if (gateway->routes_fd < 0 || fcntl(gateway->frames_fd, F_SETFL, O_NONBLOCK) < 0)

@@ -38,6 +38,7 @@ struct gateway {
     int frames_fd, control_fd;
     int routes_fd;
     bool is_held;
+    bool may_ping;       /* the host gives its user ICMP datagram sockets */
     size_t waiting_size; /* of a frame that was read as a hold began; or 0 */
     struct policy policy;
     struct names names;

@@ -29,7 +29,8 @@ static void parse_transport(struct packet *packet, uint8_t protocol, const uint8
         packet->payload = bytes + sizeof udp;
         packet->payload_size = size - sizeof udp;
     } else if (protocol == IPPROTO_ICMP) {
-        packet->kind = PACKET_ICMP;
+        bool is_echo = size >= sizeof(struct icmphdr) && (*bytes == ICMP_ECHO || *bytes == ICMP_ECHOREPLY);
+        packet->kind = is_echo ? PACKET_ECHO : PACKET_ICMP;
     }
 }
 
@@ -133,7 +134,8 @@ size_t packet_make_refusal(uint8_t *out, const uint8_t *frame, const struct pack
     struct {
         struct icmphdr icmp;
         uint8_t quoted[sizeof(struct iphdr) + sizeof(struct udphdr)];
-    } message = {.icmp = {.type = ICMP_DEST_UNREACH, .code = ICMP_PORT_UNREACH}};
+    } message = {.icmp = {.type = ICMP_DEST_UNREACH,
+                          .code = packet->kind == PACKET_ECHO ? ICMP_PKT_FILTERED : ICMP_PORT_UNREACH}};
     memcpy(message.quoted, frame + IP_OFFSET, sizeof message.quoted);
     message.icmp.checksum = checksum(&message, sizeof message, 0);
     memcpy(out + TRANSPORT_OFFSET, &message, sizeof message);

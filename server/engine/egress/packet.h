@@ -13,7 +13,8 @@
 enum packet_kind {
     PACKET_OTHER, /* malformed, fragmented, with IP options, or of another protocol */
     PACKET_ARP,
-    PACKET_ICMP,
+    PACKET_ECHO, /* a request or its reply */
+    PACKET_ICMP, /* any other */
     PACKET_TCP,
     PACKET_UDP,
 };
@@ -37,7 +38,7 @@ struct packet packet_parse(const uint8_t *frame, size_t size);
 /* Both fill `out`, which has room for FRAME_MAX_BYTES, and return the frame's size. */
 size_t packet_make_datagram(uint8_t *out, const struct packet_end *from, const struct packet_end *to,
                             const uint8_t *payload, size_t size);
-/* What a closed port would answer to a SYN or a datagram. */
+/* What a closed port would answer to a SYN or a datagram, or a firewall to an echo. */
 size_t packet_make_refusal(uint8_t *out, const uint8_t *frame, const struct packet *packet);
 
 /* Gives a TCP segment other addresses. */

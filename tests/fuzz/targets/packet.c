@@ -6,11 +6,13 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
 {
     static uint8_t made[FRAME_MAX_BYTES];
     struct packet packet = packet_parse(data, size);
-    if (packet.kind != PACKET_TCP && packet.kind != PACKET_UDP)
+    if (packet.kind != PACKET_TCP && packet.kind != PACKET_UDP && packet.kind != PACKET_ECHO)
         return 0;
     struct packet refusal = packet_parse(made, packet_make_refusal(made, data, &packet));
     assert(refusal.kind == (packet.kind == PACKET_TCP ? PACKET_TCP : PACKET_ICMP));
     assert(refusal.to.address == packet.from.address);
+    if (packet.kind == PACKET_ECHO)
+        return 0;
 
     if (packet.kind == PACKET_UDP) {
         struct packet echo = packet_parse(

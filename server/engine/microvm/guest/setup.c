@@ -75,6 +75,7 @@ void kernel_prepare(void)
     load_modules();
     /* IPv6 would announce itself, and so start a gateway. */
     set("/proc/sys/net/ipv6/conf/eth0/disable_ipv6", "1");
+    set("/proc/sys/net/ipv4/ping_group_range", "0 65535");
     set("/proc/sys/net/ipv4/ip_unprivileged_port_start", "0");
     must(sethostname(HOSTNAME, strlen(HOSTNAME)) == 0, "set its name");
 }

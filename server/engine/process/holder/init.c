@@ -13,6 +13,7 @@
 #include <sys/stat.h>
 
 #define HOSTNAME "coppice"
+#define EVERY_GROUP "0 65535"
 #define BIT(capability) ((uint64_t)1 << (capability))
 
 /* A container's usual set, less those that make state which cannot be captured. */
@@ -72,6 +73,11 @@ static int configure_kernel(const struct init_arguments *arguments, struct error
     int last_pid = arguments->holder->state.sandbox.rows->last_pid;
     if (r < 0 || (last_pid > 1 && (r = write_number("/proc/sys/kernel/ns_last_pid", last_pid, err)) < 0))
         return r;
+
+    /* Here and not ahead, since in the host's /proc a lookup takes longer with each network namespace. */
+    if (write_file_at(AT_FDCWD, "/proc/sys/net/ipv4/ping_group_range", EVERY_GROUP, strlen(EVERY_GROUP), 0,
+                      err) < 0)
+        return error_result(err);
 
     /* No setting is captured, so none may change. */
     struct mount_attr read_only = {.attr_set = MOUNT_ATTR_RDONLY};

@@ -44,6 +44,7 @@ const struct carried_option CARRIED_OPTIONS[] = {
     {SOL_IP, IP_PKTINFO, FOR_UDP | BEFORE_BIND, 0},
     {SOL_IP, IP_RECVTOS, FOR_UDP, 0},
     {SOL_IP, IP_RECVTTL, FOR_UDP, 0},
+    {SOL_IP, IP_RETOPTS, FOR_UDP, 0},
     {SOL_IP, IP_RECVORIGDSTADDR, FOR_UDP, 0},
     {SOL_IP, IP_MULTICAST_IF, FOR_UDP, 0},
     {SOL_IP, IP_MULTICAST_TTL, FOR_UDP, 1},
@@ -84,6 +85,11 @@ const struct carried_option CARRIED_OPTIONS[] = {
 };
 const size_t CARRIED_OPTION_COUNT = ARRAY_LENGTH(CARRIED_OPTIONS);
 
+bool socket_is_ping(const struct saved_socket *socket)
+{
+    return socket->protocol == (socket->family == AF_INET ? IPPROTO_ICMP : IPPROTO_ICMPV6);
+}
+
 unsigned socket_kind(const struct saved_socket *socket)
 {
     switch (socket->family) {
@@ -95,7 +101,9 @@ unsigned socket_kind(const struct saved_socket *socket)
     case AF_INET6:
         if (socket->type == SOCK_STREAM && socket->protocol == IPPROTO_TCP)
             return FOR_TCP;
-        return socket->type == SOCK_DGRAM && socket->protocol == IPPROTO_UDP ? FOR_UDP : 0;
+        return socket->type == SOCK_DGRAM && (socket->protocol == IPPROTO_UDP || socket_is_ping(socket))
+                   ? FOR_UDP
+                   : 0;
     default:
         return 0;
     }

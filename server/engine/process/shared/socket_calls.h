@@ -58,6 +58,8 @@ extern const size_t CARRIED_OPTION_COUNT;
 
 /* One of the FOR_ values, or 0 for a kind of socket that is not carried. */
 unsigned socket_kind(const struct saved_socket *socket);
+/* Of one of the kind FOR_UDP. Its port is the identifier of its echoes. */
+bool socket_is_ping(const struct saved_socket *socket);
 
 /* 0 if the socket has no such option. */
 int int_option(int fd, int level, int name);
