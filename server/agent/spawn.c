@@ -64,15 +64,25 @@ static void set_variables(struct wire_reader pairs)
     }
 }
 
-/* Some programs bring an OpenSSL that would look for its settings elsewhere. */
+/* Following a link would cost a new sandbox several more requests for its files. */
+static bool has_name(const char *path)
+{
+    return lstat(path, &(struct stat){0}) == 0;
+}
+
+/* Some programs bring an OpenSSL that would look for its settings elsewhere. Bun's documented variable,
+ * BUN_OPTIONS, would show among the arguments of programs that older versions compiled. */
 static void name_generator_hooks(void)
 {
-    if (access(OPENSSL_SETTINGS, F_OK) == 0 && !getenv("OPENSSL_CONF"))
+    if (!getenv("OPENSSL_CONF") && has_name(OPENSSL_SETTINGS))
         set_variable("OPENSSL_CONF", OPENSSL_SETTINGS);
+    if (!has_name(NODE_PRELOAD))
+        return;
+    if (!getenv("BUN_INSPECT_PRELOAD"))
+        set_variable("BUN_INSPECT_PRELOAD", NODE_PRELOAD);
     const char *options = getenv("NODE_OPTIONS");
-    if (access(NODE_PRELOAD, F_OK) == 0)
-        set_variable("NODE_OPTIONS",
-                     xasprintf("--require " NODE_PRELOAD "%s%s", options ? " " : "", options ? options : ""));
+    set_variable("NODE_OPTIONS",
+                 xasprintf("--require " NODE_PRELOAD "%s%s", options ? " " : "", options ? options : ""));
 }
 
 static void leave_agent_behind(const struct launch *launch)

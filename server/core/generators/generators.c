@@ -7,6 +7,7 @@
 EMBED_FILE(hook_script, "server/core/generators/hook.sh");
 EMBED_FILE(node_preload, "server/core/generators/node.cjs");
 EMBED_FILE(node_processors, "server/core/generators/node_processors.cjs");
+EMBED_FILE(bun_preload, "server/core/generators/bun.cjs");
 EMBED_FILE(openssl_provider, "openssl-random.so");
 
 struct operation *generators_hook(struct sandbox *builder, const struct command_watcher *watcher,
@@ -15,7 +16,7 @@ struct operation *generators_hook(struct sandbox *builder, const struct command_
     scoped_buffer struct buffer provider = {0};
     for (size_t i = 0; i < EMBEDDED_SIZE(openssl_provider); i++)
         buffer_printf(&provider, "\\%o", (unsigned char)openssl_provider[i]);
-    scoped_free char *preload = xasprintf("%s%s", node_preload, node_processors);
+    scoped_free char *preload = xasprintf("%s%s%s", node_preload, node_processors, bun_preload);
     const char *argv[] = {"/bin/sh", "-c", hook_script, "coppice", hook_script, provider.data, preload};
     struct command_config config = {.argv = argv, .argc = ARRAY_LENGTH(argv), .user = "root"};
     return command_start(builder, &config, watcher, context, err);

@@ -3,7 +3,7 @@
 // biome-ignore lint/style/useNodejsImportProtocol: Node 12 lacks it
 const crypto = require("crypto");
 
-const { randomInt, randomUUID } = crypto;
+const { randomInt, randomUUID, randomUUIDv7 } = crypto;
 const INTEGERS = 0x1000000000000;
 
 function drawBelow(range) {
@@ -22,6 +22,9 @@ function drawInteger(...given) {
 }
 
 if (randomInt) crypto.randomInt = drawInteger;
+
+if (randomUUIDv7)
+  crypto.randomUUIDv7 = (options) => randomUUIDv7(options).slice(0, 19) + crypto.randomUUID().slice(19);
 
 if (randomUUID) {
   crypto.randomUUID = (options) => randomUUID(Object.assign({}, options, { disableEntropyCache: true }));
