@@ -184,7 +184,7 @@ static uint32_t find_named(const struct capture *capture, const struct saved_soc
         struct address address = address_load(state, name);
         bool is_within_reach = other->network == socket->network || address_is_path(&address);
         if (name.size && is_within_reach && other != socket && other->state == wanted &&
-            other->type == socket->type && addresses_equal(state, other->address, name))
+            other->type == socket->type && state_spans_equal(state, other->address, name))
             return entry->row;
     }
     return NO_ROW;

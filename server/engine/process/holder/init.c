@@ -13,6 +13,7 @@
 #include <sys/stat.h>
 
 #define HOSTNAME "coppice"
+#define KERNEL_SETTINGS "/proc/sys/kernel"
 #define EVERY_GROUP "0 65535"
 #define BIT(capability) ((uint64_t)1 << (capability))
 
@@ -79,11 +80,11 @@ static int configure_kernel(const struct init_arguments *arguments, struct error
                       err) < 0)
         return error_result(err);
 
-    /* No setting is captured, so none may change. */
+    /* These are the only ones that root may change without a capability, and none is captured. */
     struct mount_attr read_only = {.attr_set = MOUNT_ATTR_RDONLY};
-    if (mount("/proc/sys", "/proc/sys", NULL, MS_BIND, NULL) < 0 ||
-        mount_setattr(AT_FDCWD, "/proc/sys", 0, &read_only, sizeof read_only) < 0)
-        return error_errno(err, "make /proc/sys read-only");
+    if (mount(KERNEL_SETTINGS, KERNEL_SETTINGS, NULL, MS_BIND, NULL) < 0 ||
+        mount_setattr(AT_FDCWD, KERNEL_SETTINGS, 0, &read_only, sizeof read_only) < 0)
+        return error_errno(err, "make " KERNEL_SETTINGS " read-only");
     if (boot_id_show(&arguments->holder->state.sandbox.rows->boot_id, err) < 0)
         return error_result(err);
 

@@ -204,7 +204,7 @@ int unix_listen(const struct holder *holder, const struct saved_socket *socket)
 static int open_sender(const struct holder *holder, const struct saved_socket *receiver, struct span name)
 {
     table_for_each (other, holder->state.sockets)
-        if (name.size && other->type == SOCK_DGRAM && addresses_equal(&holder->state, other->address, name))
+        if (name.size && other->type == SOCK_DGRAM && state_spans_equal(&holder->state, other->address, name))
             return fcntl(socket_fd(holder, other), F_DUPFD_CLOEXEC, 0);
     struct saved_socket closed = stand_in(receiver, name);
     return open_named(holder, &closed);
@@ -229,8 +229,8 @@ static int fill_and_connect(const struct holder *holder, const struct saved_sock
     struct range unread = range_clamp(socket->unread, state->messages.count);
     uint32_t from_others = unread.count;
     while (peer_fd >= 0 && from_others &&
-           addresses_equal(state, state->messages.rows[unread.first + from_others - 1].sender,
-                           socket->peer_address))
+           state_spans_equal(state, state->messages.rows[unread.first + from_others - 1].sender,
+                             socket->peer_address))
         from_others--;
 
     range_for_each (message, state->messages, ((struct range){unread.first, from_others})) {

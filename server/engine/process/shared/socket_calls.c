@@ -120,12 +120,6 @@ struct address address_load(const struct state *state, struct span span)
     return address;
 }
 
-bool addresses_equal(const struct state *state, struct span one, struct span other)
-{
-    const void *bytes = state_bytes(state, one), *other_bytes = state_record(state, other, one.size);
-    return bytes && other_bytes && memcmp(bytes, other_bytes, one.size) == 0;
-}
-
 bool address_is_path(const struct address *address)
 {
     return address->any.sa_family == AF_UNIX && address->local.sun_path[0];

@@ -27,7 +27,6 @@ struct address {
 
 /* None if the span is bad. */
 struct address address_load(const struct state *state, struct span span);
-bool addresses_equal(const struct state *state, struct span one, struct span other);
 bool address_is_path(const struct address *address);
 
 /* An IP address and a port, with IPv4 mapped into IPv6 so that the two ends of a connection compare. */
