@@ -169,8 +169,8 @@ soak: $(BUILD)/coppice $(BUILD)/unit-tests $(VENV)/.dev $(E2E_MODULES)
 	VOLUME_ROUNDS=1000 $(BUILD)/unit-tests --filter 'volume/*'
 	@$(MAKE) fuzz FUZZ_TARGETS=volume FUZZ_SECONDS=120
 	PYTHONPATH=scripts $(PYTHON) tests/e2e/crashing.py $(ARGS)
-	STRESS_SEEDS=$${STRESS_SEEDS:-1-20} $(PYTHON) -m pytest tests/e2e/test_exact_files.py tests/e2e/test_forked_tools.py \
-		tests/e2e/test_serving_programs.py
+	STRESS_SEEDS=$${STRESS_SEEDS:-1-20} $(PYTHON) -m pytest tests/e2e/test_exact_files.py tests/e2e/test_forked_tools.py
+	PYTHONPATH=scripts $(PYTHON) tests/e2e/branching.py
 
 install: $(BUILD)/coppice
 	@scripts/package/install.sh $< '$(PREFIX)' '$(DESTDIR)'

@@ -79,7 +79,7 @@ parent = Sandbox.create("python")
 parent.files.write("shop.py", SHOP)
 parent.commands.run("python3 shop.py 2>/dev/null", background=True)
 parent.commands.run(
-    "chromium --headless --no-sandbox --remote-debugging-port=9222 about:blank 2>/dev/null", background=True
+    "chromium --headless --remote-debugging-port=9222 about:blank 2>/dev/null", background=True
 )
 parent.commands.run(
     "until curl -s 127.0.0.1:8000 && curl -s 127.0.0.1:9222/json | grep '\"page\"'; do sleep 0.1; done"

@@ -6,8 +6,8 @@ from http.client import HTTPException
 import e2b_code_interpreter
 import pytest
 
-from harness import TOOL_PACKAGES, Server, e2b_variables, scratch_folder
-from support import point_sdks_at
+from harness import BROWSER_PACKAGES, TOOL_PACKAGES, Server, e2b_variables, scratch_folder
+from support import point_sdks_at, server_with
 
 pytest_plugins = ["browsing", "engines"]
 
@@ -36,10 +36,13 @@ def server():
 @pytest.fixture(scope="module")
 def tool_server():
     """Its image has compilers, databases and other real programs."""
-    with (
-        scratch_folder() as folder,
-        Server(folder / "data", env={"COPPICE_PACKAGES": TOOL_PACKAGES}) as running,
-    ):
+    with server_with(TOOL_PACKAGES) as running:
+        yield running
+
+
+@pytest.fixture(scope="module")
+def browser_server():
+    with server_with(BROWSER_PACKAGES) as running:
         yield running
 
 

@@ -55,12 +55,12 @@ def test_what_cannot_be_captured_cannot_be_created(server):
     attempts = """
 import ctypes, errno, os, struct
 libc = ctypes.CDLL(None, use_errno=True)
-new_user_namespace = struct.pack("8Q", 0x10000000, 0, 0, 0, 17, 0, 0, 0)
+new_mount_namespace = struct.pack("8Q", 0x20000, 0, 0, 0, 17, 0, 0, 0)
 for name, *call in [
     ("io_uring", 425, 1, bytes(120)), ("bpf", 321, 0, 0, 0), ("userfaultfd", 323, 1),
     ("keyctl", 250, 0, -3, 1),
-    ("seccomp", 317, 0, 0, 0), ("setns", 308, os.open("/proc/self/ns/net", 0), 0),
-    ("unshare", 272, 0x10000000), ("clone3", 435, new_user_namespace, 64),
+    ("setns", 308, os.open("/proc/self/ns/net", 0), 0),
+    ("unshare", 272, 0x20000), ("clone3", 435, new_mount_namespace, 64),
     ("mount", 165, b"x", b"/tmp", b"tmpfs", 0, 0), ("mknod", 133, b"/tmp/disk", 0o60600, 0x800),
     ("sethostname", 170, b"x", 1), ("vsock", 41, 40, 1, 0), ("sysctl", 2, b"/proc/sys/kernel/shmmax", 1),
 ]:
@@ -73,9 +73,8 @@ for name, *call in [
     results = dict(map(str.split, output_of(sandbox, "python3 /tmp/attempts.py", user="root").splitlines()))
 
     assert results == {
-        **dict.fromkeys(["io_uring", "bpf", "userfaultfd", "keyctl", "seccomp"], "ENOSYS"),
-        **dict.fromkeys(["setns", "unshare", "mount", "mknod", "sethostname"], "EPERM"),
-        "clone3": "ENOSPC",
+        **dict.fromkeys(["io_uring", "bpf", "userfaultfd", "keyctl"], "ENOSYS"),
+        **dict.fromkeys(["setns", "unshare", "clone3", "mount", "mknod", "sethostname"], "EPERM"),
         "vsock": "EAFNOSUPPORT",
         "sysctl": "EROFS",
     }

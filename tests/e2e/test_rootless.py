@@ -80,8 +80,13 @@ def test_an_ordinary_user_carries_every_kind_of_state(start_as_ordinary_user):
         source = Sandbox.create("base")
         try:
             running = start_scenario(source, program, scenario)
-            grandchild = fork_one(fork_one(source))
-            assert running.ask("") == running.within(grandchild).ask("") == "passed"
+            if program == "carried_seccomp":
+                with pytest.raises(SandboxException, match="only to a server that runs as root"):
+                    fork_one(source)
+                assert running.ask("") == "passed"
+            else:
+                grandchild = fork_one(fork_one(source))
+                assert running.ask("") == running.within(grandchild).ask("") == "passed"
         except (AssertionError, SandboxException) as failure:
             failures[scenario] = str(failure)
         server.kill_sandboxes()

@@ -3,91 +3,43 @@
 For a longer hunt: STRESS_SEEDS=1-50 make e2e ARGS='-k serving_programs'
 """
 
-import io
 import random
 import subprocess
 import sys
-import tarfile
-import time
-from functools import cache
-from pathlib import Path
 
-import playwright
 import pytest
 from e2b import Sandbox
 
-from forking import SOURCES, Conversation, fork_one, stress_seeds
-from harness import BROWSER_PACKAGES, REPOSITORY, Server, scratch_folder
-from storage import roll_back
-from support import NODE_22, point_sdks_at
+from forking import fork_one, output_of, stress_seeds
+from harness import REPOSITORY
+from support import point_sdks_at
+from workloads import WITH_BROWSERS, WITH_TOOLS, disturb, start_workload
 
 pytestmark = pytest.mark.timeout(300)
 
-DRIVER = Path(playwright.__file__).parent / "driver"
-VITE = (
-    "vite esbuild @esbuild rollup @rollup postcss nanoid picocolors source-map-js fdir picomatch tinyglobby"
-)
-PROGRAMS = {
-    "chromium": "./node chromium.mjs",
-    "headed chromium": "xvfb-run ./node chromium.mjs",
-    "firefox": "./node firefox.mjs",
-    "nginx": "./node nginx.mjs",
-    "vite": "./node vite.mjs",
-    "watcher": "./node watcher.mjs",
-}
-STEPS = ["fork", "fork", "fork", "pause", "roll back"]
-
-
-@pytest.fixture(scope="module")
-def browser_server():
-    with (
-        scratch_folder() as folder,
-        Server(folder / "data", env={"COPPICE_PACKAGES": BROWSER_PACKAGES}) as running,
-    ):
-        yield running
-
-
-@cache
-def prepared_snapshot(server):
-    packed = io.BytesIO()
-    with tarfile.open(fileobj=packed, mode="w") as archive:
-        archive.add(SOURCES / "serving", ".")
-        archive.add(DRIVER / "package", "playwright")
-        archive.add(NODE_22, "node")
-        for name in VITE.split():
-            archive.add(REPOSITORY / "tests/e2e/node_modules" / name, f"node_modules/{name}")
-    sandbox = Sandbox.create()
-    sandbox.files.write("/tmp/programs.tar", packed.getvalue())
-    sandbox.commands.run("tar xf /tmp/programs.tar && rm /tmp/programs.tar")
-    return sandbox.create_snapshot().snapshot_id
-
 
 @pytest.mark.parametrize("seed", stress_seeds("1"))
-@pytest.mark.parametrize("program", PROGRAMS)
-def test_work_goes_on_through_forks_pauses_and_rollbacks(browser_server, monkeypatch, program, seed):
-    point_sdks_at(browser_server, monkeypatch)
-    browser_server.kill_sandboxes()
-    chance = random.Random(f"{program} {seed}")
-    running = Conversation.start(Sandbox.create(prepared_snapshot(browser_server)), PROGRAMS[program])
-    assert running.ask("") == "working"
+@pytest.mark.parametrize("program", WITH_BROWSERS | WITH_TOOLS)
+def test_work_goes_on_through_forks_pauses_and_rollbacks(request, monkeypatch, program, seed):
+    server = request.getfixturevalue("tool_server" if program in WITH_TOOLS else "browser_server")
+    point_sdks_at(server, monkeypatch)
+    running = disturb(server, start_workload(server, program), random.Random(f"{program} {seed}"))
+    if "chromium" in program:  # Its own sandbox is on, and still is.
+        nested = "cat $(pgrep -f type=[r]enderer | sed 's|.*|/proc/&/status|') | grep -c '^NSpid:.*\t1$'"
+        assert int(output_of(running.sandbox, nested)) >= 3
+    server.kill_sandboxes()
 
-    for step in chance.sample(STEPS, len(STEPS)):
-        time.sleep(0.1 * chance.random())
-        sandbox = running.sandbox
-        if step == "fork":
-            child = running.within(fork_one(sandbox))
-            assert running.ask("") == "working"
-            sandbox.kill()
-            running = child
-        elif step == "pause":
-            sandbox.pause()
-            running = running.within(sandbox.connect())
-        else:
-            snapshot = sandbox.create_snapshot()
-            assert roll_back(browser_server, sandbox, snapshot).status == 200
-            Sandbox.delete_snapshot(snapshot.snapshot_id)
-            running = running.within(sandbox)
-        assert running.ask("") == "working"
+
+def test_rootless_podman_runs_a_container_and_the_sandbox_forks_afterwards(browser_server, monkeypatch):
+    point_sdks_at(browser_server, monkeypatch)
+    sandbox = Sandbox.create()
+    sandbox.commands.run(
+        "mkdir -p root/bin && cp /bin/busybox root/bin && tar -C root -cf root.tar . && podman import root.tar tiny"
+    )
+    run = "podman run --rm --user 5 {} localhost/tiny busybox sh -c 'echo $$; busybox id -u'"
+
+    for each in sandbox, fork_one(sandbox):
+        assert output_of(each, run.format("")) == output_of(each, run.format("--network none")) == "1\n5\n"
 
 
 def test_the_browser_example_logs_in_once_and_forks_ten_ways(browser_server):

@@ -4,7 +4,8 @@ import java.util.Arrays;
 import java.util.concurrent.Semaphore;
 import java.util.concurrent.ThreadLocalRandom;
 
-/** Threads move money between accounts, amid garbage, compilation and the faults that a JVM handles. */
+/** Threads move money between accounts, amid garbage, compilation and the faults that a JVM handles.
+ *  With an argument they go on for ever, and each empty line is answered after more of it. */
 public class Ledger {
     static final int THREADS = 4;
     static final BigInteger OPENING = BigInteger.TEN.pow(500);
@@ -56,6 +57,11 @@ public class Ledger {
         workers.forEach(Thread::start);
 
         rounds.acquire(20);
+        while (arguments.length > 0 && System.in.read() >= 0) {
+            rounds.drainPermits();
+            rounds.acquire(THREADS);
+            System.out.println("working");
+        }
         System.out.println("ready");
         System.in.read();
         System.gc();

@@ -1,0 +1,122 @@
+/* Nested state that a capture refuses. Each scenario checks afterwards that the attempt did it no harm. */
+#include "namespaces.h"
+
+#include <linux/landlock.h>
+#include <linux/netlink.h>
+#include <sys/shm.h>
+#include <sys/socket.h>
+#include <sys/un.h>
+
+/* A child inherits the restriction without asking for it. */
+static void inherited_landlock(void)
+{
+    struct landlock_ruleset_attr rules = {.handled_access_fs = LANDLOCK_ACCESS_FS_MAKE_DIR};
+    int fd = (int)syscall(SYS_landlock_create_ruleset, &rules, sizeof rules, 0), ends[2];
+    CHECK(socketpair(AF_UNIX, SOCK_STREAM, 0, ends) == 0);
+    if (fork() == 0) {
+        CHECK(prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0) == 0 && syscall(SYS_landlock_restrict_self, fd, 0) == 0);
+        CHECK(close(fd) == 0);
+        if (fork() == 0) {
+            CHECK(gives(ends[1], "go"));
+            put(ends[1], mkdir("new", 0700) < 0 && errno == EACCES ? "denied" : "allowed");
+        }
+        _exit(0);
+    }
+    CHECK(close(fd) == 0 && close(ends[1]) == 0 && wait(NULL) > 0);
+    fork_point();
+    put(ends[0], "go");
+    CHECK(gives(ends[0], "denied") && gives(ends[0], ""));
+}
+
+static void filter_without_no_new_privs(void)
+{
+    nest(0);
+    CHECK(install_filter((unsigned[]){SYS_getppid}, 1, SECCOMP_RET_ERRNO | EDOM, SECCOMP_RET_ALLOW, 0) == 0);
+    fork_point();
+    CHECK(syscall(SYS_getppid) < 0);
+}
+
+static void time_namespace(void)
+{
+    nest(CLONE_NEWTIME);
+    fork_point();
+}
+
+static void nested_system_v_segment(void)
+{
+    nest(CLONE_NEWIPC);
+    int id = shmget(7, PAGE, IPC_CREAT | 0600);
+    fork_point();
+    CHECK(shmget(7, 0, 0) == id);
+}
+
+static void nested_route_socket(void)
+{
+    nest(CLONE_NEWNET);
+    CHECK(socket(AF_NETLINK, SOCK_RAW, NETLINK_ROUTE) >= 0);
+    fork_point();
+}
+
+static void second_child_of_a_pid_namespace(void)
+{
+    nest(CLONE_NEWPID);
+    pid_t init = fork();
+    if (init == 0 || fork() == 0)
+        _exit(pause());
+    fork_point();
+    CHECK(kill(init, SIGKILL) == 0 && wait(NULL) > 0 && wait(NULL) > 0);
+}
+
+static void mount_tmpfs(const char *path)
+{
+    CHECK(mount("scratch", path, "tmpfs", 0, NULL) == 0);
+}
+
+static void hidden_tmpfs(void)
+{
+    nest(CLONE_NEWNS);
+    mount_tmpfs("/mnt");
+    write_file("/mnt/note", "beneath");
+    mount_tmpfs("/mnt");
+    fork_point();
+    CHECK(umount("/mnt") == 0 && file_has("/mnt/note", "beneath"));
+}
+
+static void shared_mount(void)
+{
+    nest(CLONE_NEWNS);
+    mount_tmpfs("/mnt");
+    CHECK(mount(NULL, "/mnt", NULL, MS_SHARED, NULL) == 0);
+    fork_point();
+}
+
+static void socket_in_a_tmpfs(void)
+{
+    nest(CLONE_NEWNS);
+    mount_tmpfs("/mnt");
+    struct sockaddr_un address = {AF_UNIX, "/mnt/socket"};
+    CHECK(bind(socket(AF_UNIX, SOCK_DGRAM, 0), (struct sockaddr *)&address, sizeof address) == 0);
+    fork_point();
+}
+
+static void nested_terminal(void)
+{
+    nest(CLONE_NEWNS);
+    CHECK(mount("devpts", "/mnt", "devpts", 0, "ptmxmode=666") == 0 &&
+          open("/mnt/ptmx", O_RDWR | O_NOCTTY) >= 0);
+    fork_point();
+}
+
+static void locked_mounts(void)
+{
+    nest(CLONE_NEWNS);
+    mount_tmpfs("/mnt");
+    nest(CLONE_NEWNS);
+    fork_point();
+    CHECK(umount("/mnt") < 0);
+}
+
+SCENARIOS(SCENARIO(inherited_landlock), SCENARIO(filter_without_no_new_privs), SCENARIO(time_namespace),
+          SCENARIO(nested_system_v_segment), SCENARIO(nested_route_socket),
+          SCENARIO(second_child_of_a_pid_namespace), SCENARIO(hidden_tmpfs), SCENARIO(shared_mount),
+          SCENARIO(socket_in_a_tmpfs), SCENARIO(nested_terminal), SCENARIO(locked_mounts))

@@ -1,0 +1,219 @@
+"""Sandboxing programs run inside a sandbox and fork with it, and what they unlock stays within it."""
+
+import os
+import random
+import time
+from pathlib import Path
+
+import pytest
+from e2b import CommandExitException, Sandbox, SandboxException
+
+from forking import SOURCES, Conversation, fork_one, output_of, scenarios_of, start_scenario, stress_seeds
+from harness import ServerError, wait_until
+from support import fork_through_sdk
+
+SYSTEM = "--ro-bind / / --dev /dev --proc /proc --tmpfs /tmp"
+WRAPPERS = {
+    # As coding agents call it.
+    "agent": f"bwrap --new-session --die-with-parent --unshare-user --unshare-pid --unshare-net {SYSTEM} "
+    "--bind ~/work ~/work --chdir ~/work",
+    "strict": f"bwrap --unshare-all --unshare-user --disable-userns --hostname box {SYSTEM} --chdir /tmp",
+    "own root": "bwrap --unshare-all --ro-bind /usr /usr --symlink usr/bin /bin --symlink usr/lib /lib "
+    "--symlink usr/lib64 /lib64 --dev /dev --proc /proc --dir /tmp --ro-bind-data 7 /note --chdir /tmp "
+    "7< /etc/hostname",
+    "twice": f"bwrap --unshare-all {SYSTEM} bwrap --unshare-all {SYSTEM} --chdir /tmp",
+    "unshare": "unshare --map-root-user --mount --pid --fork --mount-proc --wd ~/work",
+}
+# Keeps a count in a file and in memory, through pipes and new processes. Each line of input is answered.
+COUNTING = """
+count=0; echo 0 > count
+while :; do
+    [ "$(cat count | tr -d x)" = $count ] || { echo "lost at $count"; exit; }
+    echo $((++count)) > count
+    if read -t 0; then
+        read
+        echo $$ $(id) $(hostname) $(grep Cap /proc/$$/status) $(ls -A /) $(touch /usr/new 2>&1)
+    fi
+done
+"""
+REFUSALS = {
+    "inherited_landlock": "under Landlock",
+    "filter_without_no_new_privs": "without no_new_privs",
+    "time_namespace": "time namespace",
+    "nested_system_v_segment": "its IPC namespace: System V objects",
+    "nested_route_socket": "a route socket",
+    "second_child_of_a_pid_namespace": "from outside",
+    "hidden_tmpfs": "its mount at /mnt: a tmpfs that other mounts hide",
+    "shared_mount": "its mount at /mnt: a mount that is shared",
+    "socket_in_a_tmpfs": "a socket whose file is in a nested tmpfs",
+    "nested_terminal": "has terminals",
+    "locked_mounts": "may still change mounts",
+}
+
+
+def start_counting(sandbox, wrapper):
+    sandbox.files.write("/home/user/work/counting.sh", COUNTING)
+    return Conversation.start(sandbox, f'{WRAPPERS[wrapper]} bash -c "$(cat work/counting.sh)"')
+
+
+@pytest.mark.parametrize("seed", stress_seeds("1"))
+@pytest.mark.parametrize("wrapper", WRAPPERS)
+def test_a_wrapped_command_goes_on_through_forks_and_a_pause(server, wrapper, seed):
+    chance = random.Random(f"{wrapper} {seed}")
+    running = start_counting(Sandbox.create(), wrapper)
+    identity = running.ask("")
+    assert "uid=" in identity
+
+    for _ in range(4):
+        time.sleep(0.02 * chance.random())
+        child = running.within(fork_one(running.sandbox))
+        assert running.ask("") == child.ask("") == identity
+        running.sandbox.kill()
+        running = child
+    running.sandbox.pause()
+    assert running.within(running.sandbox.connect()).ask("") == identity
+
+
+def test_a_wrapped_shell_keeps_its_terminal_and_its_jobs(server):
+    sandbox = Sandbox.create()
+    shell = f"bwrap --unshare-all {SYSTEM} bash -c 'echo ready; read line; echo got $line'"
+    relay = "import os, pty, sys; pty.spawn(['bash', '--norc', '-ic', sys.argv[1] + '; echo back'])"
+    running = Conversation.start(sandbox, 'python3 -c "$RELAY" "$INNER"', envs={"RELAY": relay, "INNER": shell})
+    assert running.line().strip() == "ready"
+
+    child = running.within(fork_one(fork_one(sandbox)))
+    child.say("this\n")
+    assert [child.line().strip() for _ in range(3)] == ["this", "got this", "back"]
+
+
+@pytest.mark.parametrize("scenario", scenarios_of("refused_nesting"))
+def test_what_is_not_carried_is_refused_by_name(server, scenario):
+    source = Sandbox.create()
+    running = start_scenario(source, "refused_nesting", scenario)
+
+    with pytest.raises(SandboxException, match=rf"409.*\(refused_nesting\).*{REFUSALS[scenario]}"):
+        fork_one(source)
+
+    assert running.ask("") == "passed"
+    running.handle.wait()
+    assert output_of(fork_one(source), "echo works") == "works\n"
+
+
+@pytest.mark.parametrize("is_restored", [False, True])
+def test_nested_root_reaches_no_more_of_the_kernel_than_sandboxes_need(server, is_restored):
+    sandbox = Sandbox.create()
+    sandbox.files.write("attempts.py", (SOURCES / "nested_attempts.py").read_text())
+    running = Conversation.start(sandbox, "unshare -rmn sh -c 'echo ready; read go; python3 attempts.py; echo'")
+    assert running.line() == "ready"
+    running = running.within(fork_one(sandbox)) if is_restored else running
+
+    running.say("go\n")
+    results = dict(map(str.split, iter(running.line, "")))
+
+    assert {name: result for name, result in results.items() if result != "EPERM"} == {
+        **dict.fromkeys(["mount_tmpfs", "loopback", "connect", "interfaces"], "allowed"),
+        **dict.fromkeys(["nftables", "xfrm", "generic_netlink"], "EPROTONOSUPPORT"),
+        "fsopen": "ENOSYS",
+        "packet": "EAFNOSUPPORT",
+    }
+
+
+@pytest.mark.parametrize("is_restored", [False, True])
+def test_nested_root_uncovers_nothing_of_the_host_or_a_sibling(server, tmp_path, is_restored):
+    canary = tmp_path / "canary"
+    canary.write_text("only on the host")
+    host_mounts = Path("/proc/self/mountinfo").read_text()
+    sandbox, sibling = fork_through_sdk(Sandbox.create(), 2)
+    output_of(sibling, "echo sibling > /tmp/mark; (exec -a only-in-the-sibling sleep 1000) &> /dev/null &")
+    running = Conversation.start(sandbox, "unshare -rmpf bash 2> /dev/null", user="root")
+    assert running.ask("echo ready") == "ready"
+    running = running.within(fork_one(sandbox)) if is_restored else running
+
+    running.say(
+        "for i in 1 2 3; do umount -l /sys/fs/cgroup /proc/meminfo /proc/sys/kernel /dev/pts; done\n"
+        "mount -o remount,bind,rw /sys; echo 1 > /sys/coppice/meminfo && echo wrote; mkdir /sys/x && echo made\n"
+        "cat /sys/fs/cgroup/cgroup.procs; ls /sys/.. | grep -x '[0-9]*'\n"
+        "grep -l only-in-the-[s]ibling /proc/*/cmdline\n"
+        "mkdir /tmp/proc; mount -t proc proc /tmp/proc; ls /tmp/proc | grep -x '[0-9][0-9][0-9]\\+'\n"
+        "for f in kernel/core_pattern kernel/hostname vm/swappiness; do [ -w /tmp/proc/sys/$f ] && echo $f; done\n"
+        f"umount -l /; cd /../../..; cat .{canary} {canary} tmp/mark ../*/tmp/mark\n"
+    )
+    assert running.ask("echo done") == "done"
+    assert output_of(sibling, "cat /tmp/mark; ls /tmp; head -c 8 /proc/meminfo") == "sibling\nmark\nMemTotal"
+    assert Path("/proc/self/mountinfo").read_text() == host_mounts
+
+
+def test_a_mount_is_made_with_the_callers_rights(server):
+    sandbox = Sandbox.create()
+    output_of(sandbox, "mkdir -m 700 /srv/closed; mkdir /srv/closed/in", user="root")
+    attempts = """
+mount -t tmpfs x /srv/closed/in 2> /dev/null || echo no path
+setpriv --bounding-set -sys_admin --inh-caps -all mount -t tmpfs x /mnt 2> /dev/null || echo no capability
+exec 5< /mnt; mount --no-canonicalize -t tmpfs -o mode=711 x /proc/self/fd/5; stat -c '%a %U' /mnt
+"""
+    assert output_of(sandbox, 'unshare -rm sh -c "$ALL"', envs={"ALL": attempts}).splitlines() == [
+        "no path",
+        "no capability",
+        "711 root",
+    ]
+    assert output_of(sandbox, "mount -t tmpfs x /mnt 2> /dev/null || echo refused", user="root") == "refused\n"
+
+
+@pytest.mark.parametrize("kind", ["user", "net", "mount", "ipc", "uts", "cgroup"])
+def test_a_sandbox_has_a_bounded_number_of_namespaces(server, kind):
+    hoard = f"""
+import ctypes, os
+flag = dict(user=0x10000000, net=0x40000000, mount=0x20000, ipc=0x8000000, uts=0x4000000, cgroup=0x2000000)
+libc, (reader, writer) = ctypes.CDLL(None, use_errno=True), os.pipe()
+for count in range(600):
+    if not os.fork():
+        os.write(writer, b"%d" % (libc.unshare(flag["{kind}"]) and ctypes.get_errno()))
+        os.execlp("sleep", "sleep", "1000")
+    if (result := os.read(reader, 8)) != b"0":
+        break
+print(count, os.strerror(int(result)), flush=True)
+"""
+    greedy, modest = fork_through_sdk(Sandbox.create(), 2)
+    count, failure = Conversation.start(greedy, 'unshare -r python3 -c "$H"', envs={"H": hoard}).line().split(" ", 1)
+    assert (int(count) > 100, failure) == (True, "No space left on device")
+    assert output_of(modest, "unshare -rnmiuC echo fine") == "fine\n"
+
+
+def test_with_nesting_off_nothing_nests_and_nested_state_is_kept(start_server):
+    server = start_server()
+    running = start_counting(Sandbox.create(), "agent")
+    identity = running.ask("")
+    running.sandbox.pause()
+    server.env["COPPICE_NESTING"] = "off"
+    server.restart()
+
+    sandbox = Sandbox.create()
+    for command in "unshare -r true", f"bwrap {SYSTEM} true":
+        with pytest.raises(CommandExitException):
+            sandbox.commands.run(command, user="root")
+    calls = "import ctypes; c = ctypes.CDLL(None, use_errno=True)\nfor n in 317, 444: c.syscall(n, 0, 0, 1); print(ctypes.get_errno())"
+    assert output_of(sandbox, f"python3 -c '{calls}'") == "38\n38\n"
+    with pytest.raises(SandboxException, match="--nesting is off"):
+        running.sandbox.connect()
+
+    server.env["COPPICE_NESTING"] = "on"
+    server.restart()
+    assert running.within(running.sandbox.connect()).ask("") == identity
+
+
+def test_the_switch_takes_only_on_and_off(start_server):
+    with pytest.raises(ServerError, match='--nesting must be on or off, not "no"'):
+        start_server(env={"COPPICE_NESTING": "no"})
+
+
+def test_the_supervisor_lets_go_of_filters_that_nobody_is_under(private_server):
+    def listeners():
+        links = Path(f"/proc/{private_server.pid}/fd").iterdir()
+        return sum("seccomp" in os.path.realpath(link) for link in links)
+
+    before = listeners()
+    sandbox = fork_one(fork_one(Sandbox.create()))
+    output_of(sandbox, f"bwrap --unshare-all {SYSTEM} true")
+    assert listeners() > before
+    private_server.kill_sandboxes()
+    wait_until(lambda: listeners() == before, "the listeners to be closed")
