@@ -45,7 +45,6 @@ REFUSALS = {
     "second_child_of_a_pid_namespace": "from outside",
     "hidden_tmpfs": "its mount at /mnt: a tmpfs that other mounts hide",
     "shared_mount": "its mount at /mnt: a mount that is shared",
-    "socket_in_a_tmpfs": "a socket whose file is in a nested tmpfs",
     "nested_terminal": "has terminals",
     "locked_mounts": "may still change mounts",
 }

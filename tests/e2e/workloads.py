@@ -27,8 +27,8 @@ WITH_BROWSERS = {
     "nginx": "./node nginx.mjs",
     "vite": "./node vite.mjs",
     "watcher": "./node watcher.mjs",
-    "watcher in bubblewrap": f"{BUBBLEWRAP} ./node watcher.mjs",
     "unix": "./node unix.mjs",
+    "unix in bubblewrap": f"{BUBBLEWRAP} ./node unix.mjs",
 }
 WITH_TOOLS = {
     "postgresql": "./node postgresql.mjs",

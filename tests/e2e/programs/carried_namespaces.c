@@ -300,6 +300,30 @@ static void the_same_addresses_in_two_networks(void)
     CHECK(gives(accept(tcp[1], NULL, NULL), "new") && gives(accept(local[1], NULL, NULL), "local"));
 }
 
+static void sockets_in_a_tmpfs_and_behind_a_bind(void)
+{
+    CHECK(mkdir("shown", 0700) == 0);
+    nest(CLONE_NEWNS);
+    CHECK(mount("scratch", "/mnt", "tmpfs", 0, NULL) == 0 &&
+          mount("shown", "/srv", NULL, MS_BIND, NULL) == 0);
+    struct sockaddr_un addresses[] = {{AF_UNIX, "/mnt/socket"}, {AF_UNIX, "/srv/socket"}};
+    int listeners[2], servers[2];
+    for (size_t i = 0; i < 2; i++) {
+        listeners[i] = listen_at(&addresses[i], sizeof *addresses);
+        CHECK(chmod(addresses[i].sun_path, 0710) == 0);
+        put(connect_to(&addresses[i], sizeof *addresses), "old");
+        servers[i] = accept(listeners[i], NULL, NULL);
+    }
+    fork_point();
+    for (size_t i = 0; i < 2; i++) {
+        struct stat status;
+        CHECK(stat(addresses[i].sun_path, &status) == 0 && status.st_mode == (S_IFSOCK | 0710) &&
+              !status.st_uid);
+        put(connect_to(&addresses[i], sizeof *addresses), "new");
+        CHECK(gives(servers[i], "old") && gives(accept(listeners[i], NULL, NULL), "new"));
+    }
+}
+
 static void a_host_name(void)
 {
     nest(CLONE_NEWUTS);
@@ -346,5 +370,5 @@ SCENARIOS(SCENARIO(threads_in_a_user_namespace), SCENARIO(a_user_namespace_that_
           SCENARIO(as_root_several_users_in_a_user_namespace), SCENARIO(pid_namespaces_two_deep),
           SCENARIO(orphans_and_zombies_of_a_nested_init), SCENARIO(a_parent_that_forks_into_a_pid_namespace),
           SCENARIO(files_in_a_tmpfs), SCENARIO(a_root_of_binds), SCENARIO(the_same_addresses_in_two_networks),
-          SCENARIO(a_host_name), SCENARIO(a_helper_that_shares_the_root),
-          SCENARIO(a_root_in_the_proc_of_a_process_that_ended))
+          SCENARIO(sockets_in_a_tmpfs_and_behind_a_bind), SCENARIO(a_host_name),
+          SCENARIO(a_helper_that_shares_the_root), SCENARIO(a_root_in_the_proc_of_a_process_that_ended))

@@ -5,7 +5,6 @@
 #include <linux/netlink.h>
 #include <sys/shm.h>
 #include <sys/socket.h>
-#include <sys/un.h>
 
 /* A child inherits the restriction without asking for it. */
 static void inherited_landlock(void)
@@ -90,15 +89,6 @@ static void shared_mount(void)
     fork_point();
 }
 
-static void socket_in_a_tmpfs(void)
-{
-    nest(CLONE_NEWNS);
-    mount_tmpfs("/mnt");
-    struct sockaddr_un address = {AF_UNIX, "/mnt/socket"};
-    CHECK(bind(socket(AF_UNIX, SOCK_DGRAM, 0), (struct sockaddr *)&address, sizeof address) == 0);
-    fork_point();
-}
-
 static void nested_terminal(void)
 {
     nest(CLONE_NEWNS);
@@ -119,4 +109,4 @@ static void locked_mounts(void)
 SCENARIOS(SCENARIO(inherited_landlock), SCENARIO(filter_without_no_new_privs), SCENARIO(time_namespace),
           SCENARIO(nested_system_v_segment), SCENARIO(nested_route_socket),
           SCENARIO(second_child_of_a_pid_namespace), SCENARIO(hidden_tmpfs), SCENARIO(shared_mount),
-          SCENARIO(socket_in_a_tmpfs), SCENARIO(nested_terminal), SCENARIO(locked_mounts))
+          SCENARIO(nested_terminal), SCENARIO(locked_mounts))

@@ -12,16 +12,6 @@
 
 #define MAX_MOUNT_DEPTH 256
 
-struct saver {
-    struct capture *capture;
-    struct index systems_by_device;
-};
-
-static void saver_done(struct saver *saver)
-{
-    index_free(&saver->systems_by_device);
-}
-
 /* Opens the root of a file system, through any mount that shows it. Returns like open. */
 static int open_file_system(const struct capture *capture, dev_t device)
 {
@@ -72,11 +62,11 @@ static struct span keep_options(struct state *state, const struct known_mount *m
     return state_keep(state, kept.data, kept.length);
 }
 
-static int save_file_system(struct saver *saver, const struct known_mount *mount, uint32_t *ret_row,
+static int save_file_system(struct capture *capture, const struct known_mount *mount, uint32_t *ret_row,
                             struct error *err)
 {
-    struct capture *capture = saver->capture;
-    const struct index_entry *known = index_next(&saver->systems_by_device, mount->device, NULL);
+    const struct index_entry *known =
+        index_next(&capture->nesting.file_systems_by_device, mount->device, NULL);
     *ret_row = known ? known->row : capture->state.file_systems.count;
     if (known)
         return 0;
@@ -97,7 +87,7 @@ static int save_file_system(struct saver *saver, const struct known_mount *mount
     } else {
         r = refuse(err, "a file system of type %s cannot be captured", mount->type);
     }
-    index_add(&saver->systems_by_device, mount->device, *ret_row);
+    index_add(&capture->nesting.file_systems_by_device, mount->device, *ret_row);
     *table_add(capture->state.file_systems) = system;
     return r;
 }
@@ -131,10 +121,10 @@ static int read_attributes(const struct known_mount *mount, uint32_t *ret, struc
                              : 0;
 }
 
-static int save_mount(struct saver *saver, const struct known_mount *mount, struct saved_mount *saved,
+static int save_mount(struct capture *capture, const struct known_mount *mount, struct saved_mount *saved,
                       struct error *err)
 {
-    struct state *state = &saver->capture->state;
+    struct state *state = &capture->state;
     const char *source = mount->own_source ? mount->own_source : mount->root;
     const char *mark = strstr(source, DELETED_ROOT_MARK);
     if (mark && mount->tree_fd < 0)
@@ -142,7 +132,7 @@ static int save_mount(struct saver *saver, const struct known_mount *mount, stru
     saved->source = state_keep(state, source, mark ? (size_t)(mark - source) : strlen(source));
     saved->target = state_keep_text(state, mount->point);
     int r = read_attributes(mount, &saved->attributes, err);
-    if (r < 0 || mount->own_source || (r = save_file_system(saver, mount, &saved->file_system, err)) < 0)
+    if (r < 0 || mount->own_source || (r = save_file_system(capture, mount, &saved->file_system, err)) < 0)
         return r;
     saved->is_late |= state->file_systems.rows[saved->file_system].kind == FILE_SYSTEM_PROC;
     return 0;
@@ -157,25 +147,25 @@ static int longest_path_first(const void *left, const void *right)
     return difference ? difference : (a > b) - (a < b);
 }
 
-static int save_tree(struct saver *saver, const struct known_mount *mount, bool is_late, unsigned depth,
+static int save_tree(struct capture *capture, const struct known_mount *mount, bool is_late, unsigned depth,
                      struct error *err)
 {
     if (depth > MAX_MOUNT_DEPTH)
         return refuse(err, "its mounts are more than %d deep", MAX_MOUNT_DEPTH);
     struct saved_mount saved = {.file_system = NO_ROW, .is_late = is_late};
-    if (save_mount(saver, mount, &saved, err) < 0)
+    if (save_mount(capture, mount, &saved, err) < 0)
         return error_wrap(err, "its mount at %s", mount->point);
-    *table_add(saver->capture->state.mounts) = saved;
+    *table_add(capture->state.mounts) = saved;
 
     TABLE(const struct known_mount *) children = {0};
-    table_for_each (child, saver->capture->nesting.mounts)
+    table_for_each (child, capture->nesting.mounts)
         if (child->parent_id == mount->id && child != mount)
             *table_add(children) = child;
     if (children.count)
         qsort(children.rows, children.count, sizeof(const struct known_mount *), longest_path_first);
     int r = 0;
     table_for_each (child, children)
-        r = r < 0 ? r : save_tree(saver, *child, saved.is_late, depth + 1, err);
+        r = r < 0 ? r : save_tree(capture, *child, saved.is_late, depth + 1, err);
     free(children.rows);
     return r;
 }
@@ -192,13 +182,12 @@ static int check_late_mounts(const struct state *state, struct range mounts, str
     return 0;
 }
 
-static int save_namespace(struct saver *saver, uint32_t namespace, struct error *err)
+static int save_namespace(struct capture *capture, uint32_t namespace, struct error *err)
 {
-    struct state *state = &saver->capture->state;
-    const struct known_mount *root =
-        mount_of_file(saver->capture, namespace_root_fd(saver->capture, namespace));
+    struct state *state = &capture->state;
+    const struct known_mount *root = mount_of_file(capture, namespace_root_fd(capture, namespace));
     uint32_t first = state->mounts.count;
-    int r = root ? save_tree(saver, root, false, 0, err) : refuse(err, "its mount namespace has no root");
+    int r = root ? save_tree(capture, root, false, 0, err) : refuse(err, "its mount namespace has no root");
     state->namespaces.rows[namespace - 1].mounts = table_since(state->mounts, first);
     return r < 0 ? r : check_late_mounts(state, table_since(state->mounts, first), err);
 }
@@ -224,10 +213,9 @@ int mounts_save(struct capture *capture, struct error *err)
             return blame_a_member(capture, namespace, err);
 
     /* A file system that one namespace hides, another may show. */
-    scoped(saver_done) struct saver saver = {.capture = capture};
     for (uint32_t namespace = 1; namespace <= state->namespaces.count; namespace ++)
         if (state_namespace(state, namespace)->kind == NAMESPACE_MOUNT &&
-            save_namespace(&saver, namespace, err) < 0)
+            save_namespace(capture, namespace, err) < 0)
             return blame_a_member(capture, namespace, err);
     return 0;
 }

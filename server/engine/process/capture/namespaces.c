@@ -311,6 +311,7 @@ void nesting_free(struct nesting *nesting)
         free(*text);
     index_free(&nesting->namespaces_by_inode);
     index_free(&nesting->mounts_by_id);
+    index_free(&nesting->file_systems_by_device);
     free(nesting->namespaces.rows);
     free(nesting->memberships.rows);
     free(nesting->mounts.rows);

@@ -37,7 +37,7 @@ struct nesting {
     TABLE(struct membership) memberships; /* for each frozen process */
 
     TABLE(struct known_mount) mounts; /* none, or else the sandbox's own and then all others */
-    struct index mounts_by_id;
+    struct index mounts_by_id, file_systems_by_device;
     TABLE(char *) mount_tables; /* which the mounts point into */
 };
 

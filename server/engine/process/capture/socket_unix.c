@@ -26,6 +26,19 @@ static char *find_other_name(const struct capture *capture, const char *path, in
     return NULL;
 }
 
+/* One that no mount shows is as good as deleted. */
+static void save_path_in_tmpfs(const struct capture *capture, const struct stat *file,
+                               struct saved_socket *socket)
+{
+    const struct state *state = &capture->state;
+    index_for_each (system, &capture->nesting.file_systems_by_device, file->st_dev)
+        range_for_each (entry, state->entries, state->file_systems.rows[system->row].entries)
+            if (entry->inode == file->st_ino) {
+                socket->tmpfs = system->row + 1;
+                socket->path = entry->path;
+            }
+}
+
 /* The name given to bind may be relative, and the file may have been moved or removed since. */
 static int save_path(struct capture *capture, int fd, struct saved_socket *socket, struct error *err)
 {
@@ -43,10 +56,13 @@ static int save_path(struct capture *capture, int fd, struct saved_socket *socke
         return 0;
     if (status.st_nlink > 1)
         return refuse_for_now(err, "a socket whose file has several names cannot be captured");
+    if (status.st_dev != capture->state.sandbox.rows->device) {
+        save_path_in_tmpfs(capture, &status, socket);
+        return 0;
+    }
     const struct known_mount *mount = mount_of_file(capture, file);
-    scoped_free char *path = mount && mount->namespace ? mount_own_path(mount, link) : xstrdup(link);
-    if (!path || status.st_dev != capture->state.sandbox.rows->device)
-        return refuse(err, "a socket whose file is in a nested tmpfs cannot be captured");
+    scoped_free char *translated = mount && mount->namespace ? mount_own_path(mount, link) : NULL;
+    const char *path = translated ? translated : link;
     if (path_leads_to(capture, path, &status)) {
         socket->path = state_keep_text(&capture->state, path);
         return 0;

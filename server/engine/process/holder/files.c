@@ -125,11 +125,11 @@ int files_open(const struct holder *holder, unsigned serial, struct error *err)
 {
     int r;
     /* A mount may show a socket or a terminal, and a FIFO may lie on a mount. */
-    if ((r = namespaces_create(holder, err)) < 0 || (r = nodes_create(holder, err)) < 0 ||
-        (r = sockets_create(holder, err)) < 0 || (r = terminals_create(holder, err)) < 0 ||
-        (r = mounts_create(holder, err)) < 0 || (r = pipes_create(holder, serial, err)) < 0 ||
-        (r = open_files(holder, err)) < 0 || (r = pipes_finish(holder, err)) < 0 ||
-        (r = sockets_finish(holder, err)) < 0)
+    if ((r = namespaces_create(holder, err)) < 0 || (r = file_systems_create(holder, err)) < 0 ||
+        (r = nodes_create(holder, err)) < 0 || (r = sockets_create(holder, err)) < 0 ||
+        (r = terminals_create(holder, err)) < 0 || (r = mounts_create(holder, err)) < 0 ||
+        (r = pipes_create(holder, serial, err)) < 0 || (r = open_files(holder, err)) < 0 ||
+        (r = pipes_finish(holder, err)) < 0 || (r = sockets_finish(holder, err)) < 0)
         return r;
 
     /* A deleted program cannot become a process's executable while it is open for writing. */

@@ -68,6 +68,13 @@ static int replace_root(int tree_fd)
     return fchdir(tree_fd) < 0 || syscall(SYS_pivot_root, ".", ".") < 0 ? -1 : umount2(".", MNT_DETACH);
 }
 
+static int return_home(const struct holder *holder, struct error *err)
+{
+    return namespace_switch(holder, NAMESPACE_MOUNT, 0) < 0
+               ? error_errno(err, "leave a nested mount namespace")
+               : 0;
+}
+
 static int make_mounts(const struct holder *holder, bool late, struct error *err)
 {
     const struct state *state = &holder->state;
@@ -84,9 +91,7 @@ static int make_mounts(const struct holder *holder, bool late, struct error *err
                 (table_index(state->mounts, mount) == namespace->mounts.first && replace_root(tree_fd) < 0))
                 return error_errno(err, "mount %s in a nested namespace", target);
         }
-    return namespace_switch(holder, NAMESPACE_MOUNT, 0) < 0
-               ? error_errno(err, "leave a nested mount namespace")
-               : 0;
+    return return_home(holder, err);
 }
 
 static int system_fd(const struct holder *holder, const struct saved_file_system *system)
@@ -94,7 +99,7 @@ static int system_fd(const struct holder *holder, const struct saved_file_system
     return holder->nesting.file_systems[table_index(holder->state.file_systems, system)];
 }
 
-int mounts_create(const struct holder *holder, struct error *err)
+int file_systems_create(const struct holder *holder, struct error *err)
 {
     const struct state *state = &holder->state;
     if (!state->mounts.count)
@@ -112,7 +117,12 @@ int mounts_create(const struct holder *holder, struct error *err)
         if (tmpfs_fill(holder, system, fd, err) < 0)
             return error_result(err);
     }
-    return make_mounts(holder, false, err);
+    return return_home(holder, err);
+}
+
+int mounts_create(const struct holder *holder, struct error *err)
+{
+    return holder->state.mounts.count ? make_mounts(holder, false, err) : 0;
 }
 
 int mounts_finish(const struct holder *holder, struct error *err)

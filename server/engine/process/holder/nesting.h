@@ -39,6 +39,7 @@ int process_enter_user_namespace(const struct holder *holder, const struct saved
 /* mounts.c */
 /* Returns a detached mount of the caller's PID namespace's proc, like open. */
 int proc_create(const char *options);
+int file_systems_create(const struct holder *holder, struct error *err);
 int mounts_create(const struct holder *holder, struct error *err);
 /* Once the proc of every PID namespace has its number. */
 int mounts_finish(const struct holder *holder, struct error *err);

@@ -48,32 +48,38 @@ static int bind_in_scratch(int fd, const struct address *address, int root, int 
     return fchdir(root) < 0 || chroot(".") < 0 ? -1 : unlinkat(folder, SCRATCH, AT_REMOVEDIR);
 }
 
-/* The file that bind makes is the one that was there. */
-static int replace_file(int fd, const struct address *address, int root, int folder, const char *file)
+/* The file that bind makes is the one that was there, or in a tmpfs one like it. */
+static int replace_file(int fd, const struct address *address, int root, int folder, const char *file,
+                        bool is_in_tmpfs)
 {
     struct stat old;
     if (lstat(file, &old) < 0)
         return -1;
     bool is_in_place = leads_to(address->local.sun_path, &old);
-    if (reuse_inode(old.st_ino) < 0 || unlink(file) < 0)
+    if ((!is_in_tmpfs && reuse_inode(old.st_ino) < 0) || unlink(file) < 0 ||
+        (is_in_place ? bind(fd, &address->any, address->size)
+                     : bind_in_scratch(fd, address, root, folder, file)) < 0)
         return -1;
-    return is_in_place ? bind(fd, &address->any, address->size)
-                       : bind_in_scratch(fd, address, root, folder, file);
+    if (is_in_tmpfs && fchownat(folder, file, old.st_uid, old.st_gid, AT_SYMLINK_NOFOLLOW) < 0)
+        return -1;
+    return is_in_tmpfs ? fchmodat(folder, file, old.st_mode & ALLPERMS, 0) : 0;
 }
 
-int unix_bind(const struct holder *holder, int fd, struct span name, struct span path_span)
+int unix_bind(const struct holder *holder, int fd, struct span name, const struct saved_socket *owner)
 {
     struct address address = address_load(&holder->state, name);
     if (!address_is_path(&address))
         return address.size ? bind(fd, &address.any, address.size) : 0;
 
-    const char *path = state_text(&holder->state, path_span), *slash = strrchr(path, '/');
+    const char *path = owner ? state_text(&holder->state, owner->path) : "", *slash = strrchr(path, '/');
     char folder_path[PATH_MAX];
     snprintf(folder_path, sizeof folder_path, "%.*s/", slash ? (int)(slash - path) : 0, path);
     scoped_fd int root = open("/", O_PATH | O_CLOEXEC);
-    scoped_fd int folder = open(folder_path, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
+    uint32_t tmpfs = owner ? owner->tmpfs : 0;
+    scoped_fd int folder = open_in_root(tmpfs ? holder->nesting.file_systems[tmpfs - 1] : root, folder_path,
+                                        O_RDONLY | O_DIRECTORY);
     if (root < 0 || folder < 0 || fchdir(folder) < 0 ||
-        (slash ? replace_file(fd, &address, root, folder, slash + 1)
+        (slash ? replace_file(fd, &address, root, folder, slash + 1, tmpfs)
                : bind_in_scratch(fd, &address, root, folder, "")) < 0)
         return -1;
     return fchdir(root);

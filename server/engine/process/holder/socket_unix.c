@@ -8,8 +8,6 @@
 #include <sys/prctl.h>
 #include <sys/syscall.h>
 
-static const struct span NO_PATH;
-
 static bool is_root(const struct saved_peer_credentials *who)
 {
     return !who->uid && !who->gid && !who->groups.size;
@@ -62,7 +60,7 @@ static int connect_as(const struct holder *holder, const struct saved_peer_crede
 static int open_named(const struct holder *holder, const struct saved_socket *socket)
 {
     scoped_fd int fd = socket_open(holder, socket);
-    return fd < 0 || unix_bind(holder, fd, socket->address, socket->path) < 0 ? -1 : take_fd(&fd);
+    return fd < 0 || unix_bind(holder, fd, socket->address, socket) < 0 ? -1 : take_fd(&fd);
 }
 
 int unix_create_named(const struct holder *holder, const struct saved_socket *socket)
@@ -78,8 +76,7 @@ static struct saved_socket stand_in(const struct saved_socket *socket, struct sp
 /* An abstract name may have gone to another socket since its owner closed. The stand-in then does without. */
 static int name_end(const struct holder *holder, int fd, const struct saved_socket *end, bool is_stand_in)
 {
-    return unix_bind(holder, fd, end->address, end->path) < 0 && !(is_stand_in && errno == EADDRINUSE) ? -1
-                                                                                                       : 0;
+    return unix_bind(holder, fd, end->address, end) < 0 && !(is_stand_in && errno == EADDRINUSE) ? -1 : 0;
 }
 
 static int refill(const struct holder *holder, int sender_fd, struct range messages)
@@ -120,7 +117,7 @@ static int join_through_listener(const struct holder *holder, struct pair *pair)
     const struct saved_socket *server = pair->ends[accepted];
     const struct saved_socket *listener = table_at(holder->state.sockets, pair->ends[0]->listener);
     scoped_fd int own_listener = listener ? -1 : socket_open(holder, server);
-    if (!listener && (own_listener < 0 || unix_bind(holder, own_listener, server->address, NO_PATH) < 0))
+    if (!listener && (own_listener < 0 || unix_bind(holder, own_listener, server->address, NULL) < 0))
         return -1;
     int listener_fd = listener ? socket_fd(holder, listener) : own_listener;
 
@@ -258,7 +255,7 @@ int unix_fill_datagrams(const struct holder *holder, const struct saved_socket *
     /* Any name will do for a closed peer whose own has been taken since. */
     struct saved_socket closed = stand_in(socket, socket->peer_address);
     scoped_fd int fd = socket_open(holder, &closed);
-    if (fd < 0 || (unix_bind(holder, fd, closed.address, NO_PATH) < 0 &&
+    if (fd < 0 || (unix_bind(holder, fd, closed.address, NULL) < 0 &&
                    (errno != EADDRINUSE ||
                     bind(fd, &(struct sockaddr){.sa_family = AF_UNIX}, sizeof(sa_family_t)) < 0)))
         return -1;

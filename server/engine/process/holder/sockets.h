@@ -24,8 +24,9 @@ int socket_send_message(const struct holder *holder, int fd, const struct saved_
 int socket_send_messages(const struct holder *holder, int fd, struct range messages);
 
 /* socket_names.c */
-/* Gives a Unix socket its name. Its file replaces the one at `path`, or is removed if that is empty. */
-int unix_bind(const struct holder *holder, int fd, struct span name, struct span path);
+/* Gives a Unix socket its name. Its file replaces the one at the owner's path, or is removed if there is
+ * none. */
+int unix_bind(const struct holder *holder, int fd, struct span name, const struct saved_socket *owner);
 /* An address that leads to a bound socket wherever its file is. The caller closes *ret_file afterwards. */
 int unix_locate(int fd, struct address *ret, int *ret_file);
 

@@ -78,7 +78,8 @@ bool nesting_is_valid(const struct state *state)
     table_for_each (node, state->nodes)
         fits &= is_of_kind(state, node->mount_namespace, NAMESPACE_MOUNT, count);
     table_for_each (socket, state->sockets)
-        fits &= is_of_kind(state, socket->network, NAMESPACE_NETWORK, count);
+        fits &= is_of_kind(state, socket->network, NAMESPACE_NETWORK, count) &&
+                socket->tmpfs <= state->file_systems.count;
     table_for_each (system, state->file_systems)
         fits &= system->kind <= FILE_SYSTEM_DEVPTS &&
                 is_of_kind(state, system->pid_namespace, NAMESPACE_PID, count);

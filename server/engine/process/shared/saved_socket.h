@@ -70,4 +70,5 @@ struct saved_socket {
     struct span filter; /* of struct sock_filter */
     struct span groups; /* UDP: of struct group_req */
     uint32_t network;   /* its namespace */
+    uint32_t tmpfs;     /* the row, plus one, of the nested file system that `path` lies in; or 0 */
 };
