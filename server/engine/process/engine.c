@@ -67,7 +67,8 @@ int process_engine_open(const char *data_dir, const struct limits *limits, struc
         (!engine_options()->forbids_nesting && (r = supervisor_start(&engine->supervisor, err)) < 0) ||
         (r = filters_compile(engine, err)) < 0 || (r = snapshots_scan(engine, err)) < 0 ||
         (r = baselines_scan(engine, err)) < 0 || (r = remains_scan(engine, err)) < 0 ||
-        (r = objects_remove_unused(engine, err)) < 0 || (r = berths_open(engine, &engine->berths, err)) < 0) {
+        (r = objects_remove_unused(engine, err)) < 0 || (r = berths_open(engine, &engine->berths, err)) < 0 ||
+        (r = memory_watch_start(engine, &engine->memory_watch, err)) < 0) {
         engine_close(engine);
         return r;
     }
@@ -95,6 +96,7 @@ bool process_engine_can_shrink(const struct engine *engine)
 
 void process_engine_close(struct engine *engine)
 {
+    memory_watch_stop(engine->memory_watch);
     berths_close(engine->berths);
     supervisor_stop(engine->supervisor);
     files_stop(engine->files);

@@ -5,13 +5,15 @@
 #include "coppice/error.h"
 
 #include <stdbool.h>
+#include <stdint.h>
 
 struct network {
     int namespace_fd;
     int link_fd; /* a tap in it, or -1 */
 };
 
-int network_make(bool with_link, struct network *ret, struct error *err);
+/* The user namespace allows no more than max_tasks processes and threads, unless that is 0. */
+int network_make(bool with_link, uint64_t max_tasks, struct network *ret, struct error *err);
 void network_close(struct network *network);
 
 /* Appends its counts of packets and its flow labels, and returns 1 if it has sockets, 0 if not, or -1. That

@@ -18,6 +18,7 @@
 #include "engine/engines.h"
 #include "engine/process/berths.h"
 #include "engine/process/files/files.h"
+#include "engine/process/memory_watch.h"
 #include "engine/process/shared/holder_protocol.h"
 #include "engine/process/shared/state.h"
 #include "engine/remains.h"
@@ -35,6 +36,7 @@ struct engine {
     bool makes_links;
     atomic_uint sandbox_serial;
     struct cgroups *cgroups;
+    struct memory_watch *memory_watch; /* may be NULL */
     struct files *files;
     uint64_t disk_bytes, reserve_bytes;
     struct berths *berths;
@@ -85,6 +87,7 @@ struct engine_sandbox {
     TABLE(ino_t) peeked_sockets;    /* see socket_queue.c */
     struct volume_handle volume;
     struct version published; /* its files at its last capture, or its origin's; holds a reference */
+    struct watched_memory watched;
     uint64_t survived_memory_kills;
 };
 
