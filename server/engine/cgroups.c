@@ -4,6 +4,8 @@
 #include "coppice/host.h"
 #include "coppice/log.h"
 #include "coppice/memory.h"
+#include "coppice/text.h"
+#include "engine/engines.h"
 
 #include <fcntl.h>
 #include <inttypes.h>
@@ -24,10 +26,11 @@ struct cgroups {
 static const struct {
     const char *label;
     const char *limit_files[2]; /* version 1, unified */
+    const char *instead;        /* under the process engine */
 } CONTROLLERS[] = {
-    [CONTROLLER_MEMORY] = {"memory", {"memory.limit_in_bytes", "memory.max"}},
-    [CONTROLLER_CPU] = {"processors", {"cpu.cfs_quota_us", "cpu.max"}},
-    [CONTROLLER_PIDS] = {"processes", {"pids.max", "pids.max"}},
+    [CONTROLLER_MEMORY] = {"memory", {"memory.limit_in_bytes", "memory.max"}, "memory is only watched"},
+    [CONTROLLER_CPU] = {"processors", {"cpu.cfs_quota_us", "cpu.max"}, "processor time is unlimited"},
+    [CONTROLLER_PIDS] = {"processes", {"pids.max", "pids.max"}, "RLIMIT_NPROC caps processes"},
 };
 
 static uint64_t limit_of(const struct limits *limits, enum controller controller)
@@ -56,6 +59,11 @@ static const struct cgroup_tree *tree_of(const struct cgroups *cgroups, enum con
     return NULL;
 }
 
+uint64_t cgroups_unkept_limit(const struct cgroups *cgroups, enum controller controller)
+{
+    return tree_of(cgroups, controller) ? 0 : limit_of(&cgroups->limits, controller);
+}
+
 /* Not a duplicate, which would keep the folder's lock. */
 int cgroups_open_folder(const struct cgroups *cgroups, enum controller controller)
 {
@@ -77,21 +85,24 @@ struct cgroups *cgroups_open(const struct limits *limits)
     struct cgroups *cgroups = xcalloc(1, sizeof *cgroups);
     cgroups->limits = *limits;
     cgroups->host_quota_us = (uint64_t)sysconf(_SC_NPROCESSORS_CONF) * CPU_PERIOD_US;
-    scoped_buffer struct buffer missing = {0};
+    scoped_buffer struct buffer missing = {0}, instead = {0};
     struct error cause;
     for (enum controller each = 0; each < CONTROLLER_COUNT; each++) {
         struct error err;
         if (limit_of(limits, each) &&
             cgroup_trees_add_controller(cgroups->trees, &cgroups->count, each, &err) < 0) {
             buffer_printf(&missing, "%s%s", missing.length ? ", " : "", CONTROLLERS[each].label);
+            if (text_equal(engine_options()->name, "process"))
+                buffer_printf(&instead, "%s%s", instead.length ? ", " : "; ", CONTROLLERS[each].instead);
             cause = err;
         }
     }
     if (missing.length)
-        cgroups->shortfall =
-            xasprintf("limits on %s are not enforced: %s; give the server a cgroup of its own, as with "
-                      "`systemd-run %s--scope -p Delegate=yes coppice serve`",
-                      missing.data, cause.message, faccessat(AT_FDCWD, "/", W_OK, 0) < 0 ? "--user " : "");
+        cgroups->shortfall = xasprintf(
+            "limits on %s are not enforced by cgroups: %s%s; give the server a cgroup of its own, as with "
+            "`systemd-run %s--scope -p Delegate=yes coppice serve`",
+            missing.data, cause.message, instead.length ? instead.data : "",
+            faccessat(AT_FDCWD, "/", W_OK, 0) < 0 ? "--user " : "");
     forbid_swapping(cgroups);
     return cgroups;
 }

@@ -21,10 +21,12 @@ struct cgroups;
 struct cgroups *cgroups_open(const struct limits *limits);
 /* Accepts NULL. Every cgroup must have been removed. */
 void cgroups_close(struct cgroups *cgroups);
-/* The limits that are not enforced, with the cause and the remedy; or NULL. Borrowed. */
+/* The limits that are not enforced, with the cause, what holds instead and the remedy; or NULL. Borrowed. */
 const char *cgroups_shortfall(const struct cgroups *cgroups);
 /* Those of a sandbox of this size, whether or not they are enforced. */
 struct limits cgroups_limits(const struct cgroups *cgroups, struct sandbox_size size);
+/* A limit that was asked for and that no cgroup enforces, or 0. */
+uint64_t cgroups_unkept_limit(const struct cgroups *cgroups, enum controller controller);
 /* A new path descriptor of the folder that has the sandboxes' cgroups; -1 without this controller. */
 int cgroups_open_folder(const struct cgroups *cgroups, enum controller controller);
 

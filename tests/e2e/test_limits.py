@@ -289,7 +289,8 @@ def test_a_host_without_cgroups_is_named_by_doctor(scratch):
         scratch,
     ]
     said = subprocess.run(command, capture_output=True, text=True).stdout
-    assert "limits on memory, processors, processes are not enforced" in said
+    assert "limits on memory, processors, processes are not enforced by cgroups" in said
+    assert "memory is only watched, processor time is unlimited, RLIMIT_NPROC caps processes" in said
     assert "Delegate=yes" in said
 
 

@@ -64,6 +64,7 @@ def test_programs_see_the_limits_and_may_still_run_on_every_processor(small):
     assert json.loads(mask) == sorted(os.sched_getaffinity(0))
 
 
+@pytest.mark.usefixtures("tool_server")  # which builds the image
 def test_the_jvm_and_go_size_themselves(start_server):
     start_server(env=LIMITS | {"COPPICE_PACKAGES": TOOL_PACKAGES})
     sandbox = Sandbox.create("base")

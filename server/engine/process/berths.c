@@ -82,7 +82,9 @@ static int find_network(struct berths *berths, struct network *ret, struct error
             return 0;
         network_close(ret);
     }
-    int r = network_make(berths->engine->makes_links, ret, err);
+    const struct engine *engine = berths->engine;
+    int r =
+        network_make(engine->makes_links, cgroups_unkept_limit(engine->cgroups, CONTROLLER_PIDS), ret, err);
     if (r < 0)
         return r;
     pthread_mutex_lock(&berths->lock);

@@ -12,25 +12,33 @@
 #include <sched.h>
 #include <signal.h>
 #include <stdio.h>
+#include <string.h>
 #include <sys/ioctl.h>
+#include <sys/param.h>
 #include <sys/prctl.h>
+#include <sys/resource.h>
 #include <sys/socket.h>
 #include <sys/syscall.h>
 #include <sys/wait.h>
 
-#define FOUNDER_STACK_BYTES (32 * KIB)
+#define SETTLER_STACK_BYTES (64 * KIB)
 
 struct founding {
-    pid_t server;
+    pid_t parent;
     struct tap *tap; /* may be NULL */
 };
+
+__attribute__((no_sanitize("address"))) static bool ends_with(pid_t parent)
+{
+    return syscall(SYS_prctl, PR_SET_PDEATHSIG, SIGKILL) == 0 && syscall(SYS_getppid) == parent;
+}
 
 /* The first process in the new namespaces. It borrows the server's memory and descriptors, and stops once it
  * has done what only a process inside can. Its status is otherwise an errno. */
 __attribute__((no_sanitize("address"))) static int found(void *opaque)
 {
     const struct founding *founding = opaque;
-    if (syscall(SYS_prctl, PR_SET_PDEATHSIG, SIGKILL) < 0 || syscall(SYS_getppid) != founding->server)
+    if (!ends_with(founding->parent))
         return ESRCH;
     struct ifreq loopback = {.ifr_name = "lo", .ifr_flags = IFF_UP | IFF_LOOPBACK | IFF_RUNNING};
     long fd = syscall(SYS_socket, AF_UNIX, SOCK_DGRAM | SOCK_CLOEXEC, 0);
@@ -43,51 +51,121 @@ __attribute__((no_sanitize("address"))) static int found(void *opaque)
     return failure;
 }
 
+static int write_maps(pid_t pid, const char *uids, const char *gids, struct error *err)
+{
+    const char *const files[][2] = {{"uid_map", uids}, {"gid_map", gids}};
+    for (size_t i = 0; i < ARRAY_LENGTH(files); i++) {
+        char path[48];
+        snprintf(path, sizeof path, "/proc/%d/%s", pid, files[i][0]);
+        if (write_file_at(AT_FDCWD, path, files[i][1], strlen(files[i][1]), 0, err) < 0)
+            return error_result(err);
+    }
+    return 0;
+}
+
 /* Returns the network namespace. */
 static int adopt_namespaces(pid_t founder, struct error *err)
 {
     char map[48], path[48];
-    int length = snprintf(map, sizeof map, "0 %u %u", engine_first_id(), SANDBOX_ID_COUNT);
-    static const char *const files[] = {"uid_map", "gid_map"};
-    for (size_t i = 0; i < ARRAY_LENGTH(files); i++) {
-        snprintf(path, sizeof path, "/proc/%d/%s", founder, files[i]);
-        int r = write_file_at(AT_FDCWD, path, map, (size_t)length, 0, err);
-        if (r < 0)
-            return r;
-    }
+    snprintf(map, sizeof map, "0 %u %u", engine_first_id(), SANDBOX_ID_COUNT);
+    if (write_maps(founder, map, map, err) < 0)
+        return error_result(err);
     snprintf(path, sizeof path, "/proc/%d/ns/net", founder);
     int fd = open(path, O_RDONLY | O_CLOEXEC);
     return fd < 0 ? error_errno(err, "open the network namespace") : fd;
 }
 
-static int make_namespaces(struct tap *tap, struct error *err)
+/* A process in a new user namespace, which shares the caller's memory and descriptors. */
+struct settler {
+    char *stack;
+    pid_t pid;
+};
+
+static void settler_end(struct settler *settler)
 {
-    scoped_free char *stack = xreallocarray(NULL, 1, FOUNDER_STACK_BYTES);
+    if (settler->pid > 0 && kill(settler->pid, SIGKILL) == 0)
+        TEMP_FAILURE_RETRY(waitpid(settler->pid, NULL, __WALL));
+    free(settler->stack);
+}
+
+/* Returns once it has stopped itself. */
+static int settler_start(struct settler *settler, int (*run)(void *), void *argument, int flags,
+                         struct error *err)
+{
+    settler->stack = xreallocarray(NULL, 1, SETTLER_STACK_BYTES);
     sigset_t all, before;
     sigfillset(&all);
     pthread_sigmask(SIG_SETMASK, &all, &before);
-    struct founding founding = {getpid(), tap};
-    pid_t founder = clone(found, stack + FOUNDER_STACK_BYTES,
-                          CLONE_VM | CLONE_FILES | CLONE_NEWUSER | CLONE_NEWNET, &founding);
-    int r = founder < 0 ? error_errno(err, "create the namespaces") : 0;
+    settler->pid = clone(run, settler->stack + SETTLER_STACK_BYTES,
+                         CLONE_VM | CLONE_FILES | CLONE_NEWUSER | flags, argument);
+    int r = settler->pid < 0 ? error_errno(err, "create the namespaces") : 0;
     pthread_sigmask(SIG_SETMASK, &before, NULL);
     if (r < 0)
         return r;
 
     siginfo_t info = {0};
-    TEMP_FAILURE_RETRY(waitid(P_PID, (id_t)founder, &info, WSTOPPED | WEXITED | WNOWAIT | __WALL));
+    TEMP_FAILURE_RETRY(waitid(P_PID, (id_t)settler->pid, &info, WSTOPPED | WEXITED | WNOWAIT | __WALL));
     errno = info.si_code == CLD_EXITED ? info.si_status : ECHILD;
-    r = info.si_code == CLD_STOPPED ? adopt_namespaces(founder, err)
-                                    : error_errno(err, "set up the network namespace");
-    kill(founder, SIGKILL);
-    TEMP_FAILURE_RETRY(waitpid(founder, NULL, __WALL));
-    return r;
+    return info.si_code == CLD_STOPPED ? 0 : error_errno(err, "set up the network namespace");
 }
 
-int network_make(bool with_link, struct network *ret, struct error *err)
+static int make_namespaces(struct tap *tap, struct error *err)
+{
+    struct founding founding = {getpid(), tap};
+    scoped(settler_end) struct settler founder = {0};
+    int r = settler_start(&founder, found, &founding, CLONE_NEWNET, err);
+    return r < 0 ? r : adopt_namespaces(founder.pid, err);
+}
+
+struct capping {
+    struct founding founding;
+    rlim_t max_tasks;
+    struct error *err;
+    int result;
+};
+
+/* It stops until it has IDs. The server's thread then only waits, so this may use that one's C library. */
+__attribute__((no_sanitize("address"))) static int make_under_cap(void *opaque)
+{
+    struct capping *capping = opaque;
+    struct rlimit limit;
+    if (!ends_with(capping->founding.parent) || getrlimit(RLIMIT_NPROC, &limit) < 0)
+        return ESRCH;
+    syscall(SYS_kill, syscall(SYS_getpid), SIGSTOP);
+    limit.rlim_cur = MIN(capping->max_tasks, limit.rlim_max);
+    capping->result = setrlimit(RLIMIT_NPROC, &limit) < 0
+                          ? error_errno(capping->err, "limit its processes")
+                          : make_namespaces(capping->founding.tap, capping->err);
+    return 0;
+}
+
+/* All the tasks of a user namespace count against the RLIMIT_NPROC that its maker had, whatever their own
+ * users and limits. But they count together with the maker's other tasks, so the maker gets a namespace to
+ * itself. */
+static int make_capped_namespaces(struct tap *tap, uint64_t max_tasks, struct error *err)
+{
+    struct capping capping = {{getpid(), tap},
+                              max_tasks,
+                              err,
+                              error_set(err, ECHILD, "create the namespaces: their maker was killed")};
+    uid_t first = engine_first_id();
+    scoped_free char *uids = xasprintf("0 %u 1\n%u %u %u", geteuid(), first, first, SANDBOX_ID_COUNT);
+    scoped_free char *gids = xasprintf("0 %u 1\n%u %u %u", getegid(), first, first, SANDBOX_ID_COUNT);
+    scoped(settler_end) struct settler maker = {0};
+    if (settler_start(&maker, make_under_cap, &capping, 0, err) < 0 ||
+        write_maps(maker.pid, uids, gids, err) < 0)
+        return error_result(err);
+    kill(maker.pid, SIGCONT);
+    TEMP_FAILURE_RETRY(waitid(P_PID, (id_t)maker.pid, &(siginfo_t){0}, WEXITED | WNOWAIT | __WALL));
+    return capping.result;
+}
+
+int network_make(bool with_link, uint64_t max_tasks, struct network *ret, struct error *err)
 {
     scoped(tap_close) struct tap tap = TAP_CLOSED;
-    scoped_fd int network_fd = make_namespaces(with_link ? &tap : NULL, err);
+    struct tap *wanted = with_link ? &tap : NULL;
+    scoped_fd int network_fd =
+        max_tasks ? make_capped_namespaces(wanted, max_tasks, err) : make_namespaces(wanted, err);
     if (network_fd < 0 || (with_link && tap_create(&tap, err) < 0))
         return error_result(err);
     *ret = (struct network){take_fd(&network_fd), take_fd(&tap.frames_fd)};

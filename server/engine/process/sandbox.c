@@ -69,6 +69,8 @@ int process_engine_restore(struct engine_snapshot *snapshot, const char *id, str
         engine_sandbox_destroy(sandbox);
         return r;
     }
+    sandbox->watched = (struct watched_memory){.agent = sandbox->pid, .berth_name = sandbox->cgroup};
+    memory_watch_add(sandbox->engine->memory_watch, &sandbox->watched);
     *ret = sandbox;
     *ret_channel_fd = take_fd(&channel_fd);
     return 0;
@@ -117,7 +119,7 @@ static bool agent_was_killed(const struct engine_sandbox *sandbox)
 
 uint64_t process_engine_sandbox_memory_kills(const struct engine_sandbox *sandbox)
 {
-    return cgroup_memory_kills(sandbox->engine->cgroups, sandbox->cgroup);
+    return cgroup_memory_kills(sandbox->engine->cgroups, sandbox->cgroup) + sandbox->watched.kills;
 }
 
 /* The kernel counts its kills for memory, but does not say whom it chose. */
@@ -145,6 +147,7 @@ void process_engine_sandbox_kill(struct engine_sandbox *sandbox)
 void process_engine_sandbox_destroy(struct engine_sandbox *sandbox)
 {
     engine_sandbox_kill(sandbox);
+    memory_watch_remove(sandbox->engine->memory_watch, &sandbox->watched);
     if (sandbox->pid > 0)
         TEMP_FAILURE_RETRY(waitpid(sandbox->pid, NULL, 0));
 
