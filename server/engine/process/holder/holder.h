@@ -215,6 +215,7 @@ struct init_arguments {
     const char *sandbox_id;
     int root_mount_fd, sys_mount_fd, report_fd, release_fd, channel_fd;
     unsigned serial;
+    bool has_unified_cgroup;
 };
 int init_main(void *opaque);
 int write_number(const char *path, int value, struct error *err);

@@ -80,7 +80,8 @@ static int start_child(struct holder *holder, const struct holder_request *reque
                                        .report_fd = report.write_fd,
                                        .release_fd = release.read_fd,
                                        .channel_fd = fds[REQUEST_CHANNEL_FD],
-                                       .serial = request->serial};
+                                       .serial = request->serial,
+                                       .has_unified_cgroup = request->has_unified_cgroup};
     atomic_store(holder->arrivals, 0);
 
     scoped_fd int pidfd = usher_start_init(request, fds, &arguments, reply);
