@@ -21,9 +21,9 @@ SIZES = {
     "python3 -c 'import os; print(os.cpu_count())'": 1,
     "node -p 'os.cpus().length + os.availableParallelism()'": 2,
     "node -p 'os.totalmem()'": MEMORY_BYTES,
+    "node -p 'process.constrainedMemory()'": MEMORY_BYTES,
     "free -m | awk '/^Mem/ { print $2 }'": MEMORY_MIB,
     "cat /sys/fs/cgroup/memory.max": MEMORY_BYTES,
-    "cat /sys/fs/cgroup/memory/memory.limit_in_bytes": MEMORY_BYTES,
     "cat /sys/fs/cgroup/cpu.max": "100000 100000",
     "cat /sys/fs/cgroup/pids.max": 300,
 }
@@ -119,8 +119,10 @@ def test_without_limits_it_has_the_hosts_size(start_server):
 
 def test_every_file_can_be_read_and_none_changed(small):
     script = """
-        for file in /proc/{meminfo,cpuinfo,cgroups} $(find /sys -type f); do
+        for file in /proc/{meminfo,cpuinfo,cgroups} $(find /sys -xdev -type f); do
             grep -q . $file || echo empty $file
+        done
+        for file in /proc/{meminfo,cpuinfo} $(find /sys -type f); do
             { echo 1 >$file || chmod 666 $file || rm $file; } 2>/dev/null && echo changed $file
         done
         for folder in $(find /sys -type d); do mkdir $folder/new 2>/dev/null && echo changed $folder; done

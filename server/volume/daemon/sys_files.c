@@ -11,7 +11,7 @@
 #include <sys/param.h>
 #include <sys/stat.h>
 
-/* The JVM looks here for the version, and takes controllers without a hierarchy for version 2. */
+/* Older JVMs need all of these in /proc/cgroups, where newer kernels list only those built for version 1. */
 #define CONTROLLERS \
     "#subsys_name\thierarchy\tnum_cgroups\tenabled\n" \
     "cpuset\t0\t1\t1\ncpu\t0\t1\t1\ncpuacct\t0\t1\t1\nblkio\t0\t1\t1\nmemory\t0\t1\t1\npids\t0\t1\t1\n"
@@ -57,6 +57,9 @@ static const struct sys_entry {
     {"/fs/cgroup/memory/memory.limit_in_bytes", .write = write_memory_limit},
     {"/fs/cgroup/memory/memory.soft_limit_in_bytes", .write = write_memory_limit},
     {"/fs/cgroup/memory/memory.usage_in_bytes", .write = write_memory_current, figures_sample_memory},
+    {.path = "/fs/cgroup/cpuacct"},
+    {.path = "/fs/cgroup/cpuset"},
+    {"/fs/cgroup/cpuset/cpuset.cpus", .write = write_online_processors},
 };
 
 /* A node's ID is laid out as a volume's, with the folder's number and the row. */

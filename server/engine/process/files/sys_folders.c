@@ -17,7 +17,9 @@ int sys_folder_make(const struct files *files, const char *name, struct error *e
     if (fd < 0 || mount_setattr(fd, "", AT_EMPTY_PATH, &closed, sizeof closed) < 0)
         return error_errno(err, "make the sandbox's /sys");
     /* The kernel then has them, so that a restore asks the daemon nothing. */
-    static const char *const bound[] = {"coppice/meminfo", "coppice/cpuinfo", "coppice/cgroups", "fs/cgroup"};
+    static const char *const bound[] = {"coppice/meminfo",  "coppice/cpuinfo", "coppice/cgroups",
+                                        "fs/cgroup/memory", "fs/cgroup/cpu",   "fs/cgroup/cpuacct",
+                                        "fs/cgroup/cpuset"};
     for (size_t i = 0; i < ARRAY_LENGTH(bound); i++)
         fstatat(fd, bound[i], &(struct stat){0}, 0);
     return take_fd(&fd);

@@ -56,7 +56,7 @@ static int enter_root(const struct init_arguments *arguments, struct error *err)
     if (mount("devpts", "/dev/pts", "devpts", MS_NOSUID | MS_NOEXEC, "ptmxmode=666,mode=620,gid=5,max=256") <
         0)
         return error_errno(err, "mount /dev/pts");
-    return sys_mounts_attach(arguments->sys_mount_fd, err);
+    return sys_mounts_attach(arguments->sys_mount_fd, arguments->has_unified_cgroup, err);
 }
 
 int write_number(const char *path, int value, struct error *err)

@@ -1,30 +1,73 @@
-/* Puts the files that tell a sandbox its own size where programs look for the machine's. */
+/* Puts the files that tell a sandbox its own size where programs look for the machine's.
+ *
+ * The JVM and Go read a cgroup's files only where /proc/self/mountinfo lists one, so the kernel's are
+ * mounted. They stay in view only if they are all the sandbox's own, which takes version 2. Otherwise they
+ * would show the server's use, and the berth's files cover them. */
 #include "engine/process/holder/sys_mounts.h"
 
-#include "coppice/scope.h"
+#include "coppice/fs.h"
+#include "coppice/memory.h"
 
 #include <fcntl.h>
+#include <string.h>
 #include <sys/mount.h>
 #include <sys/stat.h>
 
 #define CGROUPS "/sys/fs/cgroup"
+#define CLOSED (MS_RDONLY | MS_NOSUID | MS_NODEV | MS_NOEXEC)
 
-static const char *const COVERS[][2] = {{"/sys/coppice/meminfo", "/proc/meminfo"},
-                                        {"/sys/coppice/cpuinfo", "/proc/cpuinfo"},
-                                        {"/sys/coppice/cgroups", "/proc/cgroups"}};
+/* The JVM insists on all four. */
+static struct hierarchy {
+    const char *point;
+    char *controllers; /* NULL unless the host has it under version 1, and no earlier row has it too */
+} hierarchies[] = {
+    {CGROUPS "/memory", NULL}, {CGROUPS "/cpu", NULL}, {CGROUPS "/cpuacct", NULL}, {CGROUPS "/cpuset", NULL}};
 
-/* The JVM and Go read a cgroup's files only where /proc/self/mountinfo lists one. So the kernel's is mounted,
- * and covered again: it lacks the limits under version 1, and is the server's own if that has no cgroups. */
-static int list_a_cgroup(void)
+static void note_hierarchy(const char *controllers)
 {
-    if (chdir(CGROUPS) < 0 ||
-        mount("cgroup2", CGROUPS, "cgroup2", MS_RDONLY | MS_NOSUID | MS_NODEV | MS_NOEXEC, NULL) < 0 ||
-        mount(".", CGROUPS, NULL, MS_BIND, NULL) < 0)
-        return -1;
-    return chdir("/");
+    scoped_free char *padded = xasprintf(",%s,", controllers);
+    for (size_t i = 0; i < ARRAY_LENGTH(hierarchies); i++) {
+        scoped_free char *wanted = xasprintf(",%s,", strrchr(hierarchies[i].point, '/') + 1);
+        if (strstr(padded, wanted)) {
+            hierarchies[i].controllers = xstrdup(controllers);
+            return;
+        }
+    }
 }
 
-int sys_mounts_attach(int sys_fd, struct error *err)
+void sys_mounts_prepare(void)
+{
+    scoped_buffer struct buffer text = {0};
+    read_file_at(AT_FDCWD, "/proc/self/cgroup", MIB, &text, &(struct error){0});
+    for (char *rest = text.data, *line; (line = strsep(&rest, "\n"));)
+        if (strsep(&line, ":") && line)
+            note_hierarchy(strsep(&line, ":"));
+}
+
+static int bind_over(const char *source, const char *target, struct error *err)
+{
+    return mount(source, target, NULL, MS_BIND, NULL) < 0 ? error_errno(err, "mount %s", target) : 0;
+}
+
+/* A kernel that refuses one of these only leaves those programs with the host's size. */
+static int mount_cgroups(bool has_unified_cgroup, struct error *err)
+{
+    bool is_version_1 = hierarchies->controllers;
+    if (chdir(CGROUPS) < 0)
+        return error_errno(err, "enter " CGROUPS);
+    for (size_t i = 0; is_version_1 && i < ARRAY_LENGTH(hierarchies); i++)
+        if (hierarchies[i].controllers)
+            mount("cgroup", hierarchies[i].point, "cgroup", CLOSED, hierarchies[i].controllers);
+    if (!is_version_1) {
+        mount("cgroup2", CGROUPS, "cgroup2", CLOSED, NULL);
+        mount("/sys/coppice/cgroups", "/proc/cgroups", NULL, MS_BIND, NULL);
+    }
+    if ((is_version_1 || !has_unified_cgroup) && bind_over(".", CGROUPS, err) < 0)
+        return error_result(err);
+    return chdir("/") < 0 ? error_errno(err, "return to the root") : 0;
+}
+
+int sys_mounts_attach(int sys_fd, bool has_unified_cgroup, struct error *err)
 {
     /* An earlier release let a sandbox remove the folder, or put something else there. */
     struct stat status;
@@ -32,8 +75,8 @@ int sys_mounts_attach(int sys_fd, struct error *err)
         return 0;
     if (move_mount(sys_fd, "", AT_FDCWD, "/sys", MOVE_MOUNT_F_EMPTY_PATH) < 0)
         return error_errno(err, "mount /sys");
-    for (size_t i = 0; i < ARRAY_LENGTH(COVERS); i++)
-        if (mount(COVERS[i][0], COVERS[i][1], NULL, MS_BIND, NULL) < 0 && errno != ENOENT)
-            return error_errno(err, "mount %s", COVERS[i][1]);
-    return list_a_cgroup() < 0 ? error_errno(err, "mount " CGROUPS) : 0;
+    if (bind_over("/sys/coppice/meminfo", "/proc/meminfo", err) < 0 ||
+        bind_over("/sys/coppice/cpuinfo", "/proc/cpuinfo", err) < 0)
+        return error_result(err);
+    return mount_cgroups(has_unified_cgroup, err);
 }

@@ -3,6 +3,7 @@
  * nothing is there either: only a /proc without processes, since the kernel lets a user namespace mount proc
  * only where one is already present, and the devices that a rootless sandbox binds. */
 #include "engine/process/holder/holder.h"
+#include "engine/process/holder/sys_mounts.h"
 
 #include <fcntl.h>
 #include <sys/mount.h>
@@ -42,6 +43,7 @@ static int furnish(bool rootless)
 
 int vestibule_create(const struct holder *holder, struct error *err)
 {
+    sys_mounts_prepare();
     pid_t pid = (pid_t)syscall(SYS_clone, CLONE_NEWNS | CLONE_NEWPID | CLONE_FILES | SIGCHLD, 0, 0, 0, 0);
     if (pid == 0)
         _exit(furnish(holder->rootless) < 0 ? errno : 0);
