@@ -318,7 +318,7 @@ void retention_apply_if_due(struct core *core);
 
 void samples_begin(struct sandbox *sandbox);
 bool sample_is_due(const struct sandbox *sandbox);
-/* Takes a measurement that includes the disk, unless it comes too soon after the last. */
+/* Keeps a measurement as a sample, unless it comes too soon after the last. */
 void samples_add(struct sandbox *sandbox, const struct usage *usage);
 
 /* inspect/usage.c */

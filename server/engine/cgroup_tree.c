@@ -122,6 +122,29 @@ static int create_folder(struct cgroup_tree *tree, struct error *err)
     return error_errno(err, "create a cgroup");
 }
 
+/* Reads its PIDs, one a line. Fails if one is neither the server nor in the session, which may be 0 for none. */
+static int read_members(int own_fd, pid_t session, struct buffer *members, struct error *err)
+{
+    if (read_file_at(own_fd, "cgroup.procs", 64 * MIB, members, err) < 0)
+        return error_result(err);
+    for (char *next = members->data; members->length && *next; next++) {
+        pid_t pid = (pid_t)strtol(next, &next, 10);
+        if (pid != getpid() && (!pid || !session || getsid(pid) != session))
+            return error_set(err, EBUSY, "the server shares its cgroup with other processes");
+    }
+    return 0;
+}
+
+bool cgroup_is_own_alone(void)
+{
+    bool unified = false;
+    struct error ignored;
+    scoped_buffer struct buffer members = {0};
+    scoped_fd int own_fd = open_own_cgroup(NAMES[CONTROLLER_MEMORY], &unified, &ignored);
+    return own_fd >= 0 && read_members(own_fd, 0, &members, &ignored) == 0 && members.length &&
+           faccessat(own_fd, "cgroup.procs", W_OK, 0) == 0;
+}
+
 /* The kernel would let a cgroup with processes hand down cpu and pids, but that makes it the root of a
  * threaded subtree, below which no process can go. The root cgroup, which has no type, is exempt. */
 static int vacate(int own_fd, struct error *err)
@@ -129,17 +152,10 @@ static int vacate(int own_fd, struct error *err)
     if (faccessat(own_fd, "cgroup.type", F_OK, 0) < 0)
         return 0;
     scoped_buffer struct buffer members = {0};
-    if (read_file_at(own_fd, "cgroup.procs", 64 * MIB, &members, err) < 0)
-        return error_result(err);
-    if (!members.length)
-        return 0;
     /* Other sessions are not ours to move, and systemd keeps its own account of its units. */
-    pid_t session = systemd_is_running() ? 0 : getsid(0);
-    for (char *next = members.data; *next; next++) {
-        pid_t pid = (pid_t)strtol(next, &next, 10);
-        if (pid != getpid() && (!pid || !session || getsid(pid) != session))
-            return error_set(err, EBUSY, "the server shares its cgroup with other processes");
-    }
+    int r = read_members(own_fd, systemd_is_running() ? 0 : getsid(0), &members, err);
+    if (r < 0 || !members.length)
+        return r;
     mkdirat(own_fd, SERVER_LEAF, 0755);
     for (char *rest = members.data, *pid; (pid = strsep(&rest, "\n")) && *pid;)
         if (cgroup_write(own_fd, SERVER_LEAF "/cgroup.procs", pid, err) < 0 && err->code != ESRCH)

@@ -27,6 +27,8 @@ int cgroup_trees_add_controller(struct cgroup_tree *trees, size_t *count, enum c
 void cgroup_tree_close(struct cgroup_tree *tree);
 
 int cgroup_write(int dir_fd, const char *path, const char *text, struct error *err);
+/* Whether the server may write to its unified cgroup, and is the only process there. */
+bool cgroup_is_own_alone(void);
 /* The path of the server's cgroup for a controller, or NULL. The caller frees it. A controller that no
  * version 1 hierarchy has belongs to the unified one. */
 char *cgroup_find_own(const char *controller, bool *ret_unified);

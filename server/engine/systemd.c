@@ -3,10 +3,9 @@
 #include "engine/systemd.h"
 
 #include "coppice/clock.h"
-#include "coppice/fs.h"
 #include "coppice/host.h"
 #include "coppice/memory.h"
-#include "coppice/text.h"
+#include "coppice/scope.h"
 #include "engine/cgroup_tree.h"
 
 #include <fcntl.h>
@@ -28,18 +27,6 @@ static bool is_in_unit(const char *suffix)
     scoped_free char *own = cgroup_find_own("memory", &unified);
     return own && unified && strlen(own) > strlen(suffix) &&
            strcmp(own + strlen(own) - strlen(suffix), suffix) == 0;
-}
-
-/* A scope that was made for the server alone may carry the operator's limits. */
-static bool is_alone(void)
-{
-    bool unified;
-    scoped_free char *own = cgroup_find_own("memory", &unified);
-    scoped_free char *path = xasprintf("/sys/fs/cgroup%s/cgroup.procs", own),
-                     *self = xasprintf("%d\n", getpid());
-    scoped_buffer struct buffer members = {0};
-    return read_file_at(AT_FDCWD, path, 64 * MIB, &members, &(struct error){0}) == 0 &&
-           text_equal(members.data, self) && access(path, W_OK) == 0;
 }
 
 static bool start_scope(char *name)
@@ -80,7 +67,8 @@ static bool start_scope(char *name)
 
 void host_claim_cgroup(void)
 {
-    if (!systemd_is_running() || !is_in_unit(".scope") || is_alone())
+    /* A scope that was made for the server alone may carry the operator's limits. */
+    if (!systemd_is_running() || !is_in_unit(".scope") || cgroup_is_own_alone())
         return;
     scoped_free char *name = xasprintf("coppice-%d.scope", getpid());
     if (!start_scope(name))

@@ -5,13 +5,11 @@
  *
  * Any other work on that processor starves it, so the watchdog ends this as soon as nothing is being served.
  */
-#include "coppice/fs.h"
+#include "engine/process/capture/procfs.h"
 #include "volume/daemon/daemon.h"
 
-#include <fcntl.h>
 #include <sched.h>
 #include <stdio.h>
-#include <string.h>
 
 #define PROCESSOR_FIELD 39
 
@@ -41,17 +39,12 @@ void following_prepare(void)
 
 static int processor_of(pid_t tid)
 {
-    char path[48], text[1024];
-    snprintf(path, sizeof path, "/proc/%d/task/%d/stat", tid, tid);
-    scoped_fd int fd = open(path, O_RDONLY | O_CLOEXEC);
-    ssize_t size = fd < 0 ? -1 : read(fd, text, sizeof text - 1);
-    if (size <= 0)
+    char name[32];
+    snprintf(name, sizeof name, "task/%d/stat", tid);
+    scoped_buffer struct buffer text = {0};
+    if (procfs_read(tid, name, &text, &(struct error){0}) < 0 || !text.length)
         return -1;
-    text[size] = '\0';
-    const char *field = strrchr(text, ')');
-    for (unsigned number = 2; field && number < PROCESSOR_FIELD; number++)
-        field = strchr(field + 1, ' ');
-    return field ? (int)strtol(field, NULL, 10) : -1;
+    return (int)procfs_stat_field(text.data, PROCESSOR_FIELD);
 }
 
 void follow_caller(struct follower *follower, pid_t caller)

@@ -23,22 +23,6 @@ static void set_peek_offset(int fd, int offset)
     errno = saved;
 }
 
-/* A stream is not read to its end, which would take a pending error away from the source. */
-int socket_peek_bytes(int fd, size_t size, struct buffer *out)
-{
-    if (!size)
-        return 0;
-    int own_offset = peek_offset_of(fd);
-    set_peek_offset(fd, 0);
-    for (ssize_t got; size; size -= (size_t)got, out->length += (size_t)got) {
-        errno = ENODATA;
-        if ((got = recv(fd, buffer_reserve(out, size), size, MSG_PEEK | MSG_DONTWAIT)) <= 0)
-            break;
-    }
-    set_peek_offset(fd, own_offset);
-    return size ? -1 : 0;
-}
-
 void socket_keep_bytes(struct state *state, const char *bytes, size_t size)
 {
     struct span kept = size ? state_keep(state, bytes, size) : (struct span){0};
@@ -115,38 +99,58 @@ static size_t bytes_before_files(int fd, int offset, char *bytes, size_t size)
     return before < 0 ? 0 : (size_t)before;
 }
 
-/* It is not read to its end, which would take a pending error away from the source. */
-static int peek_stream(struct capture *capture, int fd, size_t size, struct error *err)
+/* Keeps the bytes of one peek, in which a write that passed descriptors is a message of its own. */
+static int keep_piece(struct capture *capture, int fd, int offset, char *bytes, size_t size,
+                      struct envelope *envelope, struct error *err)
 {
-    scoped_buffer struct buffer room = {0};
+    size_t plain = envelope->fd_count ? bytes_before_files(fd, offset, bytes, size) : 0;
+    if (plain)
+        socket_keep_bytes(&capture->state, bytes, plain);
+    envelope->sender.size = 0;
+    return keep_message(capture, bytes + plain, size - plain, envelope, err);
+}
+
+/* Appends the bytes to `out`, and with a capture keeps them as messages too. A stream is not read to its end,
+ * which would take a pending error away from the source. */
+static int peek_stream(struct capture *capture, int fd, size_t size, struct buffer *out, struct error *err)
+{
+    if (!size)
+        return 0;
     scoped(envelope_close) struct envelope envelope = {.fd_count = 0};
-    char *bytes = buffer_reserve(&room, size);
-    for (size_t offset = 0, got; offset < size; offset += got) {
+    int own_offset = peek_offset_of(fd), r = 0;
+    for (size_t offset = 0; r == 0 && offset < size;) {
+        char *bytes = buffer_reserve(out, size - offset);
         errno = ENODATA;
-        ssize_t result = peek(fd, (int)offset, bytes, size - offset, 0, &envelope);
-        if (result <= 0)
-            return error_errno(err, "read it");
-        got = (size_t)result;
-        size_t plain = envelope.fd_count ? bytes_before_files(fd, (int)offset, bytes, got) : 0;
-        if (plain)
-            socket_keep_bytes(&capture->state, bytes, plain);
-        envelope.sender.size = 0;
-        if (keep_message(capture, bytes + plain, got - plain, &envelope, err) < 0)
-            return error_result(err);
+        ssize_t got = peek(fd, (int)offset, bytes, size - offset, 0, &envelope);
+        if (got <= 0) {
+            r = error_errno(err, "read it");
+            break;
+        }
+        buffer_commit(out, (size_t)got);
+        r = capture ? keep_piece(capture, fd, (int)offset, bytes, (size_t)got, &envelope, err) : 0;
+        offset += (size_t)got;
     }
-    return 0;
+    set_peek_offset(fd, own_offset);
+    return r;
+}
+
+int socket_peek_bytes(int fd, size_t size, struct buffer *out)
+{
+    struct error err;
+    if (peek_stream(NULL, fd, size, out, &err) == 0)
+        return 0;
+    errno = err.code;
+    return -1;
 }
 
 int socket_save_unix_stream(struct capture *capture, const struct descriptor *descriptor, size_t size,
                             struct saved_socket *socket, struct error *err)
 {
-    if (!size)
-        return 0;
-    int own_offset = peek_offset_of(descriptor->fd);
+    scoped_buffer struct buffer bytes = {0};
     uint32_t first = capture->state.messages.count;
-    int r = peek_stream(capture, descriptor->fd, size, err);
-    socket->unread = table_since(capture->state.messages, first);
-    set_peek_offset(descriptor->fd, own_offset);
+    int r = peek_stream(capture, descriptor->fd, size, &bytes, err);
+    if (size)
+        socket->unread = table_since(capture->state.messages, first);
     return r;
 }
 
