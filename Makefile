@@ -28,7 +28,8 @@ HOLDER_SHARES := $(call sources,server/engine/process/shared) server/volume/vers
 FILES := $(call sources,server/volume/daemon)
 FILES_SHARES := $(wildcard server/volume/*.c) $(addprefix server/engine/process/,shared/maps.c capture/procfs.c)
 DEPUTY := $(call sources,server/engine/process/deputy)
-DEPUTY_SHARES := $(addprefix server/engine/process/,capture/procfs.c shared/landlock.c shared/loopback.c) server/base/text.c
+DEPUTY_SHARES := $(addprefix server/engine/process/,capture/procfs.c shared/landlock.c shared/loopback.c shared/outermost.c) \
+	server/base/text.c
 INIT := $(call sources,server/engine/microvm/guest)
 INIT_SHARES := $(call sources,server/engine/overlay)
 # So is the one that answers users' SQL, which shares the host's SQLite.

@@ -1,7 +1,9 @@
 """Sandboxing programs run inside a sandbox and fork with it, and what they unlock stays within it."""
 
+import fcntl
 import os
 import random
+import struct
 import time
 from pathlib import Path
 
@@ -12,6 +14,7 @@ from forking import SOURCES, Conversation, fork_one, output_of, scenarios_of, st
 from harness import ServerError, wait_until
 from support import fork_through_sdk
 
+NS_GET_OWNER_UID = 0xB704
 SYSTEM = "--ro-bind / / --dev /dev --proc /proc --tmpfs /tmp"
 WRAPPERS = {
     # As coding agents call it.
@@ -158,24 +161,31 @@ exec 5< /mnt; mount --no-canonicalize -t tmpfs -o mode=711 x /proc/self/fd/5; st
     assert output_of(sandbox, "mount -t tmpfs x /mnt 2> /dev/null || echo refused", user="root") == "refused\n"
 
 
-@pytest.mark.parametrize("kind", ["user", "net", "mount", "ipc", "uts", "cgroup"])
-def test_a_sandbox_has_a_bounded_number_of_namespaces(server, kind):
-    hoard = f"""
-import ctypes, os
-flag = dict(user=0x10000000, net=0x40000000, mount=0x20000, ipc=0x8000000, uts=0x4000000, cgroup=0x2000000)
-libc, (reader, writer) = ctypes.CDLL(None, use_errno=True), os.pipe()
-for count in range(600):
-    if not os.fork():
-        os.write(writer, b"%d" % (libc.unshare(flag["{kind}"]) and ctypes.get_errno()))
-        os.execlp("sleep", "sleep", "1000")
-    if (result := os.read(reader, 8)) != b"0":
-        break
-print(count, os.strerror(int(result)), flush=True)
+@pytest.mark.skipif(os.geteuid() != 0, reason="without root, all sandboxes count as the server's user")
+def test_the_namespaces_of_each_sandbox_count_against_a_user_of_its_own(server):
+    def owner(row):
+        with open(f"/proc/{row['pid']}/ns/user") as namespace:
+            return struct.unpack("I", fcntl.ioctl(namespace, NS_GET_OWNER_UID, bytes(4)))[0]
+
+    owners = [owner(row) for row in server.call("POST", "/v1/sandboxes", {"snapshot_tag": "base", "n": 5})]
+    assert len(set(owners) - {0}) == 5
+
+
+def test_a_sandbox_has_a_bounded_number_of_lookalike_networks(server):
+    hoard = """
+import socket
+held = []
+try:
+    while len(held) < 2000:
+        held.append(socket.socket(socket.AF_NETLINK, socket.SOCK_RAW))
+except OSError as failure:
+    print(len(held), failure.strerror, flush=True)
+input()
 """
     greedy, modest = fork_through_sdk(Sandbox.create(), 2)
-    count, failure = Conversation.start(greedy, 'unshare -r python3 -c "$H"', envs={"H": hoard}).line().split(" ", 1)
-    assert (int(count) > 100, failure) == (True, "No space left on device")
-    assert output_of(modest, "unshare -rnmiuC echo fine") == "fine\n"
+    running = Conversation.start(greedy, 'ulimit -n 4096; unshare -rn python3 -c "$H"', envs={"H": hoard})
+    assert running.line() == "1024 No space left on device"
+    assert output_of(modest, f"bwrap --unshare-all {SYSTEM} echo fine") == "fine\n"
 
 
 def test_with_nesting_off_nothing_nests_and_nested_state_is_kept(start_server):

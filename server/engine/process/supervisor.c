@@ -10,6 +10,7 @@
 #include "engine/process/capture/procfs.h"
 #include "engine/process/process_engine.h"
 #include "engine/process/shared/landlock.h"
+#include "engine/process/shared/outermost.h"
 
 #include <fcntl.h>
 #include <linux/nsfs.h>
@@ -25,7 +26,6 @@
 
 struct supervisor {
     int epoll_fd, stop_fd, deputy_program_fd;
-    ino_t own_user_namespace;
     pthread_t thread;
     pthread_mutex_t lock;
     struct list watches;
@@ -107,13 +107,12 @@ static void delegate(struct supervisor *supervisor, int listener_fd, const struc
 
 /* Nobody in a sandbox may configure that. Only the task itself could move it to another, and it is waiting.
  */
-static bool is_in_sandboxs_own_network(const struct supervisor *supervisor, pid_t tid)
+static bool is_in_sandboxs_own_network(pid_t tid)
 {
-    scoped_fd int network_fd = procfs_open(tid, "ns/net", O_RDONLY);
-    scoped_fd int owner_fd = ioctl(network_fd, NS_GET_USERNS);
-    scoped_fd int above_fd = ioctl(owner_fd, NS_GET_PARENT);
-    struct stat above;
-    return fstat(above_fd, &above) == 0 && above.st_ino == supervisor->own_user_namespace;
+    scoped_fd int network_fd = procfs_open(tid, "ns/net", O_RDONLY), pids_fd = procfs_open(tid, "ns/pid", O_RDONLY);
+    scoped_fd int owner_fd = ioctl(network_fd, NS_GET_USERNS), sandbox_fd = sandbox_user_namespace_open(pids_fd);
+    struct stat owner, sandbox;
+    return fstat(owner_fd, &owner) == 0 && fstat(sandbox_fd, &sandbox) == 0 && owner.st_ino == sandbox.st_ino;
 }
 
 static void take_call(struct supervisor *supervisor, int listener_fd)
@@ -123,7 +122,7 @@ static void take_call(struct supervisor *supervisor, int listener_fd)
         return;
     if (call.data.nr == SYS_landlock_restrict_self)
         answer(listener_fd, call.id, landlock_mark((pid_t)call.pid) < 0 ? errno : 0);
-    else if (call.data.nr != SYS_mount && is_in_sandboxs_own_network(supervisor, (pid_t)call.pid))
+    else if (call.data.nr != SYS_mount && is_in_sandboxs_own_network((pid_t)call.pid))
         answer(listener_fd, call.id, 0);
     else
         delegate(supervisor, listener_fd, &call);
@@ -165,11 +164,9 @@ int supervisor_start(struct supervisor **ret, struct error *err)
                                       .deputy_program_fd = program_open_deputy(err),
                                       .lock = PTHREAD_MUTEX_INITIALIZER};
     list_init(&supervisor->watches);
-    struct stat own = {0};
-    bool is_ready = supervisor->deputy_program_fd >= 0 && stat("/proc/self/ns/user", &own) == 0 &&
+    bool is_ready = supervisor->deputy_program_fd >= 0 &&
                     epoll_ctl(supervisor->epoll_fd, EPOLL_CTL_ADD, supervisor->stop_fd,
                               &(struct epoll_event){.events = EPOLLIN}) == 0;
-    supervisor->own_user_namespace = own.st_ino;
     if (!is_ready || (errno = pthread_create(&supervisor->thread, NULL, supervise, supervisor))) {
         int r = error_errno(err, "start the supervisor");
         supervisor_free(supervisor);

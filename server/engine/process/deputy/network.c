@@ -6,9 +6,9 @@
 #include "engine/process/capture/procfs.h"
 #include "engine/process/deputy/deputy.h"
 #include "engine/process/shared/loopback.h"
+#include "engine/process/shared/outermost.h"
 
 #include <fcntl.h>
-#include <linux/nsfs.h>
 #include <linux/rtnetlink.h>
 #include <net/if.h>
 #include <netinet/in.h>
@@ -16,25 +16,21 @@
 #include <sys/ioctl.h>
 #include <sys/socket.h>
 
-/* The kernel shows no namespace above the deputy's own, so the sandbox's is the last that has a parent. */
-static int open_sandboxs_user_namespace(const struct caller *caller)
+/* A lookalike's memory is the server's, so they are counted. */
+static int limit_networks(void)
 {
-    scoped_fd int below = -1, here = caller_open(caller, "ns/user", O_RDONLY);
-    for (int above; (above = ioctl(here, NS_GET_PARENT)) >= 0; here = above) {
-        close_fd(&below);
-        below = here;
-    }
-    return errno == EPERM ? take_fd(&below) : -1;
+    static const char most[] = "1024";
+    errno = -write_file_at(AT_FDCWD, "/proc/sys/user/max_net_namespaces", most, sizeof most - 1, 0, &(struct error){0});
+    return errno ? -1 : 0;
 }
 
 int open_route_socket(const struct caller *caller)
 {
     int type = (int)caller->call.data.args[1];
-    /* Made there, the lookalike counts against the sandbox's limit. */
-    scoped_fd int user_fd = open_sandboxs_user_namespace(caller);
+    scoped_fd int pids_fd = caller_open(caller, "ns/pid", O_RDONLY), user_fd = sandbox_user_namespace_open(pids_fd);
     int is_up = user_fd < 0 || caller_join(caller, "ns/net") < 0 ? -1 : loopback_is_up();
     if (is_up < 0 || setns(user_fd, CLONE_NEWUSER) < 0 || setresgid(0, 0, 0) < 0 || setresuid(0, 0, 0) < 0 ||
-        unshare(CLONE_NEWNET) < 0 || (is_up && loopback_bring_up() < 0))
+        limit_networks() < 0 || unshare(CLONE_NEWNET) < 0 || (is_up && loopback_bring_up() < 0))
         return -1;
     scoped_fd int fd = socket(AF_NETLINK, type, NETLINK_ROUTE);
     struct seccomp_notif_addfd answer = {.id = caller->call.id,
