@@ -1,4 +1,5 @@
-/* The tree that sys_files.h describes. The server makes and removes a berth's folder with mkdir and rmdir. */
+/* The tree that sys_files.h describes. The server makes a berth's folder by looking it up, since mkdir would
+ * take the top folder's lock, and removes it with rmdir. */
 #include "volume/daemon/sys_files.h"
 
 #include "coppice/memory.h"
@@ -57,9 +58,11 @@ static const struct sys_entry {
     {"/fs/cgroup/memory/memory.limit_in_bytes", .write = write_memory_limit},
     {"/fs/cgroup/memory/memory.soft_limit_in_bytes", .write = write_memory_limit},
     {"/fs/cgroup/memory/memory.usage_in_bytes", .write = write_memory_current, figures_sample_memory},
-    {.path = "/fs/cgroup/cpuacct"},
-    {.path = "/fs/cgroup/cpuset"},
-    {"/fs/cgroup/cpuset/cpuset.cpus", .write = write_online_processors},
+    /* For those that go by /proc/self/mountinfo there. */
+    {"/fs/cgroup/cpu.cfs_period_us", .text = "100000\n"},
+    {"/fs/cgroup/cpu.cfs_quota_us", .write = write_cpu_quota},
+    {"/fs/cgroup/memory.limit_in_bytes", .write = write_memory_limit},
+    {"/fs/cgroup/memory.usage_in_bytes", .write = write_memory_current, figures_sample_memory},
 };
 
 /* A node's ID is laid out as a volume's, with the folder's number and the row. */
@@ -263,9 +266,7 @@ static int serve_top(struct request *request)
         opcode == FUSE_LOOKUP || opcode == FUSE_RMDIR ? find_folder(number_of(request->body)) : NULL;
     switch (opcode) {
     case FUSE_LOOKUP:
-        return named ? answer_entry(request, named, ENTRIES) : -ENOENT;
-    case FUSE_MKDIR:
-        return add_folder(request, request->body + sizeof(struct fuse_mkdir_in));
+        return named ? answer_entry(request, named, ENTRIES) : add_folder(request, request->body);
     case FUSE_RMDIR:
         if (named)
             tdelete(named, &folders, compare_folders);
@@ -284,7 +285,7 @@ int sys_files_serve(struct request *request)
 {
     switch (request->header->opcode) {
     case FUSE_INIT:
-        return answer_init(request, 0);
+        return answer_init(request, FUSE_PARALLEL_DIROPS);
     case FUSE_FORGET:
     case FUSE_BATCH_FORGET:
         return NO_ANSWER;

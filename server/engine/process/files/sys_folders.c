@@ -9,17 +9,13 @@
 
 int sys_folder_make(const struct files *files, const char *name, struct error *err)
 {
-    int top_fd = files_sys_top(files);
     struct mount_attr closed = {.attr_set = MOUNT_ATTR_RDONLY | MOUNT_ATTR_NOSUID | MOUNT_ATTR_NODEV |
                                             MOUNT_ATTR_NOEXEC};
-    scoped_fd int fd =
-        mkdirat(top_fd, name, 0555) < 0 ? -1 : open_tree(top_fd, name, OPEN_TREE_CLONE | OPEN_TREE_CLOEXEC);
+    scoped_fd int fd = open_tree(files_sys_top(files), name, OPEN_TREE_CLONE | OPEN_TREE_CLOEXEC);
     if (fd < 0 || mount_setattr(fd, "", AT_EMPTY_PATH, &closed, sizeof closed) < 0)
         return error_errno(err, "make the sandbox's /sys");
     /* The kernel then has them, so that a restore asks the daemon nothing. */
-    static const char *const bound[] = {"coppice/meminfo",  "coppice/cpuinfo", "coppice/cgroups",
-                                        "fs/cgroup/memory", "fs/cgroup/cpu",   "fs/cgroup/cpuacct",
-                                        "fs/cgroup/cpuset"};
+    static const char *const bound[] = {"coppice/meminfo", "coppice/cpuinfo", "coppice/cgroups", "fs/cgroup"};
     for (size_t i = 0; i < ARRAY_LENGTH(bound); i++)
         fstatat(fd, bound[i], &(struct stat){0}, 0);
     return take_fd(&fd);

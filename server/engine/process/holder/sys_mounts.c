@@ -16,23 +16,21 @@
 #define CGROUPS "/sys/fs/cgroup"
 #define CLOSED (MS_RDONLY | MS_NOSUID | MS_NODEV | MS_NOEXEC)
 
-/* The JVM insists on all four. */
-static struct hierarchy {
-    const char *point;
-    char *controllers; /* NULL unless the host has it under version 1, and no earlier row has it too */
-} hierarchies[] = {
-    {CGROUPS "/memory", NULL}, {CGROUPS "/cpu", NULL}, {CGROUPS "/cpuacct", NULL}, {CGROUPS "/cpuset", NULL}};
+/* Under version 1 the JVM insists on all four. They are stacked on one folder, since each name costs a
+ * request. */
+static const char *const CONTROLLERS[] = {",memory,", ",cpu,", ",cpuacct,", ",cpuset,"};
+/* For each, all the controllers of its hierarchy; NULL under version 2, or if an earlier one is among them.
+ */
+static char *hierarchies[ARRAY_LENGTH(CONTROLLERS)];
 
 static void note_hierarchy(const char *controllers)
 {
     scoped_free char *padded = xasprintf(",%s,", controllers);
-    for (size_t i = 0; i < ARRAY_LENGTH(hierarchies); i++) {
-        scoped_free char *wanted = xasprintf(",%s,", strrchr(hierarchies[i].point, '/') + 1);
-        if (strstr(padded, wanted)) {
-            hierarchies[i].controllers = xstrdup(controllers);
+    for (size_t i = 0; i < ARRAY_LENGTH(CONTROLLERS); i++)
+        if (strstr(padded, CONTROLLERS[i])) {
+            hierarchies[i] = xstrdup(controllers);
             return;
         }
-    }
 }
 
 void sys_mounts_prepare(void)
@@ -52,12 +50,12 @@ static int bind_over(const char *source, const char *target, struct error *err)
 /* A kernel that refuses one of these only leaves those programs with the host's size. */
 static int mount_cgroups(bool has_unified_cgroup, struct error *err)
 {
-    bool is_version_1 = hierarchies->controllers;
+    bool is_version_1 = hierarchies[0];
     if (chdir(CGROUPS) < 0)
         return error_errno(err, "enter " CGROUPS);
     for (size_t i = 0; is_version_1 && i < ARRAY_LENGTH(hierarchies); i++)
-        if (hierarchies[i].controllers)
-            mount("cgroup", hierarchies[i].point, "cgroup", CLOSED, hierarchies[i].controllers);
+        if (hierarchies[i])
+            mount("cgroup", CGROUPS, "cgroup", CLOSED, hierarchies[i]);
     if (!is_version_1) {
         mount("cgroup2", CGROUPS, "cgroup2", CLOSED, NULL);
         mount("/sys/coppice/cgroups", "/proc/cgroups", NULL, MS_BIND, NULL);
