@@ -97,7 +97,8 @@ import os, sys
 fds = [os.open(path, os.O_RDONLY) for path in ("/proc/meminfo", "/sys/fs/cgroup/memory.max")]
 os.chdir("/sys/fs/cgroup")
 for _ in sys.stdin:
-    print(os.pread(fds[0], 99, 0).split()[1].decode(), int(os.pread(fds[1], 99, 0)), int(open("memory.max").read()))
+    meminfo, limit = (os.pread(fd, 99, 0) for fd in fds)
+    print(int(meminfo.split()[1]), int(limit), int(open("memory.max").read()))
 """
     source = Sandbox.create("base")
     running = Conversation.start(source, f"exec python3 -uc '{reader}'")
@@ -111,7 +112,9 @@ for _ in sys.stdin:
 
 def test_without_limits_it_has_the_hosts_size(start_server):
     start_server(env={"COPPICE_MEMORY_MIB": "0", "COPPICE_CPUS": "0"})
-    said = output_of(Sandbox.create("base"), "nproc; head -n 1 /proc/meminfo; cat /sys/fs/cgroup/{memory,cpu}.max")
+    said = output_of(
+        Sandbox.create("base"), "nproc; head -n 1 /proc/meminfo; cat /sys/fs/cgroup/{memory,cpu}.max"
+    )
     total_kib = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGESIZE") >> 10
     processors = len(os.sched_getaffinity(0))
     assert said.split() == f"{processors} MemTotal: {total_kib} kB max max 100000".split()

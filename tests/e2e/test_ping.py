@@ -63,7 +63,8 @@ def test_a_running_ping_is_carried(server, host):
 
 
 @pytest.mark.parametrize(
-    ("family", "protocol", "host", "request_type"), [("INET", "ICMP", "127.0.0.1", 8), ("INET6", "ICMPV6", "::1", 128)]
+    ("family", "protocol", "host", "request_type"),
+    [("INET", "ICMP", "127.0.0.1", 8), ("INET6", "ICMPV6", "::1", 128)],
 )
 def test_a_connected_socket_is_carried_without_its_unread_reply(server, family, protocol, host, request_type):
     script = f"""

@@ -36,7 +36,9 @@ def has_been_looked_at(sandbox):
 
 
 def check_sizes_and_ping():
-    said = output_of(fork_one(Sandbox.create("base")), "nproc; cat /sys/fs/cgroup/memory.max; ping -c 1 127.0.0.1")
+    said = output_of(
+        fork_one(Sandbox.create("base")), "nproc; cat /sys/fs/cgroup/memory.max; ping -c 1 127.0.0.1"
+    )
     assert said.split()[:2] == ["1", str(MEMORY_MIB << 20)]
     assert "1 received" in said
 
