@@ -109,8 +109,8 @@ $(call embedder,server/engine/microvm/assets.c): $(BUILD)/coppice-init server/en
 $(call embedder,server/image/bootstrap.c): server/image/bootstrap.sh
 $(call embedder,server/image/recipe.c): server/image/customize.sh server/image/packages.txt
 $(call embedder,server/core/build/script.c): server/core/build/steps.sh
-$(call embedder,server/core/generators/generators.c): $(BUILD)/openssl-random.so server/core/generators/hook.sh \
-	$(wildcard server/core/generators/*.cjs)
+$(call embedder,server/core/generators/generators.c): $(BUILD)/openssl-random.so \
+	$(wildcard $(addprefix server/core/generators/*.,sh cjs))
 $(call embedder,server/api/e2b/logs.c): server/api/e2b/logs.sql
 $(call embedder,server/api/page/page.c): $(WEB)
 $(call embedder,server/store/query.c): $(BUILD)/coppice-query

@@ -1,9 +1,7 @@
 """Sandboxing programs run inside a sandbox and fork with it, and what they unlock stays within it."""
 
-import fcntl
 import os
 import random
-import struct
 import time
 from pathlib import Path
 
@@ -14,7 +12,6 @@ from forking import SOURCES, Conversation, fork_one, output_of, scenarios_of, st
 from harness import ServerError, wait_until
 from support import fork_through_sdk
 
-NS_GET_OWNER_UID = 0xB704
 SYSTEM = "--ro-bind / / --dev /dev --proc /proc --tmpfs /tmp"
 WRAPPERS = {
     # As coding agents call it.
@@ -161,30 +158,41 @@ exec 5< /mnt; mount --no-canonicalize -t tmpfs -o mode=711 x /proc/self/fd/5; st
     assert output_of(sandbox, "mount -t tmpfs x /mnt 2> /dev/null || echo refused", user="root") == "refused\n"
 
 
-@pytest.mark.skipif(os.geteuid() != 0, reason="without root, all sandboxes count as the server's user")
-def test_the_namespaces_of_each_sandbox_count_against_a_user_of_its_own(server):
-    def owner(row):
-        with open(f"/proc/{row['pid']}/ns/user") as namespace:
-            return struct.unpack("I", fcntl.ioctl(namespace, NS_GET_OWNER_UID, bytes(4)))[0]
+HOARD = """
+import ctypes, os, socket, sys
+FLAGS = dict(user=0x10000000, net=0x40000000, mnt=0x20000, ipc=0x8000000, uts=0x4000000, cgroup=0x2000000)
+libc, kind = ctypes.CDLL(None, use_errno=True), sys.argv[1]
 
-    owners = [owner(row) for row in server.call("POST", "/v1/sandboxes", {"snapshot_tag": "base", "n": 5})]
-    assert len(set(owners) - {0}) == 5
+def make():
+    if kind == "route socket":
+        return socket.socket(socket.AF_NETLINK, socket.SOCK_RAW)
+    mine, its = socket.socketpair()
+    if not os.fork():
+        failure = libc.unshare(FLAGS[kind]) and ctypes.get_errno()
+        socket.send_fds(its, [bytes([failure])], [os.open(f"/proc/self/ns/{kind}", 0)])
+        os._exit(0)
+    os.wait()
+    (failure,), held, *_ = socket.recv_fds(mine, 1, 1)
+    if failure:
+        raise OSError(failure, os.strerror(failure))
+    return held
 
-
-def test_a_sandbox_has_a_bounded_number_of_lookalike_networks(server):
-    hoard = """
-import socket
 held = []
 try:
-    while len(held) < 2000:
-        held.append(socket.socket(socket.AF_NETLINK, socket.SOCK_RAW))
+    while len(held) < 1100:
+        held.append(make())
 except OSError as failure:
-    print(len(held), failure.strerror, flush=True)
+    print(failure.strerror, end=" ")
+print(round(len(held), -2), flush=True)
 input()
 """
+
+
+@pytest.mark.parametrize("kind", ["user", "net", "mnt", "ipc", "uts", "cgroup", "route socket"])
+def test_a_sandbox_cannot_use_up_the_hosts_namespaces(server, kind):
     greedy, modest = fork_through_sdk(Sandbox.create(), 2)
-    running = Conversation.start(greedy, 'ulimit -n 4096; unshare -rn python3 -c "$H"', envs={"H": hoard})
-    assert running.line() == "1024 No space left on device"
+    hoarding = f'ulimit -n 4096; unshare -rn python3 -c "$HOARD" "{kind}"'
+    assert Conversation.start(greedy, hoarding, envs={"HOARD": HOARD}).line() == "No space left on device 1000"
     assert output_of(modest, f"bwrap --unshare-all {SYSTEM} echo fine") == "fine\n"
 
 

@@ -124,6 +124,20 @@ struct capping {
     int result;
 };
 
+/* The host's own limits are shared with its root and every other sandbox. A host whose settings are read-only
+ * leaves only those. */
+static void limit_namespaces(void)
+{
+    static const char *const kinds[] = {"user", "pid", "mnt", "net", "ipc", "uts", "cgroup", "time"};
+    static const char most[] = "1024";
+    scoped_fd int folder_fd = open("/proc/sys/user", O_PATH | O_CLOEXEC);
+    for (size_t i = 0; i < ARRAY_LENGTH(kinds); i++) {
+        char name[32];
+        snprintf(name, sizeof name, "max_%s_namespaces", kinds[i]);
+        write_file_at(folder_fd, name, most, sizeof most - 1, 0, &(struct error){0});
+    }
+}
+
 /* It stops until it has IDs. The server's thread then only waits, so this may use that one's C library. */
 __attribute__((no_sanitize("address"))) static int make_under_cap(void *opaque)
 {
@@ -132,16 +146,17 @@ __attribute__((no_sanitize("address"))) static int make_under_cap(void *opaque)
     if (!ends_with(capping->founding.parent) || getrlimit(RLIMIT_NPROC, &limit) < 0)
         return ESRCH;
     syscall(SYS_kill, syscall(SYS_getpid), SIGSTOP);
-    limit.rlim_cur = MIN(capping->max_tasks, limit.rlim_max);
+    limit_namespaces();
+    limit.rlim_cur = capping->max_tasks ? MIN(capping->max_tasks, limit.rlim_max) : limit.rlim_max;
     capping->result = setrlimit(RLIMIT_NPROC, &limit) < 0
                           ? error_errno(capping->err, "limit its processes")
                           : make_namespaces(capping->founding.tap, capping->err);
     return 0;
 }
 
-/* All the tasks of a user namespace count against the RLIMIT_NPROC that its maker had, whatever their own
- * users and limits. But they count together with the maker's other tasks, so the maker gets a namespace to
- * itself. */
+/* All the tasks and namespaces in a user namespace count against the limits that its maker had, whatever
+ * their own users and limits. But they count together with the maker's others, so the maker gets a namespace
+ * to itself. */
 static int make_capped_namespaces(struct tap *tap, uint64_t max_tasks, struct error *err)
 {
     struct capping capping = {{getpid(), tap},
@@ -163,9 +178,7 @@ static int make_capped_namespaces(struct tap *tap, uint64_t max_tasks, struct er
 int network_make(bool with_link, uint64_t max_tasks, struct network *ret, struct error *err)
 {
     scoped(tap_close) struct tap tap = TAP_CLOSED;
-    struct tap *wanted = with_link ? &tap : NULL;
-    scoped_fd int network_fd =
-        max_tasks ? make_capped_namespaces(wanted, max_tasks, err) : make_namespaces(wanted, err);
+    scoped_fd int network_fd = make_capped_namespaces(with_link ? &tap : NULL, max_tasks, err);
     if (network_fd < 0 || (with_link && tap_create(&tap, err) < 0))
         return error_result(err);
     *ret = (struct network){take_fd(&network_fd), take_fd(&tap.frames_fd)};

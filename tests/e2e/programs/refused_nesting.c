@@ -12,7 +12,8 @@ static void inherited_landlock(void)
     struct landlock_ruleset_attr rules = {.handled_access_fs = LANDLOCK_ACCESS_FS_MAKE_DIR};
     int fd = (int)syscall(SYS_landlock_create_ruleset, &rules, sizeof rules, 0), ends[2];
     CHECK(socketpair(AF_UNIX, SOCK_STREAM, 0, ends) == 0);
-    if (fork() == 0) {
+    pid_t parent = fork();
+    if (parent == 0) {
         CHECK(prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0) == 0 && syscall(SYS_landlock_restrict_self, fd, 0) == 0);
         CHECK(close(fd) == 0);
         if (fork() == 0) {
@@ -21,7 +22,7 @@ static void inherited_landlock(void)
         }
         _exit(0);
     }
-    CHECK(close(fd) == 0 && close(ends[1]) == 0 && wait(NULL) > 0);
+    CHECK(close(fd) == 0 && close(ends[1]) == 0 && exits_well(parent));
     fork_point();
     put(ends[0], "go");
     CHECK(gives(ends[0], "denied") && gives(ends[0], ""));

@@ -16,21 +16,15 @@
 #include <sys/ioctl.h>
 #include <sys/socket.h>
 
-/* A lookalike's memory is the server's, so they are counted. */
-static int limit_networks(void)
-{
-    static const char most[] = "1024";
-    errno = -write_file_at(AT_FDCWD, "/proc/sys/user/max_net_namespaces", most, sizeof most - 1, 0, &(struct error){0});
-    return errno ? -1 : 0;
-}
-
 int open_route_socket(const struct caller *caller)
 {
     int type = (int)caller->call.data.args[1];
-    scoped_fd int pids_fd = caller_open(caller, "ns/pid", O_RDONLY), user_fd = sandbox_user_namespace_open(pids_fd);
+    /* Made there, the lookalike counts against the sandbox's limit. */
+    scoped_fd int pids_fd = caller_open(caller, "ns/pid", O_RDONLY),
+                  user_fd = sandbox_user_namespace_open(pids_fd);
     int is_up = user_fd < 0 || caller_join(caller, "ns/net") < 0 ? -1 : loopback_is_up();
     if (is_up < 0 || setns(user_fd, CLONE_NEWUSER) < 0 || setresgid(0, 0, 0) < 0 || setresuid(0, 0, 0) < 0 ||
-        limit_networks() < 0 || unshare(CLONE_NEWNET) < 0 || (is_up && loopback_bring_up() < 0))
+        unshare(CLONE_NEWNET) < 0 || (is_up && loopback_bring_up() < 0))
         return -1;
     scoped_fd int fd = socket(AF_NETLINK, type, NETLINK_ROUTE);
     struct seccomp_notif_addfd answer = {.id = caller->call.id,

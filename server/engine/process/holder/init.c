@@ -70,7 +70,7 @@ static int configure_kernel(const struct init_arguments *arguments, struct error
 {
     /* A filter cannot see clone3's flags, and a user namespace would hand out every capability again. */
     int r =
-        write_number("/proc/sys/user/max_user_namespaces", arguments->holder->allows_nesting ? 256 : 0, err);
+        arguments->holder->allows_nesting ? 0 : write_number("/proc/sys/user/max_user_namespaces", 0, err);
     int last_pid = arguments->holder->state.sandbox.rows->last_pid;
     if (r < 0 || (last_pid > 1 && (r = write_number("/proc/sys/kernel/ns_last_pid", last_pid, err)) < 0))
         return r;

@@ -28,5 +28,5 @@ int landlock_mark(pid_t pid)
 bool landlock_is_marked(pid_t pid)
 {
     struct rlimit limit;
-    return prlimit(pid, RLIMIT_MSGQUEUE, NULL, &limit) == 0 && limit.rlim_max < unmarked();
+    return prlimit(pid, RLIMIT_MSGQUEUE, NULL, &limit) < 0 ? errno != ESRCH : limit.rlim_max < unmarked();
 }

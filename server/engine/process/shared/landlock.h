@@ -8,5 +8,5 @@
 
 /* Returns like prlimit. */
 int landlock_mark(pid_t pid);
-/* True also if the process has lowered that limit itself. */
+/* True also if the process has lowered that limit itself, or it cannot be read. */
 bool landlock_is_marked(pid_t pid);
