@@ -12,6 +12,7 @@ from forking import SOURCES, Conversation, fork_one, output_of, scenarios_of, st
 from harness import ServerError, wait_until
 from support import fork_through_sdk
 
+SYS_SECCOMP, SYS_LANDLOCK_CREATE_RULESET = 317, 444
 SYSTEM = "--ro-bind / / --dev /dev --proc /proc --tmpfs /tmp"
 WRAPPERS = {
     # As coding agents call it.
@@ -37,6 +38,7 @@ while :; do
 done
 """
 REFUSALS = {
+    "diversion_by_a_restartable_sequence": "ran code of its own",
     "inherited_landlock": "under Landlock",
     "filter_without_no_new_privs": "without no_new_privs",
     "time_namespace": "time namespace",
@@ -77,7 +79,9 @@ def test_a_wrapped_shell_keeps_its_terminal_and_its_jobs(server):
     sandbox = Sandbox.create()
     shell = f"bwrap --unshare-all {SYSTEM} bash -c 'echo ready; read line; echo got $line'"
     relay = "import os, pty, sys; pty.spawn(['bash', '--norc', '-ic', sys.argv[1] + '; echo back'])"
-    running = Conversation.start(sandbox, 'python3 -c "$RELAY" "$INNER"', envs={"RELAY": relay, "INNER": shell})
+    running = Conversation.start(
+        sandbox, 'python3 -c "$RELAY" "$INNER"', envs={"RELAY": relay, "INNER": shell}
+    )
     assert running.line().strip() == "ready"
 
     child = running.within(fork_one(fork_one(sandbox)))
@@ -102,7 +106,9 @@ def test_what_is_not_carried_is_refused_by_name(server, scenario):
 def test_nested_root_reaches_no_more_of_the_kernel_than_sandboxes_need(server, is_restored):
     sandbox = Sandbox.create()
     sandbox.files.write("attempts.py", (SOURCES / "nested_attempts.py").read_text())
-    running = Conversation.start(sandbox, "unshare -rmn sh -c 'echo ready; read go; python3 attempts.py; echo'")
+    running = Conversation.start(
+        sandbox, "unshare -rmn sh -c 'echo ready; read go; python3 attempts.py; echo'"
+    )
     assert running.line() == "ready"
     running = running.within(fork_one(sandbox)) if is_restored else running
 
@@ -155,7 +161,7 @@ exec 5< /mnt; mount --no-canonicalize -t tmpfs -o mode=711 x /proc/self/fd/5; st
         "no capability",
         "711 root",
     ]
-    assert output_of(sandbox, "mount -t tmpfs x /mnt 2> /dev/null || echo refused", user="root") == "refused\n"
+    assert output_of(sandbox, "sudo mount -t tmpfs x /mnt 2> /dev/null || echo refused") == "refused\n"
 
 
 HOARD = """
@@ -192,7 +198,8 @@ input()
 def test_a_sandbox_cannot_use_up_the_hosts_namespaces(server, kind):
     greedy, modest = fork_through_sdk(Sandbox.create(), 2)
     hoarding = f'ulimit -n 4096; unshare -rn python3 -c "$HOARD" "{kind}"'
-    assert Conversation.start(greedy, hoarding, envs={"HOARD": HOARD}).line() == "No space left on device 1000"
+    running = Conversation.start(greedy, hoarding, envs={"HOARD": HOARD})
+    assert running.line() == "No space left on device 1000"
     assert output_of(modest, f"bwrap --unshare-all {SYSTEM} echo fine") == "fine\n"
 
 
@@ -208,8 +215,10 @@ def test_with_nesting_off_nothing_nests_and_nested_state_is_kept(start_server):
     for command in "unshare -r true", f"bwrap {SYSTEM} true":
         with pytest.raises(CommandExitException):
             sandbox.commands.run(command, user="root")
-    calls = "import ctypes; c = ctypes.CDLL(None, use_errno=True)\nfor n in 317, 444: c.syscall(n, 0, 0, 1); print(ctypes.get_errno())"
-    assert output_of(sandbox, f"python3 -c '{calls}'") == "38\n38\n"
+    for call in SYS_SECCOMP, SYS_LANDLOCK_CREATE_RULESET:
+        assert (
+            output_of(sandbox, f"perl -e 'syscall {call}, 0, 0, 1; print $!'") == "Function not implemented"
+        )
     with pytest.raises(SandboxException, match="--nesting is off"):
         running.sandbox.connect()
 

@@ -34,7 +34,7 @@ def test_rootless_podman_runs_a_container_and_the_sandbox_forks_afterwards(brows
     point_sdks_at(browser_server, monkeypatch)
     sandbox = Sandbox.create()
     sandbox.commands.run(
-        "mkdir -p root/bin && cp /bin/busybox root/bin && tar -C root -cf root.tar . && podman import root.tar tiny"
+        "install -D /bin/busybox root/bin/busybox && tar -C root -c . | podman import - tiny"
     )
     run = "podman run --rm --user 5 {} localhost/tiny busybox sh -c 'echo $$; busybox id -u'"
 

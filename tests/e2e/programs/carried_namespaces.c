@@ -20,7 +20,7 @@ static void describe_self(char text[static 1024])
     for (char line[256]; fgets(line, sizeof line, status);)
         for (size_t i = 0; i < COUNT(keys); i++)
             if (strncmp(line, keys[i], strlen(keys[i])) == 0)
-                strcat(text, line);
+                text = stpcpy(text, line);
     fclose(status);
 }
 
@@ -209,7 +209,7 @@ static void files_in_a_tmpfs(void)
     CHECK(ftruncate(fd, 64 * PAGE) == 0 && unlink("deleted") == 0);
     char *shared = mmap(NULL, PAGE, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
     CHECK(shared != MAP_FAILED && close(fd) == 0);
-    strcpy(shared, "before");
+    memcpy(shared, "before", sizeof "before");
     put(fifo, "unread");
     const char *paths[] = {".", "a folder", "a folder/early", "linked", "link", "fifo", "mapped"};
     struct stat then[COUNT(paths)];

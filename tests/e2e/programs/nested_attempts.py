@@ -48,7 +48,9 @@ CHANGES = {
 }
 ATTEMPTS = {
     **{
-        f"{name}{'_addressed' * addressed}": lambda change=change, addressed=addressed: route(*change, addressed)
+        f"{name}{'_addressed' * addressed}": lambda change=change, addressed=addressed: route(
+            *change, addressed
+        )
         for name, change in CHANGES.items()
         for addressed in (False, True)
     },
@@ -72,7 +74,9 @@ ATTEMPTS = {
     "packet": lambda: socket.socket(socket.AF_PACKET, socket.SOCK_RAW),
     "device": lambda: call(133, b"/mnt/disk", 0o60600, 0x800),
     "loopback": lambda: route(RTM_NEWLINK, struct.pack("BxHiII", 0, 0, 1, 1, 1), True),
-    "connect": lambda: socket.create_connection((held := socket.create_server(("127.0.0.1", 0))).getsockname()) and held,
+    "connect": lambda: (
+        socket.create_connection((held := socket.create_server(("127.0.0.1", 0))).getsockname()) and held
+    ),
     "interfaces": socket.if_nameindex,
 }
 

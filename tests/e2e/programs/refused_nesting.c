@@ -3,6 +3,7 @@
 
 #include <linux/landlock.h>
 #include <linux/netlink.h>
+#include <sys/rseq.h>
 #include <sys/shm.h>
 #include <sys/socket.h>
 
@@ -107,7 +108,41 @@ static void locked_mounts(void)
     CHECK(umount("/mnt") < 0);
 }
 
-SCENARIOS(SCENARIO(inherited_landlock), SCENARIO(filter_without_no_new_privs), SCENARIO(time_namespace),
-          SCENARIO(nested_system_v_segment), SCENARIO(nested_route_socket),
-          SCENARIO(second_child_of_a_pid_namespace), SCENARIO(hidden_tmpfs), SCENARIO(shared_mount),
-          SCENARIO(nested_terminal), SCENARIO(locked_mounts))
+/* The signature that the kernel wants in front of it, and then a call that the filter refuses. */
+__asm__(".pushsection .text; .long 0x53053053\n"
+        "diverted: mov $83, %eax; lea escaped(%rip), %rdi; syscall; jmp diverted\n" /* mkdir */
+        "escaped: .asciz \"escaped\"; .popsection");
+extern const char diverted[];
+
+static volatile bool is_spinning, has_passed;
+
+static void *pass_fork_point(void *unused)
+{
+    while (!is_spinning)
+        usleep(1000);
+    fork_point();
+    has_passed = true;
+    return unused;
+}
+
+/* Whenever it is made to run code outside the program, the kernel sends it back in. */
+static void diversion_by_a_restartable_sequence(void)
+{
+    static struct rseq_cs section = {.start_ip = 1UL << 32,
+                                     .post_commit_offset = (1UL << 47) - (1UL << 32) - PAGE - 1};
+    section.abort_ip = (uintptr_t)diverted;
+    make_call_fail(SYS_mkdir, EDOM, 0);
+    volatile struct rseq *own = (void *)((char *)__builtin_thread_pointer() + __rseq_offset);
+    pthread_t thread;
+    CHECK(pthread_create(&thread, NULL, pass_fork_point, NULL) == 0);
+    while (!has_passed) {
+        own->rseq_cs = (uintptr_t)&section;
+        is_spinning = true;
+    }
+    CHECK(access("escaped", F_OK) < 0);
+}
+
+SCENARIOS(SCENARIO(diversion_by_a_restartable_sequence), SCENARIO(inherited_landlock),
+          SCENARIO(filter_without_no_new_privs), SCENARIO(time_namespace), SCENARIO(nested_system_v_segment),
+          SCENARIO(nested_route_socket), SCENARIO(second_child_of_a_pid_namespace), SCENARIO(hidden_tmpfs),
+          SCENARIO(shared_mount), SCENARIO(nested_terminal), SCENARIO(locked_mounts))

@@ -43,9 +43,9 @@ static int save_proc_file(struct capture *capture, const struct descriptor *desc
                           struct saved_file *file, struct error *err)
 {
     const struct known_mount *mount = mount_of_file(capture, descriptor->fd);
-    scoped_free char *translated = mount && mount->namespace ? mount_own_path(mount, descriptor->link) : NULL;
+    scoped_free char *translated = mount && mount->ns ? mount_own_path(mount, descriptor->link) : NULL;
     const char *path = translated ? translated : descriptor->link;
-    file->object = mount && !translated ? mount->namespace : 0;
+    file->object = mount && !translated ? mount->ns : 0;
     const struct saved_process *holder = &capture->state.processes.rows[capture->state.processes.count - 1];
     if (file->object && file->object != holder->namespaces[NAMESPACE_MOUNT])
         return refuse_for_now(err, "a file in the /proc of another mount namespace cannot be captured");

@@ -31,9 +31,9 @@ char *mount_own_path(const struct known_mount *mount, const char *path)
     return rest ? path_join(mount->own_source, rest) : NULL;
 }
 
-int namespace_root_fd(const struct capture *capture, uint32_t namespace)
+int namespace_root_fd(const struct capture *capture, uint32_t ns)
 {
-    return namespace ? capture->nesting.namespaces.rows[namespace - 1].root_fd : capture->root_fd;
+    return ns ? capture->nesting.namespaces.rows[ns - 1].root_fd : capture->root_fd;
 }
 
 static uint64_t mount_id_of(int fd)
@@ -53,8 +53,7 @@ const struct known_mount *mount_of_file(const struct capture *capture, int fd)
 
 int mount_open(const struct capture *capture, const struct known_mount *mount)
 {
-    scoped_fd int fd =
-        open_in_root(namespace_root_fd(capture, mount->namespace), mount->point, O_PATH | O_NOFOLLOW);
+    scoped_fd int fd = open_in_root(namespace_root_fd(capture, mount->ns), mount->point, O_PATH | O_NOFOLLOW);
     return fd >= 0 && mount_id_of(fd) == mount->id ? take_fd(&fd) : -1;
 }
 
@@ -72,9 +71,9 @@ static char *next_field(char **rest)
     return field;
 }
 
-static struct known_mount parse_line(char *rest, uint32_t namespace)
+static struct known_mount parse_line(char *rest, uint32_t ns)
 {
-    struct known_mount mount = {.namespace = namespace, .tree_fd = -1};
+    struct known_mount mount = {.ns = ns, .tree_fd = -1};
     mount.id = strtoull(next_field(&rest), NULL, 10);
     mount.parent_id = strtoull(next_field(&rest), NULL, 10);
     char *minor;
@@ -95,7 +94,7 @@ static struct known_mount parse_line(char *rest, uint32_t namespace)
 static char *find_own_source(const struct nesting *nesting, const struct known_mount *mount)
 {
     table_for_each (own, nesting->mounts) {
-        if (own->namespace)
+        if (own->ns)
             break;
         const char *rest = own->device == mount->device ? path_below(mount->root, own->root) : NULL;
         if (rest)
@@ -106,7 +105,7 @@ static char *find_own_source(const struct nesting *nesting, const struct known_m
 
 struct reading {
     struct capture *capture;
-    uint32_t namespace;
+    uint32_t ns;
     int proc_fd;
 };
 
@@ -115,8 +114,8 @@ static int add_mount(const struct reading *reading, char *line, struct error *er
     struct nesting *nesting = &reading->capture->nesting;
     if (nesting->mounts.count == MAX_MOUNTS)
         return refuse(err, "the sandbox has more than %d mounts", MAX_MOUNTS);
-    struct known_mount mount = parse_line(line, reading->namespace);
-    if (reading->namespace && !(mount.own_source = find_own_source(nesting, &mount)) &&
+    struct known_mount mount = parse_line(line, reading->ns);
+    if (reading->ns && !(mount.own_source = find_own_source(nesting, &mount)) &&
         !strcmp(mount.type, "tmpfs")) {
         scoped_fd int fd = mount_open(reading->capture, &mount);
         mount.tree_fd = open_tree(fd, "", AT_EMPTY_PATH | OPEN_TREE_CLONE | OPEN_TREE_CLOEXEC);
@@ -131,8 +130,8 @@ static int read_inside(void *opaque, struct error *err)
 {
     const struct reading *reading = opaque;
     struct nesting *nesting = &reading->capture->nesting;
-    if (reading->namespace &&
-        (nesting->namespaces.rows[reading->namespace - 1].root_fd = open("/", O_PATH | O_CLOEXEC)) < 0)
+    if (reading->ns &&
+        (nesting->namespaces.rows[reading->ns - 1].root_fd = open("/", O_PATH | O_CLOEXEC)) < 0)
         return error_errno(err, "open its root");
     scoped_buffer struct buffer text = {0};
     int r = read_file_at(reading->proc_fd, "thread-self/mountinfo", 64 * MIB, &text, err);
@@ -142,11 +141,11 @@ static int read_inside(void *opaque, struct error *err)
     return r;
 }
 
-int mount_table_read(struct capture *capture, uint32_t namespace, struct error *err)
+int mount_table_read(struct capture *capture, uint32_t ns, struct error *err)
 {
-    scoped_fd int fd = namespace_open(capture, NAMESPACE_MOUNT, namespace);
+    scoped_fd int fd = namespace_open(capture, NAMESPACE_MOUNT, ns);
     scoped_fd int proc_fd = open("/proc", O_PATH | O_CLOEXEC);
     if (fd < 0 || proc_fd < 0)
         return error_errno(err, "read its mounts");
-    return namespace_visit(fd, read_inside, &(struct reading){capture, namespace, proc_fd}, err);
+    return namespace_visit(fd, read_inside, &(struct reading){capture, ns, proc_fd}, err);
 }

@@ -182,20 +182,20 @@ static int check_late_mounts(const struct state *state, struct range mounts, str
     return 0;
 }
 
-static int save_namespace(struct capture *capture, uint32_t namespace, struct error *err)
+static int save_namespace(struct capture *capture, uint32_t ns, struct error *err)
 {
     struct state *state = &capture->state;
-    const struct known_mount *root = mount_of_file(capture, namespace_root_fd(capture, namespace));
+    const struct known_mount *root = mount_of_file(capture, namespace_root_fd(capture, ns));
     uint32_t first = state->mounts.count;
     int r = root ? save_tree(capture, root, false, 0, err) : refuse(err, "its mount namespace has no root");
-    state->namespaces.rows[namespace - 1].mounts = table_since(state->mounts, first);
+    state->namespaces.rows[ns - 1].mounts = table_since(state->mounts, first);
     return r < 0 ? r : check_late_mounts(state, table_since(state->mounts, first), err);
 }
 
-static int blame_a_member(const struct capture *capture, uint32_t namespace, struct error *err)
+static int blame_a_member(const struct capture *capture, uint32_t ns, struct error *err)
 {
     table_for_each (membership, capture->nesting.memberships)
-        if (membership->namespaces[NAMESPACE_MOUNT] == namespace) {
+        if (membership->namespaces[NAMESPACE_MOUNT] == ns) {
             pid_t pid =
                 capture->freezer.processes.rows[table_index(capture->nesting.memberships, membership)].pid;
             return error_wrap(err, "%s", process_label(pid).text);
@@ -206,16 +206,15 @@ static int blame_a_member(const struct capture *capture, uint32_t namespace, str
 int mounts_save(struct capture *capture, struct error *err)
 {
     const struct state *state = &capture->state;
-    for (uint32_t namespace = 1; namespace <= state->namespaces.count; namespace ++)
-        if (state_namespace(state, namespace)->kind == NAMESPACE_MOUNT &&
+    for (uint32_t ns = 1; ns <= state->namespaces.count; ns++)
+        if (state_namespace(state, ns)->kind == NAMESPACE_MOUNT &&
             ((!capture->nesting.mounts.count && mount_table_read(capture, 0, err) < 0) ||
-             mount_table_read(capture, namespace, err) < 0))
-            return blame_a_member(capture, namespace, err);
+             mount_table_read(capture, ns, err) < 0))
+            return blame_a_member(capture, ns, err);
 
     /* A file system that one namespace hides, another may show. */
-    for (uint32_t namespace = 1; namespace <= state->namespaces.count; namespace ++)
-        if (state_namespace(state, namespace)->kind == NAMESPACE_MOUNT &&
-            save_namespace(capture, namespace, err) < 0)
-            return blame_a_member(capture, namespace, err);
+    for (uint32_t ns = 1; ns <= state->namespaces.count; ns++)
+        if (state_namespace(state, ns)->kind == NAMESPACE_MOUNT && save_namespace(capture, ns, err) < 0)
+            return blame_a_member(capture, ns, err);
     return 0;
 }

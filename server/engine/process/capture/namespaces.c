@@ -38,10 +38,10 @@ uint32_t namespace_by_inode(const struct capture *capture, ino_t inode)
     return known ? known->row + 1 : 0;
 }
 
-int namespace_open(const struct capture *capture, enum namespace_kind kind, uint32_t namespace)
+int namespace_open(const struct capture *capture, enum namespace_kind kind, uint32_t ns)
 {
-    return namespace ? fcntl(capture->nesting.namespaces.rows[namespace - 1].fd, F_DUPFD_CLOEXEC, 0)
-                     : procfs_open(capture->sandbox->pid, NAMESPACE_TYPES[kind].file, O_RDONLY);
+    return ns ? fcntl(capture->nesting.namespaces.rows[ns - 1].fd, F_DUPFD_CLOEXEC, 0)
+              : procfs_open(capture->sandbox->pid, NAMESPACE_TYPES[kind].file, O_RDONLY);
 }
 
 struct visit {
@@ -207,13 +207,13 @@ int namespaces_save(struct capture *capture, struct error *err)
 void nested_ids_save(struct state *state, const struct saved_process *process, const char *status,
                      const char *key)
 {
-    uint32_t namespace = process->namespaces[NAMESPACE_PID];
-    for (unsigned depth = pid_namespace_depth(state, namespace); depth; depth--) {
-        struct saved_nested_id nested = {procfs_inner_id(status, key), namespace,
+    uint32_t ns = process->namespaces[NAMESPACE_PID];
+    for (unsigned depth = pid_namespace_depth(state, ns); depth; depth--) {
+        struct saved_nested_id nested = {procfs_inner_id(status, key), ns,
                                          procfs_nested_id(status, key, depth)};
         if (nested.number)
             *table_add(state->nested_ids) = nested;
-        namespace = state_namespace(state, namespace)->parent;
+        ns = state_namespace(state, ns)->parent;
     }
 }
 
@@ -230,8 +230,8 @@ static int check_threads(const struct capture *capture, const struct subject *su
     static const char *const files[] = {"ns/net", "ns/ipc", "ns/uts", "ns/cgroup", "ns/pid_for_children"};
     const struct state *state = &capture->state;
     const struct saved_process *process = &state->processes.rows[subject->row];
-    const struct saved_thread *threads = &state->threads.rows[process->threads.first];
-    for (size_t i = 0; subject->tasks.count > 1 && i < ARRAY_LENGTH(files); i++) {
+    const struct saved_thread *threads = table_at(state->threads, process->threads.first);
+    for (size_t i = 0; threads && subject->tasks.count > 1 && i < ARRAY_LENGTH(files); i++) {
         ino_t usual = inode_of(subject->pid, files[i]);
         for (uint32_t t = 1; t < subject->tasks.count; t++)
             if (process->children_pid_namespace || inode_of(subject->tasks.rows[t]->tid, files[i]) != usual ||
@@ -274,9 +274,9 @@ int nesting_check_process(struct capture *capture, const struct subject *subject
 }
 
 /* An init takes no signal from itself, which is how a restore stops or kills. */
-static int check_init(const struct state *state, uint32_t namespace, struct error *err)
+static int check_init(const struct state *state, uint32_t ns, struct error *err)
 {
-    const struct saved_process *init = namespace_init(state, namespace);
+    const struct saved_process *init = namespace_init(state, ns);
     if (!init || init->state == PROCESS_STOPPED || init->continued ||
         (init->state == PROCESS_ZOMBIE && WIFSIGNALED(init->wait_status)))
         return refuse_for_now(err,
@@ -290,18 +290,17 @@ int nesting_finish(struct capture *capture, struct error *err)
     if (state->nested_ids.count)
         qsort(state->nested_ids.rows, state->nested_ids.count, sizeof *state->nested_ids.rows,
               nested_ids_compare);
-    table_for_each (namespace, state->namespaces)
-        if (namespace->kind == NAMESPACE_PID &&
-            check_init(state, table_index(state->namespaces, namespace) + 1, err) < 0)
+    table_for_each (ns, state->namespaces)
+        if (ns->kind == NAMESPACE_PID && check_init(state, table_index(state->namespaces, ns) + 1, err) < 0)
             return error_result(err);
     return 0;
 }
 
 void nesting_free(struct nesting *nesting)
 {
-    table_for_each (namespace, nesting->namespaces) {
-        close_fd(&namespace->fd);
-        close_fd(&namespace->root_fd);
+    table_for_each (ns, nesting->namespaces) {
+        close_fd(&ns->fd);
+        close_fd(&ns->root_fd);
     }
     table_for_each (mount, nesting->mounts) {
         free(mount->own_source);

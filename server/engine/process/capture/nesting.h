@@ -18,7 +18,7 @@ struct known_namespace {
 /* A line of mountinfo. */
 struct known_mount {
     uint64_t id, parent_id;
-    uint32_t namespace;
+    uint32_t ns;
     dev_t device;
     char *root, *point, *options, *type, *settings;
     bool propagates;
@@ -49,9 +49,9 @@ int namespace_save(struct capture *capture, int fd, enum namespace_kind kind, ui
 /* 0 if it is not a nested one that is known. */
 uint32_t namespace_by_inode(const struct capture *capture, ino_t inode);
 /* Returns like open. */
-int namespace_open(const struct capture *capture, enum namespace_kind kind, uint32_t namespace);
-/* Runs `visit` on a thread that has joined the namespace. */
-int namespace_visit(int fd, int (*visit)(void *context, struct error *err), void *context, struct error *err);
+int namespace_open(const struct capture *capture, enum namespace_kind kind, uint32_t ns);
+/* Calls `run` on a thread that has joined the namespace. */
+int namespace_visit(int fd, int (*run)(void *context, struct error *err), void *context, struct error *err);
 /* `key` names a line such as NSpid. */
 void nested_ids_save(struct state *state, const struct saved_process *process, const char *status,
                      const char *key);
@@ -65,10 +65,10 @@ void nesting_free(struct nesting *nesting);
 int user_namespace_describe(struct state *state, int fd, struct saved_namespace *saved, struct error *err);
 
 /* mount_tables.c */
-int mount_table_read(struct capture *capture, uint32_t namespace, struct error *err);
+int mount_table_read(struct capture *capture, uint32_t ns, struct error *err);
 /* Returns like open, and fails if another mount hides it. */
 int mount_open(const struct capture *capture, const struct known_mount *mount);
-int namespace_root_fd(const struct capture *capture, uint32_t namespace);
+int namespace_root_fd(const struct capture *capture, uint32_t ns);
 /* The mount that a file was opened through. NULL if there are no nested ones, or it is in no namespace. */
 const struct known_mount *mount_of_file(const struct capture *capture, int fd);
 /* What the sandbox's own mounts call a path on a nested one, or NULL. The caller frees it. */

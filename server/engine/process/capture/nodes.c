@@ -32,13 +32,12 @@ int node_read_link(int fd, char link[PATH_MAX], struct error *err)
 #define ANY_NAMESPACE UINT32_MAX
 
 static uint32_t find_node(const struct capture *capture, dev_t device, ino_t inode, const char *link,
-                          uint32_t namespace)
+                          uint32_t ns)
 {
     index_for_each (entry, &capture->nodes_by_inode, inode) {
         const struct known_node *known = &capture->nodes.rows[entry->row];
         const struct saved_node *node = &capture->state.nodes.rows[entry->row];
-        bool is_there =
-            node->kind != NODE_PATH || namespace == ANY_NAMESPACE || node->mount_namespace == namespace;
+        bool is_there = node->kind != NODE_PATH || ns == ANY_NAMESPACE || node->mount_namespace == ns;
         if (known->device == device &&
             (node->kind == NODE_MEMFD || (is_there && strcmp(known->link, link) == 0)))
             return entry->row;
@@ -89,14 +88,14 @@ static uint32_t add_own_node(struct capture *capture, const struct known_mount *
     struct saved_node node = {.kind = NODE_PATH, .inode = is_own ? inode : 0};
     struct stat status;
     scoped_free char *translated = nested ? mount_own_path(nested, link) : NULL, *path = NULL;
-    scoped_fd int fd = open_if_same(namespace_root_fd(capture, nested ? nested->namespace : 0), link, device,
-                                    inode, &status);
+    scoped_fd int fd =
+        open_if_same(namespace_root_fd(capture, nested ? nested->ns : 0), link, device, inode, &status);
     /* A restore would open a deleted folder outside its namespace, and ".." would lead on from there. */
     bool may_be_deleted = S_ISREG(type) || (S_ISDIR(type) && !nested);
     if (fd >= 0) {
         node.changed_ns = change_time_ns(&status);
         node.is_device = S_ISCHR(status.st_mode);
-        node.mount_namespace = nested ? nested->namespace : 0;
+        node.mount_namespace = nested ? nested->ns : 0;
         node.nested_path = nested ? state_keep_text(&capture->state, link) : (struct span){0};
     } else if (is_own && is_marked_deleted(link) && may_be_deleted) {
         node.kind = S_ISDIR(type) ? NODE_DELETED_FOLDER : NODE_DELETED;
@@ -186,10 +185,9 @@ int node_save(struct capture *capture, int fd, const char *link, uint32_t *ret_n
     struct statfs system;
     if (fstat(fd, &status) < 0)
         return error_errno(err, "examine it");
-    const struct known_mount *mount = mount_of_file(capture, fd),
-                             *nested = mount && mount->namespace ? mount : NULL;
-    if ((*ret_node = find_node(capture, status.st_dev, status.st_ino, link,
-                               nested ? nested->namespace : 0)) != NO_ROW)
+    const struct known_mount *mount = mount_of_file(capture, fd), *nested = mount && mount->ns ? mount : NULL;
+    if ((*ret_node = find_node(capture, status.st_dev, status.st_ino, link, nested ? nested->ns : 0)) !=
+        NO_ROW)
         return 0;
 
     bool is_own = status.st_dev == capture->state.sandbox.rows->device;
@@ -261,10 +259,10 @@ int node_save_mapped(struct capture *capture, const struct subject *subject, con
     if ((*ret_node = add_own_node(capture, NULL, line->name, line->device, line->inode, S_IFREG)) != NO_ROW)
         return 0;
 
-    table_for_each (namespace, capture->nesting.namespaces) {
-        scoped_fd int fd = namespace->root_fd < 0 ? -1
-                                                  : open_if_same(namespace->root_fd, line->name, line->device,
-                                                                 line->inode, &(struct stat){0});
+    table_for_each (ns, capture->nesting.namespaces) {
+        scoped_fd int fd = ns->root_fd < 0 ? -1
+                                           : open_if_same(ns->root_fd, line->name, line->device, line->inode,
+                                                          &(struct stat){0});
         if (fd >= 0)
             return node_save(capture, fd, line->name, ret_node, err);
     }

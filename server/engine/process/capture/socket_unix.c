@@ -61,7 +61,7 @@ static int save_path(struct capture *capture, int fd, struct saved_socket *socke
         return 0;
     }
     const struct known_mount *mount = mount_of_file(capture, file);
-    scoped_free char *translated = mount && mount->namespace ? mount_own_path(mount, link) : NULL;
+    scoped_free char *translated = mount && mount->ns ? mount_own_path(mount, link) : NULL;
     const char *path = translated ? translated : link;
     if (path_leads_to(capture, path, &status)) {
         socket->path = state_keep_text(&capture->state, path);

@@ -34,8 +34,8 @@ int clocks_catch_up(const struct saved_sandbox *saved, struct error *err)
     if (unshare(CLONE_NEWTIME) < 0)
         return error_errno(err, "keep its clocks from going back (the kernel needs CONFIG_TIME_NS)");
     int r = write_file_at(AT_FDCWD, "/proc/self/timens_offsets", text.data, text.length, 0, err);
-    scoped_fd int namespace = r < 0 ? -1 : open("/proc/self/ns/time_for_children", O_RDONLY | O_CLOEXEC);
-    if (r == 0 && (namespace < 0 || setns(namespace, CLONE_NEWTIME) < 0))
+    scoped_fd int ns = r < 0 ? -1 : open("/proc/self/ns/time_for_children", O_RDONLY | O_CLOEXEC);
+    if (r == 0 && (ns < 0 || setns(ns, CLONE_NEWTIME) < 0))
         return error_errno(err, "enter a time namespace");
     return r;
 }

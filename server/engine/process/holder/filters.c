@@ -7,11 +7,13 @@
 
 #include <linux/filter.h>
 #include <linux/seccomp.h>
-#include <sys/mount.h>
 
 static uint64_t own_cookie;
 
 /* These two replace the C library's. */
+int mount(const char *source, const char *target, const char *type, unsigned long flags, const void *options);
+int fsopen(const char *type, unsigned flags);
+
 int mount(const char *source, const char *target, const char *type, unsigned long flags, const void *options)
 {
     return (int)syscall(SYS_mount, source, target, type, flags, options, own_cookie);

@@ -90,11 +90,11 @@ static bool is_at_or_below(const struct state *state, uint32_t user_namespace, u
     return user_namespace == top;
 }
 
-static int join(const struct holder *holder, enum namespace_kind kind, uint32_t namespace, struct error *err)
+static int join(const struct holder *holder, enum namespace_kind kind, uint32_t ns, struct error *err)
 {
-    if (here.namespaces[kind] != namespace && namespace_switch(holder, kind, namespace) < 0)
+    if (here.namespaces[kind] != ns && namespace_switch(holder, kind, ns) < 0)
         return error_errno(err, "enter its %s namespace", NAMESPACE_TYPES[kind].name);
-    here.namespaces[kind] = namespace;
+    here.namespaces[kind] = ns;
     return 0;
 }
 
@@ -149,9 +149,9 @@ int process_join_namespaces(const struct holder *holder, const struct saved_proc
 int process_enter_user_namespace(const struct holder *holder, const struct saved_process *process,
                                  struct error *err)
 {
-    uint32_t namespace = process->namespaces[NAMESPACE_USER];
-    if (process->state == PROCESS_ZOMBIE || (!namespace && !here.namespaces[NAMESPACE_USER]))
+    uint32_t ns = process->namespaces[NAMESPACE_USER];
+    if (process->state == PROCESS_ZOMBIE || (!ns && !here.namespaces[NAMESPACE_USER]))
         return 0;
     struct saved_credentials ids = ids_of(&holder->state, process);
-    return become_member(holder, &ids, namespace, err);
+    return become_member(holder, &ids, ns, err);
 }

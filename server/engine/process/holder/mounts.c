@@ -78,17 +78,16 @@ static int return_home(const struct holder *holder, struct error *err)
 static int make_mounts(const struct holder *holder, bool late, struct error *err)
 {
     const struct state *state = &holder->state;
-    table_for_each (namespace, state->namespaces)
-        range_for_each (mount, state->mounts, namespace->mounts) {
+    table_for_each (ns, state->namespaces)
+        range_for_each (mount, state->mounts, ns->mounts) {
             if (mount->is_late != late)
                 continue;
             const char *target = state_text(state, mount->target);
             scoped_fd int tree_fd = clone_source(holder, mount);
             if (tree_fd < 0 ||
-                namespace_switch(holder, NAMESPACE_MOUNT, table_index(state->namespaces, namespace) + 1) <
-                    0 ||
+                namespace_switch(holder, NAMESPACE_MOUNT, table_index(state->namespaces, ns) + 1) < 0 ||
                 attach(tree_fd, target) < 0 ||
-                (table_index(state->mounts, mount) == namespace->mounts.first && replace_root(tree_fd) < 0))
+                (table_index(state->mounts, mount) == ns->mounts.first && replace_root(tree_fd) < 0))
                 return error_errno(err, "mount %s in a nested namespace", target);
         }
     return return_home(holder, err);

@@ -10,22 +10,21 @@
 #include <sys/prctl.h>
 #include <sys/wait.h>
 
-int namespace_fd(const struct holder *holder, enum namespace_kind kind, uint32_t namespace)
+int namespace_fd(const struct holder *holder, enum namespace_kind kind, uint32_t ns)
 {
-    return holder->nesting.namespaces[namespace ? NAMESPACE_KINDS + namespace - 1 : kind];
+    return holder->nesting.namespaces[ns ? NAMESPACE_KINDS + ns - 1 : kind];
 }
 
-int namespace_switch(const struct holder *holder, enum namespace_kind kind, uint32_t namespace)
+int namespace_switch(const struct holder *holder, enum namespace_kind kind, uint32_t ns)
 {
-    return setns(namespace_fd(holder, kind, namespace), NAMESPACE_TYPES[kind].flag);
+    return setns(namespace_fd(holder, kind, ns), NAMESPACE_TYPES[kind].flag);
 }
 
-static int hold_own(const struct holder *holder, enum namespace_kind kind, uint32_t namespace)
+static int hold_own(const struct holder *holder, enum namespace_kind kind, uint32_t ns)
 {
     char path[32];
     snprintf(path, sizeof path, "self/%s", NAMESPACE_TYPES[kind].file);
-    return move_fd(openat(holder->nesting.proc, path, O_RDONLY | O_CLOEXEC),
-                   namespace_fd(holder, kind, namespace));
+    return move_fd(openat(holder->nesting.proc, path, O_RDONLY | O_CLOEXEC), namespace_fd(holder, kind, ns));
 }
 
 static int configure(const struct state *state, const struct saved_namespace *saved)
@@ -50,10 +49,10 @@ static int furnish(const struct holder *holder, uint32_t user, struct error *err
         0)
         return error_result(err);
     table_for_each (saved, state->namespaces) {
-        uint32_t namespace = table_index(state->namespaces, saved) + 1;
+        uint32_t ns = table_index(state->namespaces, saved) + 1;
         bool is_owned = saved->owner == user && saved->kind != NAMESPACE_USER && saved->kind != NAMESPACE_PID;
         if ((is_owned && (unshare(NAMESPACE_TYPES[saved->kind].flag) < 0 || configure(state, saved) < 0)) ||
-            ((is_owned || namespace == user) && hold_own(holder, saved->kind, namespace) < 0))
+            ((is_owned || ns == user) && hold_own(holder, saved->kind, ns) < 0))
             return error_errno(err, "make a nested %s namespace", NAMESPACE_TYPES[saved->kind].name);
     }
     return 0;

@@ -12,9 +12,9 @@
 #include "engine/process/shared/nesting.h"
 
 /* namespaces.c */
-int namespace_fd(const struct holder *holder, enum namespace_kind kind, uint32_t namespace);
+int namespace_fd(const struct holder *holder, enum namespace_kind kind, uint32_t ns);
 /* Returns like setns. */
-int namespace_switch(const struct holder *holder, enum namespace_kind kind, uint32_t namespace);
+int namespace_switch(const struct holder *holder, enum namespace_kind kind, uint32_t ns);
 int namespaces_create(const struct holder *holder, struct error *err);
 
 /* membership.c: where the calling process is, which its forks inherit. */
@@ -53,8 +53,8 @@ int tmpfs_finish(const struct holder *holder, const struct saved_file_system *sy
 
 /* registrar.c. A turn lasts from before a fork until the new task has ended it. */
 struct registrar_request {
-    int32_t id;         /* of the task to come, or of a new init */
-    uint32_t namespace; /* the PID namespace of whoever asks */
+    int32_t id;  /* of the task to come, or of a new init */
+    uint32_t ns; /* the PID namespace of whoever asks */
     uint32_t is_init;
 };
 /* For PID 1, before and after it forks the tree. */

@@ -17,7 +17,7 @@
 struct errand {
     const struct holder *holder;
     int last_pid_fd;
-    uint32_t namespace;
+    uint32_t ns;
     int32_t last_pid;
 };
 
@@ -37,7 +37,7 @@ static int create_procs(void *opaque)
     const struct errand *errand = opaque;
     const struct state *state = &errand->holder->state;
     table_for_each (system, state->file_systems)
-        if (system->kind == FILE_SYSTEM_PROC && system->pid_namespace == errand->namespace &&
+        if (system->kind == FILE_SYSTEM_PROC && system->pid_namespace == errand->ns &&
             move_fd(proc_create(state_text(state, system->options)),
                     errand->holder->nesting.file_systems[table_index(state->file_systems, system)]) < 0)
             return errno;
@@ -49,7 +49,7 @@ static int run_inside(struct errand *errand, int (*run)(void *))
 {
     static alignas(16) char stack[32 * KIB];
     const struct holder *holder = errand->holder;
-    if (!errand->namespace)
+    if (!errand->ns)
         return (errno = run(errand)) ? -1 : 0;
     pid_t numbers[MAX_NESTING_DEPTH + 1];
     for (size_t i = 0; i < ARRAY_LENGTH(numbers); i++)
@@ -58,9 +58,8 @@ static int run_inside(struct errand *errand, int (*run)(void *))
                                    .stack = (uintptr_t)stack,
                                    .stack_size = sizeof stack,
                                    .set_tid = (uintptr_t)numbers,
-                                   .set_tid_size =
-                                       pid_namespace_depth(&holder->state, errand->namespace) + 1};
-    if (namespace_switch(holder, NAMESPACE_PID, errand->namespace) < 0)
+                                   .set_tid_size = pid_namespace_depth(&holder->state, errand->ns) + 1};
+    if (namespace_switch(holder, NAMESPACE_PID, errand->ns) < 0)
         return -1;
     long pid = processor_clone(&arguments, sizeof arguments, run, errand);
     int status = 0;
@@ -71,14 +70,13 @@ static int run_inside(struct errand *errand, int (*run)(void *))
 static int make_next(struct errand *errand, struct registrar_request request)
 {
     const struct state *state = &errand->holder->state;
-    for (errand->namespace = request.namespace;;
-         errand->namespace = state_namespace(state, errand->namespace)->parent) {
-        int32_t number = id_seen_in(state, request.id, errand->namespace);
+    for (errand->ns = request.ns;; errand->ns = state_namespace(state, errand->ns)->parent) {
+        int32_t number = id_seen_in(state, request.id, errand->ns);
         /* A spare one is the same everywhere. */
         errand->last_pid = (number ? number : request.id) - 1;
         if (run_inside(errand, write_last_pid) < 0)
             return -1;
-        if (!errand->namespace)
+        if (!errand->ns)
             return 0;
     }
 }
@@ -88,21 +86,20 @@ static int take_in(struct errand *errand, struct registrar_request init)
     const struct holder *holder = errand->holder;
     char path[32];
     snprintf(path, sizeof path, "%d/ns/pid", init.id);
-    errand->namespace = init.namespace;
+    errand->ns = init.ns;
     int fd = openat(holder->nesting.proc, path, O_RDONLY | O_CLOEXEC);
-    return move_fd(fd, namespace_fd(holder, NAMESPACE_PID, init.namespace)) < 0
-               ? -1
-               : run_inside(errand, create_procs);
+    return move_fd(fd, namespace_fd(holder, NAMESPACE_PID, init.ns)) < 0 ? -1
+                                                                         : run_inside(errand, create_procs);
 }
 
 /* No call shows a nested namespace's from outside, so it goes on from its highest number. */
 static int restore_last_pids(struct errand *errand)
 {
     const struct state *state = &errand->holder->state;
-    for (errand->namespace = 0; errand->namespace <= state->namespaces.count; errand->namespace ++) {
-        errand->last_pid = errand->namespace ? 0 : state->sandbox.rows->last_pid;
+    for (errand->ns = 0; errand->ns <= state->namespaces.count; errand->ns++) {
+        errand->last_pid = errand->ns ? 0 : state->sandbox.rows->last_pid;
         table_for_each (nested, state->nested_ids)
-            if (nested->namespace == errand->namespace)
+            if (nested->ns == errand->ns)
                 errand->last_pid = MAX(errand->last_pid, nested->number);
         /* One whose init is a zombie takes no more processes. */
         if (errand->last_pid && run_inside(errand, write_last_pid) < 0 && errno != ENOMEM)
@@ -116,8 +113,8 @@ static int serve(const struct holder *holder, struct error *err)
     const struct nesting_fds *fds = &holder->nesting;
     struct errand errand = {holder, openat(fds->proc, "sys/kernel/ns_last_pid", O_WRONLY | O_CLOEXEC), 0, 0};
     unsigned inits_to_come = 0;
-    table_for_each (namespace, holder->state.namespaces)
-        inits_to_come += namespace->kind == NAMESPACE_PID;
+    table_for_each (ns, holder->state.namespaces)
+        inits_to_come += ns->kind == NAMESPACE_PID;
     if (!inits_to_come && mounts_finish(holder, err) < 0)
         return error_result(err);
 

@@ -191,7 +191,7 @@ static int pass_gate(const struct holder *holder, const struct birth *gate, stru
     return gate_enter(holder, &holder->state.processes.rows[gate[1].process], err);
 }
 
-static int fork_children(const struct holder *holder, uint32_t birth, struct error *err);
+static int fork_children(const struct holder *holder, uint32_t index, struct error *err);
 
 static _Noreturn void live(const struct holder *holder, uint32_t index)
 {

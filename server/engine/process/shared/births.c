@@ -183,7 +183,7 @@ static int plan_birth(struct planner *planner, const struct saved_process *proce
         return refuse(planner, process,
                       "the leader of its process group has gone, and was outside its PID namespace");
 
-    if (process->shares_folders && (early || process_is_init(state, process)))
+    if (process->shares_folders && (early || process->parent_pid == 1 || process_is_init(state, process)))
         return refuse(planner, process, "no order of forks lets it share its parent's working folder");
 
     uint32_t index = planner->births.list.count;
@@ -204,22 +204,21 @@ static int plan_birth(struct planner *planner, const struct saved_process *proce
 }
 
 /* All behind a gate who are in a group from outside inherit that from it. */
-static int choose_outer_group(struct planner *planner, struct birth *gate,
-                              const struct saved_namespace *namespace)
+static int choose_outer_group(struct planner *planner, struct birth *gate, const struct saved_namespace *ns)
 {
     const struct state *state = planner->state;
     const struct saved_process *first = NULL;
     range_for_each (birth, planner->births.list,
                     table_since(planner->births.list, table_index(planner->births.list, gate))) {
         const struct saved_process *member = table_at(state->processes, birth->process);
-        if (!member || id_seen_in(state, member->group, table_index(state->namespaces, namespace) + 1))
+        if (!member || id_seen_in(state, member->group, table_index(state->namespaces, ns) + 1))
             continue;
         first = first ? first : member;
         if (member->group != first->group || (gate->early && member->group != member->session))
             return refuse(planner, member,
                           "no order of forks gives it its group from outside its PID namespace");
     }
-    if (first && first->group != first->session && id_seen_in(state, first->group, namespace->parent))
+    if (first && first->group != first->session && id_seen_in(state, first->group, ns->parent))
         gate->outer_group = first->group;
     return 0;
 }
@@ -229,11 +228,11 @@ static int plan_process(struct planner *planner, const struct saved_process *pro
 {
     const struct state *state = planner->state;
     uint32_t own = process->namespaces[NAMESPACE_PID];
-    const struct saved_namespace *namespace = state_namespace(state, own);
-    const struct saved_process *parent = namespace ? state_find_process(state, process->parent_pid) : NULL;
+    const struct saved_namespace *ns = state_namespace(state, own);
+    const struct saved_process *parent = ns ? state_find_process(state, process->parent_pid) : NULL;
     if (!parent || parent->namespaces[NAMESPACE_PID] == own)
         return plan_birth(planner, process, early, depth);
-    if (!process_is_init(state, process) || parent->namespaces[NAMESPACE_PID] != namespace->parent)
+    if (!process_is_init(state, process) || parent->namespaces[NAMESPACE_PID] != ns->parent)
         return refuse(planner, process, "it was started in a PID namespace from outside, as by nsenter");
 
     uint32_t gate = planner->births.list.count;
@@ -241,7 +240,7 @@ static int plan_process(struct planner *planner, const struct saved_process *pro
         .pid = spare_pid(planner), .process = NO_ROW, .early = early, .is_relay = true, .is_gate = true};
     int r = plan_birth(planner, process, false, depth);
     planner->births.list.rows[gate].end = planner->births.list.count;
-    return r < 0 ? r : choose_outer_group(planner, &planner->births.list.rows[gate], namespace);
+    return r < 0 ? r : choose_outer_group(planner, &planner->births.list.rows[gate], ns);
 }
 
 int births_plan(const struct state *state, struct births *ret, struct error *err)

@@ -12,32 +12,29 @@ const struct namespace_type NAMESPACE_TYPES[NAMESPACE_KINDS] = {
     [NAMESPACE_CGROUP] = {"ns/cgroup", "cgroup", CLONE_NEWCGROUP},
 };
 
-const struct saved_namespace *state_namespace(const struct state *state, uint32_t namespace)
+const struct saved_namespace *state_namespace(const struct state *state, uint32_t ns)
 {
-    return table_at(state->namespaces, namespace - 1);
+    return table_at(state->namespaces, ns - 1);
 }
 
-unsigned pid_namespace_depth(const struct state *state, uint32_t namespace)
+unsigned pid_namespace_depth(const struct state *state, uint32_t ns)
 {
-    unsigned depth = 0;
-    for (const struct saved_namespace *level; (level = state_namespace(state, namespace)); depth++)
-    namespace = level->parent;
-    return depth;
+    const struct saved_namespace *level = state_namespace(state, ns);
+    return level ? 1 + pid_namespace_depth(state, level->parent) : 0;
 }
 
 int nested_ids_compare(const void *left, const void *right)
 {
     const struct saved_nested_id *a = left, *b = right;
-    return a->id != b->id ? (a->id > b->id) - (a->id < b->id)
-                          : (a->namespace > b->namespace) - (a->namespace < b->namespace);
+    return a->id != b->id ? (a->id > b->id) - (a->id < b->id) : (a->ns > b->ns) - (a->ns < b->ns);
 }
 
-int32_t id_seen_in(const struct state *state, int32_t id, uint32_t namespace)
+int32_t id_seen_in(const struct state *state, int32_t id, uint32_t ns)
 {
-    if (!namespace || !state->nested_ids.count)
-        return namespace ? 0 : id;
+    if (!ns || !state->nested_ids.count)
+        return ns ? 0 : id;
     const struct saved_nested_id *found =
-        bsearch(&(struct saved_nested_id){id, namespace, 0}, state->nested_ids.rows, state->nested_ids.count,
+        bsearch(&(struct saved_nested_id){id, ns, 0}, state->nested_ids.rows, state->nested_ids.count,
                 sizeof *found, nested_ids_compare);
     return found ? found->number : 0;
 }
@@ -51,21 +48,19 @@ const struct saved_process *namespace_init(const struct state *state, uint32_t p
 }
 
 /* Among the first `count`. */
-static bool is_of_kind(const struct state *state, uint32_t namespace, enum namespace_kind kind,
-                       uint32_t count)
+static bool is_of_kind(const struct state *state, uint32_t ns, enum namespace_kind kind, uint32_t count)
 {
-    return !namespace || (namespace <= count && state->namespaces.rows[namespace - 1].kind == kind);
+    return !ns || (ns <= count && state->namespaces.rows[ns - 1].kind == kind);
 }
 
 bool nesting_is_valid(const struct state *state)
 {
     bool fits = true;
-    table_for_each (namespace, state->namespaces) {
-        uint32_t row = table_index(state->namespaces, namespace);
-        fits = fits && namespace->kind < NAMESPACE_KINDS &&
-               (namespace->owner || namespace->kind == NAMESPACE_USER) &&
-               is_of_kind(state, namespace->owner, NAMESPACE_USER, row) &&
-               is_of_kind(state, namespace->parent, NAMESPACE_PID, row) &&
+    table_for_each (ns, state->namespaces) {
+        uint32_t row = table_index(state->namespaces, ns);
+        fits = fits && ns->kind < NAMESPACE_KINDS && (ns->owner || ns->kind == NAMESPACE_USER) &&
+               is_of_kind(state, ns->owner, NAMESPACE_USER, row) &&
+               is_of_kind(state, ns->parent, NAMESPACE_PID, row) &&
                pid_namespace_depth(state, row + 1) <= MAX_NESTING_DEPTH;
     }
     uint32_t count = state->namespaces.count;

@@ -15,13 +15,13 @@ extern const struct namespace_type {
 } NAMESPACE_TYPES[NAMESPACE_KINDS];
 
 /* NULL for the sandbox's own. */
-const struct saved_namespace *state_namespace(const struct state *state, uint32_t namespace);
+const struct saved_namespace *state_namespace(const struct state *state, uint32_t ns);
 /* How many PID namespaces lie between this one and the sandbox's, counting itself. */
-unsigned pid_namespace_depth(const struct state *state, uint32_t namespace);
+unsigned pid_namespace_depth(const struct state *state, uint32_t ns);
 
 int nested_ids_compare(const void *left, const void *right);
 /* The number that one of the sandbox's IDs has in a PID namespace; 0 if it cannot be seen from there. */
-int32_t id_seen_in(const struct state *state, int32_t id, uint32_t namespace);
+int32_t id_seen_in(const struct state *state, int32_t id, uint32_t ns);
 
 static inline int32_t id_seen_by(const struct state *state, int32_t id, const struct saved_process *process)
 {

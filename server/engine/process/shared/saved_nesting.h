@@ -36,7 +36,7 @@ struct saved_namespace {
 /* What a thread, process, group or session is called in a PID namespace. Sorted by the first two fields. */
 struct saved_nested_id {
     int32_t id;
-    uint32_t namespace;
+    uint32_t ns;
     int32_t number;
 };
 
