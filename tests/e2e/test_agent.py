@@ -37,7 +37,8 @@ def test_a_command_inherits_nothing_from_the_agent(execute):
     stat = execute("cat", "/proc/self/stat")["stdout"].split()
     assert stat[0] == stat[4] == stat[5], "it leads its own group and session"
     names = {line.partition("=")[0] for line in execute("env")["stdout"].splitlines()}
-    names -= {"OPENSSL_CONF", "NODE_OPTIONS"}  # the hooks for random generators
+    names -= {"OPENSSL_CONF", "NODE_OPTIONS", "BUN_INSPECT_PRELOAD"}  # the hooks for random generators
+    names -= {"OMP_NUM_THREADS", "GOMAXPROCS"}  # on a host with more processors than a sandbox has
     assert names == {"PATH", "HOME", "USER", "LOGNAME", "E2B_SANDBOX", "E2B_SANDBOX_ID", "E2B_TEMPLATE_ID"}
 
 

@@ -89,7 +89,10 @@ def test_no_path_or_device_leads_to_a_host_file(server, tmp_path):
 
     starts = "/ /.. /proc/[0-9]*/{root,cwd}/../../../../.. /proc/[0-9]*/fd/*/../../../../.."
     assert as_root(sandbox, f"for start in {starts}; do cat $start{canary} 2> /dev/null; done; true") == ""
-    assert as_root(sandbox, "find /dev -type b; ls -A /sys; cat /dev/tty 2> /dev/null; true") == ""
+    assert (
+        as_root(sandbox, "find /dev -type b; grep -w sysfs /proc/mounts; cat /dev/tty 2> /dev/null; true")
+        == ""
+    )
     for path in f"/../../..{canary}", f"/proc/1/root/../..{canary}", f"/proc/self/cwd/../..{canary}":
         with pytest.raises(SandboxException):
             sandbox.files.read(path, user="root")

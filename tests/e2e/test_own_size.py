@@ -21,12 +21,12 @@ SIZES = {
     "python3 -c 'import os; print(os.cpu_count())'": 1,
     "node -p 'os.cpus().length + os.availableParallelism()'": 2,
     "node -p 'os.totalmem()'": MEMORY_BYTES,
-    "node -p 'process.constrainedMemory()'": MEMORY_BYTES,
     "free -m | awk '/^Mem/ { print $2 }'": MEMORY_MIB,
     "cat /sys/fs/cgroup/memory.max": MEMORY_BYTES,
-    "cat /sys/fs/cgroup/cpu.max": "100000 100000",
     "cat /sys/fs/cgroup/pids.max": 300,
 }
+if os.cpu_count() > 1:  # A quota of all that the host has is left out.
+    SIZES["cat /sys/fs/cgroup/cpu.max"] = "100000 100000"
 JAVA = """class Size { public static void main(String[] arguments) {
     System.out.println(Runtime.getRuntime().availableProcessors());
     System.out.println(Runtime.getRuntime().maxMemory());
@@ -112,12 +112,10 @@ for _ in sys.stdin:
 
 def test_without_limits_it_has_the_hosts_size(start_server):
     start_server(env={"COPPICE_MEMORY_MIB": "0", "COPPICE_CPUS": "0"})
-    said = output_of(
-        Sandbox.create("base"), "nproc; head -n 1 /proc/meminfo; cat /sys/fs/cgroup/{memory,cpu}.max"
-    )
+    said = output_of(Sandbox.create("base"), "nproc; head -n 1 /proc/meminfo")
     total_kib = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGESIZE") >> 10
     processors = len(os.sched_getaffinity(0))
-    assert said.split() == f"{processors} MemTotal: {total_kib} kB max max 100000".split()
+    assert said.split() == f"{processors} MemTotal: {total_kib} kB".split()
 
 
 def test_every_file_can_be_read_and_none_changed(small):

@@ -60,7 +60,6 @@ static void remove_folder_and_cgroup(const struct engine *engine, const char *na
 static void berth_clear(const struct engine *engine, struct berth *berth)
 {
     network_close(&berth->network);
-    close_fd(&berth->sys_fd);
     remove_folder_and_cgroup(engine, berth->name);
 }
 
@@ -100,8 +99,8 @@ static int make_berth(struct berths *berths, struct berth *ret, struct error *er
     if (r < 0)
         return r;
     snprintf(ret->name, sizeof ret->name, "%u", berths->serial++);
-    if ((r = ret->sys_fd = sys_folder_make(berths->engine->files, ret->name, err)) < 0 ||
-        (r = make_folder(berths->engine, ret->name, err)) < 0 ||
+    sys_folder_prepare(berths->engine->files, ret->name);
+    if ((r = make_folder(berths->engine, ret->name, err)) < 0 ||
         (r = cgroup_create(berths->engine->cgroups, ret->name, err)) < 0)
         berth_clear(berths->engine, ret);
     return r;

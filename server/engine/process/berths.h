@@ -13,7 +13,6 @@ struct berths;
 struct berth {
     char name[BERTH_NAME_SIZE]; /* of its folder and its cgroup */
     struct network network;
-    int sys_fd; /* a detached mount */
 };
 
 int berths_open(struct engine *engine, struct berths **ret, struct error *err);

@@ -59,13 +59,15 @@ int process_engine_restore(struct engine_snapshot *snapshot, const char *id, str
     version_ref(sandbox->engine, &sandbox->published);
     mark_choose_name(&sandbox->mark, sandbox->id);
 
-    scoped_fd int sys_fd = berth.sys_fd;
-    scoped_fd int root_fd = r = open_files(sandbox, err);
+    scoped_fd int root_fd = open_files(sandbox, err);
+    scoped_fd int sys_fd = r =
+        root_fd < 0 ? root_fd : sys_folder_mount(sandbox->engine->files, berth.name, err);
     if (r < 0 || (r = holder_start_child(sandbox, agent_fd, root_fd, sys_fd, err)) < 0 ||
         (!snapshot->is_trial && (r = sandbox_mark(sandbox, err)) < 0)) {
         /* If its lane died, a process that nobody knows of may still be in there. */
         network_close(&sandbox->network);
         close_fd(&root_fd);
+        close_fd(&sys_fd);
         engine_sandbox_destroy(sandbox);
         return r;
     }

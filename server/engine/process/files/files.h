@@ -29,8 +29,9 @@ int files_mount(struct files *files, dev_t device, struct error *err);
 int files_sys_top(const struct files *files);
 
 /* sys_folders.c: each takes a berth's name. */
+void sys_folder_prepare(const struct files *files, const char *name);
 /* Returns a detached, read-only mount of it. */
-int sys_folder_make(const struct files *files, const char *name, struct error *err);
+int sys_folder_mount(const struct files *files, const char *name, struct error *err);
 /* Accepts one that was never made. */
 void sys_folder_remove(const struct files *files, const char *name);
 int sys_folder_report(const struct files *files, const char *name, struct sys_report report,
