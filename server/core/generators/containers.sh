@@ -8,8 +8,25 @@ for kind in u g; do
     fi
 done
 
-# A nested network has only a loopback.
+# A nested network has only a loopback. And crun gives up unless /sys/fs/cgroup is a cgroup2 or a tmpfs, which it is
+# not on a host with version 1; podman runs it where it may mount one.
 if [ -x /usr/bin/podman ] && [ ! -e /etc/containers/containers.conf.d/coppice.conf ]; then
     mkdir -p /etc/containers/containers.conf.d
-    printf '%s\n' '[containers]' 'netns = "host"' 'cgroups = "disabled"' >/etc/containers/containers.conf.d/coppice.conf
+    cat >/etc/containers/containers.conf.d/coppice.conf <<'END'
+[containers]
+netns = "host"
+cgroups = "disabled"
+
+[engine.runtimes]
+crun = ["/usr/lib/coppice/crun"]
+END
+fi
+if [ -x /usr/bin/crun ]; then
+    cat >/usr/lib/coppice/crun <<'END'
+#!/bin/sh
+PATH=/usr/bin:/bin
+case $(stat -fc %T /sys/fs/cgroup) in fuse*) mount -t tmpfs cgroups /sys/fs/cgroup ;; esac
+exec crun "$@"
+END
+    chmod 755 /usr/lib/coppice/crun
 fi
