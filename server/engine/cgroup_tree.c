@@ -122,7 +122,8 @@ static int create_folder(struct cgroup_tree *tree, struct error *err)
     return error_errno(err, "create a cgroup");
 }
 
-/* Reads its PIDs, one a line. Fails if one is neither the server nor in the session, which may be 0 for none. */
+/* Reads its PIDs, one a line. Fails if one is neither the server nor in the session, which may be 0 for none.
+ */
 static int read_members(int own_fd, pid_t session, struct buffer *members, struct error *err)
 {
     if (read_file_at(own_fd, "cgroup.procs", 64 * MIB, members, err) < 0)
@@ -201,6 +202,17 @@ int cgroup_trees_add_controller(struct cgroup_tree *trees, size_t *count, enum c
     if (is_new && r < 0)
         cgroup_tree_close(tree);
     *count += is_new && r == 0;
+    return r;
+}
+
+int cgroup_tree_open_unified(struct cgroup_tree *tree, struct error *err)
+{
+    *tree = (struct cgroup_tree){.fd = -1};
+    if ((tree->own_fd = open_own_cgroup(CGROUP_NO_CONTROLLER, &tree->unified, err)) < 0)
+        return tree->own_fd;
+    int r = create_folder(tree, err);
+    if (r < 0)
+        cgroup_tree_close(tree);
     return r;
 }
 

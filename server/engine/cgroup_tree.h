@@ -13,6 +13,9 @@ enum controller {
     CONTROLLER_COUNT,
 };
 
+/* No version 1 hierarchy has this one. */
+#define CGROUP_NO_CONTROLLER "core"
+
 struct cgroup_tree {
     int own_fd; /* the cgroup that the server was started in */
     int fd;     /* its folder there, locked */
@@ -24,6 +27,8 @@ struct cgroup_tree {
 /* Has a controller apply to the folders beneath one of the trees, adding a tree if need be. */
 int cgroup_trees_add_controller(struct cgroup_tree *trees, size_t *count, enum controller controller,
                                 struct error *err);
+/* A folder of its own in the unified hierarchy, whichever has the controllers. */
+int cgroup_tree_open_unified(struct cgroup_tree *tree, struct error *err);
 void cgroup_tree_close(struct cgroup_tree *tree);
 
 int cgroup_write(int dir_fd, const char *path, const char *text, struct error *err);

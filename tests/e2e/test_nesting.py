@@ -39,6 +39,8 @@ done
 """
 REFUSALS = {
     "diversion_by_a_restartable_sequence": "ran code of its own",
+    "tracer_with_a_filter": "its tracer has a seccomp filter",
+    "tracer_in_a_pid_namespace": "nested PID namespace",
     "inherited_landlock": "under Landlock",
     "filter_without_no_new_privs": "without no_new_privs",
     "time_namespace": "time namespace",
@@ -73,6 +75,19 @@ def test_a_wrapped_command_goes_on_through_forks_and_a_pause(server, wrapper, se
         running = child
     running.sandbox.pause()
     assert running.within(running.sandbox.connect()).ask("") == identity
+
+
+def test_a_tracer_forks_beside_filters_and_namespaces(server):
+    sandbox = Sandbox.create()
+    counting = start_counting(sandbox, "agent")
+    identity = counting.ask("")
+    scenarios = [
+        start_scenario(sandbox, "carried_seccomp", "a_filter_of_one_thread"),
+        start_scenario(sandbox, "carried_tracers", scenarios_of("carried_tracers")[0]),
+    ]
+    child = fork_one(fork_one(sandbox))
+    assert counting.within(child).ask("") == identity
+    assert [running.within(child).ask("") for running in scenarios] == ["passed", "passed"]
 
 
 def test_a_wrapped_shell_keeps_its_terminal_and_its_jobs(server):

@@ -264,7 +264,7 @@ def test_auto_pause_takes_the_place_of_the_kill(mode, check):
 
 
 @pytest.mark.parametrize(
-    ("scenario", "cause"), [("semaphore_with_undo", "SEM_UNDO"), ("traced_process", "debugger")]
+    ("scenario", "cause"), [("semaphore_with_undo", "SEM_UNDO"), ("tracee_held_in_exit", "debugger")]
 )
 def test_refused_state_leaves_an_auto_pause_the_files_and_says_why(private_server, scenario, cause):
     sandbox = busy_sandbox(lifecycle={"on_timeout": "pause"})

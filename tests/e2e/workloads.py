@@ -19,6 +19,7 @@ VITE = (
     "vite esbuild @esbuild rollup @rollup postcss nanoid picocolors source-map-js fdir picomatch tinyglobby"
 )
 BUBBLEWRAP = "bwrap --unshare-all --ro-bind / / --dev /dev --proc /proc --tmpfs /tmp --bind ~ ~"
+DEBUGGEE = "gcc -D_GNU_SOURCE -g -o debuggee debuggee.c"
 # Each answers a line with "working" once it has done more. They are grouped by the image that they need.
 WITH_BROWSERS = {
     "chromium": "./node chromium.mjs",
@@ -33,6 +34,10 @@ WITH_BROWSERS = {
 WITH_TOOLS = {
     "postgresql": "./node postgresql.mjs",
     "jvm": "java -Xmx128m -XX:+UseG1GC Ledger.java on",
+    "strace": f"{DEBUGGEE} && strace -f -o /dev/null ./debuggee",
+    # It stops for good if it sees a round twice, or misses one.
+    "gdb": f"{DEBUGGEE} && gdb -q -nx -batch -ex 'set $seen = {{0, 0, 0}}' "
+    "-ex 'break visit if $seen[worker]++ != round' -ex 'run >&3' ./debuggee 3>&1 >&2",
 }
 STEPS = ["fork", "fork", "fork", "pause", "roll back"]
 
@@ -42,7 +47,8 @@ def prepared_snapshot(server):
     packed = io.BytesIO()
     with tarfile.open(fileobj=packed, mode="w") as archive:
         archive.add(SOURCES / "serving", ".")
-        archive.add(SOURCES / "real/Ledger.java", "Ledger.java")
+        for name in "real/Ledger.java", "debuggee.c", "busy.h", "scenario.h":
+            archive.add(SOURCES / name, Path(name).name)
         archive.add(DRIVER / "package", "playwright")
         archive.add(NODE_22, "node")
         for name in VITE.split():

@@ -5,6 +5,7 @@
 #include <sched.h>
 #include <sys/epoll.h>
 #include <sys/inotify.h>
+#include <sys/prctl.h>
 #include <sys/ptrace.h>
 #include <sys/resource.h>
 #include <sys/sem.h>
@@ -50,14 +51,83 @@ static void program_without_permission(void)
     fork_point();
 }
 
-static void traced_process(void)
+static pid_t start_tracee(long options)
 {
     pid_t child = fork();
     if (child == 0)
         _exit(pause());
-    CHECK(ptrace(PTRACE_SEIZE, child, 0, 0) == 0);
+    await_state(child, 'S');
+    CHECK(ptrace(PTRACE_SEIZE, child, 0, options) == 0);
+    return child;
+}
+
+/* Delivers a signal, and returns the status of the stop that follows. */
+static int stop_after_signal(pid_t child, int signal)
+{
+    int status;
+    CHECK(kill(child, signal) == 0 && waitpid(child, &status, 0) == child);
+    CHECK(ptrace(PTRACE_CONT, child, 0, signal) == 0 && waitpid(child, &status, 0) == child);
+    return status;
+}
+
+static void tracee_held_in_exit(void)
+{
+    pid_t child = start_tracee(PTRACE_O_TRACEEXIT);
+    int status = stop_after_signal(child, SIGTERM);
+    CHECK(status >> 16 == PTRACE_EVENT_EXIT);
     fork_point();
+    CHECK(ptrace(PTRACE_CONT, child, 0, 0) == 0 && waitpid(child, &status, 0) == child && status == SIGTERM);
+}
+
+static void tracee_that_is_a_stopped_job(void)
+{
+    pid_t child = start_tracee(0);
+    int status = stop_after_signal(child, SIGSTOP);
+    CHECK(status >> 16 == PTRACE_EVENT_STOP && ptrace(PTRACE_LISTEN, child, 0, 0) == 0);
+    fork_point();
+    CHECK(kill(child, SIGCONT) == 0 && waitpid(child, &status, 0) == child &&
+          status >> 16 == PTRACE_EVENT_STOP);
     CHECK(kill(child, SIGKILL) == 0 && waitpid(child, NULL, 0) == child);
+}
+
+static void stopped_job_that_its_tracer_runs(void)
+{
+    int status;
+    pid_t child = fork();
+    if (child == 0)
+        _exit(ptrace(PTRACE_TRACEME, 0, 0, 0) < 0 || raise(SIGSTOP) != 0 || raise(SIGUSR1) != 0);
+    CHECK(waitpid(child, NULL, 0) == child && ptrace(PTRACE_CONT, child, 0, SIGSTOP) == 0);
+    CHECK(waitpid(child, NULL, 0) == child && ptrace(PTRACE_CONT, child, 0, 0) == 0);
+    CHECK(waitpid(child, &status, 0) == child && WSTOPSIG(status) == SIGUSR1);
+    fork_point();
+    CHECK(ptrace(PTRACE_DETACH, child, 0, 0) == 0);
+    await_state(child, 'T');
+    CHECK(kill(child, SIGCONT) == 0 && exits_well(child));
+}
+
+static void tracee_that_may_not_be_attached_again(void)
+{
+    pid_t child = fork();
+    if (child == 0)
+        _exit(ptrace(PTRACE_TRACEME, 0, 0, 0) < 0 || prctl(PR_SET_DUMPABLE, 0) < 0 || raise(SIGUSR1) != 0);
+    CHECK(waitpid(child, NULL, 0) == child);
+    fork_point();
+    CHECK(ptrace(PTRACE_CONT, child, 0, 0) == 0 && exits_well(child));
+}
+
+static void tracer_that_is_traced(void)
+{
+    int ends[2];
+    CHECK(pipe(ends) == 0);
+    pid_t tracer = fork();
+    if (tracer == 0) {
+        start_tracee(PTRACE_O_EXITKILL);
+        put(ends[1], "attached");
+        _exit(pause());
+    }
+    CHECK(gives(ends[0], "attached") && ptrace(PTRACE_SEIZE, tracer, 0, 0) == 0);
+    fork_point();
+    CHECK(kill(tracer, SIGKILL) == 0 && waitpid(tracer, NULL, 0) == tracer);
 }
 
 static int wait_forever(void *unused)
@@ -151,7 +221,9 @@ static void no_data_space_left(void)
 }
 
 SCENARIOS(SCENARIO(unread_netlink_reply), SCENARIO(epoll_in_flight), SCENARIO(program_without_permission),
-          SCENARIO(semaphore_with_undo), SCENARIO(unread_inotify_event), SCENARIO(traced_process),
+          SCENARIO(semaphore_with_undo), SCENARIO(unread_inotify_event), SCENARIO(tracee_held_in_exit),
+          SCENARIO(tracee_that_is_a_stopped_job), SCENARIO(tracee_that_may_not_be_attached_again),
+          SCENARIO(tracer_that_is_traced), SCENARIO(stopped_job_that_its_tracer_runs),
           SCENARIO(shared_address_space), SCENARIO(two_writers_of_a_sealed_memfd),
           SCENARIO(deep_working_folder), SCENARIO(deep_open_file), SCENARIO(deep_mapped_file),
           SCENARIO(deep_socket_file), SCENARIO(no_address_space_left), SCENARIO(no_data_space_left))

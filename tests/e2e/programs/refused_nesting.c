@@ -3,6 +3,7 @@
 
 #include <linux/landlock.h>
 #include <linux/netlink.h>
+#include <sys/ptrace.h>
 #include <sys/rseq.h>
 #include <sys/shm.h>
 #include <sys/socket.h>
@@ -108,6 +109,30 @@ static void locked_mounts(void)
     CHECK(umount("/mnt") < 0);
 }
 
+static void trace_a_child(void)
+{
+    pid_t child = fork();
+    if (child == 0)
+        _exit(pause());
+    CHECK(ptrace(PTRACE_SEIZE, child, 0, 0) == 0);
+    fork_point();
+    CHECK(kill(child, SIGKILL) == 0 && waitpid(child, NULL, 0) == child);
+}
+
+static void tracer_with_a_filter(void)
+{
+    CHECK(prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0) == 0);
+    CHECK(install_filter((unsigned[]){SYS_mmap}, 1, SECCOMP_RET_KILL_PROCESS, SECCOMP_RET_ALLOW, 0) == 0);
+    trace_a_child();
+}
+
+static void tracer_in_a_pid_namespace(void)
+{
+    nest(CLONE_NEWPID);
+    go_on_in_child();
+    trace_a_child();
+}
+
 /* The signature that the kernel wants in front of it, and then a call that the filter refuses. */
 __asm__(".pushsection .text; .long 0x53053053\n"
         "diverted: mov $83, %eax; lea escaped(%rip), %rdi; syscall; jmp diverted\n" /* mkdir */
@@ -142,7 +167,8 @@ static void diversion_by_a_restartable_sequence(void)
     CHECK(access("escaped", F_OK) < 0);
 }
 
-SCENARIOS(SCENARIO(diversion_by_a_restartable_sequence), SCENARIO(inherited_landlock),
+SCENARIOS(SCENARIO(tracer_with_a_filter), SCENARIO(tracer_in_a_pid_namespace),
+          SCENARIO(diversion_by_a_restartable_sequence), SCENARIO(inherited_landlock),
           SCENARIO(filter_without_no_new_privs), SCENARIO(time_namespace), SCENARIO(nested_system_v_segment),
           SCENARIO(nested_route_socket), SCENARIO(second_child_of_a_pid_namespace), SCENARIO(hidden_tmpfs),
           SCENARIO(shared_mount), SCENARIO(nested_terminal), SCENARIO(locked_mounts))

@@ -1,6 +1,7 @@
 #include "engine/process/capture/borrow.h"
 
 #include "coppice/fs.h"
+#include "engine/process/capture/tracing.h"
 #include "engine/process/shared/maps.h"
 #include "engine/process/shared/vdso.h"
 
@@ -19,6 +20,8 @@
 /* Lets a task run until the given stop. */
 static int run_until(struct capture *capture, struct task *task, int stop, struct error *err)
 {
+    if (task->tracee)
+        return tracee_run(task->tracee, stop == SECCOMP_STOP, err);
     for (int signal = 0;;) {
         if (ptrace(stop == SYSCALL_STOP ? PTRACE_SYSCALL : PTRACE_CONT, task->tid, 0, signal) < 0)
             return error_errno(err, "run its probe");
@@ -40,7 +43,8 @@ static int run_until(struct capture *capture, struct task *task, int stop, struc
 static int take_over(struct task *task, const struct registers *registers, struct error *err)
 {
     uint64_t all = UINT64_MAX;
-    if (ptrace(PTRACE_SETSIGMASK, task->tid, sizeof all, &all) < 0 || registers_set(task->tid, registers) < 0)
+    if (trace_request(PTRACE_SETSIGMASK, task->tid, sizeof all, &all) < 0 ||
+        registers_set(task->tid, registers) < 0)
         return error_errno(err, "borrow a thread");
     return 0;
 }
@@ -82,7 +86,9 @@ static int map(struct capture *capture, struct task *task, bool has_filters, uin
     registers_prepare_call(&registers, vdso_address + (uint64_t)(instruction - vdso.bytes), call);
     int r;
     if ((has_filters && (r = filters_suspend(task->tid, err)) < 0) ||
-        (r = take_over(task, &registers, err)) < 0 || (r = run_to_call(capture, task, call, err)) < 0 ||
+        (r = take_over(task, &registers, err)) < 0 ||
+        (r = has_filters ? run_to_call(capture, task, call, err)
+                         : run_until(capture, task, SYSCALL_STOP, err)) < 0 ||
         (r = run_until(capture, task, SYSCALL_STOP, err)) < 0)
         return r;
     if (registers_get(task->tid, &registers) < 0)

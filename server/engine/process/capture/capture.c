@@ -3,17 +3,23 @@
 #include "coppice/clock.h"
 #include "coppice/fs.h"
 #include "coppice/memory.h"
+#include "engine/cgroup_freezer.h"
 #include "engine/process/capture/continuations.h"
 #include "engine/process/capture/page_store.h"
+#include "engine/process/capture/tracing.h"
 #include "engine/process/shared/births.h"
 #include "engine/process/shared/processor.h"
 #include "engine/process/shared/vdso.h"
 
 #include <sched.h>
+#include <sys/param.h>
 #include <sys/pidfd.h>
 
 /* A process that exits or execs at the wrong moment spoils an attempt, but not the next. */
 #define MAX_ATTEMPTS 20
+/* A tracee spends much of its time at stops that cannot be captured, and such an attempt ends early. */
+#define TRACING_PATIENCE_US (3 * 1000 * 1000)
+#define MAX_BACKOFF_US 10000
 #define UNBLOCK_INTERVAL_NS (20 * 1000 * 1000)
 
 struct attempt {
@@ -75,7 +81,8 @@ static int save_frozen(struct capture *capture, struct error *err)
     if (r == 0 && (r = namespaces_save(capture, err)) == 0)
         r = descriptors_save_agent(capture, err);
     table_for_each (process, capture->freezer.processes)
-        if (r == 0 && process_save(capture, process, err) < 0)
+        if (r == 0 &&
+            (tracing_settle(capture, process->pid, err) < 0 || process_save(capture, process, err) < 0))
             r = error_wrap(err, "%s", process_label(process->pid).text);
     if (r < 0 || (r = nesting_finish(capture, err)) < 0 || (r = descriptors_save_passed(capture, err)) < 0 ||
         (r = epolls_finish(capture, err)) < 0 || (r = terminals_finish(capture, err)) < 0 ||
@@ -107,12 +114,15 @@ static int run_attempt(struct capture *capture, struct error *err)
         obstacles_wait_out(capture);
         r = freeze(capture, err);
     }
+    if (r == 0 && !capture->agent->files_only)
+        r = tracing_freeze(capture, err);
     if (r == 0)
         r = save_frozen(capture, err);
     table_for_each (fd, capture->passed_fds)
         close_fd(fd);
     capture->state.sandbox.rows->monotonic_ns = sandbox_clock_ns(capture, CLOCK_MONOTONIC);
     capture->state.sandbox.rows->boottime_ns = sandbox_clock_ns(capture, CLOCK_BOOTTIME);
+    tracing_thaw(capture);
     freezer_thaw(&capture->freezer);
     pthread_mutex_unlock(&capture->freezer.tasks_lock);
     capture->report.pause_us = monotonic_us() - start_us;
@@ -150,7 +160,7 @@ static int run_on_own_thread(struct attempt *attempt)
         if (pthread_timedjoin_np(tracer, NULL,
                                  &(struct timespec){until_ns / 1000000000, until_ns % 1000000000}) == 0)
             return attempt->result;
-        freezer_unblock(&attempt->capture.freezer);
+        freezer_unblock(&attempt->capture.freezer, tracer);
     }
 }
 
@@ -220,16 +230,15 @@ static int capture_in_attempts(struct engine_sandbox *sandbox, const char *snaps
     if (r < 0 || (r = files_prepare(sandbox, err)) < 0)
         return r;
 
-    bool use_twins = true;
+    bool use_twins = true, needs_cgroup = false;
     scoped(obstacles_free) struct obstacles obstacles = {0};
+    int64_t start_us = monotonic_us();
     for (unsigned attempts = 1;; attempts++) {
         struct attempt attempt = {
             .capture = {.sandbox = sandbox,
                         .agent = agent,
                         .use_twins = use_twins,
-                        .freezer = {.agent_pid = sandbox->pid,
-                                    .passes_over_traced = agent->files_only,
-                                    .tasks_lock = PTHREAD_MUTEX_INITIALIZER},
+                        .freezer = {.agent_pid = sandbox->pid, .tasks_lock = PTHREAD_MUTEX_INITIALIZER},
                         .obstacles = &obstacles,
                         .root_fd = -1},
             .err = err,
@@ -241,13 +250,18 @@ static int capture_in_attempts(struct engine_sandbox *sandbox, const char *snaps
 
         if ((r != -EAGAIN && r != -ESRCH) || attempt.capture.is_last_attempt)
             return r;
-        if (attempts == MAX_ATTEMPTS) {
+        bool is_patient =
+            attempt.capture.freezer.traced_count && monotonic_us() - start_us < TRACING_PATIENCE_US;
+        if (attempts >= MAX_ATTEMPTS && !is_patient) {
             err->code = ENOTSUP;
             return error_result(err);
         }
         /* The sandbox may be killing the twins. */
         use_twins = r != -ESRCH && use_twins;
-        usleep(200 * attempts);
+        usleep(MIN(200 * attempts, MAX_BACKOFF_US));
+        /* While it waits to be moved, a tracee runs on into the next fork. */
+        if ((needs_cgroup |= attempt.capture.freezer.needed_cgroup))
+            cgroup_freezer_hasten();
     }
 }
 

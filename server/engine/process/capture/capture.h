@@ -137,6 +137,9 @@ int process_save(struct capture *capture, const struct frozen_process *frozen, s
 
 /* thread.c */
 int thread_save(struct capture *capture, struct subject *subject, struct task *task, struct error *err);
+/* Also aborts the restartable sequence that the task is in. */
+int rseq_save(const struct subject *subject, struct task *task, struct saved_thread *thread,
+              struct error *err);
 /* The signals queued for a thread, or for its whole process. */
 int signals_save(struct capture *capture, pid_t tid, bool shared, struct range *ret, struct error *err);
 

@@ -37,13 +37,16 @@ __asm__(
     "    test %r11, %r11; cmovnz %r11, %rax; jmp 2f\n" /* an error is the answer only if nothing was done */
     "1:  cmp 8(%rsp), %rax; lea (%rax, %r11), %rax; jne 2f\n"
     "    mov %rax, (%rsp); movq $0, 8(%rsp)\n"
-    "    mov 16(%rsp), %rsi; mov 24(%rsp), %rdx; mov 32(%rsp), %rax; jmp 0b\n"
+    "    mov 16(%rsp), %rsi; mov 24(%rsp), %rdx\n"
+    "continuation_call:\n"
+    "    mov 32(%rsp), %rax; jmp 0b\n"
     "2:  add $40, %rsp\n"
     "    pop %rdi; pop %rsi; pop %rdx; pop %r10; popf; pop %rcx; pop %rsp; jmp *%rcx\n"
     "continuation_end:\n"
     ".popsection");
 
 extern const char continuation_start[] __attribute__((visibility("hidden")));
+extern const char continuation_call[] __attribute__((visibility("hidden")));
 extern const char continuation_end[] __attribute__((visibility("hidden")));
 #define CONTINUATION_BYTES ((uintptr_t)continuation_end - (uintptr_t)continuation_start)
 
@@ -269,6 +272,11 @@ static void continue_call(struct capture *capture, struct task *task, uint64_t *
      */
     r->rip = *code + sizeof SYSCALL_INSTRUCTION;
     r->rax = (uint64_t)-ERESTARTNOHAND;
+    /* A tracer would take the last part's count for the whole, so it sees each part as a call. */
+    if (task->shows_result && !waits) {
+        r->rip = *code + ((uintptr_t)continuation_call - (uintptr_t)continuation_start);
+        r->rax = task->registers.general.rax;
+    }
     task->registers.general = *r;
 }
 
@@ -279,7 +287,7 @@ void continuations_begin(struct capture *capture)
     table_for_each (task, capture->freezer.tasks) {
         code = task->pid == pid ? code : 0;
         pid = task->pid;
-        if (task->state == TASK_FROZEN && !task->job_stopped)
+        if (task->state == TASK_FROZEN && !task->job_stopped && !task->keeps_result)
             continue_call(capture, task, &code);
     }
 }

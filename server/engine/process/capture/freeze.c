@@ -6,6 +6,7 @@
 #include "coppice/clock.h"
 #include "coppice/fs.h"
 #include "engine/process/capture/procfs.h"
+#include "engine/process/capture/seize.h"
 #include "engine/process/shared/vdso.h"
 
 #include <sched.h>
@@ -31,7 +32,7 @@ struct process_label process_label(pid_t host_pid)
     return label;
 }
 
-static struct task *find_task(struct freezer *freezer, pid_t tid)
+struct task *freezer_find(struct freezer *freezer, pid_t tid)
 {
     index_for_each (entry, &freezer->tasks_by_tid, (uint64_t)tid)
         if (freezer->tasks.rows[entry->row].state != TASK_GONE)
@@ -100,7 +101,7 @@ static pid_t whom_to_ask(const struct task *task, int64_t since_us)
 static pid_t take_report(struct freezer *freezer, pid_t whom, const struct task *awaited, int *ret_status)
 {
     pid_t tid = waitpid(whom, ret_status, WNOHANG | __WALL | __WNOTHREAD);
-    struct task *task = tid > 0 ? find_task(freezer, tid) : NULL;
+    struct task *task = tid > 0 ? freezer_find(freezer, tid) : NULL;
     if (!task)
         return tid;
     if (!WIFSTOPPED(*ret_status)) {
@@ -156,22 +157,25 @@ static int attach(struct freezer *freezer, pid_t pid, pid_t tid, struct error *e
 {
     if (freezer->tasks.count >= MAX_TASKS)
         return error_set(err, ENOTSUP, "the sandbox has more than %d threads", MAX_TASKS);
+    freezer->seizing_pid = pid;
     pthread_mutex_unlock(&freezer->tasks_lock);
-    long result = ptrace(PTRACE_SEIZE, tid, 0, PTRACE_O_TRACESYSGOOD | PTRACE_O_TRACESECCOMP);
+    long result = seize(tid, PTRACE_O_TRACESYSGOOD | PTRACE_O_TRACESECCOMP);
     int failure = errno;
     struct task task = {.tid = tid, .pid = pid, .state = TASK_STOPPING, .sleep = sleep_observe(tid)};
     pthread_mutex_lock(&freezer->tasks_lock);
+    freezer->seizing_pid = 0;
 
+    if (result < 0 && failure == EDEADLK) {
+        freezer->traced_count++;
+        return error_set(err, EAGAIN, "%s: a debugger or tracer holds up its exec", process_label(pid).text);
+    }
     if (result < 0) {
         bool traced = false;
         char state = scheduler_state(tid, &traced);
         if (failure == ESRCH || !state || state == 'X')
             task.state = TASK_GONE;
-        else if (traced && freezer->passes_over_traced)
-            task.state = TASK_TRACED;
         else if (traced)
-            return error_set(err, ENOTSUP, "%s: a debugger or tracer is attached to it",
-                             process_label(pid).text);
+            task.state = TASK_TRACED;
         else if (state == 'Z')
             task.state = tid == pid ? TASK_ZOMBIE : TASK_GONE;
         else
@@ -181,6 +185,7 @@ static int attach(struct freezer *freezer, pid_t pid, pid_t tid, struct error *e
     } else {
         ptrace(PTRACE_INTERRUPT, tid, 0, 0);
     }
+    freezer->traced_count += task.state == TASK_TRACED;
     index_add(&freezer->tasks_by_tid, (uint64_t)tid, freezer->tasks.count);
     index_add(&freezer->tasks_by_pid, (uint64_t)pid, freezer->tasks.count);
     *table_add(freezer->tasks) = task;
@@ -200,7 +205,7 @@ static int freeze_threads(struct freezer *freezer, pid_t pid, struct error *err)
         int r = 0;
         for (struct dirent *entry; r == 0 && (entry = next_entry(dir));) {
             pid_t tid = (pid_t)strtol(entry->d_name, NULL, 10);
-            r = find_task(freezer, tid) ? 0 : attach(freezer, pid, tid, err);
+            r = freezer_find(freezer, tid) ? 0 : attach(freezer, pid, tid, err);
         }
         if (r < 0 || (r = await_stops(freezer, known, err)) < 0 || freezer->tasks.count == known)
             return r;
@@ -253,6 +258,8 @@ static int walk(struct freezer *freezer, struct error *err)
 
 int freezer_freeze(struct freezer *freezer, struct error *err)
 {
+    freezer->thread_id = gettid();
+    seize_prepare();
     freezer->deadline_us = monotonic_us() + STOP_TIMEOUT_US;
     for (;;) {
         uint32_t known = freezer->tasks.count;
@@ -293,14 +300,23 @@ void freezer_thaw(struct freezer *freezer)
         let_go(task);
 }
 
-void freezer_thaw_process(struct freezer *freezer, pid_t tid)
+static void thaw_process(struct freezer *freezer, pid_t tid)
 {
-    const struct task *one = find_task(freezer, tid);
+    const struct task *one = freezer_find(freezer, tid);
     uint64_t pid = one ? (uint64_t)one->pid : 0;
     index_for_each (entry, &freezer->tasks_by_pid, pid)
         put_right(&freezer->tasks.rows[entry->row]);
     index_for_each (entry, &freezer->tasks_by_pid, pid)
         let_go(&freezer->tasks.rows[entry->row]);
+}
+
+void freezer_thaw_process(struct freezer *freezer, pid_t tid)
+{
+    const struct task *task = freezer_find(freezer, tid);
+    scoped_buffer struct buffer status = {0};
+    if (task && task->state == TASK_TRACED && procfs_read(tid, "status", &status, &(struct error){0}) == 0)
+        thaw_process(freezer, (pid_t)procfs_number(status.data, "TracerPid", 10));
+    thaw_process(freezer, tid);
 }
 
 void freezer_free(struct freezer *freezer)
@@ -311,7 +327,7 @@ void freezer_free(struct freezer *freezer)
     index_free(&freezer->tasks_by_pid);
 }
 
-void freezer_unblock(struct freezer *freezer)
+void freezer_unblock(struct freezer *freezer, pthread_t thread)
 {
     if (pthread_mutex_trylock(&freezer->tasks_lock) != 0)
         return;
@@ -323,5 +339,7 @@ void freezer_unblock(struct freezer *freezer)
             info.si_code != CLD_TRAPPED && waitpid(task->tid, NULL, __WALL) > 0)
             task->state = TASK_GONE;
     }
+    if (freezer->seizing_pid)
+        seize_abandon(thread, freezer->thread_id, freezer->seizing_pid);
     pthread_mutex_unlock(&freezer->tasks_lock);
 }

@@ -15,7 +15,7 @@
 enum task_state {
     TASK_STOPPING,
     TASK_FROZEN,
-    TASK_TRACED, /* by another, so it is left as it is */
+    TASK_TRACED, /* by another: see tracing.h */
     TASK_ZOMBIE,
     TASK_GONE,
 };
@@ -28,7 +28,10 @@ struct task {
     unsigned vdso_stops;
     struct registers registers; /* as the task must get them back */
     uint64_t blocked_signals;
-    struct sleep sleep; /* the one that the freeze interrupted, if it had a timeout */
+    struct sleep sleep;    /* the one that the freeze interrupted, if it had a timeout */
+    struct tracee *tracee; /* NULL unless it is reached through its own tracer */
+    bool keeps_result;     /* its call was not cut short by the capture */
+    bool shows_result;     /* to its tracer, which is about to see the call end */
 };
 
 struct frozen_process {
@@ -44,7 +47,10 @@ struct frozen_process {
 
 struct freezer {
     pid_t agent_pid;
-    bool passes_over_traced;
+    pid_t thread_id, seizing_pid; /* for freezer_unblock */
+    uint32_t traced_count;
+    struct tracing *tracing;
+    bool needed_cgroup; /* to halt a tracee */
     int64_t deadline_us;
     pthread_mutex_t tasks_lock; /* the tracer holds it except while it attaches */
     TABLE(struct task) tasks;
@@ -56,13 +62,15 @@ struct freezer {
 int freezer_freeze(struct freezer *freezer, struct error *err);
 /* Gives every task its registers and signal mask back and lets it run. */
 void freezer_thaw(struct freezer *freezer);
-/* The same for the process of one task, until the next freezer_freeze. */
+/* The same for the process of one task, and for that of its tracer, until the next freezer_freeze. */
 void freezer_thaw_process(struct freezer *freezer, pid_t tid);
 void freezer_free(struct freezer *freezer);
 /* For another thread to call now and then. An attach waits for an exec, which waits until the tracer has
  * reaped the threads that it killed. */
-void freezer_unblock(struct freezer *freezer);
+void freezer_unblock(struct freezer *freezer, pthread_t thread);
 
+/* NULL if it is gone, or was never seen. */
+struct task *freezer_find(struct freezer *freezer, pid_t tid);
 /* Waits for a task that was let run to stop again, and returns its wait status. */
 int freezer_await(struct freezer *freezer, struct task *task, struct error *err);
 

@@ -215,8 +215,8 @@ static uint64_t add_twin_steps(struct probe *probe)
 
     /* The kernel writes the go-between's PID into the next step, where nobody's stands until then. */
     uint64_t here = probe->loan.script.base + probe->loan.script.image.length;
-    ask(&steps, SYS_clone, CLONE_VM | CLONE_FILES | CLONE_VFORK | CLONE_PARENT_SETTID, go_between,
-        here + sizeof(struct step) + offsetof(struct step, call[1]));
+    ask(&steps, SYS_clone, CLONE_VM | CLONE_FILES | CLONE_VFORK | CLONE_PARENT_SETTID | CLONE_UNTRACED,
+        go_between, here + sizeof(struct step) + offsetof(struct step, call[1]));
     ask(&steps, SYS_wait4, INT_MAX, 0, __WALL);
     ask(&steps, SYS_return_to_tracer);
     return place(probe, &steps);

@@ -20,6 +20,8 @@ uint64_t *registers_program_counter(struct registers *registers);
 int64_t registers_result(const struct registers *registers);
 
 bool registers_are_in_call(const struct registers *registers);
+/* Whether its call has one of the results by which the kernel restarts it. */
+bool registers_will_restart(const struct registers *registers);
 void registers_get_call(const struct registers *registers, uint64_t ret_call[7]);
 
 /* Some calls that wait fail with EINTR when a tracer stops them. This says how one was given its timeout. */

@@ -1,6 +1,7 @@
 #include "engine/process/capture/registers.h"
 
 #include "coppice/fs.h"
+#include "engine/process/capture/tracing.h"
 
 #include <elf.h>
 #include <string.h>
@@ -8,7 +9,10 @@
 #include <sys/syscall.h>
 #include <sys/uio.h>
 
+#define ERESTARTSYS 512
+#define ERESTARTNOINTR 513
 #define ERESTARTNOHAND 514
+#define ERESTART_RESTARTBLOCK 516
 #define CODE_SEGMENT_64_BIT 0x33
 #define TRAP_AND_DIRECTION_FLAGS 0x500
 #define XSAVE_MAX_BYTES (16 * KIB)
@@ -19,12 +23,12 @@ const uint8_t SYSCALL_INSTRUCTION[2] = {0x0f, 0x05};
 
 int registers_get(pid_t tid, struct registers *ret)
 {
-    return (int)ptrace(PTRACE_GETREGS, tid, 0, &ret->general);
+    return (int)trace_request(PTRACE_GETREGS, tid, 0, &ret->general);
 }
 
 int registers_set(pid_t tid, const struct registers *registers)
 {
-    return (int)ptrace(PTRACE_SETREGS, tid, 0, &registers->general);
+    return (int)trace_request(PTRACE_SETREGS, tid, 0, (void *)&registers->general);
 }
 
 uint64_t *registers_program_counter(struct registers *registers)
@@ -40,6 +44,13 @@ int64_t registers_result(const struct registers *registers)
 bool registers_are_in_call(const struct registers *registers)
 {
     return (int64_t)registers->general.orig_rax >= 0;
+}
+
+bool registers_will_restart(const struct registers *registers)
+{
+    int64_t code = -registers_result(registers);
+    return registers_are_in_call(registers) && (code == ERESTARTSYS || code == ERESTARTNOINTR ||
+                                                code == ERESTARTNOHAND || code == ERESTART_RESTARTBLOCK);
 }
 
 void registers_get_call(const struct registers *registers, uint64_t ret_call[7])
@@ -87,6 +98,10 @@ void registers_hide_interruption(struct registers *registers)
     registers_get_call(registers, call);
     if ((int64_t)r->rax == -EINTR && (call_timeout(call).kind == TIMEOUT_ENDLESS || transfers_data(r)))
         r->rax = (uint64_t)-ERESTARTNOHAND;
+    /* The capture may have been the tracer that was in the way. */
+    bool attaches = call[1] == PTRACE_TRACEME || call[1] == PTRACE_ATTACH || call[1] == PTRACE_SEIZE;
+    if ((int64_t)r->rax == -EPERM && call[0] == SYS_ptrace && attaches)
+        r->rax = (uint64_t)-ERESTARTNOINTR;
 }
 
 void registers_replace_call(struct registers *registers, const uint64_t call[7])
@@ -149,7 +164,7 @@ int registers_save(pid_t tid, int memory_fd, const struct registers *registers,
 
     uint64_t extended[XSAVE_MAX_BYTES / sizeof(uint64_t)];
     struct iovec area = {extended, sizeof extended};
-    if (ptrace(PTRACE_GETREGSET, tid, NT_X86_XSTATE, &area) < 0)
+    if (trace_request(PTRACE_GETREGSET, tid, NT_X86_XSTATE, &area) < 0)
         return error_errno(err, "read its vector registers");
     if (extended[XSAVE_HEADER_OFFSET / sizeof(uint64_t)] & AMX_TILE_DATA)
         return error_set(err, ENOTSUP, "it holds data in the AMX tile registers");

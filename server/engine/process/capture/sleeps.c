@@ -58,10 +58,18 @@ static int64_t scheduler_clock_ns(int processor)
     return now_ns;
 }
 
-int64_t sleep_length_ns(pid_t tid, struct sleep sleep)
+void sleep_settle(pid_t tid, struct sleep *sleep)
 {
     /* With any switch besides its stop, it has woken since and this is another sleep. */
-    if (!sleep.began_ns || read_scheduler(tid).switches != sleep.switches + 1)
+    if (sleep->began_ns && !sleep->is_settled && read_scheduler(tid).switches != sleep->switches + 1)
+        sleep->began_ns = 0;
+    sleep->is_settled = true;
+}
+
+int64_t sleep_length_ns(pid_t tid, struct sleep sleep)
+{
+    sleep_settle(tid, &sleep);
+    if (!sleep.began_ns)
         return 0;
     int64_t length_ns = scheduler_clock_ns(sleep.processor) - sleep.began_ns;
     return length_ns < 0 ? 0 : length_ns - length_ns / MAX_SLEW_ONE_IN;

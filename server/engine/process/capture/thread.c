@@ -1,6 +1,6 @@
 /* Saves what ptrace and /proc show of one frozen thread. */
 #include "coppice/fs.h"
-#include "engine/process/capture/capture.h"
+#include "engine/process/capture/tracing.h"
 
 #include <linux/rseq.h>
 #include <sched.h>
@@ -17,7 +17,7 @@ int signals_save(struct capture *capture, pid_t tid, bool shared, struct range *
     struct __ptrace_peeksiginfo_args request = {.flags = shared ? PTRACE_PEEKSIGINFO_SHARED : 0,
                                                 .nr = ARRAY_LENGTH(batch)};
     for (long count = request.nr; count == request.nr; request.off += (uint64_t)count) {
-        if ((count = ptrace(PTRACE_PEEKSIGINFO, tid, &request, batch)) < 0)
+        if ((count = trace_request(PTRACE_PEEKSIGINFO, tid, (uintptr_t)&request, batch)) < 0)
             return error_errno(err, "read its pending signals");
         for (long i = 0; i < count; i++)
             *table_add(capture->state.signals) = batch[i];
@@ -49,11 +49,11 @@ static void save_credentials(struct state *state, const char *status, struct sav
 
 /* Being stopped inside a restartable sequence must abort it. The kernel would see to that on the way back,
  * but the probe returns elsewhere first, which makes it forget. */
-static int save_rseq(const struct subject *subject, struct task *task, struct saved_thread *thread,
-                     struct error *err)
+int rseq_save(const struct subject *subject, struct task *task, struct saved_thread *thread,
+              struct error *err)
 {
     struct __ptrace_rseq_configuration rseq;
-    if (ptrace(PTRACE_GET_RSEQ_CONFIGURATION, task->tid, sizeof rseq, &rseq) < 0)
+    if (trace_request(PTRACE_GET_RSEQ_CONFIGURATION, task->tid, sizeof rseq, &rseq) < 0)
         return error_errno(err, "read its rseq registration");
     thread->rseq_address = rseq.rseq_abi_pointer;
     thread->rseq_size = rseq.rseq_abi_size;
@@ -114,7 +114,7 @@ int thread_save(struct capture *capture, struct subject *subject, struct task *t
     save_scheduling(state, task->tid, thread);
     if (syscall(SYS_get_robust_list, task->tid, &thread->robust_list, &thread->robust_list_size) < 0)
         return error_errno(err, "read its robust futex list");
-    if ((r = save_rseq(subject, task, thread, err)) < 0)
+    if ((r = rseq_save(subject, task, thread, err)) < 0)
         return r;
     return registers_save(task->tid, subject->memory_fd, &task->registers,
                           earlier_registers(capture, thread->tid), state, thread, err);

@@ -3,6 +3,7 @@
 #include "coppice/fs.h"
 #include "coppice/memory.h"
 #include "engine/process/holder/nesting.h"
+#include "engine/process/holder/tracing.h"
 
 #include <fcntl.h>
 #include <limits.h>
@@ -26,13 +27,13 @@ int32_t compile_pid(const struct compiler *compiler, int32_t id)
 }
 
 /* A flag is a word that one thread raises and others wait for. */
-static void raise_flag(struct buffer *steps, uint64_t flag)
+void raise_flag(struct buffer *steps, uint64_t flag)
 {
     add_step(steps, SYS_futex, flag, FUTEX_WAKE_OP_PRIVATE, INT_MAX, 0, flag,
              FUTEX_OP(FUTEX_OP_SET, 1, FUTEX_OP_CMP_NE, 0));
 }
 
-static void await_flag(struct buffer *steps, uint64_t flag)
+void await_flag(struct buffer *steps, uint64_t flag)
 {
     add_checked_step(steps, STEP_REPEAT_UNTIL_IT_FAILS, SYS_futex, flag, FUTEX_WAIT_PRIVATE, 0);
 }
@@ -142,9 +143,14 @@ static int compile_other_thread(struct compiler *compiler, const struct saved_th
     compile_thread_state(compiler, thread, &steps);
     if (!compiler->has_common_filters)
         compile_filters(compiler, thread, &steps);
-    raise_flag(&steps, ready);
-    await_flag(&steps, released);
-    int r = compile_resume(compiler, thread, &steps);
+    int r;
+    if (compiler->state->tracees.count) {
+        r = compile_traced_ending(compiler, (struct traced_ending){thread, ready, released}, &steps);
+    } else {
+        raise_flag(&steps, ready);
+        await_flag(&steps, released);
+        r = compile_resume(compiler, thread, &steps);
+    }
     if (r < 0)
         return r;
 
@@ -251,6 +257,8 @@ static int compile_process(struct compiler *compiler, struct process_plan *plan)
     compile_recipients(compiler, &steps);
     if (!compiler->process->leader_has_exited)
         compile_filters(compiler, &compiler->state->threads.rows[threads.first], &steps);
+    if (compiler->state->tracees.count)
+        return compile_traced_leader(compiler, released, &steps, plan);
     compile_report_and_wait(compiler, &steps);
     if (threads.count > 1 || compiler->process->leader_has_exited)
         raise_flag(&steps, released);

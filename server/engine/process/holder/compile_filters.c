@@ -7,8 +7,9 @@
 #include <sys/param.h>
 
 /* All that a script does from then on. The last is only for a process that was stopped. */
-static const unsigned LATER_CALLS[] = {SYS_seccomp,    SYS_futex, SYS_write,        SYS_read, SYS_close,
-                                       SYS_arch_prctl, SYS_rseq,  SYS_rt_sigreturn, SYS_exit, SYS_kill};
+static const unsigned LATER_CALLS[] = {SYS_seccomp,      SYS_futex, SYS_ppoll,      SYS_write,
+                                       SYS_read,         SYS_close, SYS_arch_prctl, SYS_rseq,
+                                       SYS_rt_sigreturn, SYS_exit,  SYS_kill};
 
 #define add_instruction(code, ...) \
     buffer_append(code, &(struct sock_filter)__VA_ARGS__, sizeof(struct sock_filter))

@@ -174,6 +174,8 @@ struct compiler {
     struct error *err;
 };
 int compile_scripts(struct holder *holder, struct error *err);
+void raise_flag(struct buffer *steps, uint64_t flag);
+void await_flag(struct buffer *steps, uint64_t flag);
 int compile_memory(struct compiler *compiler, struct buffer *steps);
 void compile_credentials(struct compiler *compiler, const struct saved_credentials *saved,
                          struct buffer *steps);

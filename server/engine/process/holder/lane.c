@@ -1,6 +1,7 @@
 /* Serves requests for children, one at a time, until the server hangs up. */
+#include "coppice/clock.h"
 #include "coppice/fs.h"
-#include "engine/process/holder/holder.h"
+#include "engine/process/holder/tracing.h"
 
 #include <fcntl.h>
 #include <poll.h>
@@ -8,9 +9,11 @@
 #include <string.h>
 #include <sys/mman.h>
 #include <sys/pidfd.h>
+#include <sys/socket.h>
 
 /* A restore that reports nothing for this long is stuck. */
 #define REPORT_TIMEOUT_MS (120 * 1000)
+#define ATTACH_TIMEOUT_MS (20 * 1000)
 
 struct pipe {
     int read_fd, write_fd;
@@ -22,10 +25,10 @@ static void pipe_close(struct pipe *pipe)
     close_fd(&pipe->write_fd);
 }
 
-static int pipe_create(struct pipe *pipe)
+static int pipe_create(struct pipe *pipe, bool both_ways)
 {
     int fds[2];
-    if (pipe2(fds, O_CLOEXEC) < 0)
+    if ((both_ways ? socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, fds) : pipe2(fds, O_CLOEXEC)) < 0)
         return -1;
     *pipe = (struct pipe){fds[0], fds[1]};
     return 0;
@@ -66,12 +69,31 @@ static int await_reports(const struct holder *holder, int fd, struct error *err)
     }
 }
 
+/* A crafted snapshot can run its own code from here on, so these reports are only counted. */
+static int await_tracers(const struct holder *holder, int fd, struct error *err)
+{
+    if (send(fd, "", 1, MSG_NOSIGNAL) < 0)
+        return error_errno(err, "let the tracers attach");
+    int64_t deadline_ms = monotonic_us() / 1000 + ATTACH_TIMEOUT_MS;
+    for (uint32_t missing = count_tracers(&holder->state); missing; missing--) {
+        struct step_report report;
+        int64_t left_ms = deadline_ms - monotonic_us() / 1000;
+        if (left_ms < 0 || poll(&(struct pollfd){.fd = fd, .events = POLLIN}, 1, (int)left_ms) <= 0 ||
+            recv(fd, &report, sizeof report, MSG_DONTWAIT) != sizeof report)
+            return error_set(err, ETIMEDOUT, "%u debuggers or tracers did not attach again", missing);
+        errno = (int)(-(uint64_t)report.result % 4096);
+        if (report.position)
+            return error_errno(err, "attach a debugger or tracer again");
+    }
+    return 0;
+}
+
 static int start_child(struct holder *holder, const struct holder_request *request,
                        const int fds[MESSAGE_MAX_FDS], struct holder_reply *reply)
 {
     struct error *err = &reply->error;
     scoped(pipe_close) struct pipe report = {-1, -1}, release = {-1, -1};
-    if (pipe_create(&report) < 0 || pipe_create(&release) < 0)
+    if (pipe_create(&report, false) < 0 || pipe_create(&release, holder->state.tracees.count) < 0)
         return error_errno(err, "create a pipe");
     struct init_arguments arguments = {.holder = holder,
                                        .sandbox_id = request->sandbox_id,
@@ -89,6 +111,8 @@ static int start_child(struct holder *holder, const struct holder_request *reque
         return pidfd;
     close_fd(&report.write_fd);
     int r = await_reports(holder, report.read_fd, err);
+    if (r == 0 && holder->state.tracees.count)
+        r = await_tracers(holder, release.write_fd, err);
     if (r < 0 || request->is_trial) {
         /* It must be gone before the rest is released, and before its stack is used again. */
         pidfd_send_signal(pidfd, SIGKILL, NULL, 0);

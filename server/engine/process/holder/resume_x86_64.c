@@ -1,7 +1,7 @@
 /* A thread returns into its program as from a signal handler: rt_sigreturn sets the registers, the signal
  * mask and the signal stack in one step. */
 #include "coppice/memory.h"
-#include "engine/process/holder/holder.h"
+#include "engine/process/holder/tracing.h"
 
 #include <asm/prctl.h>
 #include <signal.h>
@@ -19,6 +19,7 @@
 #define XSAVE_SOFTWARE_OFFSET 464
 #define XSAVE_HEADER_OFFSET 512
 #define XSAVE_MINIMUM_BYTES 576
+#define USER_SEGMENTS (0x33 | (uint64_t)0x2b << 48)
 #define FRAME_FLAGS 7 /* UC_FP_XSTATE | UC_SIGCONTEXT_SS | UC_STRICT_RESTORE_SS */
 
 /* How this kernel describes extended state in a signal frame. It ignores the state under any other label. */
@@ -65,6 +66,15 @@ static const struct saved_action *first_handler(const struct compiler *compiler,
     return NULL;
 }
 
+/* Where the kernel wrote down how much of a sleep was left, sleep only that. */
+static void shorten_sleep(struct user_regs_struct *registers)
+{
+    if (registers->orig_rax == SYS_nanosleep && registers->rsi)
+        registers->rdi = registers->rsi;
+    if (registers->orig_rax == SYS_clock_nanosleep && registers->r10)
+        registers->rdx = registers->r10;
+}
+
 /* Does to an interrupted call what the kernel does when the source resumes. */
 static void restart_system_call(struct user_regs_struct *registers, const struct saved_action *handler)
 {
@@ -80,11 +90,8 @@ static void restart_system_call(struct user_regs_struct *registers, const struct
         registers->rax = (uint64_t)-EINTR;
         return;
     }
-    /* Where the kernel wrote down how much of a sleep was left, sleep only that. */
-    if (result == ERESTART_RESTARTBLOCK && registers->orig_rax == SYS_nanosleep && registers->rsi)
-        registers->rdi = registers->rsi;
-    if (result == ERESTART_RESTARTBLOCK && registers->orig_rax == SYS_clock_nanosleep && registers->r10)
-        registers->rdx = registers->r10;
+    if (result == ERESTART_RESTARTBLOCK)
+        shorten_sleep(registers);
     registers->rax = registers->orig_rax;
     registers->rip -= SYSCALL_INSTRUCTION_BYTES;
 }
@@ -165,5 +172,41 @@ int compile_resume(struct compiler *compiler, const struct saved_thread *thread,
         add_step(steps, SYS_rseq, thread->rseq_address, thread->rseq_size, 0, thread->rseq_signature);
     add_step(steps, SYS_rt_sigreturn);
     buffer_append(steps, &frame, sizeof frame);
+    return 0;
+}
+
+int compile_parking(struct compiler *compiler, const struct saved_thread *thread, uint64_t next,
+                    struct buffer *steps)
+{
+    uint64_t extended_state;
+    int r = add_extended_state(compiler, thread->extended_registers, &extended_state);
+    if (r < 0)
+        return r;
+    ucontext_t frame = {.uc_flags = FRAME_FLAGS, .uc_mcontext.fpregs = (fpregset_t)extended_state};
+    const uint64_t general[NGREG] = {[REG_RIP] = compiler->script.base,
+                                     [REG_RSP] = next,
+                                     [REG_R12] = (uint64_t)compiler->holder->report_fd,
+                                     [REG_CSGSFS] = USER_SEGMENTS};
+    memcpy(frame.uc_mcontext.gregs, general, sizeof general);
+    memcpy(&frame.uc_stack, thread->signal_stack, sizeof frame.uc_stack);
+    frame.uc_stack.ss_flags &= ~SS_ONSTACK;
+    memset(&frame.uc_sigmask, 0xff, sizeof frame.uc_sigmask);
+    add_step(steps, SYS_rt_sigreturn);
+    buffer_append(steps, &frame, sizeof frame);
+    return 0;
+}
+
+/* The kernel restarts a tracee's call itself, but has no record of a sleep in a child. */
+int resume_registers_of_tracee(struct compiler *compiler, const struct saved_thread *thread,
+                               struct user_regs_struct *ret)
+{
+    const struct user_regs_struct *saved = state_record(compiler->state, thread->registers, sizeof *saved);
+    if (!saved)
+        return error_set(compiler->err, EBADMSG, "the registers of its tracee are missing");
+    *ret = *saved;
+    if ((long)ret->orig_rax >= 0 && (long)ret->rax == -ERESTART_RESTARTBLOCK) {
+        shorten_sleep(ret);
+        ret->rax = (uint64_t)-ERESTARTNOHAND;
+    }
     return 0;
 }

@@ -14,6 +14,7 @@
 #include "engine/process/shared/saved_owner.h"
 #include "engine/process/shared/saved_socket.h"
 #include "engine/process/shared/saved_terminal.h"
+#include "engine/process/shared/saved_tracing.h"
 #include "volume/volume.h"
 
 #include <stdbool.h>
@@ -301,7 +302,8 @@ struct saved_process {
     X(struct saved_nested_id, nested_ids) \
     X(struct saved_mount, mounts) \
     X(struct saved_file_system, file_systems) \
-    X(struct saved_entry, entries)
+    X(struct saved_entry, entries) \
+    X(struct saved_tracee, tracees)
 
 struct state {
     struct buffer heap;
