@@ -4,6 +4,7 @@
 #include "coppice/memory.h"
 #include "coppice/text.h"
 #include "engine/egress/tap.h"
+#include "engine/process/namespace_limits.h"
 #include "engine/process/shared/holder_protocol.h"
 
 #include <fcntl.h>
@@ -120,23 +121,10 @@ static int make_namespaces(struct tap *tap, struct error *err)
 struct capping {
     struct founding founding;
     rlim_t max_tasks;
+    int settings_fd;
     struct error *err;
     int result;
 };
-
-/* The host's own limits are shared with its root and every other sandbox. A host whose settings are read-only
- * leaves only those. */
-static void limit_namespaces(void)
-{
-    static const char *const kinds[] = {"user", "pid", "mnt", "net", "ipc", "uts", "cgroup", "time"};
-    static const char most[] = "1024";
-    scoped_fd int folder_fd = open("/proc/sys/user", O_PATH | O_CLOEXEC);
-    for (size_t i = 0; i < ARRAY_LENGTH(kinds); i++) {
-        char name[32];
-        snprintf(name, sizeof name, "max_%s_namespaces", kinds[i]);
-        write_file_at(folder_fd, name, most, sizeof most - 1, 0, &(struct error){0});
-    }
-}
 
 /* It stops until it has IDs. The server's thread then only waits, so this may use that one's C library. */
 __attribute__((no_sanitize("address"))) static int make_under_cap(void *opaque)
@@ -146,7 +134,8 @@ __attribute__((no_sanitize("address"))) static int make_under_cap(void *opaque)
     if (!ends_with(capping->founding.parent) || getrlimit(RLIMIT_NPROC, &limit) < 0)
         return ESRCH;
     syscall(SYS_kill, syscall(SYS_getpid), SIGSTOP);
-    limit_namespaces();
+    if ((capping->result = namespaces_limit(capping->settings_fd, capping->err)) < 0)
+        return 0;
     limit.rlim_cur = capping->max_tasks ? MIN(capping->max_tasks, limit.rlim_max) : limit.rlim_max;
     capping->result = setrlimit(RLIMIT_NPROC, &limit) < 0
                           ? error_errno(capping->err, "limit its processes")
@@ -159,8 +148,12 @@ __attribute__((no_sanitize("address"))) static int make_under_cap(void *opaque)
  * to itself. */
 static int make_capped_namespaces(struct tap *tap, uint64_t max_tasks, struct error *err)
 {
+    scoped_fd int settings_fd = namespace_settings_open(err);
+    if (settings_fd < 0)
+        return settings_fd;
     struct capping capping = {{getpid(), tap},
                               max_tasks,
+                              settings_fd,
                               err,
                               error_set(err, ECHILD, "create the namespaces: their maker was killed")};
     uid_t first = engine_first_id();
