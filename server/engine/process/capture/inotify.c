@@ -88,7 +88,7 @@ static void find_paths(struct search *search)
     table_for_each (watch, latest->watches)
         offer_path(search, state_text(latest, watch->path));
 
-    static const char *const likely_first[] = {"/home", "/tmp", ""};
+    static const char *const likely_first[] = {"/home", "/tmp", "/etc", "/run", "/dev", ""};
     for (size_t i = 0; i < ARRAY_LENGTH(likely_first); i++) {
         buffer_clear(&search->path);
         buffer_append_text(&search->path, likely_first[i]);

@@ -110,7 +110,10 @@ static struct address loopback_like(const struct holder *holder, struct span spa
 /* Connects two new sockets, of which *server then is the accepted one. */
 static int join(int client, const struct address *client_address, int *server, struct address *target)
 {
-    if (bind(*server, &target->any, target->size) < 0 || listen(*server, 1) < 0 ||
+    /* Without this the kernel would compare the listener with every connection that has its port. */
+    int reuses_port = int_option(*server, SOL_SOCKET, SO_REUSEPORT);
+    if (set_int_option(*server, SOL_SOCKET, SO_REUSEPORT, 1) < 0 ||
+        bind(*server, &target->any, target->size) < 0 || listen(*server, 1) < 0 ||
         bind(client, &client_address->any, client_address->size) < 0)
         return -1;
     /* The two may be of different families, and the listener's port may have been the kernel's choice. */
@@ -127,7 +130,8 @@ static int join(int client, const struct address *client_address, int *server, s
         socket_await(*server, POLLIN) < 0)
         return -1;
     scoped_fd int listener = take_fd(server);
-    return *server = accept4(listener, NULL, NULL, SOCK_CLOEXEC | SOCK_NONBLOCK);
+    *server = accept4(listener, NULL, NULL, SOCK_CLOEXEC | SOCK_NONBLOCK);
+    return *server < 0 ? -1 : set_int_option(*server, SOL_SOCKET, SO_REUSEPORT, reuses_port);
 }
 
 /* The kernel lets one call of connect succeed after the handshake. Unless the program is due to make it, it
