@@ -48,6 +48,8 @@ REFUSALS = {
     "nested_route_socket": "a route socket",
     "second_child_of_a_pid_namespace": "from outside",
     "hidden_tmpfs": "its mount at /mnt: a tmpfs that other mounts hide",
+    "folder_on_a_hidden_bind": "descriptor 3 ./mnt.: the mount that it was opened through is hidden",
+    "open_id_map": "an open ID map",
     "shared_mount": "its mount at /mnt: a mount that is shared",
     "nested_terminal": "has terminals",
     "locked_mounts": "may still change mounts",

@@ -28,6 +28,7 @@ WITH_BROWSERS = {
     "nginx": "./node nginx.mjs",
     "vite": "./node vite.mjs",
     "watcher": "./node watcher.mjs",
+    "bubblewrap": "./node wrapping.mjs",
     "unix": "./node unix.mjs",
     "unix in bubblewrap": f"{BUBBLEWRAP} ./node unix.mjs",
 }

@@ -242,9 +242,10 @@ static void a_root_of_binds(void)
     write_file("/mnt/data", "of a deleted file");
     write_file("/mnt/covered", "");
     CHECK(mount("/mnt/data", "/mnt/covered", NULL, MS_BIND, NULL) == 0 && unlink("/mnt/data") == 0);
+    CHECK(mkdir("/mnt/proc", 0700) == 0 && mount("/proc", "/mnt/proc", NULL, MS_BIND | MS_REC, NULL) == 0);
     CHECK(chdir("/mnt") == 0 && syscall(SYS_pivot_root, ".", ".") == 0 && umount2(".", MNT_DETACH) == 0);
     CHECK(chdir("/closed/below") == 0);
-    int inside = open("/closed", O_RDONLY);
+    int inside = open("/closed", O_RDONLY), proc = open("/proc", O_PATH);
 
     fork_point();
     char folder[32];
@@ -252,6 +253,7 @@ static void a_root_of_binds(void)
           file_has("../note", "shown"));
     CHECK(openat(inside, "note", O_WRONLY) < 0 && errno == EROFS && creat("new", 0600) < 0 && errno == EROFS);
     CHECK(openat(inside, "../secret", O_RDONLY) < 0 && access("/home", F_OK) < 0);
+    CHECK(openat(proc, "../home", O_PATH) < 0 && openat(proc, "../closed", O_PATH) >= 0);
     CHECK(file_has("/covered", "of a deleted file") && access("/data", F_OK) < 0);
     write_file("/open/new", "through the bind");
     CHECK(gives(openat(outside, "shown/new", O_RDONLY), "through the bind"));

@@ -84,6 +84,25 @@ static void hidden_tmpfs(void)
     CHECK(umount("/mnt") == 0 && file_has("/mnt/note", "beneath"));
 }
 
+static void folder_on_a_hidden_bind(void)
+{
+    nest(CLONE_NEWNS);
+    CHECK(mount("/tmp", "/mnt", NULL, MS_BIND, NULL) == 0);
+    CHECK(mount(NULL, "/mnt", NULL, MS_REMOUNT | MS_BIND | MS_RDONLY, NULL) == 0);
+    int closed = open("/mnt", O_PATH);
+    CHECK(mount("/tmp", "/mnt", NULL, MS_BIND, NULL) == 0);
+    fork_point();
+    CHECK(mkdirat(closed, "new", 0700) < 0 && errno == EROFS);
+}
+
+static void open_id_map(void)
+{
+    CHECK(unshare(CLONE_NEWUSER) == 0);
+    int fd = open("/proc/self/uid_map", O_WRONLY);
+    fork_point();
+    put(fd, "0 1000 1");
+}
+
 static void shared_mount(void)
 {
     nest(CLONE_NEWNS);
@@ -167,8 +186,9 @@ static void diversion_by_a_restartable_sequence(void)
     CHECK(access("escaped", F_OK) < 0);
 }
 
-SCENARIOS(SCENARIO(tracer_with_a_filter), SCENARIO(tracer_in_a_pid_namespace),
-          SCENARIO(diversion_by_a_restartable_sequence), SCENARIO(inherited_landlock),
-          SCENARIO(filter_without_no_new_privs), SCENARIO(time_namespace), SCENARIO(nested_system_v_segment),
-          SCENARIO(nested_route_socket), SCENARIO(second_child_of_a_pid_namespace), SCENARIO(hidden_tmpfs),
-          SCENARIO(shared_mount), SCENARIO(nested_terminal), SCENARIO(locked_mounts))
+SCENARIOS(SCENARIO(folder_on_a_hidden_bind), SCENARIO(open_id_map), SCENARIO(tracer_with_a_filter),
+          SCENARIO(tracer_in_a_pid_namespace), SCENARIO(diversion_by_a_restartable_sequence),
+          SCENARIO(inherited_landlock), SCENARIO(filter_without_no_new_privs), SCENARIO(time_namespace),
+          SCENARIO(nested_system_v_segment), SCENARIO(nested_route_socket),
+          SCENARIO(second_child_of_a_pid_namespace), SCENARIO(hidden_tmpfs), SCENARIO(shared_mount),
+          SCENARIO(nested_terminal), SCENARIO(locked_mounts))

@@ -37,27 +37,35 @@ static bool is_in_proc(int fd)
     return fstatfs(fd, &system) == 0 && system.f_type == PROC_SUPER_MAGIC;
 }
 
+/* These go by the user namespace of whoever opened them, and a restore opens them from the sandbox's. */
+static bool depends_on_opener(const char *path, bool is_nested)
+{
+    const char *name = strrchr(path, '/') + 1;
+    return strstr(name, "id_map") || strcmp(name, "setgroups") == 0 ||
+           (is_nested && strcmp(name, "status") == 0);
+}
+
 /* Each process reopens these before it starts its threads, and before the agent exists. The refusals are of
  * what programs such as ps hold for a moment. */
 static int save_proc_file(struct capture *capture, const struct descriptor *descriptor,
                           struct saved_file *file, struct error *err)
 {
     const struct known_mount *mount = mount_of_file(capture, descriptor->fd);
-    scoped_free char *translated = mount && mount->ns ? mount_own_path(mount, descriptor->link) : NULL;
-    const char *path = translated ? translated : descriptor->link;
-    file->object = mount && !translated ? mount->ns : 0;
     const struct saved_process *holder = &capture->state.processes.rows[capture->state.processes.count - 1];
+    const char *path = descriptor->link;
+    file->object = mount ? mount->ns : 0;
     if (file->object && file->object != holder->namespaces[NAMESPACE_MOUNT])
         return refuse_for_now(err, "a file in the /proc of another mount namespace cannot be captured");
+    if (depends_on_opener(path, file->object))
+        return refuse_for_now(err, "an open ID map, or the status of a nested process, cannot be captured");
 
     scoped_fd int fd = open_in_root(namespace_root_fd(capture, file->object), path, O_PATH);
-    struct stat found;
-    const char *below = path_below(path, "/proc");
+    const char *below = path_below(path, mount ? mount->point : "/proc");
     char *rest;
     long pid = strtol(below && *below ? below + 1 : "", &rest, 10);
+    bool of_agent = pid == 1 && (!mount || !mount->ns || mount->own_source);
     bool of_other_thread = strncmp(rest, "/task/", 6) == 0 && strtol(rest + 6, NULL, 10) != pid;
-    if (fstat(fd, &found) < 0 || found.st_dev != descriptor->status.st_dev || (pid == 1 && !file->object) ||
-        of_other_thread)
+    if (fd < 0 || mount_of_file(capture, fd) != mount || of_agent || of_other_thread)
         return error_set(err, EAGAIN,
                          "a file in /proc about the agent, a thread or a process that is gone cannot be "
                          "captured");

@@ -92,7 +92,9 @@ static uint32_t add_own_node(struct capture *capture, const struct known_mount *
         open_if_same(namespace_root_fd(capture, nested ? nested->ns : 0), link, device, inode, &status);
     /* A restore would open a deleted folder outside its namespace, and ".." would lead on from there. */
     bool may_be_deleted = S_ISREG(type) || (S_ISDIR(type) && !nested);
-    if (fd >= 0) {
+    /* Where another mount hides the one that it was opened through, the same folder may have other
+     * surroundings. */
+    if (fd >= 0 && (!nested || mount_of_file(capture, fd) == nested)) {
         node.changed_ns = change_time_ns(&status);
         node.is_device = S_ISCHR(status.st_mode);
         node.mount_namespace = nested ? nested->ns : 0;
@@ -202,8 +204,9 @@ int node_save(struct capture *capture, int fd, const char *link, uint32_t *ret_n
         return 0;
     if (!is_own && system.f_type == TMPFS_MAGIC && (!status.st_nlink || !capture->nesting.mounts.count))
         return save_by_contents(capture, fd, &status, link, ret_node, err);
-    return error_set(err, capture->nesting.mounts.count ? EAGAIN : ENOTSUP,
-                     "it is not among the sandbox's files");
+    return capture->nesting.mounts.count
+               ? refuse_for_now(err, "the mount that it was opened through is hidden or gone")
+               : refuse(err, "it is not among the sandbox's files");
 }
 
 int node_save_link(struct capture *capture, pid_t pid, const char *name, uint32_t *ret_node,
