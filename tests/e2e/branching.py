@@ -13,8 +13,8 @@ from harness import BROWSER_PACKAGES, TOOL_PACKAGES
 from support import server_with
 from workloads import STEPS, WITH_BROWSERS, WITH_TOOLS, is_working, start_workload, take_step
 
-# The rest have 10 each. A browser's branch takes many times as long.
-SHARES = {"chromium": 2, "headed chromium": 1, "firefox": 1, "vite": 3}
+# The rest have 20 each. A browser's branch takes many times as long as theirs.
+SHARES = {"chromium": 2, "headed chromium": 1, "firefox": 1, "vite": 4, "bubblewrap": 10}
 BRANCHES_OF_A_RUN = 100
 STEP_LIMIT_S = 180
 
@@ -42,7 +42,7 @@ def branch(server, name, seed, count, refusals):
 
 
 def soak(total, seed, only):
-    shares = {name: SHARES.get(name, 10) for name in WITH_BROWSERS | WITH_TOOLS if not only or name in only}
+    shares = {name: SHARES.get(name, 20) for name in WITH_BROWSERS | WITH_TOOLS if not only or name in only}
     counts = {name: -(-total * share // sum(shares.values())) for name, share in shares.items()}
     refusals = Counter()
     for packages, names in (BROWSER_PACKAGES, WITH_BROWSERS), (TOOL_PACKAGES, WITH_TOOLS):
