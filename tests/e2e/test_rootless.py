@@ -15,6 +15,7 @@ from harness import CACHE
 from images import Image, busybox_layer
 from support import BINARY
 from test_diff import check_random_edits
+from test_nesting import start_counting
 from test_stored_files import check_branches_in_motion, check_generations
 from web import fetch, start_web_server
 
@@ -91,6 +92,13 @@ def test_an_ordinary_user_carries_every_kind_of_state(start_as_ordinary_user):
             failures[scenario] = str(failure)
         server.kill_sandboxes()
     assert not failures, "\n".join(map(str, failures.items()))
+
+
+def test_an_ordinary_user_carries_a_bubblewrapped_command(start_as_ordinary_user):
+    start_as_ordinary_user()
+    running = start_counting(Sandbox.create("base"), "agent")
+    identity = running.ask("")
+    assert running.within(fork_one(fork_one(running.sandbox))).ask("") == identity
 
 
 def test_an_ordinary_user_pauses_and_resumes_across_a_restart(start_as_ordinary_user):
