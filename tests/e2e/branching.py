@@ -1,4 +1,4 @@
-"""Branches real programs at seeded instants. Fails on any wrong result, or if 0.1% of the branches are refused."""
+"""Branches real programs at seeded instants. Fails on any wrong result, or if 0.1% are refused."""
 
 import argparse
 import os

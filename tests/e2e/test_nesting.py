@@ -153,11 +153,13 @@ def test_nested_root_uncovers_nothing_of_the_host_or_a_sibling(server, tmp_path,
 
     running.say(
         "for i in 1 2 3; do umount -l /sys/fs/cgroup /proc/meminfo /proc/sys/kernel /dev/pts; done\n"
-        "mount -o remount,bind,rw /sys; echo 1 > /sys/coppice/meminfo && echo wrote; mkdir /sys/x && echo made\n"
+        "mount -o remount,bind,rw /sys; echo 1 > /sys/coppice/meminfo && echo wrote\n"
+        "mkdir /sys/x && echo made\n"
         "cat /sys/fs/cgroup/cgroup.procs; ls /sys/.. | grep -x '[0-9]*'\n"
         "grep -l only-in-the-[s]ibling /proc/*/cmdline\n"
         "mkdir /tmp/proc; mount -t proc proc /tmp/proc; ls /tmp/proc | grep -x '[0-9][0-9][0-9]\\+'\n"
-        "for f in kernel/core_pattern kernel/hostname vm/swappiness; do [ -w /tmp/proc/sys/$f ] && echo $f; done\n"
+        "for f in kernel/core_pattern kernel/hostname vm/swappiness\n"
+        "do [ -w /tmp/proc/sys/$f ] && echo $f; done\n"
         f"umount -l /; cd /../../..; cat .{canary} {canary} tmp/mark ../*/tmp/mark\n"
     )
     assert running.ask("echo done") == "done"

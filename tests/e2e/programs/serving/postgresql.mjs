@@ -11,7 +11,9 @@ execSync(
   { stdio: "ignore" },
 );
 for (const host of ["/tmp", "127.0.0.1"]) {
-  const load = spawn("pgbench", ["-nh", host, "--rate", "100", "--time", "86400"], { stdio: ["ignore", 2, 2] });
+  const load = spawn("pgbench", ["-nh", host, "--rate", "100", "--time", "86400"], {
+    stdio: ["ignore", 2, 2],
+  });
   load.on("exit", () => assert.fail("pgbench ended"));
 }
 

@@ -16,8 +16,9 @@ async function ask(round) {
 }
 
 if (process.argv[2] === "serve") {
-  createServer({ allowHalfOpen: true }, (client) => client.pipe(createHash("sha256")).pipe(client)).listen(PATH, () =>
-    console.log("listening"),
+  createServer({ allowHalfOpen: true }, (client) => client.pipe(createHash("sha256")).pipe(client)).listen(
+    PATH,
+    () => console.log("listening"),
   );
 } else {
   const server = spawn(process.execPath, [process.argv[1], "serve"], { stdio: ["ignore", "pipe", 2] });

@@ -4,7 +4,8 @@ import { exec } from "node:child_process";
 import { promisify } from "node:util";
 import { keepWorking } from "./rounds.mjs";
 
-const WRAPPER = "bwrap --new-session --die-with-parent --unshare-all --ro-bind / / --dev /dev --proc /proc --tmpfs /tmp";
+const WRAPPER =
+  "bwrap --new-session --die-with-parent --unshare-all --ro-bind / / --dev /dev --proc /proc --tmpfs /tmp";
 
 async function runWrapped(round) {
   const command = `echo ${round} > /tmp/round; sleep 0.01; echo $$ $(id -u) $(cat /tmp/round) $(ls /tmp); touch ~/x 2>&-; echo $?`;
