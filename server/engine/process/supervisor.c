@@ -109,8 +109,10 @@ static void delegate(struct supervisor *supervisor, int listener_fd, const struc
  */
 static bool is_in_sandboxs_own_network(pid_t tid)
 {
-    scoped_fd int network_fd = procfs_open(tid, "ns/net", O_RDONLY), pids_fd = procfs_open(tid, "ns/pid", O_RDONLY);
-    scoped_fd int owner_fd = ioctl(network_fd, NS_GET_USERNS), sandbox_fd = sandbox_user_namespace_open(pids_fd);
+    scoped_fd int network_fd = procfs_open(tid, "ns/net", O_RDONLY),
+                  pids_fd = procfs_open(tid, "ns/pid", O_RDONLY);
+    scoped_fd int owner_fd = ioctl(network_fd, NS_GET_USERNS),
+                  sandbox_fd = sandbox_user_namespace_open(pids_fd);
     struct stat owner, sandbox;
     return fstat(owner_fd, &owner) == 0 && fstat(sandbox_fd, &sandbox) == 0 && owner.st_ino == sandbox.st_ino;
 }

@@ -6,7 +6,8 @@
 #include <linux/nsfs.h>
 #include <sys/ioctl.h>
 
-/* The kernel shows no PID namespace above the caller's own, so the sandbox's is the last that has a parent. */
+/* The kernel shows no PID namespace above the caller's own, so the sandbox's is the last that has a parent.
+ */
 int sandbox_user_namespace_open(int pid_namespace_fd)
 {
     scoped_fd int below = -1, here = fcntl(pid_namespace_fd, F_DUPFD_CLOEXEC, 0);
