@@ -1,5 +1,6 @@
 """The root image: what a sandbox finds in it, and how its cache survives mishaps."""
 
+import re
 from contextlib import suppress
 from pathlib import Path
 
@@ -95,8 +96,10 @@ def launch(scratch, cache):
 
 @pytest.fixture
 def tarball(server):
-    stock = [path for path in CACHE.glob("tarballs/*.tar") if "+" not in path.name]
-    return max(stock, key=lambda path: path.stat().st_mtime)
+    """The stock one of this build. The cache may also hold the last release's."""
+    Sandbox.create().kill()
+    origins = b"".join(path.read_bytes() for path in (server.data_dir / "engine/origins").iterdir())
+    return CACHE / "tarballs" / f"{re.search(rb'/images/([0-9a-f]+)-', origins)[1].decode()}.tar"
 
 
 def seed(cache, tarball):
