@@ -30,6 +30,23 @@ static bool is_image(const char *image_dir, const char *part, const char *id)
            access(path, F_OK) == 0;
 }
 
+/* The stock one, or else one that an earlier release or other packages put beside it. The end of its name
+ * says whose IDs own its files. NULL if there is none. */
+static char *find_cached_image(const char *stock_dir, const char *part, const char *id)
+{
+    if (is_image(stock_dir, part, id))
+        return xstrdup(stock_dir);
+    const char *name = strrchr(stock_dir, '/'), *owner = name ? strrchr(name, '-') : NULL;
+    scoped_free char *folder = owner ? xstrndup(stock_dir, (size_t)(name - stock_dir)) : NULL;
+    scoped_dir DIR *dir = folder ? open_dir_at(AT_FDCWD, folder) : NULL;
+    for (struct dirent *entry; dir && (entry = next_entry(dir));) {
+        scoped_free char *image_dir = xasprintf("%s/%s", folder, entry->d_name);
+        if (text_equal(strrchr(entry->d_name, '-'), owner) && is_image(image_dir, part, id))
+            return take_pointer(&image_dir);
+    }
+    return NULL;
+}
+
 static int find_image(struct bundle_import *import, const char *part, const char *id, struct error *err)
 {
     scoped_dir DIR *dir = open_dir_at(AT_FDCWD, import->images_dir);
@@ -79,11 +96,12 @@ int bundle_get_image(struct bundle_reader *reader, const char *part, part_unpack
     if (!id->length || strspn(id->data, "0123456789abcdef") != id->length)
         return error_set(err, EINVAL, "its image's ID is not hexadecimal");
 
-    if (is_image(import->stock_image_dir, part, id->data)) {
+    scoped_free char *cached_dir = find_cached_image(import->stock_image_dir, part, id->data);
+    if (cached_dir) {
         while (text_after(reader->path, "image/"))
             if (bundle_advance(reader, err) < 0)
                 return error_result(err);
-        *ret_image_dir = xstrdup(import->stock_image_dir);
+        *ret_image_dir = take_pointer(&cached_dir);
         return 0;
     }
     scoped_free char *path = xasprintf("image/%s", part);
