@@ -52,9 +52,8 @@ def soak(total, seed, only):
                 for name in chosen:
                     started = time.monotonic()
                     branch(server, name, seed, counts[name], refusals)
-                    print(
-                        f"{name}: {counts[name]} branches in {time.monotonic() - started:.0f} s", flush=True
-                    )
+                    took = f"{counts[name]} branches in {time.monotonic() - started:.0f} s"
+                    print(f"{name}: {took}; {refusals.total()} refused so far", flush=True)
     print(f"{refusals.total()} of {sum(counts.values())} refused")
     for cause, count in refusals.most_common():
         print(count, cause)
