@@ -1,6 +1,7 @@
 """An ordinary user with a subordinate ID range can serve, fork and branch."""
 
 import os
+import re
 import shutil
 import stat
 import subprocess
@@ -73,6 +74,15 @@ def test_an_ordinary_user_forks_a_live_sandbox(start_as_ordinary_user):
     assert fetch(server, start_web_server(grandchild), tls=True).status == 200
 
 
+def refusal_without_root(server, program, scenario):
+    if program == "carried_seccomp":
+        return "only to a server that runs as root"
+    running_tracee = re.search("^blocked.*not_seized|^computing|one_loop|only_the_main_thread", scenario)
+    if program == "carried_tracers" and running_tracee and "not enforced by cgroups" in server.log():
+        return "no cgroup v2 freezer"
+    return None
+
+
 @pytest.mark.timeout(900)
 def test_an_ordinary_user_carries_every_kind_of_state(start_as_ordinary_user):
     server = start_as_ordinary_user()
@@ -81,8 +91,8 @@ def test_an_ordinary_user_carries_every_kind_of_state(start_as_ordinary_user):
         source = Sandbox.create("base")
         try:
             running = start_scenario(source, program, scenario)
-            if program == "carried_seccomp":
-                with pytest.raises(SandboxException, match="only to a server that runs as root"):
+            if refusal := refusal_without_root(server, program, scenario):
+                with pytest.raises(SandboxException, match=refusal):
                     fork_one(source)
                 assert running.ask("") == "passed"
             else:

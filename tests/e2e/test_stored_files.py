@@ -245,7 +245,7 @@ def daemon_of(server):
 
 def test_a_server_gets_its_device_number_with_few_descriptors(server, start_server):
     frugal = start_server(prefix=["prlimit", "--nofile=512"])
-    (number,) = os.listdir(f"/proc/{frugal.pid}/root{frugal.data_dir}/engine/mounts")
+    (number,) = set(os.listdir(f"/proc/{frugal.pid}/root{frugal.data_dir}/engine/mounts")) - {"sys"}
     assert int(number) > 512
 
 

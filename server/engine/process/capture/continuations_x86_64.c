@@ -264,10 +264,15 @@ static void continue_call(struct capture *capture, struct task *task, uint64_t *
                                 .rip = r->rip,
                                 .rsp = r->rsp};
     r->rsp -= RED_ZONE_BYTES + sizeof rest.frame;
-    if (!(waits ? advance_wait(&rest, timeout) : advance_transfer(&rest)) ||
-        (!*code && !(*code = find_or_install(capture, task, memory_fd))) ||
-        pwrite_all(memory_fd, &rest.frame, sizeof rest.frame, (off_t)r->rsp) < 0)
+    if (!(waits ? advance_wait(&rest, timeout) : advance_transfer(&rest)))
         return;
+    if ((!*code && !(*code = find_or_install(capture, task, memory_fd))) ||
+        pwrite_all(memory_fd, &rest.frame, sizeof rest.frame, (off_t)r->rsp) < 0) {
+        /* A wait that starts again is still better than one that fails. */
+        if (waits)
+            task->registers.general.rax = (uint64_t)-ERESTARTNOHAND;
+        return;
+    }
     /* As if the call for the rest had been interrupted at once. A signal's handler ends it, as it would have.
      */
     r->rip = *code + sizeof SYSCALL_INSTRUCTION;
