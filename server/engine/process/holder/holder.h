@@ -220,7 +220,7 @@ struct init_arguments {
     bool has_unified_cgroup;
 };
 int init_main(void *opaque);
-int write_number(const char *path, int value, struct error *err);
+int write_number(int dir_fd, const char *path, int value, struct error *err);
 _Noreturn void report_failure(const struct holder *holder, const struct error *err);
 /* The capabilities that root in a sandbox may hold. */
 extern const uint64_t SANDBOX_CAPABILITIES;

@@ -59,20 +59,22 @@ static int enter_root(const struct init_arguments *arguments, struct error *err)
     return sys_mounts_attach(arguments->sys_mount_fd, arguments->has_unified_cgroup, err);
 }
 
-int write_number(const char *path, int value, struct error *err)
+int write_number(int dir_fd, const char *path, int value, struct error *err)
 {
     char text[16];
-    return write_file_at(AT_FDCWD, path, text, (size_t)snprintf(text, sizeof text, "%d", value), 0, err);
+    return write_file_at(dir_fd, path, text, (size_t)snprintf(text, sizeof text, "%d", value), 0, err);
 }
 
 /* These settings belong to the sandbox's own namespaces. */
 static int configure_kernel(const struct init_arguments *arguments, struct error *err)
 {
     /* A filter cannot see clone3's flags, and a user namespace would hand out every capability again. */
-    int r =
-        arguments->holder->allows_nesting ? 0 : write_number("/proc/sys/user/max_user_namespaces", 0, err);
+    int r = arguments->holder->allows_nesting
+                ? 0
+                : write_number(AT_FDCWD, "/proc/sys/user/max_user_namespaces", 0, err);
     int last_pid = arguments->holder->state.sandbox.rows->last_pid;
-    if (r < 0 || (last_pid > 1 && (r = write_number("/proc/sys/kernel/ns_last_pid", last_pid, err)) < 0))
+    if (r < 0 ||
+        (last_pid > 1 && (r = write_number(AT_FDCWD, "/proc/sys/kernel/ns_last_pid", last_pid, err)) < 0))
         return r;
 
     /* Here and not ahead, since in the host's /proc a lookup takes longer with each network namespace. */

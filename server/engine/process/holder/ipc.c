@@ -1,6 +1,7 @@
 /* System V segments, semaphores and queues, under their old IDs. The scripts attach the segments. */
 #include "engine/process/holder/holder.h"
 
+#include <fcntl.h>
 #include <sys/msg.h>
 #include <sys/sem.h>
 #include <sys/shm.h>
@@ -12,7 +13,7 @@ static struct ipc_perm permissions(struct saved_owner owner)
 
 static int create_segment(const struct holder *holder, const struct saved_segment *segment, struct error *err)
 {
-    int r = write_number("/proc/sys/kernel/shm_next_id", segment->id, err);
+    int r = write_number(AT_FDCWD, "/proc/sys/kernel/shm_next_id", segment->id, err);
     if (r < 0)
         return r;
     int id = shmget(segment->key, segment->size, IPC_CREAT | IPC_EXCL | 0600);
@@ -30,7 +31,7 @@ static int create_segment(const struct holder *holder, const struct saved_segmen
 static int create_semaphores(const struct state *state, const struct saved_semaphore_set *set,
                              struct error *err)
 {
-    int r = write_number("/proc/sys/kernel/sem_next_id", set->id, err);
+    int r = write_number(AT_FDCWD, "/proc/sys/kernel/sem_next_id", set->id, err);
     if (r == 0 && (semget(set->key, (int)(set->values.size / sizeof(uint16_t)),
                           IPC_CREAT | IPC_EXCL | 0600) != set->id ||
                    semctl(set->id, 0, SETALL, state_bytes(state, set->values)) < 0 ||
@@ -41,7 +42,7 @@ static int create_semaphores(const struct state *state, const struct saved_semap
 
 static int create_queue(const struct state *state, const struct saved_queue *queue, struct error *err)
 {
-    int r = write_number("/proc/sys/kernel/msg_next_id", queue->id, err);
+    int r = write_number(AT_FDCWD, "/proc/sys/kernel/msg_next_id", queue->id, err);
     if (r < 0)
         return r;
     bool is_whole = msgget(queue->key, IPC_CREAT | IPC_EXCL | 0600) == queue->id;

@@ -43,10 +43,8 @@ static int configure(const struct state *state, const struct saved_namespace *sa
 static int furnish(const struct holder *holder, uint32_t user, struct error *err)
 {
     const struct state *state = &holder->state;
-    char limit[16];
-    int length = snprintf(limit, sizeof limit, "%d", state_namespace(state, user)->max_user_namespaces);
-    if (write_file_at(holder->nesting.proc, "sys/user/max_user_namespaces", limit, (size_t)length, 0, err) <
-        0)
+    int32_t limit = state_namespace(state, user)->max_user_namespaces;
+    if (write_number(holder->nesting.proc, "sys/user/max_user_namespaces", limit, err) < 0)
         return error_result(err);
     table_for_each (saved, state->namespaces) {
         uint32_t ns = table_index(state->namespaces, saved) + 1;

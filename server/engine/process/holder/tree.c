@@ -1,5 +1,4 @@
 /* Forks the saved processes under their own PIDs and puts each into its session and group. */
-#include "coppice/fs.h"
 #include "engine/process/holder/nesting.h"
 #include "engine/process/shared/processor.h"
 
@@ -8,7 +7,6 @@
 #include <linux/sched.h>
 #include <sched.h>
 #include <signal.h>
-#include <stdio.h>
 #include <sys/mman.h>
 #include <sys/prctl.h>
 #include <sys/resource.h>
@@ -150,16 +148,6 @@ static int settle_children(const struct holder *holder, const struct birth *birt
     return 0;
 }
 
-static int adjust_oom_score(const struct holder *holder, const struct saved_process *process,
-                            struct error *err)
-{
-    char text[16];
-    size_t length = (size_t)snprintf(text, sizeof text, "%d", process->oom_score_adjustment);
-    return process->oom_score_adjustment
-               ? write_file_at(holder->nesting.root, "proc/self/oom_score_adj", text, length, 0, err)
-               : 0;
-}
-
 /* What a process does between its forks and its script. */
 static int take_place(const struct holder *holder, const struct birth *birth,
                       const struct saved_process *process, struct error *err)
@@ -175,7 +163,8 @@ static int take_place(const struct holder *holder, const struct birth *birth,
         (r = process_join_namespaces(holder, process, err)) < 0 ||
         (r = late_files_open(holder, process, err)) < 0 ||
         (r = sqlite_keys_relocate(holder, process, err)) < 0 ||
-        (r = adjust_oom_score(holder, process, err)) < 0)
+        (process->oom_score_adjustment && (r = write_number(holder->nesting.root, "proc/self/oom_score_adj",
+                                                            process->oom_score_adjustment, err)) < 0))
         return r;
     meet_the_others(holder, 2);
     if ((r = settle_children(holder, birth, process, err)) < 0)
