@@ -18,7 +18,7 @@ from e2b import Sandbox
 
 import wire
 from building import build_directly
-from harness import REPOSITORY, Server, scratch_folder, wait_until
+from harness import CACHE, REPOSITORY, Server, scratch_folder, wait_until
 from images import Image, busybox_layer
 from storage import PRODUCT_DEFAULTS
 
@@ -120,6 +120,13 @@ def start_from(server, tag, **fields):
     (child,) = server.call("POST", "/v1/sandboxes", {"snapshot_tag": tag, **fields})
     assert "id" in child, child
     return child["id"]
+
+
+def image_of(server):
+    """The one that a stock template's children stand on."""
+    sandbox_id = start_from(server, "base")
+    origin = next(server.data_dir.glob(f"*/origins/*.{sandbox_id}.*")).read_bytes()
+    return Path(origin[origin.index(bytes(CACHE.resolve())) :].partition(b"\0")[0].decode())
 
 
 def blank_busybox(data_dir):

@@ -1,6 +1,5 @@
 """The root image: what a sandbox finds in it, and how its cache survives mishaps."""
 
-import re
 from contextlib import suppress
 from pathlib import Path
 
@@ -8,6 +7,7 @@ import pytest
 from e2b import Sandbox
 
 from harness import AS_ROOT, CACHE
+from stored_data import image_of
 from support import Server, ServerError, wait_until
 
 
@@ -97,9 +97,7 @@ def launch(scratch, cache):
 @pytest.fixture
 def tarball(server):
     """The stock one of this build. The cache may also hold the last release's."""
-    Sandbox.create().kill()
-    origins = b"".join(path.read_bytes() for path in (server.data_dir / "engine/origins").iterdir())
-    return CACHE / "tarballs" / f"{re.search(rb'/images/([0-9a-f]+)-', origins)[1].decode()}.tar"
+    return CACHE / "tarballs" / f"{image_of(server).name.partition('-')[0]}.tar"
 
 
 def seed(cache, tarball):

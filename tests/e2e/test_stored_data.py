@@ -7,14 +7,23 @@ import struct
 import subprocess
 import zlib
 from contextlib import closing
-from pathlib import Path
 
 import pytest
 
 import wire
-from harness import BINARY, CACHE, Server, ServerError
+from harness import BINARY, Server, ServerError
 from storage import PRODUCT_DEFAULTS, stored
-from stored_data import FIXTURES, FORMATS, STATE_HEADER, current_versions, describe, load, run, start_from
+from stored_data import (
+    FIXTURES,
+    FORMATS,
+    STATE_HEADER,
+    current_versions,
+    describe,
+    image_of,
+    load,
+    run,
+    start_from,
+)
 from support import wait_until
 
 LONG_RECOVERY = {"COPPICE_RECOVERY_HOURS": "87600"}
@@ -40,13 +49,6 @@ def host_needs(state):
     table = STATE_HEADER.size + STATE_HEADER.unpack_from(state)[4]
     (row_size,) = struct.unpack_from("I", state, table)
     return *struct.unpack_from("QI", state, table + 8 + 40), any(state[table + 8 :][:row_size][104:112])
-
-
-def image_of(server):
-    """The one that a stock template's children stand on."""
-    sandbox_id = start_from(server, "base")
-    origin = next(server.data_dir.glob(f"*/origins/*.{sandbox_id}.*")).read_bytes()
-    return Path(origin[origin.index(bytes(CACHE.resolve())) :].partition(b"\0")[0].decode())
 
 
 def assert_history_is_kept(server, noted):
