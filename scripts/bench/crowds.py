@@ -22,6 +22,7 @@ KINDS = {
     "mappings": 1000,
     "threads": 150,
     "processes": 100,
+    "programs": 100,
 }
 MAX_TIMES_TENTH = 12
 

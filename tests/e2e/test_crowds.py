@@ -14,6 +14,7 @@ CROWDS = {
     "mappings": 10_000,
     "threads": 1500,
     "processes": 500,
+    "programs": 500,
 }
 
 

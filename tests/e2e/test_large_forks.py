@@ -92,3 +92,24 @@ def test_a_large_fork_leaves_no_file_or_process_behind(private_server):
     assert holdings() - before
     private_server.kill_sandboxes()
     wait_until(lambda: not holdings() - before, "the clearing up")
+
+
+WORKERS = """
+import multiprocessing
+def work(_):
+    return checksum()
+pool = multiprocessing.get_context("fork").Pool(4)
+"""
+
+
+def test_what_workers_share_with_their_parent_is_stored_once(private_server):
+    source, checksum = large_source()
+    assert not source.run_code(WORKERS).error
+    child = fork_one(source)
+    [(stored_bytes,)] = private_server.sql(
+        "SELECT stored_bytes FROM nodes WHERE kind = 'snapshot' AND parent_id = ?", source.sandbox_id
+    )
+    assert HELD_MIB < stored_bytes >> 20 < 2 * HELD_MIB
+    resumed = Sandbox.create(branch(private_server, child)["tag"])
+    for each in child, resumed:
+        assert each.run_code("set(pool.map(work, range(8), 1))").text == f"{{{checksum}}}"

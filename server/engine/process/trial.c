@@ -3,21 +3,23 @@
  * runs in it, so it does without the pages, and costs as much for a large snapshot as for a small one. */
 #include "engine/process/process_engine.h"
 
+/* The extents stay, since they decide which mappings the processes share. */
+static void empty_extents(struct state *state, struct range extents)
+{
+    range_for_each (extent, state->extents, extents)
+        extent->size = 0;
+}
+
 static void drop_pages(struct state *state)
 {
     /* A script has steps for the pages of a file's private mapping, and a limit on its size. */
-    bool keeps_some = false;
-    table_for_each (mapping, state->mappings) {
+    table_for_each (mapping, state->mappings)
         if (mapping->kind != MAPPING_PRIVATE_FILE)
-            mapping->extents = (struct range){0};
-        keeps_some |= mapping->extents.count;
-    }
+            empty_extents(state, mapping->extents);
     table_for_each (node, state->nodes)
-        node->extents = (struct range){0};
+        empty_extents(state, node->extents);
     table_for_each (segment, state->segments)
-        segment->extents = (struct range){0};
-    if (!keeps_some)
-        state->extents.count = state->memory_files.count = 0;
+        empty_extents(state, segment->extents);
 }
 
 /* These say something about the host's room at this moment, and not about the snapshot. */

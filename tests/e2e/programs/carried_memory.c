@@ -235,7 +235,75 @@ static void only_the_mapping_from_before_a_seal_can_write(void)
     CHECK(mprotect(after, PAGE, PROT_READ | PROT_WRITE) < 0 && pwrite(fd, "b", 1, 0) < 0);
 }
 
-SCENARIOS(SCENARIO(only_the_mapping_from_before_a_seal_can_write), SCENARIO(discarded_pages_are_zero),
+enum change {
+    NONE,
+    WRITTEN,
+    ZEROED,
+    DISCARDED,
+    PROTECTED,
+    UNMAPPED,
+    CHANGES
+};
+#define WORKERS (2 * CHANGES)
+
+static bool has_only_change(const char *bytes, size_t size, enum change change)
+{
+    if (change == UNMAPPED)
+        return msync((void *)bytes, size, MS_ASYNC) < 0;
+    int zeros_fd = open("/dev/zero", O_RDONLY);
+    bool is_whole = is_filled(bytes, PAGE,
+                              change == WRITTEN                       ? 'w'
+                              : change == NONE || change == PROTECTED ? 'x'
+                                                                      : 0) &&
+                    is_filled(bytes + PAGE, size - PAGE, 'x');
+    return is_whole && (read(zeros_fd, (void *)bytes, size) < 0) == (change == PROTECTED);
+}
+
+static _Noreturn void work(char *bytes, size_t size, enum change change, int go_fd)
+{
+    if (change == WRITTEN || change == ZEROED)
+        memset(bytes, change == WRITTEN ? 'w' : 0, PAGE);
+    CHECK(change != DISCARDED || madvise(bytes, PAGE, MADV_DONTNEED) == 0);
+    CHECK(change != PROTECTED || mprotect(bytes, size, PROT_READ) == 0);
+    CHECK(change != UNMAPPED || munmap(bytes, size) == 0);
+    CHECK(gives(go_fd, ""));
+    pid_t later = fork();
+    CHECK(later == 0 || exits_well(later));
+    _exit(!has_only_change(bytes, size, change));
+}
+
+/* Each check overwrites the memory, which no other process may notice. */
+static void check_workers(size_t size)
+{
+    char *bytes = map_filled(size + 2 * PAGE, MAP_PRIVATE, 'x') + PAGE;
+    int go[2];
+    CHECK(mprotect(bytes - PAGE, PAGE, PROT_NONE) == 0 && mprotect(bytes + size, PAGE, PROT_NONE) == 0);
+    CHECK(pipe(go) == 0);
+    pid_t workers[WORKERS];
+    for (int i = 0; i < WORKERS; i++) {
+        if ((workers[i] = fork()) == 0 && close(go[1]) == 0)
+            work(bytes, size, i % CHANGES, go[0]);
+        await_state(workers[i], 'S');
+    }
+    fork_point();
+    CHECK(close(go[1]) == 0);
+    for (int i = 0; i < WORKERS; i++)
+        CHECK(exits_well(workers[i]));
+    CHECK(has_only_change(bytes, size, NONE));
+}
+
+static void small_forks_keep_their_differences(void)
+{
+    check_workers(4 * PAGE);
+}
+
+static void large_forks_keep_their_differences(void)
+{
+    check_workers(1024 * PAGE);
+}
+
+SCENARIOS(SCENARIO(small_forks_keep_their_differences), SCENARIO(large_forks_keep_their_differences),
+          SCENARIO(only_the_mapping_from_before_a_seal_can_write), SCENARIO(discarded_pages_are_zero),
           SCENARIO(discarded_file_pages_are_the_files), SCENARIO(mappings_grow_and_move),
           SCENARIO(discarding_and_growing_survive_a_signal_storm), SCENARIO(the_stack_and_the_heap_grow),
           SCENARIO(protections_and_hidden_contents_stay), SCENARIO(fork_advice_stays),

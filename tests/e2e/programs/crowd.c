@@ -98,13 +98,26 @@ static void threads(void)
         CHECK(pthread_join(all[i], &answer) == 0 && answer == &ends[i]);
 }
 
-static void processes(void)
+static int await_end_of_input(void)
+{
+    return !gives(ends[0][0], "");
+}
+
+/* Unlike forks, these each have their mappings at addresses of their own. */
+static int run_cat(void)
+{
+    return dup2(ends[0][0], STDIN_FILENO) < 0 || execlp("cat", "cat", NULL);
+}
+
+static void start_children(int (*child)(void))
 {
     static pid_t all[MOST];
     CHECK(pipe(ends[0]) == 0);
     for (int i = 0; i < count; i++)
         if ((all[i] = fork()) == 0)
-            _exit(close(ends[0][1]) < 0 || !gives(ends[0][0], ""));
+            _exit(close(ends[0][1]) < 0 || child());
+    for (int i = 0; i < count; i++)
+        await_state(all[i], 'S');
     set_blocked(SIG_BLOCK, SIGCHLD);
     fork_point();
     sigset_t pending;
@@ -115,6 +128,16 @@ static void processes(void)
         CHECK(waitid(P_PID, (id_t)all[i], &(siginfo_t){0}, WEXITED | WNOWAIT) == 0);
     for (int i = 0, status; i < count; i++)
         CHECK(wait(&status) == all[i] && status == 0);
+}
+
+static void processes(void)
+{
+    start_children(await_end_of_input);
+}
+
+static void programs(void)
+{
+    start_children(run_cat);
 }
 
 /* Two processes have different files under the same numbers. */
@@ -134,7 +157,8 @@ int main(int argc, char **argv)
 {
     static const struct scenario kinds[] = {SCENARIO(pipes),    SCENARIO(tcp),       SCENARIO(unix_sockets),
                                             SCENARIO(eventfds), SCENARIO(opens),     SCENARIO(mappings),
-                                            SCENARIO(threads),  SCENARIO(processes), SCENARIO(contested)};
+                                            SCENARIO(threads),  SCENARIO(processes), SCENARIO(programs),
+                                            SCENARIO(contested)};
     struct rlimit limit;
     CHECK(getrlimit(RLIMIT_NOFILE, &limit) == 0);
     CHECK(setrlimit(RLIMIT_NOFILE, &(struct rlimit){limit.rlim_max, limit.rlim_max}) == 0);

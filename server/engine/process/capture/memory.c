@@ -159,7 +159,7 @@ int memory_save(struct capture *capture, pid_t pid, uint32_t process, enum which
     scoped_buffer struct buffer smaps = {0};
     if (memory_fd < 0 || pagemap_fd < 0)
         return error_errno(err, "open its memory");
-    page_store_compare_with_process(capture->pages, saved->pid);
+    page_store_compare_with_process(capture->pages, saved);
     /* That reads pages which may no longer be there, and only a twin does not mind. */
     bool is_twin = which == PAGES_OF_TWIN || which == PAGES_OF_TWIN_OR_DEFERRED;
     scoped(comparison_free) struct comparison *comparison =

@@ -17,6 +17,7 @@
 #define MAX_EARLIER_FILES 15
 
 struct earlier_file {
+    const char *name;
     const char *bytes; /* NULL if it is not to be referred to */
     size_t size;
     uint32_t row; /* in the new state, once it is used */
@@ -25,8 +26,8 @@ struct earlier_file {
 struct page_store {
     struct engine *engine;
     const struct state *earlier;
-    struct earlier_file *earlier_files;
-    uint64_t *used_bytes;                  /* of each */
+    struct earlier_file *earlier_files;    /* the earlier state's, and then what the new file has so far */
+    uint64_t *used_bytes;                  /* of each of the former */
     TABLE(struct saved_extent) candidates; /* ascending */
     uint32_t next_candidate;
 
@@ -37,7 +38,7 @@ struct page_store {
     bool skip_zeros;
 
     char name[OBJECT_NAME_SIZE];
-    uint32_t row;
+    struct earlier_file *written;
     struct chunk_writer file;
 
     /* One for each process that defers any pages. */
@@ -59,23 +60,32 @@ static bool gave_enough(const struct page_store *store, uint32_t index)
     return gave_more < MAX_EARLIER_FILES;
 }
 
+static void unmap_file(struct earlier_file *file)
+{
+    if (file->bytes)
+        munmap((void *)take_pointer(&file->bytes), file->size);
+}
+
 /* A file that cannot be mapped only costs the saving. */
+static void map_file(const struct page_store *store, struct earlier_file *file)
+{
+    unmap_file(file);
+    scoped_fd int fd = openat(store->engine->objects_fd, file->name, O_RDONLY | O_CLOEXEC);
+    struct stat status;
+    if (fd < 0 || fstat(fd, &status) < 0)
+        return;
+    void *bytes = mmap(NULL, (size_t)status.st_size, PROT_READ, MAP_SHARED, fd, 0);
+    file->bytes = bytes == MAP_FAILED ? NULL : bytes;
+    file->size = (size_t)status.st_size;
+}
+
 static void map_earlier_files(struct page_store *store, bool wait)
 {
     const struct state *earlier = store->earlier;
     for (uint32_t i = 0; i < earlier->memory_files.count; i++) {
         struct earlier_file *file = &store->earlier_files[i];
-        const char *name = state_text(earlier, earlier->memory_files.rows[i].name);
-        if (file->bytes || !gave_enough(store, i) || !object_is_whole(store->engine, name, wait))
-            continue;
-        file->row = NO_ROW;
-        scoped_fd int fd = openat(store->engine->objects_fd, name, O_RDONLY | O_CLOEXEC);
-        struct stat status;
-        if (fd < 0 || fstat(fd, &status) < 0)
-            continue;
-        void *bytes = mmap(NULL, (size_t)status.st_size, PROT_READ, MAP_SHARED, fd, 0);
-        file->bytes = bytes == MAP_FAILED ? NULL : bytes;
-        file->size = (size_t)status.st_size;
+        if (!file->bytes && gave_enough(store, i) && object_is_whole(store->engine, file->name, wait))
+            map_file(store, file);
     }
 }
 
@@ -91,8 +101,12 @@ int page_store_open(const struct engine_snapshot *latest, struct state *state, s
     store->engine = latest->engine;
     store->earlier = &latest->state;
     store->state = state;
-    store->row = NO_ROW;
-    store->earlier_files = xcalloc(latest->state.memory_files.count, sizeof *store->earlier_files);
+    store->earlier_files = xcalloc(latest->state.memory_files.count + 1, sizeof *store->earlier_files);
+    store->written = store->earlier_files;
+    table_for_each (file, latest->state.memory_files)
+        *store->written++ =
+            (struct earlier_file){.name = state_text(&latest->state, file->name), .row = NO_ROW};
+    *store->written = (struct earlier_file){.name = store->name, .row = NO_ROW};
     store->used_bytes = state_weigh_memory_files(&latest->state);
     map_earlier_files(store, false);
     table_for_each (node, latest->state.nodes)
@@ -117,9 +131,8 @@ void page_store_close(struct page_store *store)
 {
     if (!store)
         return;
-    for (uint32_t i = 0; i < store->earlier->memory_files.count; i++)
-        if (store->earlier_files[i].bytes)
-            munmap((void *)store->earlier_files[i].bytes, store->earlier_files[i].size);
+    for (struct earlier_file *file = store->earlier_files; file <= store->written; file++)
+        unmap_file(file);
     chunk_writer_flush(&store->file);
     close_fd(&store->file.fd);
     object_unref(store->engine, store->name);
@@ -135,30 +148,54 @@ void page_store_close(struct page_store *store)
     free(store);
 }
 
-static void add_candidates(struct page_store *store, struct range extents)
+static void add_candidate(struct page_store *store, struct saved_extent extent)
 {
-    range_for_each (extent, store->earlier->extents, extents) {
-        if (extent->memory_file >= store->earlier->memory_files.count)
-            continue;
-        const struct earlier_file *file = &store->earlier_files[extent->memory_file];
-        const struct saved_extent *last = table_at(store->candidates, store->candidates.count - 1);
-        bool ascends = !last || extent->position >= last->position + last->size;
-        bool is_whole = (extent->position | extent->size) % PAGE_BYTES == 0 &&
-                        extent->position + extent->size > extent->position;
-        if (file->bytes && ascends && is_whole && extent->stored_at <= file->size &&
-            extent->size <= file->size - extent->stored_at)
-            *table_add(store->candidates) = *extent;
-    }
+    const struct earlier_file *file = &store->earlier_files[extent.memory_file];
+    const struct saved_extent *last = table_at(store->candidates, store->candidates.count - 1);
+    bool ascends = !last || extent.position >= last->position + last->size;
+    bool is_whole =
+        (extent.position | extent.size) % PAGE_BYTES == 0 && extent.position + extent.size > extent.position;
+    if (file->bytes && ascends && is_whole && extent.stored_at <= file->size &&
+        extent.size <= file->size - extent.stored_at)
+        *table_add(store->candidates) = extent;
 }
 
-void page_store_compare_with_process(struct page_store *store, int32_t pid)
+static void add_candidates(struct page_store *store, struct range extents)
+{
+    range_for_each (extent, store->earlier->extents, extents)
+        if (extent->memory_file < store->earlier->memory_files.count)
+            add_candidate(store, *extent);
+}
+
+/* For an extent of the new state. One that is deferred has no bytes to compare with. */
+static void add_new_candidate(struct page_store *store, struct saved_extent extent)
+{
+    struct earlier_file *file = store->earlier_files;
+    while (file->row != extent.memory_file)
+        if (file++ == store->written)
+            return;
+    if (file == store->written && extent.stored_at + extent.size > file->size &&
+        chunk_writer_flush(&store->file) == 0)
+        map_file(store, file);
+    extent.memory_file = (uint32_t)(file - store->earlier_files);
+    add_candidate(store, extent);
+}
+
+void page_store_compare_with_process(struct page_store *store, const struct saved_process *process)
 {
     store->candidates.count = store->next_candidate = 0;
     store->process_defers = false;
-    const struct saved_process *process = state_find_process(store->earlier, pid);
-    if (process)
-        range_for_each (mapping, store->earlier->mappings, process->mappings)
+    const struct saved_process *earlier = state_find_process(store->earlier, process->pid);
+    if (earlier) {
+        range_for_each (mapping, store->earlier->mappings, earlier->mappings)
             add_candidates(store, mapping->extents);
+        return;
+    }
+    const struct saved_process *parent = state_find_process(store->state, process->parent_pid);
+    if (parent)
+        range_for_each (mapping, store->state->mappings, parent->mappings)
+            range_for_each (extent, store->state->extents, mapping->extents)
+                add_new_candidate(store, *extent);
 }
 
 void page_store_compare_with_node(struct page_store *store, const char *path)
@@ -242,9 +279,8 @@ static const struct saved_extent *candidate_from(struct page_store *store, uint6
 static void add_earlier_pages(struct page_store *store, const struct saved_extent *extent, uint64_t position,
                               uint64_t size)
 {
-    const char *name =
-        state_text(store->earlier, store->earlier->memory_files.rows[extent->memory_file].name);
-    add_pages(store, position, size, use_file(store, &store->earlier_files[extent->memory_file].row, name),
+    struct earlier_file *file = &store->earlier_files[extent->memory_file];
+    add_pages(store, position, size, use_file(store, &file->row, file->name),
               extent->stored_at + (position - extent->position));
 }
 
@@ -282,7 +318,7 @@ static int store_chunk(struct page_store *store, uint64_t position, size_t size,
             continue;
         if (gathered != at)
             memcpy(chunk + gathered, page, PAGE_BYTES);
-        add_pages(store, position + at, PAGE_BYTES, use_file(store, &store->row, store->name),
+        add_pages(store, position + at, PAGE_BYTES, use_file(store, &store->written->row, store->name),
                   store->file.size + gathered);
         gathered += PAGE_BYTES;
     }

@@ -1,5 +1,6 @@
 /* Turns pages into extents. A page that the sandbox's latest snapshot has, with the same bytes at the same
- * place, is referred to; the others go into a new memory file. */
+ * place, is referred to. So is one that a process newer than that has in common with its parent. The others
+ * go into a new memory file. */
 #pragma once
 
 #include "engine/process/capture/comparison.h"
@@ -18,7 +19,7 @@ void page_store_close(struct page_store *store);
 void page_store_await_earlier(struct page_store *store);
 
 /* Say where the pages that follow were last time. */
-void page_store_compare_with_process(struct page_store *store, int32_t pid);
+void page_store_compare_with_process(struct page_store *store, const struct saved_process *process);
 void page_store_compare_with_node(struct page_store *store, const char *path);
 void page_store_compare_with_segment(struct page_store *store, int32_t id);
 /* Starts comparing them all with a twin's memory. The caller frees the result before the next of those. */

@@ -39,10 +39,10 @@ struct process_plan {
     uint32_t birth;
 };
 
-/* A mapping at its final address that is worth keeping out of the forks that do not need it. */
-struct heavy_mapping {
-    struct region staged;
-    uint32_t birth;
+/* An arena, or mappings at their final addresses. No birth outside the bounds needs it. */
+struct owned_region {
+    uint64_t start, end;
+    uint32_t first_birth, last_birth;
 };
 
 /* See migrate_sqlite_keys.c. */
@@ -75,10 +75,9 @@ struct holder {
     struct region vdso[MAX_VDSO_PARTS];
     size_t vdso_parts;
     uint64_t *staged_at;        /* for each mapping */
-    bool *inherited;            /* for each extent: its pages came with the fork of a seed */
+    bool *inherited;            /* for each extent: its pages come from a seed, or from another process */
     struct process_plan *plans; /* for each process */
-    uint64_t *arena_starts;     /* for each birth, and then the end of the last */
-    TABLE(struct heavy_mapping) heavy;
+    TABLE(struct owned_region) owned;
     TABLE(struct sqlite_key) sqlite_keys;
 
     /* Descriptor numbers that no saved process uses for another file, so that all can be put in place in any
@@ -150,6 +149,10 @@ void regions_sort(struct region *regions, size_t count);
 bool mapping_is_large_and_dense(const struct state *state, const struct saved_mapping *mapping);
 /* Puts parts of huge pages in the place of the middling mappings, once they are staged and still empty. */
 int large_pages_pack(const struct holder *holder, struct error *err);
+/* The heap grows with the number of processes, and is copied for each. Call these at the start, and when it
+ * is complete. */
+void large_pages_gather_heap(void);
+void large_pages_collapse_heap(void);
 
 /* seed.c */
 /* Takes the descriptor. Returns like fork, but 0 only in the seed's heirs. */
@@ -225,10 +228,12 @@ _Noreturn void report_failure(const struct holder *holder, const struct error *e
 /* The capabilities that root in a sandbox may hold. */
 extern const uint64_t SANDBOX_CAPABILITIES;
 
-/* tree.c */
-/* Lets the next fork copy the mappings of the births in [first, end) only. */
-void tree_pass_on_memory(const struct holder *holder, uint32_t first, uint32_t end);
-/* For PID 1. */
+/* dontfork.c */
+void dontfork_join_neighbours(struct holder *holder);
+/* Lets the next forks copy the mappings of the births in [first, end) only. */
+int dontfork_except(const struct holder *holder, uint32_t first, uint32_t end, struct error *err);
+
+/* tree.c: for PID 1. */
 int tree_create(const struct holder *holder, struct error *err);
 
 /* numbering.c */

@@ -2,6 +2,7 @@
  * mapped in parts, the fork counts its references once for each part instead of once for each 4 KiB. */
 #include "engine/process/holder/holder.h"
 
+#include <malloc.h>
 #include <sys/mman.h>
 
 #ifndef MADV_COLLAPSE
@@ -61,4 +62,20 @@ int large_pages_pack(const struct holder *holder, struct error *err)
     munmap(area, (size_t)(first - area));
     munmap(next, (size_t)(end - next));
     return 0;
+}
+
+static char *heap_start;
+
+void large_pages_gather_heap(void)
+{
+    mallopt(M_MMAP_MAX, 0);
+    heap_start = sbrk(0);
+}
+
+void large_pages_collapse_heap(void)
+{
+    malloc_trim(0);
+    char *first = heap_start + -(uintptr_t)heap_start % HUGE_PAGE_BYTES, *end = sbrk(0);
+    for (; first + HUGE_PAGE_BYTES <= end; first += HUGE_PAGE_BYTES)
+        madvise(first, HUGE_PAGE_BYTES, MADV_COLLAPSE);
 }

@@ -62,6 +62,7 @@ static int get_ready(struct holder *holder, uint64_t cookie, struct holder_reply
     if (r < 0)
         return r;
     sqlite_keys_find(holder);
+    large_pages_collapse_heap();
     register_for_barriers();
     r = deferred_start_writers(holder, reply->writers, &reply->error);
     return r < 0 ? r : filters_load(holder, cookie, ret_listener_fd, &reply->error);
@@ -99,6 +100,7 @@ int main(int argc, char **argv)
     fcntl(HOLDER_REQUESTS_FD, F_SETFD, FD_CLOEXEC);
     fcntl(HOLDER_AGENT_FD, F_SETFD, FD_CLOEXEC);
     umask(0);
+    large_pages_gather_heap();
     /* Not sigprocmask, which leaves the C library's own signals open. */
     syscall(SYS_rt_sigprocmask, SIG_SETMASK, &(uint64_t){UINT64_MAX}, NULL, sizeof(uint64_t));
 

@@ -122,7 +122,8 @@ int namespaces_create(const struct holder *holder, struct error *err)
         hold_own(holder, NAMESPACE_NETWORK, 0) < 0 || hold_own(holder, NAMESPACE_PID, 0) < 0)
         return error_errno(err, "hold the sandbox's namespaces");
 
-    tree_pass_on_memory(holder, 0, 0);
+    if (dontfork_except(holder, 0, 0, err) < 0)
+        return error_result(err);
     table_for_each (saved, state->namespaces) {
         if (saved->kind != NAMESPACE_USER)
             continue;

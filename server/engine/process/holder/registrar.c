@@ -141,7 +141,8 @@ int registrar_start(const struct holder *holder, struct error *err)
     const struct nesting_fds *fds = &holder->nesting;
     if (!holder->state.namespaces.count)
         return 0;
-    tree_pass_on_memory(holder, 0, 0);
+    if (dontfork_except(holder, 0, 0, err) < 0)
+        return error_result(err);
     struct clone_args arguments = {.set_tid = (uintptr_t)holder->births.spare_pids, .set_tid_size = 1};
     long pid = move_fd(eventfd(1, EFD_CLOEXEC), fds->turn) < 0 || create_pipe(fds->requests) < 0 ||
                        create_pipe(fds->answers) < 0

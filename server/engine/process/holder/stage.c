@@ -2,6 +2,7 @@
  * free, where a child need not touch it. Otherwise it waits in its process's arena for the script to move it.
  */
 #include "coppice/fs.h"
+#include "coppice/index.h"
 #include "coppice/memory.h"
 #include "engine/process/holder/holder.h"
 #include "engine/process/shared/maps.h"
@@ -16,11 +17,16 @@
 #define MAP_DROPPABLE 0x08
 #endif
 
-#define HEAVY_FROM_BYTES (128 * KIB)
+struct placed_mapping {
+    const struct saved_mapping *mapping;
+    uint32_t region; /* among the holder's owned ones */
+};
 
 struct stager {
     struct holder *holder;
     TABLE(struct region) used;
+    TABLE(struct placed_mapping) placed; /* at their final addresses */
+    struct index placed_by_start;
     int view_fd;
     uint32_t open_node;
     int open_node_fd;
@@ -29,6 +35,8 @@ struct stager {
 static void stager_done(struct stager *stager)
 {
     free(stager->used.rows);
+    free(stager->placed.rows);
+    index_free(&stager->placed_by_start);
     close_fd(&stager->open_node_fd);
 }
 
@@ -168,17 +176,54 @@ static int load_pages(const struct holder *holder, struct error *err)
     return r;
 }
 
+static bool are_alike(const struct state *state, const struct saved_mapping *a, const struct saved_mapping *b)
+{
+    struct range ours = range_clamp(a->extents, state->extents.count);
+    struct range theirs = range_clamp(b->extents, state->extents.count);
+    return memcmp(a, b, offsetof(struct saved_mapping, extents)) == 0 && ours.count == theirs.count &&
+           (!ours.count || memcmp(state->extents.rows + ours.first, state->extents.rows + theirs.first,
+                                  ours.count * sizeof *state->extents.rows) == 0);
+}
+
+/* Forks of one program have many mappings in common, down to the stored pages. Each is staged once. */
+static bool share_mapping(struct stager *stager, const struct saved_mapping *mapping, uint32_t birth)
+{
+    struct holder *holder = stager->holder;
+    const struct state *state = &holder->state;
+    const struct index_entry *entry = index_next(&stager->placed_by_start, mapping->start, NULL);
+    const struct placed_mapping *placed = entry ? &stager->placed.rows[entry->row] : NULL;
+    if (!placed || !are_alike(state, placed->mapping, mapping))
+        return false;
+    holder->owned.rows[placed->region].last_birth = birth;
+    holder->staged_at[table_index(state->mappings, mapping)] = mapping->start;
+    range_for_each (extent, state->extents, mapping->extents)
+        holder->inherited[table_index(state->extents, extent)] = true;
+    return true;
+}
+
+static void note_placed(struct stager *stager, const struct saved_mapping *mapping, uint32_t birth)
+{
+    index_add(&stager->placed_by_start, mapping->start, stager->placed.count);
+    *table_add(stager->placed) = (struct placed_mapping){mapping, stager->holder->owned.count};
+    *table_add(stager->holder->owned) =
+        (struct owned_region){mapping->start, mapping->start + mapping->size, birth, birth};
+}
+
 static int stage_mapping(struct stager *stager, const struct saved_mapping *mapping,
                          struct process_plan *plan, struct error *err)
 {
     struct holder *holder = stager->holder;
+    if (share_mapping(stager, mapping, plan->birth))
+        return 0;
     int fd = -1;
     if (mapping->kind == MAPPING_CODE && (fd = open_node(stager, mapping->source, err)) < 0)
         return fd;
 
     uint64_t address = mapping->start;
     bool is_inherited = holder->staged_at[table_index(holder->state.mappings, mapping)];
-    if (mapping->kind == MAPPING_PRIVATE_FILE || (!is_inherited && !map_at(address, mapping, fd))) {
+    if (mapping->kind != MAPPING_PRIVATE_FILE && (is_inherited || map_at(address, mapping, fd))) {
+        note_placed(stager, mapping, plan->birth);
+    } else {
         /* After a gap, so that it merges with nothing; a large one keeps its place within a huge page. */
         address = plan->arena.start + plan->arena.size + PAGE_BYTES;
         if (mapping->size >= HUGE_PAGE_BYTES)
@@ -188,10 +233,6 @@ static int stage_mapping(struct stager *stager, const struct saved_mapping *mapp
             return error_errno(err, "map %lu bytes for %#lx", mapping->size, mapping->start);
     }
     holder->staged_at[table_index(holder->state.mappings, mapping)] = address;
-
-    if (holder->births.list.count > 2 && address == mapping->start &&
-        mapping_saved_bytes(&holder->state, mapping) >= HEAVY_FROM_BYTES)
-        *table_add(holder->heavy) = (struct heavy_mapping){{address, mapping->size}, plan->birth};
     if (mapping_is_large_and_dense(&holder->state, mapping))
         madvise((void *)address, mapping->size, MADV_HUGEPAGE);
     return 0;
@@ -212,9 +253,7 @@ int stage_memory(struct holder *holder, const struct holder *donor, int view_fd,
     struct region free_addresses = find_free_addresses(&stager);
     uint64_t next = free_addresses.start;
 
-    holder->arena_starts = xcalloc(holder->births.list.count + 1, sizeof *holder->arena_starts);
     table_for_each (birth, holder->births.list) {
-        holder->arena_starts[table_index(holder->births.list, birth)] = next;
         const struct saved_process *process = table_at(state->processes, birth->process);
         if (!process)
             continue;
@@ -224,9 +263,11 @@ int stage_memory(struct holder *holder, const struct holder *donor, int view_fd,
         range_for_each (mapping, state->mappings, process->mappings)
             if (mapping_is_staged(mapping) && stage_mapping(&stager, mapping, plan, err) < 0)
                 return error_wrap(err, "process %d (%.15s)", process->pid, process->name);
+        *table_add(holder->owned) =
+            (struct owned_region){next, next + plan->arena.size, plan->birth, plan->birth};
         next += plan->arena.size + PAGE_BYTES;
     }
-    holder->arena_starts[holder->births.list.count] = next;
+    dontfork_join_neighbours(holder);
     if (next - free_addresses.start > free_addresses.size)
         return error_set(err, ENOMEM, "the processes' mappings do not fit into one address space");
     if ((holder->is_lasting && (r = large_pages_pack(holder, err)) < 0) || (r = load_pages(holder, err)) < 0)

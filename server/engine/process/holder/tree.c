@@ -7,7 +7,6 @@
 #include <linux/sched.h>
 #include <sched.h>
 #include <signal.h>
-#include <sys/mman.h>
 #include <sys/prctl.h>
 #include <sys/resource.h>
 #include <sys/wait.h>
@@ -38,24 +37,6 @@ static int await_child(pid_t pid, int options, struct error *err)
     if (waitid(P_PID, (id_t)pid, &info, options | __WALL) < 0)
         return error_errno(err, "wait for process %d", pid);
     return 0;
-}
-
-static void advise_arenas(const struct holder *holder, uint32_t first, uint32_t end, int advice)
-{
-    madvise((void *)holder->arena_starts[first], holder->arena_starts[end] - holder->arena_starts[first],
-            advice);
-}
-
-void tree_pass_on_memory(const struct holder *holder, uint32_t first, uint32_t end)
-{
-    if (holder->births.list.count <= 2)
-        return;
-    advise_arenas(holder, 0, first, MADV_DONTFORK);
-    advise_arenas(holder, first, end, MADV_DOFORK);
-    advise_arenas(holder, end, holder->births.list.count, MADV_DONTFORK);
-    table_for_each (mapping, holder->heavy)
-        madvise((void *)mapping->staged.start, mapping->staged.size,
-                mapping->birth >= first && mapping->birth < end ? MADV_DOFORK : MADV_DONTFORK);
 }
 
 /* Returns once every process but the agent has called it this many times. */
@@ -208,8 +189,8 @@ static _Noreturn void live(const struct holder *holder, uint32_t index)
     }
     if (process->state == PROCESS_ZOMBIE)
         die_again(holder, process);
-    if (birth->end > index + 1)
-        tree_pass_on_memory(holder, index, index + 1);
+    if (birth->end > index + 1 && dontfork_except(holder, index, index + 1, &err) < 0)
+        report_failure(holder, &err);
     const struct process_plan *plan = &holder->plans[birth->process];
     processor_run_script(plan->arena.start, plan->first_step, holder->report_fd);
 }
@@ -261,7 +242,8 @@ static int fork_some_children(const struct holder *holder, uint32_t parent, enum
         if (moment == AT_LAST && (process_join_namespaces(holder, process, err) < 0 ||
                                   process_enter_user_namespace(holder, process, err) < 0))
             return error_result(err);
-        tree_pass_on_memory(holder, i, births[i].end);
+        if (dontfork_except(holder, i, births[i].end, err) < 0)
+            return error_result(err);
         pid_t pid = fork_birth(holder, &births[parent], &births[i]);
         if (pid == 0)
             live(holder, i);
