@@ -42,6 +42,21 @@ static char *header_parameter(const char *header, const char *name)
     return NULL;
 }
 
+/* HTML forms escape these three in names, and nothing else: not even the percent sign. */
+static char *unescape_name(char *name)
+{
+    static const char escapes[][4] = {"%22", "%0D", "%0A"}, characters[] = "\"\r\n";
+    char *to = name;
+    for (const char *from = name; from && (*to = *from); from++, to++)
+        for (size_t i = 0; i < ARRAY_LENGTH(escapes); i++)
+            if (text_after(from, escapes[i])) {
+                *to = characters[i];
+                from += 2;
+                break;
+            }
+    return name;
+}
+
 int multipart_open(struct multipart *reader, const char *content_type, struct error *err)
 {
     scoped_free char *boundary = header_parameter(content_type, "boundary");
@@ -112,7 +127,7 @@ static int read_head(struct multipart *reader, struct error *err)
     free(reader->name);
     free(reader->filename);
     reader->name = header_parameter(disposition, "name");
-    reader->filename = header_parameter(disposition, "filename");
+    reader->filename = unescape_name(header_parameter(disposition, "filename"));
     buffer_consume(unread, length + 4);
     reader->place = IN_DATA;
     return MULTIPART_PART;

@@ -42,7 +42,10 @@ def test_output_of_subprocesses_and_odd_bytes_belongs_to_the_run(server, sandbox
 def test_large_output_and_results_are_whole_or_marked(server, sandbox):
     answer = evaluate(server, sandbox, "print('é' * 2_000_000); 'x' * 2_000_000")
     assert answer["stdout"] == "é" * 2_000_000 + "\n"
-    assert answer["result"].endswith("xxx... [cut from 2000002 characters]")
+    assert answer["result"] == repr("x" * 2_000_000)
+    assert evaluate(server, sandbox, "'x' * 17_000_000")["result"].endswith(
+        "x... [cut from 17000002 characters]"
+    )
 
 
 @pytest.mark.parametrize(

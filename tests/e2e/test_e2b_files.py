@@ -48,6 +48,13 @@ def test_batch_writes_every_file(sandbox):
     assert {path: sandbox.files.read(path, format="bytes") for path in files} == files
 
 
+@pytest.mark.parametrize("name", ['a "b".txt', '"', "two\nlines", "a\r\nb", "100%", "a%20b", "%2", "a\\"])
+def test_a_batch_keeps_names_that_a_form_escapes(sandbox, name):
+    sandbox.files.write_files([{"path": f"batch/{each}", "data": each} for each in (name, "plain")])
+    assert {entry.name for entry in sandbox.files.list("batch")} == {name, "plain"}
+    sandbox.files.remove("batch")
+
+
 def test_failures_become_the_sdks_exceptions(sandbox):
     with pytest.raises(FileNotFoundException):
         sandbox.files.read("missing")

@@ -41,15 +41,14 @@ def test_poll_reports_every_kind_of_change_up_to_that_moment(sandbox):
 
 
 @pytest.mark.parametrize("size", [0, 1000, 17_000_000])
-def test_upload_is_a_write_to_its_file_and_nothing_else(sandbox, size):
+def test_upload_raises_the_events_that_it_does_on_e2b(sandbox, size):
     watcher = sandbox.files.watch_dir("w", include_entry=True)
     sandbox.files.write("w/file", io.BytesIO(bytes(size)))
-    # A kernel that cannot name a draft adds the change of owner.
-    assert [event for event in news(watcher) if event != "chmod file"] == ["create file", "write file"]
+    assert news(watcher) == ["create file", "chmod file", "write file"]
     sandbox.files.write("w/file", io.BytesIO(bytes(size)))
     events = watcher.get_new_events()
     assert {(event.type.value, event.entry.path, event.entry.size) for event in events} == {
-        ("write", "/home/user/w/file", size)
+        (kind, "/home/user/w/file", size) for kind in ("chmod", "write")
     }
 
 

@@ -147,6 +147,16 @@ def test_an_exit_is_reported_and_the_next_run_starts_afresh(sandbox, language, c
     assert output(sandbox, "", language=language) == ""
 
 
+@pytest.mark.parametrize(
+    ("language", "code"),
+    [("python", "raise ValueError('é\"' * {})"), ("javascript", "throw new Error('é\"'.repeat({}))")],
+)
+def test_a_long_message_is_whole_up_to_the_limit_and_then_marked(sandbox, language, code):
+    assert sandbox.run_code(code.format(4_000_000), language=language).error.value == 'é"' * 4_000_000
+    value = sandbox.run_code(code.format(5_000_000), language=language).error.value
+    assert value == 'é"' * 500_000 + "... [cut from 10000000 characters]"
+
+
 def test_what_cannot_be_had_is_refused_by_name_and_leaves_nothing(sandbox):
     before = listed(sandbox)
     for language in ("r", "java", "ts"):

@@ -132,6 +132,34 @@ def test_lists_and_dictionaries_are_also_json(sandbox):
         assert result.text and result.json is None
 
 
+@pytest.mark.parametrize(
+    ("code", "expected"),
+    [
+        ("{'n': numpy.int64(1), 'ok': numpy.bool_(True)}", {"n": 1, "ok": True}),
+        ("[numpy.eye(2, dtype='float32')]", [[[1, 0], [0, 1]]]),
+        ("{numpy.int64(1): 1, None: 2, datetime.date(2031, 1, 2): 3}", {"1": 1, "null": 2, "2031-01-02": 3}),
+        ("[numpy.datetime64('2031-01-02T03:04:05', 'ns')]", ["2031-01-02T03:04:05"]),
+        ("[uuid.UUID(int=0), enum.Enum('E', 'a').a]", ["00000000-0000-0000-0000-000000000000", 1]),
+        ("[dataclasses.make_dataclass('Point', ['x'])(1)]", [{"x": 1}]),
+    ],
+)
+def test_json_takes_the_usual_types_of_data_work(sandbox, code, expected):
+    assert (
+        run(sandbox, f"import dataclasses, datetime, enum, numpy, uuid\n{code}").results[0].json == expected
+    )
+
+
+@pytest.mark.parametrize("is_default", [True, False], ids=["default context", "new context"])
+def test_an_image_that_is_saved_under_a_name_is_a_result(sandbox, is_default):
+    context = None if is_default else sandbox.create_code_context()
+    code = "import io; from PIL import Image\nImage.new({!r}, (3, 2)).save({})"
+    [result] = run(sandbox, code.format("RGB", "'a.jpg'"), context=context).results
+    assert base64.b64decode(result.png).startswith(b"\x89PNG")
+    assert sandbox.files.read("a.jpg", format="bytes").startswith(b"\xff\xd8")
+    for mode, target in ("RGB", "io.BytesIO(), 'PNG'"), ("CMYK", "'b.jpg'"):
+        assert run(sandbox, code.format(mode, target), context=context).results == []
+
+
 def test_a_data_frame_has_text_html_and_data(server, sandbox):
     code = """
 import pandas as pd
@@ -167,6 +195,33 @@ def test_line_and_scatter_charts(sandbox):
     chart = chart_of(sandbox, "from datetime import date; plt.scatter([date(2024, 5, 6)], ['a'])")
     assert (chart.type, chart.x_scale, chart.y_scale) == ("scatter", "datetime", "categorical")
     assert chart.elements[0].points == [("2024-05-06T00:00:00+00:00", "a")]
+
+
+@pytest.mark.parametrize(
+    ("frequency", "second"),
+    [("D", "01-02T00:00"), ("B", "01-02T00:00"), ("MS", "02-01T00:00"), ("15min", "01-01T00:15")],
+)
+def test_a_time_series_has_dates_whatever_its_frequency(sandbox, frequency, second):
+    index = f"pd.date_range('2031-01-01', periods=2, freq={frequency!r})"
+    chart = chart_of(sandbox, f"import pandas as pd; pd.Series([1, 2], {index}).plot()")
+    assert chart.x_scale == "datetime"
+    assert chart.elements[0].points == [("2031-01-01T00:00:00+00:00", 1), (f"2031-{second}:00+00:00", 2)]
+    assert chart.x_ticks[0].startswith("2031-01-01")
+
+
+def test_bars_on_dates_are_named_by_them(sandbox):
+    chart = chart_of(
+        sandbox, "from datetime import date; plt.bar([date(2031, 1, 1), date(2031, 3, 9)], [1, 2])"
+    )
+    assert [bar.label[:19] for bar in chart.elements] == ["2031-01-01T00:00:00", "2031-03-09T00:00:00"]
+
+
+@pytest.mark.parametrize(
+    "call", ["errorbar({}, yerr=1, xerr=1, capsize=3)", "errorbar({}, yerr=1, uplims=True)", "stem({})"]
+)
+def test_the_parts_that_decorate_a_series_are_not_series(sandbox, call):
+    chart = chart_of(sandbox, "plt.plot([], []); plt." + call.format("[1, 2], [3, 4], label='mean'"))
+    assert [(line.label, line.points) for line in chart.elements] == [("mean", [(1, 3), (2, 4)])]
 
 
 def test_bar_pie_and_box_charts_in_one_figure(sandbox):

@@ -146,11 +146,18 @@ static int give_name(const struct draft *draft, const char *path)
     return linkat(AT_FDCWD, handle, AT_FDCWD, path, AT_SYMLINK_FOLLOW);
 }
 
+/* E2B sets a file's owner before it writes, and watchers expect the event. */
+static int announce_attributes(int fd)
+{
+    struct stat status;
+    return fstat(fd, &status) < 0 ? -1 : fchmod(fd, status.st_mode & ALLPERMS);
+}
+
 /* Raises the events that watchers expect of a file that was written. */
 static void announce(const char *path)
 {
     scoped_fd int fd = open(path, O_WRONLY | O_NOFOLLOW | OPEN_FLAGS);
-    if (fd >= 0)
+    if (fd >= 0 && announce_attributes(fd) == 0)
         futimens(fd, (struct timespec[]){{.tv_nsec = UTIME_OMIT}, {.tv_nsec = UTIME_NOW}});
 }
 
@@ -209,6 +216,8 @@ static int overwrite(const struct draft *draft, off_t size, bool create, struct 
     if (check_regular(old.st_mode, path, err) < 0)
         return error_result(err);
     pthread_mutex_lock(&turns[old.st_ino % TURN_COUNT]);
+    if (!create)
+        announce_attributes(fd);
     int r = copy_into(draft, fd, size) < 0 ? error_errno(err, "write '%s'", path) : 0;
     pthread_mutex_unlock(&turns[old.st_ino % TURN_COUNT]);
     return r;

@@ -7,8 +7,9 @@
 
 #include <cjson/cJSON.h>
 
-/* Room for three texts of a million characters, however they are escaped. */
-#define MESSAGE_MAX_BYTES (24 * MIB)
+/* Room for a whole text and a result's formats, or for two cut texts instead of those, however they are
+ * escaped. */
+#define MESSAGE_MAX_BYTES (36 * MIB)
 
 struct message {
     enum {

@@ -1,6 +1,8 @@
 """Reads the data back out of a matplotlib figure, for a result's `chart`."""
 
 import re
+import sys
+import warnings
 from typing import Any
 
 UNIT = re.compile(r"\s\((.*?)\)|\[(.*?)\]")
@@ -12,9 +14,21 @@ def label_of(artist: Any, fallback: str) -> str:
     return label if label and not label.startswith("_") else fallback
 
 
+def converter_of(axis: Any) -> str:
+    return type(axis.get_converter() if hasattr(axis, "get_converter") else axis.converter).__name__
+
+
+def period_starts(axis: Any, positions: Any) -> list[Any]:
+    """pandas plots a regular index as numbered periods: days, months, minutes and so on."""
+    period = sys.modules["pandas"].Period
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # about business days
+        return [period(ordinal=round(at), freq=axis.freq).start_time.tz_localize("UTC") for at in positions]
+
+
 def scale_of(axis: Any) -> str:
-    converter = type(axis.converter).__name__
-    if "Date" in converter:
+    converter = converter_of(axis)
+    if "Date" in converter or "Period" in converter:
         return "datetime"
     return "categorical" if "Category" in converter else str(axis.get_scale())
 
@@ -24,6 +38,8 @@ def values_on(axis: Any, positions: Any) -> list[Any]:
     from matplotlib.dates import num2date
 
     scale = scale_of(axis)
+    if "Period" in converter_of(axis):
+        return period_starts(axis, positions)
     if scale == "datetime":
         return [num2date(position) for position in positions]
     if scale == "categorical":
@@ -74,7 +90,9 @@ def bar_chart(axes: Any, groups: list[Any]) -> Chart:
         for bar, value in zip(group, group.datavalues, strict=True):
             middle = bar.get_y() + bar.get_height() / 2 if lying else bar.get_x() + bar.get_width() / 2
             group_name = label_of(group, f"Group {number}")
-            elements.append({"label": name_at(names, middle), "group": group_name, "value": value})
+            is_date = scale_of(axis) == "datetime"
+            label = values_on(axis, [round(middle, 9)])[0] if is_date else name_at(names, middle)
+            elements.append({"label": label, "group": group_name, "value": value})
     return {"type": "bar", **axis_labels(axes), "elements": elements}
 
 
@@ -116,6 +134,28 @@ def box_chart(axes: Any) -> Chart | None:
     return {"type": "box_and_whisker", **axis_labels(axes), "elements": elements}
 
 
+def line_series(axes: Any) -> list[tuple[str, Any]]:
+    """Leaves out guides such as axhline, the empty lines behind some legends, and the parts of error bars and
+    stems that are not the data."""
+    from matplotlib.container import ErrorbarContainer, StemContainer
+
+    owners, parts = {}, set()
+    for group in axes.containers:
+        if isinstance(group, ErrorbarContainer | StemContainer):
+            owners[group[0]] = group
+            parts.update(group.get_children())
+    lines = [
+        line
+        for line in axes.lines
+        if line.get_transform() is axes.transData
+        and len(line.get_xydata())
+        and (line in owners or line not in parts)
+    ]
+    return [
+        (label_of(owners.get(line, line), f"Line {n}"), line.get_xydata()) for n, line in enumerate(lines)
+    ]
+
+
 def recognise(axes: Any) -> Chart | None:
     from matplotlib.collections import PathCollection
     from matplotlib.container import BarContainer
@@ -132,9 +172,7 @@ def recognise(axes: Any) -> Chart | None:
     if clouds := [cloud for cloud in axes.collections if isinstance(cloud, PathCollection)]:
         series = [(label_of(cloud, f"Group {n}"), cloud.get_offsets()) for n, cloud in enumerate(clouds)]
         return point_chart(axes, "scatter", series)
-    # Guides such as axhline are not in the data's coordinates.
-    if lines := [line for line in axes.lines if line.get_transform() is axes.transData]:
-        series = [(label_of(line, f"Line {n}"), line.get_xydata()) for n, line in enumerate(lines)]
+    if series := line_series(axes):
         return point_chart(axes, "line", series)
     return None
 

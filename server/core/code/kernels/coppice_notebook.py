@@ -13,7 +13,13 @@ import warnings
 from base64 import b64encode
 from collections.abc import Callable, Coroutine
 from contextlib import suppress
+from dataclasses import fields, is_dataclass
+from enum import Enum
+from functools import wraps
+from io import BytesIO
+from types import ModuleType
 from typing import Any
+from uuid import UUID
 
 import coppice_python
 import IPython
@@ -23,6 +29,7 @@ from IPython.core.displayhook import DisplayHook
 from IPython.core.displaypub import DisplayPublisher
 from IPython.core.formatters import BaseFormatter
 from IPython.core.interactiveshell import InteractiveShell
+from IPython.display import display
 from traitlets.config import Config
 
 MAX_FORMATS_BYTES = 8 * 1024 * 1024
@@ -44,25 +51,48 @@ FORMAT_NAMES = {
 TOO_LARGE = "too large"
 
 
-def plain(value: Any) -> Any:
-    """What strict JSON can hold of a value. A missing number is null, and an unknown object is its text."""
+def as_text(value: Any) -> str:
+    return b64encode(value).decode() if isinstance(value, bytes) else str(value)
+
+
+def refuse(value: Any) -> str:
+    raise TypeError(type(value))
+
+
+def from_numpy(value: Any) -> Any:
+    # Finer times would come out as numbers.
+    return (value.astype("datetime64[us]") if value.dtype.kind == "M" else value).tolist()
+
+
+def plain_key(key: Any, other: Callable[[Any], str]) -> str:
+    name = plain(key, other)
+    return (
+        name if isinstance(name, str) else other(key) if isinstance(name, list | dict) else json.dumps(name)
+    )
+
+
+def plain(value: Any, other: Callable[[Any], str] = as_text) -> Any:
+    """What strict JSON can hold of a value. A missing number is null, and `other` takes unknown objects."""
+    if isinstance(value, Enum):
+        return plain(value.value, other)
     if value is None or isinstance(value, (str, int)):
         return value
     if isinstance(value, float):
         return value if math.isfinite(value) else None
     if isinstance(value, dict):
-        return {str(key): plain(item) for key, item in value.items()}
+        return {plain_key(key, other): plain(item, other) for key, item in value.items()}
     if isinstance(value, (list, tuple)):
-        return [plain(item) for item in value]
-    if isinstance(value, bytes):
-        return b64encode(value).decode()
+        return [plain(item, other) for item in value]
     if type(value).__name__ in ("NaTType", "NAType"):
         return None
-    if hasattr(value, "isoformat"):
-        return value.isoformat()
-    if type(value).__module__ == "numpy" and type(native := value.tolist()) is not type(value):
-        return plain(native)
-    return str(value)
+    if isinstance(value, UUID):
+        return str(value)
+    if is_dataclass(value) and not isinstance(value, type):
+        return {field.name: plain(getattr(value, field.name), other) for field in fields(value)}
+    is_numpy = type(value).__module__ == "numpy" and hasattr(value, "tolist")
+    if is_numpy and value.size <= MAX_TABLE_CELLS and type(native := from_numpy(value)) is not type(value):
+        return plain(native, other)
+    return value.isoformat() if hasattr(type(value), "isoformat") else other(value)
 
 
 def encode_formats(bundle: dict[str, Any]) -> str:
@@ -94,10 +124,24 @@ def table_columns(frame: Any) -> Any:
 
 def native_json(value: Any) -> Any:
     """A list or a dictionary is its own JSON form, if JSON can hold all that is in it."""
-    with suppress(TypeError, ValueError, RecursionError):
-        json.dumps(value)
-        return value
+    with suppress(TypeError, RecursionError):
+        return plain(value, refuse)
     return None
+
+
+def show_saved_images(module: ModuleType) -> None:
+    """As on E2B, a Pillow image that is saved under a name is also a result."""
+    save = module.Image.save
+
+    @wraps(save)
+    def save_and_show(image: Any, fp: Any, *arguments: Any, **options: Any) -> None:
+        save(image, fp, *arguments, **options)
+        if isinstance(fp, str):
+            with suppress(OSError), BytesIO() as png:  # PNG lacks some modes.
+                save(image.copy(), png, "PNG")
+                display({"image/png": png.getvalue(), "text/plain": repr(image)}, raw=True)
+
+    module.Image.save = save_and_show
 
 
 class StructureFormatter(BaseFormatter):
@@ -190,6 +234,7 @@ class Kernel(coppice_python.Kernel):
         self.loop: asyncio.AbstractEventLoop | None = None
         os.environ.setdefault("MPLBACKEND", "module://matplotlib_inline.backend_inline")
         warnings.filterwarnings("ignore", "To exit: use")
+        self.imports.hooks["PIL.Image"] = show_saved_images
 
         self.shell = Shell.instance(
             user_module=self.module,
@@ -212,7 +257,7 @@ class Kernel(coppice_python.Kernel):
             return
         message: dict[str, Any] = {"type": "result", "main": main, "formats": encode_formats(bundle)}
         if "text/plain" in bundle:
-            message["text"] = printable(str(bundle["text/plain"]))
+            message["text"] = printable(str(bundle["text/plain"]), whole=True)
         if main:
             self.main_text = message.get("text")
         self.flush()

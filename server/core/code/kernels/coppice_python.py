@@ -13,6 +13,8 @@ SIGINT interrupts a run. "settle" asks for the count to start again.
 Every page that a request writes to is copied in each child, so the path of a request stays short.
 """
 
+from __future__ import annotations
+
 import ast
 import gc
 import io
@@ -30,7 +32,8 @@ from types import CodeType, FrameType, ModuleType
 from typing import Any
 
 CONTROL_FD = 3
-MAX_TEXT_CHARACTERS = 1_000_000
+MAX_TEXT_BYTES = 16 * 1024 * 1024
+CUT_CHARACTERS = 1_000_000
 OUTPUT_CHUNK_BYTES = 48 * 1024
 CO_COROUTINE = 0x80
 TWISTER_KEY_BYTES = 624 * 4
@@ -44,10 +47,17 @@ SEEDING_FUNCTIONS = {
 }
 
 
-def printable(text: str) -> str:
+def fits(text: str) -> bool:
+    return (
+        len(text) <= MAX_TEXT_BYTES
+        and len(json.dumps(text, ensure_ascii=False).encode("utf-8", "backslashreplace")) <= MAX_TEXT_BYTES
+    )
+
+
+def printable(text: str, whole: bool = False) -> str:
     """Cuts text to the limit and escapes what a C string of UTF-8 cannot hold."""
-    if len(text) > MAX_TEXT_CHARACTERS:
-        text = f"{text[:MAX_TEXT_CHARACTERS]}... [cut from {len(text)} characters]"
+    if len(text) > CUT_CHARACTERS and not (whole and fits(text)):
+        text = f"{text[:CUT_CHARACTERS]}... [cut from {len(text)} characters]"
     return text.encode("utf-8", "backslashreplace").decode().replace("\0", "\\x00")
 
 
@@ -76,7 +86,7 @@ def describe(error: BaseException, hidden: tuple[str, ...] = ("<coppice>",)) -> 
     report.stack[:] = [frame for frame in report.stack if not frame.filename.startswith(hidden)]
     return {
         "name": printable(type(error).__name__),
-        "value": printable(value),
+        "value": printable(value, whole=True),
         "traceback": printable("".join(report.format())),
     }
 
@@ -147,35 +157,39 @@ def numpy_seeder(module: ModuleType) -> Callable[[], None]:
     return reseed
 
 
-class Generators:
-    """Reseeds the global random generators in a child, except those that the code has seeded.
-
-    It is an import hook, so that it sees the first call of `seed` without importing anything itself.
-    """
+class ImportHooks:
+    """Calls a function with a module once that is imported, without importing anything itself."""
 
     def __init__(self) -> None:
-        self.seeders: dict[str, Callable[[], None]] = {}
-        self.seeded: set[str] = set()
+        self.hooks: dict[str, Callable[[ModuleType], None]] = {}
 
     def install(self) -> None:
         sys.meta_path.insert(0, self)
-        for name in SEEDING_FUNCTIONS.keys() & sys.modules.keys():
-            self.watch(sys.modules[name])
+        for name in self.hooks.keys() & sys.modules.keys():
+            self.hooks[name](sys.modules[name])
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
-        spec = PathFinder.find_spec(name, path, target) if name in SEEDING_FUNCTIONS else None
+        spec = PathFinder.find_spec(name, path, target) if name in self.hooks else None
         if spec is None or spec.loader is None:
             return None
         loader: Any = spec.loader
         execute = loader.exec_module
 
-        def execute_and_watch(module: ModuleType) -> None:
+        def execute_and_call(module: ModuleType) -> None:
             execute(module)
             if module.__name__ == name:
-                self.watch(module)
+                self.hooks[name](module)
 
-        loader.exec_module = execute_and_watch
+        loader.exec_module = execute_and_call
         return spec
+
+
+class Generators:
+    """Reseeds the global random generators in a child, except those that the code has seeded."""
+
+    def __init__(self) -> None:
+        self.seeders: dict[str, Callable[[], None]] = {}
+        self.seeded: set[str] = set()
 
     def watch(self, module: ModuleType) -> None:
         if module.__name__ == "random" and hasattr(module, "_inst"):
@@ -236,6 +250,8 @@ class Kernel:
         self.forked = False
         self.sandbox_env: dict[str, str] = {}
         self.generators = Generators()
+        self.imports = ImportHooks()
+        self.imports.hooks.update(dict.fromkeys(SEEDING_FUNCTIONS, self.generators.watch))
         self.plugs: list[bytes] = []
         self.streams = [
             io.TextIOWrapper(Stream(self, kind, fd), "utf-8", "backslashreplace", line_buffering=True)
@@ -283,7 +299,7 @@ class Kernel:
                 import asyncio  # Large, and seldom needed.
 
                 value = asyncio.run(value)
-        return {} if value is None else {"result": printable(repr(value))}
+        return {} if value is None else {"result": printable(repr(value), whole=True)}
 
     def run(self, request: dict[str, Any]) -> dict[str, str]:
         env = request.get("env", {})
@@ -343,7 +359,7 @@ class Kernel:
         sys.modules["__main__"] = self.module
         sys.path.insert(0, "")
         sys.argv = [""]
-        self.generators.install()
+        self.imports.install()
         exec(prelude, self.module.__dict__)
         sys.stdout, sys.stderr = self.streams
 

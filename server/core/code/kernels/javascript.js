@@ -11,7 +11,8 @@
   const { inspect, types } = require("node:util");
   const vm = require("node:vm");
 
-  const MAX_TEXT_CHARACTERS = 1_000_000;
+  const MAX_TEXT_BYTES = 16 * 1024 * 1024;
+  const CUT_CHARACTERS = 1_000_000;
   const IMPORT = /\bimport\s*(?:([\w$*{][\w$\s,*{}]*?)\s*from\s*)?("[^"\n]*"|'[^'\n]*')|\bimport(?=\s*\()/g;
   const AsyncFunction = (async () => {}).constructor;
 
@@ -56,9 +57,12 @@
 
   const send = (message) => control.write(`\n${JSON.stringify(message)}\n`);
 
-  function printable(text) {
-    const note = text.length > MAX_TEXT_CHARACTERS ? `... [cut from ${text.length} characters]` : "";
-    return Buffer.from(text.slice(0, MAX_TEXT_CHARACTERS)).toString().replaceAll("\0", "\\x00") + note;
+  function printable(text, whole = false) {
+    const fits = () =>
+      text.length <= MAX_TEXT_BYTES && Buffer.byteLength(JSON.stringify(text)) <= MAX_TEXT_BYTES;
+    const isCut = text.length > CUT_CHARACTERS && !(whole && fits());
+    const kept = isCut ? `${text.slice(0, CUT_CHARACTERS)}... [cut from ${text.length} characters]` : text;
+    return Buffer.from(kept).toString().replaceAll("\0", "\\x00");
   }
 
   function compiles(code) {
@@ -137,7 +141,7 @@
     const name = isError ? String(error.name) : "Error";
     const frames = isError ? String(error.stack).match(/^ +at .*\bcell-\d+:.*$/gm) : null;
     const traceback = [`${name}: ${value}`, ...(frames ?? [])].join("\n");
-    return { name: printable(name), value: printable(value), traceback: printable(traceback) };
+    return { name: printable(name), value: printable(value, true), traceback: printable(traceback) };
   }
 
   function setEnv(env) {
@@ -159,7 +163,8 @@
     let outcome;
     try {
       const value = await evaluate(id, code);
-      outcome = value === undefined ? {} : { result: printable(inspect(value, { maxStringLength: null })) };
+      outcome =
+        value === undefined ? {} : { result: printable(inspect(value, { maxStringLength: null }), true) };
     } catch (error) {
       outcome = describe(error);
     }
