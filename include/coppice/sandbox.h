@@ -25,6 +25,7 @@ struct lifecycle {
     bool auto_pause;            /* at its deadline it is paused instead of killed */
     bool auto_pause_files_only; /* and its processes are not kept */
     bool auto_resume;           /* using it resumes it; that is the caller's to do */
+    int64_t retention_ms;       /* how long it stays paused before it is killed; 0 for ever */
 };
 
 #define INGRESS_MAX_HOST_LENGTH 255
@@ -33,6 +34,8 @@ struct lifecycle {
 /* How clients reach its own servers; that is the caller's to enforce. */
 struct ingress {
     bool needs_token;
+    bool hides_localhost;                        /* servers that listen on loopback alone cannot be reached */
+    bool id_holds_secret;                        /* for clients that can send no token */
     char host_mask[INGRESS_MAX_HOST_LENGTH + 1]; /* replaces the Host header, unless it is empty */
     uint16_t tls_ports[INGRESS_MAX_TLS_PORTS];   /* where they speak HTTPS */
     size_t tls_port_count;
@@ -49,10 +52,11 @@ struct sandbox_info {
     struct pairs env;
     uint64_t serial; /* grows in the order of sandbox_next; suits a paging cursor */
     int64_t created_at_ms;
-    int64_t ends_at_ms; /* 0 if it has no deadline; if it is paused, when that happened */
-    int64_t timeout_ms; /* as it was created */
-    int64_t fork_us;    /* how long its restore took */
-    pid_t host_pid;     /* 0 if it is paused */
+    int64_t ends_at_ms;    /* 0 if it has no deadline; if it is paused, when that happened */
+    int64_t expires_at_ms; /* if it is paused: when it is killed, or 0 */
+    int64_t timeout_ms;    /* as it was created */
+    int64_t fork_us;       /* how long its restore took */
+    pid_t host_pid;        /* 0 if it is paused */
     struct sandbox_size size;
     struct lifecycle lifecycle;
     struct ingress ingress;
@@ -67,7 +71,7 @@ struct sandbox_options {
     int64_t timeout_ms;         /* 0 for no deadline */
     struct pairs metadata;      /* laid over the source's in a fork */
     struct pairs env;           /* laid over the snapshot's or the source's */
-    uint32_t memory_mib;        /* 0 for the snapshot's or the source's; needs core_can_size_sandboxes */
+    struct sandbox_size size;   /* 0 for the snapshot's or the source's; needs core_can_size_sandboxes */
     struct lifecycle lifecycle; /* a fork has its source's instead */
     struct ingress ingress;     /* likewise */
     struct egress_rules egress; /* likewise */
@@ -103,6 +107,11 @@ struct sandbox *sandbox_find_any(struct core *core, const char *id);
 struct sandbox *sandbox_first(struct core *core);
 struct sandbox *sandbox_next(struct sandbox *sandbox);
 const struct sandbox_info *sandbox_info(const struct sandbox *sandbox);
+/* Fills an empty *ret with info.env and the variables that say which sandbox this is. */
+void sandbox_full_env(const struct sandbox *sandbox, struct pairs *ret);
+/* The name of its node, which forks do not inherit; NULL if it has none. */
+const char *sandbox_name(const struct sandbox *sandbox);
+void sandbox_set_name(struct sandbox *sandbox, const char *name);
 
 /* The deadline becomes timeout_ms from now, clamped to 0..SANDBOX_MAX_TIMEOUT_MS. Here 0 means at once.
  * It does nothing to a paused sandbox. */
@@ -127,6 +136,7 @@ struct resume_options {
     int64_t timeout_ms; /* 0 for the one that it was created with */
     bool files_only;    /* leaves its saved processes behind */
     bool sets_auto_pause, auto_pause;
+    struct sandbox_size size; /* as in sandbox_options, but its memory never shrinks */
 };
 
 struct operation *sandbox_resume(struct sandbox *sandbox, const struct resume_options *options,
@@ -134,5 +144,11 @@ struct operation *sandbox_resume(struct sandbox *sandbox, const struct resume_op
 /* Makes it run from a snapshot that was taken of it. A running sandbox keeps its deadline. */
 struct operation *sandbox_roll_back(struct sandbox *sandbox, struct snapshot *to, done_callback *done,
                                     void *context, struct error *err);
+/* Sets lifecycle.retention_ms. For a paused sandbox it counts from now, and the answer is durable. */
+struct operation *sandbox_set_retention(struct sandbox *sandbox, int64_t retention_ms, done_callback *done,
+                                        void *context, struct error *err);
+/* Changes nothing, and answers in its turn. */
+struct operation *sandbox_await_changes(struct sandbox *sandbox, done_callback *done, void *context,
+                                        struct error *err);
 /* Whether any of these is under way. */
 bool sandbox_is_changing(const struct sandbox *sandbox);

@@ -31,6 +31,8 @@ struct template_info {
     char *start_command;                /* NULL if there is none, as for the next */
     char *ready_command;
     struct sandbox_size size; /* of its sandboxes */
+    bool is_stock;
+    struct sandbox_size max_size; /* that one may ask for; 0 for any */
 };
 
 /* The next build of the template with this name or ID: the first if `after` is NULL, and NULL at the end. */
@@ -94,6 +96,8 @@ struct build_line {
 struct build_info {
     struct template_info template;
     enum build_status status;
+    uint64_t serial; /* in one order with those of snapshots */
+    int64_t created_at_ms;
     size_t step, step_count; /* where it is, or where it failed */
     struct error failure;
     struct build_line *lines;
@@ -104,11 +108,13 @@ struct build;
 
 /* Announces a build of NAME or NAME:TAG, which waits for its uploads and for build_start. */
 struct build *build_request(struct core *core, const char *name, const char *const *tags, size_t tag_count,
-                            struct sandbox_size size, struct error *err);
+                            struct sandbox_size size, struct sandbox_size max_size, struct error *err);
 /* It goes on whatever becomes of the caller. */
 int build_start(struct build *build, const struct build_recipe *recipe, struct error *err);
 /* NULL if it is not remembered. */
 struct build *build_find(struct core *core, const char *build_id);
+/* The next that is remembered: the first if `after` is NULL, and NULL at the end. */
+struct build *build_next(struct core *core, struct build *after);
 const struct build_info *build_info(const struct build *build);
 void build_warn(struct build *build, const char *text);
 

@@ -25,6 +25,7 @@
 #define WIRE_MAX_COMMANDS (256 + WIRE_MAX_INTERPRETERS) /* COMMAND_MAX_RUNNING and those */
 #define WIRE_MAX_CONFIG_BYTES (2 * MIB) /* of all running commands, so that their table fits in a frame */
 #define WIRE_MAX_TRANSFERS 256
+#define WIRE_DIAL_NOT_LOCALHOST ((uint64_t)1 << 16)
 #define WIRE_MAX_DIALS 512
 #define WIRE_DIAL_WINDOW_BYTES (256 * KIB) /* in each direction */
 #define WIRE_FILE_CHUNK_BYTES (128 * KIB)
@@ -48,8 +49,9 @@ enum wire_type {
     WIRE_FILE_REQUEST, /* see wire_files.h -> DATA..., then REPLY */
     WIRE_PARK,         /* -> REPLY last PID, table blob, descriptors. The next frame must be RESUME */
     WIRE_RESUME,
-    WIRE_RESIZE,      /* command ID, a terminal's size -> REPLY */
-    WIRE_DIAL,        /* TCP port -> REPLY, then DATA..., the last of which is empty */
+    WIRE_RESIZE, /* command ID, a terminal's size -> REPLY */
+    WIRE_DIAL, /* TCP port, perhaps plus WIRE_DIAL_NOT_LOCALHOST -> REPLY, then DATA..., the last of which is
+                  empty */
     WIRE_DIAL_SEND,   /* bytes -> WRITTEN... */
     WIRE_DIAL_CREDIT, /* a number of DATA bytes that have been dealt with */
     WIRE_HANG_UP,     /* whether to write what is left first; ends a dial, unanswered */

@@ -73,7 +73,7 @@ class Machines(Sandboxes):
         report = rf"{snapshot['id']}: .* for ([\d.]+) MiB .* merged in ([\d.]+) ms"
         [(written_mib, merge_ms)] = re.findall(report, self.server.log())
         return {
-            name: snapshot["pause_ms"],
+            name: snapshot["pause_us"] / 1000,
             f"{name} written": float(written_mib),
             f"{name} merge": float(merge_ms),
             f"{name} disk": snapshot["stored_bytes"] / 2**20,

@@ -12,11 +12,14 @@
 #include <sys/socket.h>
 
 #define READ_BYTES (128 * KIB)
+/* 127.255.255.254: only a server that listens on every address is there. */
+#define INADDR_NOT_LOCALHOST 0x7ffffffe
 
 struct dial {
     struct exchange exchange;
     struct watch watch;
     uint16_t port;
+    in_addr_t address;
     int family;
     enum {
         CONNECTING,
@@ -58,7 +61,7 @@ static void settle(struct dial *dial)
 
 static bool start_connecting(struct dial *dial, int family)
 {
-    struct sockaddr_in v4 = {AF_INET, htons(dial->port), {htonl(INADDR_LOOPBACK)}, {0}};
+    struct sockaddr_in v4 = {AF_INET, htons(dial->port), {htonl(dial->address)}, {0}};
     struct sockaddr_in6 v6 = {AF_INET6, htons(dial->port), .sin6_addr = IN6ADDR_LOOPBACK_INIT};
     watch_close(&dial->watch);
     dial->family = family;
@@ -73,7 +76,8 @@ static bool start_connecting(struct dial *dial, int family)
 /* A server that is told to listen on "localhost" may take only ::1. */
 static void on_not_connected(struct dial *dial, int code)
 {
-    if (code == ECONNREFUSED && dial->family == AF_INET && start_connecting(dial, AF_INET6))
+    if (code == ECONNREFUSED && dial->family == AF_INET && dial->address == INADDR_LOOPBACK &&
+        start_connecting(dial, AF_INET6))
         settle(dial);
     else
         fail(dial, code);
@@ -158,7 +162,7 @@ static bool make_room(void)
 
 void dials_open(struct wire_frame *frame)
 {
-    uint16_t port = (uint16_t)wire_get_number(&frame->payload, UINT16_MAX);
+    uint64_t port = wire_get_number(&frame->payload, WIRE_DIAL_NOT_LOCALHOST + UINT16_MAX);
     require(wire_is_complete(&frame->payload));
     if (!make_room()) {
         struct error err;
@@ -168,8 +172,10 @@ void dials_open(struct wire_frame *frame)
         return;
     }
     struct dial *dial = xcalloc(1, sizeof *dial);
-    *dial = (struct dial){
-        .watch = {.fd = -1, .on_ready = on_ready}, .port = port, .credit_bytes = WIRE_DIAL_WINDOW_BYTES};
+    *dial = (struct dial){.watch = {.fd = -1, .on_ready = on_ready},
+                          .port = (uint16_t)port,
+                          .address = port & WIRE_DIAL_NOT_LOCALHOST ? INADDR_NOT_LOCALHOST : INADDR_LOOPBACK,
+                          .credit_bytes = WIRE_DIAL_WINDOW_BYTES};
     exchanges_add(&dials, &dial->exchange, frame->id);
     if (start_connecting(dial, AF_INET))
         settle(dial);

@@ -57,7 +57,10 @@ void call_reply(struct call *call, int status, cJSON *json)
 
 void call_fail(struct call *call, const struct error *failure)
 {
-    int status = error_status(failure);
+    /* A pause or a rollback ends what was under way, and yet the sandbox is still there. */
+    bool was_overtaken =
+        failure->code == ERROR_SANDBOX_ENDED && call->id && sandbox_find_any(call->api->core, call->id);
+    int status = was_overtaken ? 409 : error_status(failure);
     if (status == 500 && call->http)
         log_error("%s %s: %s", call->http->head.method, call->http->path, failure->message);
     else if (status == 500)
@@ -152,8 +155,10 @@ static int run_handler(struct call *call, struct error *err)
     struct sandbox *sandbox =
         call->route->access == WAKING ? sandbox_find_any(call->api->core, call->id) : NULL;
     const struct sandbox_info *info = sandbox ? sandbox_info(sandbox) : NULL;
-    if (!info || !info->lifecycle.auto_resume || !(info->paused || sandbox_is_changing(sandbox)))
+    if (!info || !(sandbox_is_changing(sandbox) || (info->paused && info->lifecycle.auto_resume)))
         return (call->around ? call->around : call->route->handler)(call, err);
+    if (!info->lifecycle.auto_resume)
+        return call_await(call, sandbox_await_changes(sandbox, on_woken, call, err), err);
 
     struct resume_options options = {0};
     if (info->timeout_ms && info->timeout_ms < MIN_AUTO_RESUME_TIMEOUT_MS)
@@ -244,7 +249,9 @@ void call_start(struct api *api, const struct dialect *dialect, struct http_requ
 
 struct fields call_fields(struct call *call, struct error *err)
 {
-    return fields_open(call->json, call->http ? "the request's body" : "\"params\"", err);
+    struct fields fields = fields_open(call->json, call->http ? "the request's body" : "\"params\"", err);
+    fields.ignores_unknown = call->dialect->ignores_unknown_fields;
+    return fields;
 }
 
 struct sandbox *call_any_sandbox(struct call *call, struct error *err)

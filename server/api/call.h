@@ -34,7 +34,7 @@ enum body_kind {
 
 enum access {
     GUARDED, /* by the dialect's `authenticate` */
-    WAKING,  /* guarded, and resumes a sandbox that has auto-resume */
+    WAKING, /* guarded; waits for a pause or rollback under way, and resumes a sandbox that has auto-resume */
     VIEWING, /* guarded, and open to the view-only key too */
     PUBLIC,
 };
@@ -55,6 +55,7 @@ struct dialect {
     void (*send_error)(struct call *call, int status, const struct error *failure);
     /* Stands in for the HTTP reply of calls that have no request. Takes the JSON, and finishes the call. */
     void (*send_result)(struct call *call, cJSON *json);
+    bool ignores_unknown_fields; /* so that a new release of its clients still works */
 };
 
 struct call {

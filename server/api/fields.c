@@ -5,8 +5,10 @@
 #include "coppice/text.h"
 
 #include <assert.h>
+#include <ctype.h>
 #include <inttypes.h>
 #include <stdio.h>
+#include <string.h>
 
 static const char *type_of(const cJSON *value)
 {
@@ -89,7 +91,30 @@ struct fields fields_object(struct fields *parent, const char *name, enum presen
     if (presence == REQUIRED)
         fields_require(parent, name);
     return (struct fields){.object = typed_value(parent, name, cJSON_IsObject, "be an object"),
-                           .err = parent->err};
+                           .err = parent->err,
+                           .ignores_unknown = parent->ignores_unknown};
+}
+
+/* Apart from case and underscores. */
+static bool are_spelled_alike(const char *a, const char *b)
+{
+    for (;; a++, b++) {
+        a += strspn(a, "_");
+        b += strspn(b, "_");
+        if (!*a || tolower((unsigned char)*a) != tolower((unsigned char)*b))
+            return *a == *b;
+    }
+}
+
+static void judge_unknown(struct fields *fields, const char *name)
+{
+    for (size_t i = 0; i < fields->known_count; i++)
+        if (are_spelled_alike(fields->known[i], name)) {
+            scoped_free char *problem = xasprintf("is not a known field; \"%s\" is", fields->known[i]);
+            fields_reject(fields, name, problem);
+        }
+    if (!fields->ignores_unknown)
+        fields_reject(fields, name, "is not a known field");
 }
 
 int fields_close(struct fields *fields)
@@ -97,7 +122,7 @@ int fields_close(struct fields *fields)
     const cJSON *item;
     cJSON_ArrayForEach (item, fields->object)
         if (!cJSON_IsNull(item) && !is_known(fields, item->string))
-            fields_reject(fields, item->string, "is not a known field");
+            judge_unknown(fields, item->string);
     return fields->err->code ? error_result(fields->err) : 0;
 }
 

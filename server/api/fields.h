@@ -13,6 +13,7 @@
 struct fields {
     const cJSON *object; /* NULL if absent */
     struct error *err;
+    bool ignores_unknown;
     const char *known[FIELDS_MAX_KNOWN];
     size_t known_count;
 };
@@ -26,7 +27,8 @@ enum presence {
 struct fields fields_open(const cJSON *object, const char *what, struct error *err);
 /* A nested object, which shares its parent's outcome and needs closing too. */
 struct fields fields_object(struct fields *parent, const char *name, enum presence presence);
-/* Fails also on a field that was never asked for, or that is given twice. */
+/* Fails also on a field that is given twice, or that was never asked for. Where those are ignored, another
+ * spelling of a known one still fails, since it may be meant to protect something. */
 int fields_close(struct fields *fields);
 
 /* A value of any type, or NULL. */

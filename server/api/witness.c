@@ -27,7 +27,7 @@ static const char *const chatter[] = {
 
 /* The GETs that hand over what a sandbox holds, or open a session. */
 static const char *const weighty_reads[] = {
-    "/files", "/file", "/ws", "/v1/ws", "/v1/snapshots/*/export", "/v1/sandboxes/*/diff",
+    "/files", "/file", "/envs", "/ws", "/v1/ws", "/v1/snapshots/*/export", "/v1/sandboxes/*/diff",
 };
 
 static bool is_among(const char *pattern, const char *const *patterns, size_t count)
@@ -64,8 +64,11 @@ static void add_ids(struct buffer *made, const cJSON *reply)
             add_ids(made, member);
         } else if (is_among(member->string, id_names, ARRAY_LENGTH(id_names))) {
             buffer_append_text(made, made->length ? "," : "[");
-            /* json_add_text has quoted it already. */
-            if (cJSON_IsRaw(member))
+            /* json_add_text has quoted it already. What follows a dash in a sandbox's is a secret. */
+            if (text_equal(member->string, "sandboxID"))
+                buffer_printf(made, "\"%.*s\"", (int)strcspn(member->valuestring + 1, "-\""),
+                              member->valuestring + 1);
+            else if (cJSON_IsRaw(member))
                 buffer_append_text(made, member->valuestring);
             else
                 json_write(made, member);

@@ -57,7 +57,8 @@ static void measure_machine(struct api *api, const char *data_dir)
 {
     struct statvfs disk;
     const struct limits *limits = core_limits(api->core);
-    api->cpu_count = within_limit(uv_available_parallelism(), (limits->millicpus + 999ULL) / 1000);
+    unsigned processors = text_equal(api->engine, "microvm") ? 1 : uv_available_parallelism();
+    api->cpu_count = within_limit(processors, (limits->millicpus + 999ULL) / 1000);
     api->memory_mib = within_limit(uv_get_total_memory(), limits->memory_bytes) / (int64_t)MIB;
     uint64_t disk_bytes = statvfs(data_dir, &disk) < 0 ? 0 : disk.f_blocks * disk.f_frsize;
     api->disk_mib = within_limit(disk_bytes, limits->disk_bytes) / (int64_t)MIB;

@@ -3,6 +3,7 @@
 #include "coppice/clock.h"
 #include "coppice/memory.h"
 #include "coppice/template.h"
+#include "core/size.h"
 #include "core/state.h"
 
 #include <cjson/cJSON.h>
@@ -22,7 +23,7 @@ struct batch {
     batch_callback *done;
     struct snapshot *snapshot;
     int64_t timeout_ms;
-    uint32_t memory_mib;
+    struct sandbox_size size; /* as it was asked for */
     struct lifecycle lifecycle;
     struct ingress ingress;
     struct egress_rules egress;
@@ -179,14 +180,13 @@ static void submit_more(struct batch *batch)
            batch->submitted - batch->finished < QUEUED_PER_THREAD * core->restore_threads) {
         struct child *child = &batch->children[batch->submitted++];
         child->batch = batch;
-        if (!batch->memory_mib && pools_take(core->pools, batch->snapshot, &child->started)) {
+        if (!batch->size.memory_mib && !batch->size.cpus &&
+            pools_take(core->pools, batch->snapshot, &child->started)) {
             settle(child);
             continue;
         }
         make_id('i', child->started.id);
-        child->started.size = batch->snapshot->manifest.defaults.size;
-        if (batch->memory_mib)
-            child->started.size.memory_mib = batch->memory_mib;
+        child->started.size = size_with(batch->snapshot->manifest.defaults.size, batch->size);
         workers_submit(core->restores, restore_in_engine, on_restored, child);
     }
     if (batch->finished == batch->submitted)
@@ -301,7 +301,7 @@ static struct batch *new_batch(struct core *core, const struct sandbox_info *ori
     batch->count = count;
     batch->refused = options->count - count;
     batch->timeout_ms = options->timeout_ms;
-    batch->memory_mib = options->memory_mib;
+    batch->size = options->size;
     batch->lifecycle = origin->lifecycle;
     batch->ingress = origin->ingress;
     egress_rules_copy(&batch->egress, &origin->egress);
@@ -313,6 +313,17 @@ static struct batch *new_batch(struct core *core, const struct sandbox_info *ori
     return batch;
 }
 
+static int check_max_size(const struct template_info *template, struct sandbox_size asked, struct error *err)
+{
+    struct sandbox_size max = template->max_size;
+    if (max.cpus && asked.cpus > max.cpus)
+        return error_set(err, EINVAL, "template %s allows at most %u processors", template->name, max.cpus);
+    if (max.memory_mib && asked.memory_mib > max.memory_mib)
+        return error_set(err, EINVAL, "template %s allows at most %u MiB of memory", template->name,
+                         max.memory_mib);
+    return 0;
+}
+
 struct operation *sandbox_create(struct snapshot *from, const struct sandbox_options *options,
                                  batch_callback *done, void *context, struct error *err)
 {
@@ -322,6 +333,8 @@ struct operation *sandbox_create(struct snapshot *from, const struct sandbox_opt
                                   .ingress = options->ingress,
                                   .egress = options->egress};
     if (from->template) {
+        if (check_max_size(from->template, options->size, err) < 0)
+            return NULL;
         origin.template_id = from->template->id;
         origin.template_name = from->template->name;
     }

@@ -69,6 +69,12 @@ void change_finish(struct change *change)
     tree_release(core, entry);
 }
 
+struct operation *sandbox_await_changes(struct sandbox *sandbox, done_callback *done, void *context,
+                                        struct error *err)
+{
+    return change_queue(sizeof(struct change), sandbox, change_finish, done, context, err);
+}
+
 bool sandbox_is_changing(const struct sandbox *sandbox)
 {
     return sandbox->entry && sandbox->entry->change_count;

@@ -18,7 +18,7 @@ struct pause {
     struct error refusal; /* of its processes, if it did */
     char saved_id[ID_LENGTH + 1];
     struct engine_snapshot *saved; /* NULL until it is captured */
-    int64_t paused_at_ms;
+    int64_t paused_at_ms, expires_at_ms;
 };
 
 static void close_in_engine(void *job)
@@ -64,6 +64,7 @@ static void on_committed(void *context, const struct error *failure)
     if (!change_has_failed(change)) {
         struct sandbox *paused = paused_new(core, pause->saved_id, pause->paused_at_ms);
         paused->info.pause_error = pause->refusal.code ? xstrdup(pause->refusal.message) : NULL;
+        paused->info.expires_at_ms = pause->expires_at_ms;
         sandbox_succeed(change->sandbox, paused, "paused");
     }
     finish(pause);
@@ -91,8 +92,10 @@ static void on_synced(void *job)
     const struct sandbox_info *info = &change->sandbox->info;
     /* Its owner counts on a deadline to clear it away, and may never come back. */
     bool expires = change->is_for_stop && info->ends_at_ms && !info->lifecycle.auto_pause;
-    char *resumption = paused_describe(info, pause->saved_id, pause->paused_at_ms,
-                                       expires ? pause->paused_at_ms + STOP_PAUSE_LIFE_MS : 0,
+    int64_t life_ms =
+        info->lifecycle.retention_ms || !expires ? info->lifecycle.retention_ms : STOP_PAUSE_LIFE_MS;
+    pause->expires_at_ms = life_ms ? pause->paused_at_ms + life_ms : 0;
+    char *resumption = paused_describe(info, pause->saved_id, pause->paused_at_ms, pause->expires_at_ms,
                                        pause->refusal.code ? pause->refusal.message : NULL);
     tree_set_resumption(change->operation.core, change->entry, resumption);
     cJSON_free(resumption);
@@ -149,4 +152,43 @@ struct operation *sandbox_auto_pause(struct sandbox *sandbox, done_callback *don
     if (operation)
         container_of(operation, struct pause, change.operation)->settles_for_files = true;
     return operation;
+}
+
+struct retention {
+    struct change change;
+    int64_t retention_ms;
+};
+
+static void on_retention_recorded(void *context, const struct error *failure)
+{
+    struct change *change = context;
+    if (failure)
+        change->failure = *failure;
+    change_finish(change);
+}
+
+static void set_retention(struct change *change)
+{
+    struct sandbox *sandbox = change->sandbox;
+    struct sandbox_info *info = &sandbox->info;
+    int64_t retention_ms = info->lifecycle.retention_ms = ((struct retention *)change)->retention_ms;
+    if (!info->paused) {
+        change_finish(change);
+        return;
+    }
+    info->expires_at_ms = retention_ms ? unix_time_ms() + retention_ms : 0;
+    char *resumption =
+        paused_describe(info, sandbox->saved_id, info->ends_at_ms, info->expires_at_ms, info->pause_error);
+    tree_set_resumption(sandbox->core, change->entry, resumption);
+    cJSON_free(resumption);
+    store_sync(sandbox->core->store, on_retention_recorded, change);
+}
+
+struct operation *sandbox_set_retention(struct sandbox *sandbox, int64_t retention_ms, done_callback *done,
+                                        void *context, struct error *err)
+{
+    struct retention *retention = change_queue(sizeof *retention, sandbox, set_retention, done, context, err);
+    if (retention)
+        retention->retention_ms = retention_ms;
+    return (struct operation *)retention;
 }

@@ -26,6 +26,8 @@ struct sandbox *paused_new(struct core *core, const char *saved_id, int64_t paus
 static void describe_ingress(cJSON *json, const struct ingress *ingress)
 {
     cJSON_AddBoolToObject(json, "needs_token", ingress->needs_token);
+    cJSON_AddBoolToObject(json, "hides_localhost", ingress->hides_localhost);
+    cJSON_AddBoolToObject(json, "id_holds_secret", ingress->id_holds_secret);
     cJSON_AddStringToObject(json, "host_mask", ingress->host_mask);
     cJSON *ports = cJSON_AddArrayToObject(json, "tls_ports");
     for (size_t i = 0; i < ingress->tls_port_count; i++)
@@ -49,6 +51,7 @@ char *paused_describe(const struct sandbox_info *info, const char *saved_id, int
     cJSON_AddBoolToObject(json, "auto_pause", info->lifecycle.auto_pause);
     cJSON_AddBoolToObject(json, "auto_pause_files_only", info->lifecycle.auto_pause_files_only);
     cJSON_AddBoolToObject(json, "auto_resume", info->lifecycle.auto_resume);
+    cJSON_AddNumberToObject(json, "retention_ms", (double)info->lifecycle.retention_ms);
     describe_ingress(cJSON_AddObjectToObject(json, "ingress"), &info->ingress);
     cJSON_AddBoolToObject(json, "no_internet", info->egress.no_internet);
     if (info->egress.allow)
@@ -78,6 +81,8 @@ static void read_ingress(const cJSON *json, struct ingress *ingress)
     const char *mask = get_text(json, "host_mask");
     snprintf(ingress->host_mask, sizeof ingress->host_mask, "%s", mask ? mask : "");
     ingress->needs_token = cJSON_IsTrue(cJSON_GetObjectItem(json, "needs_token"));
+    ingress->hides_localhost = cJSON_IsTrue(cJSON_GetObjectItem(json, "hides_localhost"));
+    ingress->id_holds_secret = cJSON_IsTrue(cJSON_GetObjectItem(json, "id_holds_secret"));
     const cJSON *port = cJSON_GetArrayItem(cJSON_GetObjectItem(json, "tls_ports"), 0);
     for (; port && ingress->tls_port_count < INGRESS_MAX_TLS_PORTS; port = port->next)
         ingress->tls_ports[ingress->tls_port_count++] = (uint16_t)port->valueint;
@@ -94,7 +99,7 @@ static bool list_paused(struct core *core, struct tree_node *entry, const cJSON 
 
     struct sandbox *sandbox = paused_new(core, saved_id, get_milliseconds(record, "paused_at_ms"));
     memcpy(sandbox->id, entry->node.id, sizeof sandbox->id);
-    sandbox->expires_at_ms = get_milliseconds(record, "expires_at_ms");
+    sandbox->info.expires_at_ms = get_milliseconds(record, "expires_at_ms");
     sandbox->entry = entry;
     entry->owner = sandbox;
     list_append(&core->sandboxes, &sandbox->link);
@@ -112,6 +117,7 @@ static bool list_paused(struct core *core, struct tree_node *entry, const cJSON 
         .auto_pause = cJSON_IsTrue(cJSON_GetObjectItem(record, "auto_pause")),
         .auto_pause_files_only = cJSON_IsTrue(cJSON_GetObjectItem(record, "auto_pause_files_only")),
         .auto_resume = cJSON_IsTrue(cJSON_GetObjectItem(record, "auto_resume")),
+        .retention_ms = get_milliseconds(record, "retention_ms"),
     };
     read_ingress(cJSON_GetObjectItem(record, "ingress"), &info->ingress);
     egress_rules_copy(&info->egress,
@@ -180,7 +186,8 @@ void paused_keep_up(struct core *core)
         store_sync(core->store, on_recorded, discard);
     int64_t now_ms = unix_time_ms();
     list_for_each (struct sandbox, sandbox, &core->sandboxes, link)
-        if (sandbox->expires_at_ms && sandbox->expires_at_ms <= now_ms && !sandbox_is_changing(sandbox))
+        if (sandbox->info.expires_at_ms && sandbox->info.expires_at_ms <= now_ms &&
+            !sandbox_is_changing(sandbox))
             sandbox_end(sandbox, NODE_ENDED, "timed out");
 }
 

@@ -2,6 +2,7 @@
  * only once that has worked. */
 #include "coppice/clock.h"
 #include "core/change.h"
+#include "core/size.h"
 
 struct revival {
     struct change change;
@@ -43,7 +44,10 @@ static void restore_in_engine(void *job)
     struct error err;
     int64_t start_us = monotonic_us();
     int r = snapshot ? 0 : open_saved(revival, &err);
-    started->size = revival->manifest.defaults.size;
+    struct sandbox_size saved = revival->manifest.defaults.size;
+    started->size = size_with(saved, revival->options.size);
+    if (!saved.memory_mib || saved.memory_mib > started->size.memory_mib)
+        started->size.memory_mib = saved.memory_mib;
     if (r < 0 || sandbox_restore(snapshot ? snapshot->engine : revival->saved, started, &err) < 0) {
         /* The engine's EAGAIN and ENOTSUP would tell a caller about the wrong thing. */
         error_describe(&revival->change.failure, err.code == ENOSPC ? ENOSPC : EIO,

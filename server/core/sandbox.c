@@ -292,6 +292,16 @@ const struct sandbox_info *sandbox_info(const struct sandbox *sandbox)
     return &sandbox->info;
 }
 
+const char *sandbox_name(const struct sandbox *sandbox)
+{
+    return sandbox->entry->node.name;
+}
+
+void sandbox_set_name(struct sandbox *sandbox, const char *name)
+{
+    tree_rename(sandbox->core, sandbox->entry, name);
+}
+
 /* Killing it would lose what its owner asked to keep, so after a failure it runs on. */
 static void on_auto_paused(void *context, const struct error *failure)
 {

@@ -1,5 +1,11 @@
 #include "core/size.h"
 
+struct sandbox_size size_with(struct sandbox_size usual, struct sandbox_size asked)
+{
+    return (struct sandbox_size){asked.memory_mib ? asked.memory_mib : usual.memory_mib,
+                                 asked.cpus ? asked.cpus : usual.cpus};
+}
+
 void size_describe(cJSON *record, struct sandbox_size size)
 {
     cJSON_AddNumberToObject(record, "memory_mib", size.memory_mib);

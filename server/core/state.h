@@ -239,7 +239,6 @@ struct sandbox {
     size_t holds;                 /* on this memory */
     char *end_reason;             /* NULL until it ends or is succeeded */
     char saved_id[ID_LENGTH + 1]; /* if it is paused: its stored snapshot, which is outside the lineage */
-    int64_t expires_at_ms;        /* if it is paused: when it is killed, or 0 */
 
     uint64_t blamed_memory_kills;
     struct defaults defaults; /* owns its texts */
@@ -284,8 +283,6 @@ struct sandbox *sandbox_adopt(struct core *core, const struct started_sandbox *s
 void sandbox_greet(struct sandbox *sandbox, const struct manifest *manifest);
 /* Copies them for later captures. The agent learns them only from its greeting. */
 void sandbox_set_defaults(struct sandbox *sandbox, struct defaults defaults);
-/* Fills an empty *ret with info.env and the variables that say which sandbox this is. */
-void sandbox_full_env(const struct sandbox *sandbox, struct pairs *ret);
 /* Refuses a new request if the sandbox has ended or is not keeping up. */
 int sandbox_check_available(const struct sandbox *sandbox, struct error *err);
 int sandbox_describe_end(const struct sandbox *sandbox, struct error *err);

@@ -37,7 +37,11 @@ static void on_tick(uv_timer_t *ticker)
 
 static struct lws_vhost *create_vhost(struct net *net, const struct lws_protocols *protocols)
 {
+    /* A ping waits behind all that a slow client has yet to read, so the usual ten seconds would drop it. */
+    static const lws_retry_bo_t patience = {.secs_since_valid_ping = 300,
+                                            .secs_since_valid_hangup = UINT16_MAX};
     struct lws_context_creation_info info = {
+        .retry_and_idle_policy = &patience,
         .port = CONTEXT_PORT_NO_LISTEN_SERVER,
         .vhost_name = protocols->name,
         .protocols = protocols,

@@ -73,6 +73,7 @@ CORE_FILES = {
     "test_e2b_commands.py",
     "test_e2b_control.py",
     "test_e2b_files.py",
+    "test_e2b_routes.py",
     "test_e2b_sandboxes.py",
     "test_file_watchers.py",
     "test_fork.py",

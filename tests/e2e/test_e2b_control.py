@@ -105,7 +105,7 @@ def test_logs_tell_a_sandboxs_life_after_it_has_ended(server):
         ("/v2/sandboxes?colour=red", 400, "colour"),
         ("/snapshots?sandbox=a", 400, "not supported"),
         ("/volumecontent/a/file?path=b", 501, "volumes are not supported"),
-        ("/unstable/sandboxes/a/record", 501, "not supported"),
+        ("/unstable/teams/a/limits", 501, "not supported"),
     ],
     ids=lambda value: str(value)[:40],
 )
@@ -125,7 +125,6 @@ def test_bad_request_names_its_cause(server, path, status, word):
         lambda: Sandbox.create(mcp={"duckduckgo": {}}),
         lambda: Sandbox.create(mcp={}),
         lambda: Sandbox.create(network={"rules": {"a.test": [{"transform": {"headers": {"A": "b"}}}]}}),
-        lambda: Sandbox.create(cpu_count=64),
     ],
 )
 def test_what_is_not_implemented_says_so(server, attempt):

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 from e2b import CommandExitException, Sandbox, SandboxException, Template
 
-from building import build
+from building import build, control
 from forking import Conversation, fork_one, output_of
 from harness import Server, scratch_folder, wait_until
 from support import BINARY, point_sdks_at
@@ -253,6 +253,20 @@ def test_a_templates_size_holds_for_all_that_comes_of_it(start_server):
     for sandbox in fresh.connect(), Sandbox.create("small"), Sandbox.create(snapshot.snapshot_id):
         assert size_of(server, sandbox) == (256, 1)
     assert size_of(server, Sandbox.create("base")) == (4096, min(2, os.cpu_count()))
+
+
+@pytest.mark.usefixtures("limited_server")
+def test_a_size_is_chosen_at_creation_and_its_memory_only_grows_at_a_resume(private_server):
+    sandbox = Sandbox.create("base", cpu_count=1, memory_mb=256)
+    assert size_of(private_server, sandbox) == size_of(private_server, fork_one(sandbox)) == (256, 1)
+    for asked, granted in (512, 512), (128, 512), (1 << 20, 4096):
+        sandbox.pause()
+        body = {"memoryMB": asked, "cpuCount": 2}
+        assert (
+            control(private_server, "POST", f"/v2/sandboxes/{sandbox.sandbox_id}/connect", body).status == 201
+        )
+        assert size_of(private_server, sandbox) == (granted, min(2, os.cpu_count()))
+        assert sandbox.get_info().memory_mb == granted
 
 
 def test_a_size_that_cannot_be_kept_is_not_promised(start_server):

@@ -165,3 +165,63 @@ def test_sandbox_has_a_deadline_only_if_it_asks(server):
     lasting, brief = spawn(server), spawn(server, timeout_secs=1)
     wait_until(lambda: server.request("GET", brief).status == 404, "the deadline")
     assert server.call("GET", lasting)["ends_at_unix"] is None
+
+
+def test_replies_have_the_types_of_forkds(server):
+    path = spawn(server)
+    sandbox = server.call("GET", path)
+    assert sandbox["guest_addr"] == f"{sandbox['id']}.sbx.localhost"
+    assert Path(sandbox["netns"]).is_symlink()
+    for body in {"live": True}, {"diff": True, "parent_tag": "base"}:
+        snapshot = server.call("POST", f"{path}/branch", body)
+        info = server.call("GET", f"/v1/snapshots/{snapshot['tag']}/info")
+        assert [type(info[name]) for name in ("dir", "pause_ms", "vmstate_bytes")] == [str, int, int]
+        assert 0 <= 1000 * info["pause_ms"] - info["pause_us"] < 1000
+        server.call("DELETE", f"/v1/snapshots/{snapshot['tag']}")
+    for body in {"live": True, "mode": "live"}, {"diff": True, "parent_tag": "python"}:
+        assert server.request("POST", f"{path}/branch", body).status == 400
+
+
+def test_a_workspace_is_suspended_and_resumed_by_name_across_a_restart(private_server):
+    server, path, wanted = private_server, "/v1/workspaces/mine", {"name": "mine", "snapshot_tag": "python"}
+    with ThreadPoolExecutor(4) as pool:
+        replies = list(pool.map(lambda _: server.request("POST", "/v1/workspaces", wanted), range(4)))
+    assert sorted(reply.status for reply in replies) == [201, 409, 409, 409]
+    [live] = server.sandbox_ids()
+    assert server.call("GET", path)["live_sandbox_id"] == live
+    server.call("POST", f"/v1/sandboxes/{live}/eval", {"code": "x = 42"})
+    server.call("POST", f"/v1/sandboxes/{live}/fork", {})
+    suspended = server.call("POST", f"{path}/suspend", {"diff": True})
+    assert (suspended["status"], suspended["live_sandbox_id"]) == ("suspended", None)
+    assert server.call("GET", "/v1/workspaces") == [suspended]
+
+    server.restart()
+    live = server.call("POST", f"{path}/resume")["live_sandbox_id"]
+    assert server.call("POST", f"/v1/sandboxes/{live}/eval", {"code": "x"})["result"] == "42"
+    server.call("DELETE", path)
+    assert (server.request("GET", path).status, server.sandbox_ids()) == (404, set())
+
+
+@pytest.mark.parametrize("change", ["pause", "rollback"])
+def test_a_call_that_meets_a_pause_or_a_rollback_is_never_told_that_the_sandbox_is_gone(server, change):
+    path = spawn(server)
+    tag = server.call("POST", f"{path}/branch", {})["tag"]
+    calls = [("exec", {"args": ["true"]}), ("ping", {}), ("fork", {})]
+    with ThreadPoolExecutor(len(calls) + 1) as pool:
+        long = pool.submit(
+            server.request, "POST", f"{path}/exec", {"args": ["sh", "-c", "touch on; sleep 99"]}
+        )
+        wait_until(lambda: server.call("POST", f"{path}/exec", {"args": ["ls"]})["stdout"])
+
+        def statuses_until_it_ends(call):
+            return {
+                server.request("POST", f"{path}/{call[0]}", call[1]).status
+                for _ in range(50)
+                if not long.done()
+            }
+
+        statuses = pool.map(statuses_until_it_ends, calls)
+        server.call("POST", f"{path}/{change}", {"snapshot_tag": tag} if change == "rollback" else {})
+        assert long.result().status == 409
+        assert set().union(*statuses) <= {200, 201, 409}
+    server.call("DELETE", f"/v1/snapshots/{tag}")

@@ -44,7 +44,7 @@ const struct dialect *e2b_sandbox_dialect(const struct api *api, struct http_req
         for (char *c = *ret_sandbox_id; *c; c++)
             *c = (char)tolower((unsigned char)*c);
     } else if (in_header) {
-        *ret_sandbox_id = xstrdup(in_header);
+        *ret_sandbox_id = xstrndup(in_header, strcspn(in_header, "-"));
         /* On the dashboard's origin, no cache may mistake the reply for its files, nor a browser run it. */
         http_add_header(request, "Vary", "E2b-Sandbox-Id, E2b-Sandbox-Port");
         http_add_header(request, "Content-Security-Policy", "sandbox");

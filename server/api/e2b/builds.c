@@ -15,17 +15,18 @@ int e2b_request_build(struct call *call, struct error *err)
     const char *name = fields_text(&fields, "name", alias ? OPTIONAL : REQUIRED);
     size_t count = 0;
     scoped_free const char **tags = fields_texts(&fields, "tags", 0, &count);
-    /* Older SDKs send these whether or not they were asked to, so they cannot be refused. */
-    struct sandbox_size size = {.memory_mib = (uint32_t)fields_integer(
-                                    &fields, "memoryMB", LIMIT_MIN_MEMORY_MIB, LIMIT_MAX_MEMORY_MIB, 0)};
-    size.cpus = (uint32_t)fields_integer(&fields, "cpuCount", 1, LIMIT_MAX_CPUS, 0);
+    struct sandbox_size size = e2b_read_size(&fields, "cpuCount", "memoryMB");
+    struct sandbox_size max_size = e2b_read_size(&fields, "maxCpuCount", "maxMemoryMB");
+    if (max_size.cpus && max_size.cpus < size.cpus)
+        fields_reject(&fields, "maxCpuCount", "must be at least \"cpuCount\"");
+    if (max_size.memory_mib && max_size.memory_mib < size.memory_mib)
+        fields_reject(&fields, "maxMemoryMB", "must be at least \"memoryMB\"");
     int64_t disk = fields_integer(&fields, "minFreeDiskMb", 0, INT32_MAX, 0);
-    fields_text(&fields, "teamID", OPTIONAL);
     if (fields_close(&fields) < 0 || call_check_ready(call, err) < 0)
         return error_result(err);
     bool can_size = core_can_size_sandboxes(call->api->core);
     struct build *build = build_request(call->api->core, name ? name : alias, tags, count,
-                                        can_size ? size : (struct sandbox_size){0}, err);
+                                        can_size ? size : (struct sandbox_size){0}, max_size, err);
     if (!build)
         return error_result(err);
     if (size.cpus > call->api->cpu_count || size.memory_mib > call->api->memory_mib ||
@@ -42,18 +43,19 @@ int e2b_request_build(struct call *call, struct error *err)
     return 0;
 }
 
-/* The path's first ID, where the call has its last. */
-static char *template_in_path(const struct call *call)
+char *e2b_template_in_path(const struct call *call)
 {
     char *id = NULL;
     if (!route_matches("/templates/*/+", call->http->path, &id))
         route_matches("/v2/templates/*/+", call->http->path, &id);
+    if (id)
+        url_decode(id, false);
     return id;
 }
 
 static struct build *find_build(struct call *call, struct error *err)
 {
-    scoped_free char *template_id = template_in_path(call);
+    scoped_free char *template_id = e2b_template_in_path(call);
     struct build *build = build_find(call->api->core, call->id);
     if (build && text_equal(template_id, build_info(build)->template.id))
         return build;
@@ -64,6 +66,7 @@ static struct build *find_build(struct call *call, struct error *err)
 static int read_step(const cJSON *json, struct build_step *step, struct error *err)
 {
     struct fields fields = fields_open(json, "a step", err);
+    fields.ignores_unknown = true;
     const char *type = fields_text(&fields, "type", REQUIRED);
     while (step->kind < STEP_KINDS && !text_equal(type, step_kind_name(step->kind)))
         step->kind++;
@@ -72,10 +75,6 @@ static int read_step(const cJSON *json, struct build_step *step, struct error *e
     step->args = fields_texts(&fields, "args", 0, &step->arg_count);
     step->files_hash = fields_text(&fields, "filesHash", OPTIONAL);
     step->force = fields_boolean(&fields, "force", false);
-    /* The client has acted on these itself. */
-    fields_boolean(&fields, "forceUpload", false);
-    fields_boolean(&fields, "resolveSymlinks", false);
-    fields_boolean(&fields, "gzip", false);
     return fields_close(&fields);
 }
 
@@ -139,20 +138,50 @@ static void add_step(cJSON *json, const struct build_info *build, size_t step)
     json_add_text(json, "step", step ? later : "base");
 }
 
-static cJSON *status_json(const struct build_info *build, size_t offset, size_t limit)
+const char *e2b_build_status_name(enum build_status status)
 {
-    static const char *const statuses[] = {[BUILD_WAITING] = "waiting",
-                                           [BUILD_RUNNING] = "building",
-                                           [BUILD_READY] = "ready",
-                                           [BUILD_FAILED] = "error"};
-    cJSON *json = cJSON_CreateObject();
-    json_add_text(json, "templateID", build->template.id);
-    json_add_text(json, "buildID", build->template.build_id);
-    json_add_text(json, "status", statuses[build->status]);
-    cJSON_AddArrayToObject(json, "logs");
-    cJSON *entries = cJSON_AddArrayToObject(json, "logEntries");
-    for (size_t i = offset; i < build->line_count && i - offset < limit; i++) {
-        const struct build_line *line = &build->lines[i];
+    static const char *const names[] = {[BUILD_WAITING] = "waiting",
+                                        [BUILD_RUNNING] = "building",
+                                        [BUILD_READY] = "ready",
+                                        [BUILD_FAILED] = "error"};
+    return names[status];
+}
+
+struct log_filter {
+    int64_t offset, limit; /* in lines that pass */
+    int64_t from_ms, until_ms;
+    bool is_backward;
+    bool wants_info, wants_warnings;
+};
+
+static int read_log_filter(const struct call *call, struct log_filter *filter, struct error *err)
+{
+    const char *level = query_get(&call->http->query, "level"),
+               *direction = query_get(&call->http->query, "direction");
+    *filter = (struct log_filter){
+        .limit = MAX_PAGE_LINES, .until_ms = INT64_MAX, .is_backward = text_equal(direction, "backward")};
+    filter->wants_info = !level || text_equal(level, "debug") || text_equal(level, "info");
+    filter->wants_warnings = filter->wants_info || text_equal(level, "warn");
+    if (!filter->wants_warnings && !text_equal(level, "error"))
+        return error_set(err, EINVAL, "\"level\" must be debug, info, warn or error");
+    if (direction && !filter->is_backward && !text_equal(direction, "forward"))
+        return error_set(err, EINVAL, "\"direction\" must be forward or backward");
+    if (e2b_query_integer(call, "logsOffset", 0, INT32_MAX, &filter->offset, err) < 0 ||
+        e2b_query_integer(call, "limit", 0, MAX_PAGE_LINES, &filter->limit, err) < 0)
+        return error_result(err);
+    return e2b_query_integer(call, "cursor", 0, INT64_MAX,
+                             filter->is_backward ? &filter->until_ms : &filter->from_ms, err);
+}
+
+static cJSON *log_json(const struct build_info *build, struct log_filter filter)
+{
+    cJSON *entries = cJSON_CreateArray();
+    for (size_t i = 0; i < build->line_count && filter.limit; i++) {
+        const struct build_line *line = &build->lines[filter.is_backward ? build->line_count - 1 - i : i];
+        if (!(line->is_warning ? filter.wants_warnings : filter.wants_info) ||
+            line->time_ms < filter.from_ms || line->time_ms > filter.until_ms || filter.offset-- > 0)
+            continue;
+        filter.limit--;
         cJSON *entry = cJSON_CreateObject();
         json_add_text(entry, "timestamp", timestamp_format(line->time_ms).text);
         json_add_text(entry, "level", line->is_warning ? "warn" : "info");
@@ -160,39 +189,52 @@ static cJSON *status_json(const struct build_info *build, size_t offset, size_t 
         add_step(entry, build, line->step);
         cJSON_AddItemToArray(entries, entry);
     }
-    if (build->status == BUILD_FAILED) {
-        cJSON *reason = cJSON_AddObjectToObject(json, "reason");
-        json_add_text(reason, "message", build->failure.message);
-        add_step(reason, build, build->step);
-    }
-    return json;
+    return entries;
+}
+
+/* A build outlasts its log. The result borrows from it. */
+static int recall_build(struct call *call, struct build_info *ret, struct error *err)
+{
+    struct build *build = find_build(call, err);
+    scoped_free char *template_id = e2b_template_in_path(call);
+    scoped_free char *reference = xasprintf("%s:%s", template_id, call->id);
+    struct snapshot *kept = snapshot_find(call->api->core, reference);
+    const struct template_info *template = kept ? snapshot_info(kept)->template : NULL;
+    if (!build && !template)
+        return error_result(err);
+    *ret = build ? *build_info(build) : (struct build_info){.template = *template, .status = BUILD_READY};
+    return 0;
 }
 
 int e2b_build_status(struct call *call, struct error *err)
 {
-    const struct query *query = &call->http->query;
-    const char *offset_text = query_get(query, "logsOffset"), *limit_text = query_get(query, "limit");
-    int64_t offset = 0, limit = MAX_PAGE_LINES;
-    if ((offset_text && !parse_integer(offset_text, 0, INT32_MAX, &offset)) ||
-        (limit_text && !parse_integer(limit_text, 0, MAX_PAGE_LINES, &limit)))
-        return error_set(err, EINVAL, "logsOffset must be a whole number, and limit one up to %d",
-                         MAX_PAGE_LINES);
-    if (query_get(query, "level"))
-        return error_set(err, EINVAL, "filtering a build's log by level is not supported");
-
-    struct build *build = find_build(call, err);
-    if (build) {
-        call_reply(call, 200, status_json(build_info(build), (size_t)offset, (size_t)limit));
-        return 0;
-    }
-    /* A build outlasts its log. */
-    scoped_free char *template_id = template_in_path(call);
-    scoped_free char *reference = xasprintf("%s:%s", template_id, call->id);
-    struct snapshot *kept = snapshot_find(call->api->core, reference);
-    const struct template_info *template = kept ? snapshot_info(kept)->template : NULL;
-    if (!template)
+    struct log_filter filter;
+    struct build_info build;
+    if (read_log_filter(call, &filter, err) < 0 || recall_build(call, &build, err) < 0)
         return error_result(err);
-    call_reply(call, 200,
-               status_json(&(struct build_info){.template = *template, .status = BUILD_READY}, 0, 0));
+    cJSON *json = cJSON_CreateObject();
+    json_add_text(json, "templateID", build.template.id);
+    json_add_text(json, "buildID", build.template.build_id);
+    json_add_text(json, "status", e2b_build_status_name(build.status));
+    cJSON_AddArrayToObject(json, "logs");
+    cJSON_AddItemToObject(json, "logEntries", log_json(&build, filter));
+    if (build.status == BUILD_FAILED) {
+        cJSON *reason = cJSON_AddObjectToObject(json, "reason");
+        json_add_text(reason, "message", build.failure.message);
+        add_step(reason, &build, build.step);
+    }
+    call_reply(call, 200, json);
+    return 0;
+}
+
+int e2b_build_logs(struct call *call, struct error *err)
+{
+    struct log_filter filter;
+    struct build_info build;
+    if (read_log_filter(call, &filter, err) < 0 || recall_build(call, &build, err) < 0)
+        return error_result(err);
+    cJSON *json = cJSON_CreateObject();
+    cJSON_AddItemToObject(json, "logs", log_json(&build, filter));
+    call_reply(call, 200, json);
     return 0;
 }

@@ -2,9 +2,11 @@
 #pragma once
 
 #include "api/call.h"
+#include "coppice/template.h"
 
 #define E2B_LEGACY_PORT 49982
 #define E2B_ENVD_PORT 49983
+/* The lowest with which the SDKs attempt everything, so that a refusal is ours and names its cause. */
 #define ENVD_VERSION "0.6.4"
 #define E2B_DEFAULT_SECONDS 300
 #define E2B_DEFAULT_V1_SECONDS 15
@@ -22,16 +24,22 @@ int e2b_query_integer(const struct call *call, const char *name, int64_t min, in
                       struct error *err);
 
 /* idempotency.c, metrics.c and logs.c */
-call_handler e2b_run_once, e2b_get_metrics, e2b_list_metrics, e2b_get_logs;
+call_handler e2b_run_once, e2b_get_metrics, e2b_list_metrics, envd_get_metrics, e2b_get_logs;
 
 /* sandboxes.c */
-call_handler e2b_create_v1, e2b_create_v2, e2b_fork, e2b_get, e2b_set_timeout;
+call_handler e2b_create_v1, e2b_create_v2, e2b_fork, e2b_get, e2b_get_record, e2b_set_timeout;
 /* The secret with which SDKs 0.x reach a sandbox. With a port and the ID, it must fit a host's label of 63.
  */
 struct client_id {
     char text[32 + 1];
 };
 struct client_id e2b_client_id(const struct sandbox_info *sandbox);
+/* Whether the host is PORT-ID-CLIENTID.DOMAIN. */
+bool e2b_host_has_client_id(const struct http_request *request, uint16_t port,
+                            const struct sandbox_info *sandbox);
+struct sandbox_size e2b_read_size(struct fields *fields, const char *cpus, const char *memory);
+/* What a sandbox that asked for it really has, with its disk. */
+void e2b_add_size(cJSON *json, const struct api *api, struct sandbox_size asked);
 /* With its tokens. */
 cJSON *e2b_access_json(const struct sandbox_info *sandbox);
 cJSON *e2b_detail_json(const struct api *api, const struct sandbox_info *sandbox);
@@ -40,7 +48,7 @@ cJSON *e2b_detail_json(const struct api *api, const struct sandbox_info *sandbox
 struct sandbox *e2b_running_sandbox(struct call *call, struct error *err);
 
 /* lifecycle.c */
-call_handler e2b_pause, e2b_connect, e2b_resume, e2b_refresh;
+call_handler e2b_pause, e2b_connect, e2b_resume, e2b_refresh, e2b_set_retention;
 void e2b_read_lifecycle(struct fields *fields, struct lifecycle *lifecycle);
 
 /* address.c and ports.c */
@@ -59,12 +67,19 @@ call_handler e2b_snapshot, e2b_delete_snapshot;
 cJSON *e2b_snapshot_json(const struct snapshot_info *snapshot);
 
 /* templates.c, builds.c and build_files.c */
-call_handler e2b_list_templates, e2b_find_alias, e2b_list_tags, e2b_add_tags, e2b_remove_tags;
-call_handler e2b_delete_template, e2b_request_build, e2b_start_build, e2b_build_status;
+call_handler e2b_find_alias, e2b_add_tags, e2b_remove_tags, e2b_update_template;
+call_handler e2b_delete_template, e2b_request_build, e2b_start_build, e2b_build_status, e2b_build_logs;
 call_handler e2b_offer_upload, e2b_receive_upload;
-struct template_info;
 /* Its ID and names. */
 cJSON *e2b_template_json(const struct template_info *template);
+const char *e2b_build_status_name(enum build_status status);
+/* The path's first ID, where the call has its last. The caller frees it. */
+char *e2b_template_in_path(const struct call *call);
+
+/* template_lists.c and tag_lists.c */
+call_handler e2b_list_templates, e2b_list_stock_templates, e2b_page_templates, e2b_get_template,
+    e2b_list_builds;
+call_handler e2b_list_tags, e2b_count_tags, e2b_check_tag, e2b_group_tags, e2b_list_assignments;
 
 /* listing.c */
 call_handler e2b_list_v1, e2b_list_v2, e2b_list_snapshots;
@@ -98,10 +113,10 @@ call_handler process_send_input, process_stream_input, process_close_stdin;
 struct command *process_select(struct call *call, struct fields *fields);
 done_callback process_reply_empty;
 
-/* download.c, upload.c and execute.c */
+/* download.c, upload.c, compose.c and execute.c */
 /* Puts `prefix` before the name of each file. */
 int files_upload_under(struct call *call, const char *prefix, struct error *err);
-call_handler files_download, files_upload, interpreter_execute;
+call_handler files_download, files_upload, files_compose, interpreter_execute;
 call_handler interpreter_create_context, interpreter_list_contexts, interpreter_restart_context,
     interpreter_remove_context;
 

@@ -32,6 +32,7 @@ static bool read_tls_ports(const cJSON *list, struct ingress *ingress)
 void e2b_read_ingress(struct fields *network, struct ingress *ingress)
 {
     ingress->needs_token = !fields_boolean(network, "allowPublicTraffic", true);
+    ingress->hides_localhost = !fields_boolean(network, "exposeLocalhostPorts", true);
     const char *mask = fields_text(network, "maskRequestHost", OPTIONAL);
     if (mask && !is_host_mask(mask))
         fields_reject(network, "maskRequestHost",
@@ -47,6 +48,7 @@ void e2b_read_ingress(struct fields *network, struct ingress *ingress)
 void e2b_describe_ingress(cJSON *network, const struct ingress *ingress)
 {
     cJSON_AddBoolToObject(network, "allowPublicTraffic", !ingress->needs_token);
+    cJSON_AddBoolToObject(network, "exposeLocalhostPorts", !ingress->hides_localhost);
     if (*ingress->host_mask)
         json_add_text(network, "maskRequestHost", ingress->host_mask);
     cJSON *ports = ingress->tls_port_count ? cJSON_AddArrayToObject(network, "httpsPorts") : NULL;

@@ -3,10 +3,20 @@
 #include "coppice/clock.h"
 #include "coppice/memory.h"
 
+#define MIN_RETENTION_SECONDS 3600
+#define MAX_RETENTION_SECONDS ((int64_t)36525 * 24 * 3600)
+
+static int64_t read_retention_ms(struct fields *fields)
+{
+    return 1000 *
+           fields_integer(fields, "pausedRetentionSeconds", MIN_RETENTION_SECONDS, MAX_RETENTION_SECONDS, 0);
+}
+
 void e2b_read_lifecycle(struct fields *fields, struct lifecycle *lifecycle)
 {
     lifecycle->auto_pause = fields_boolean(fields, "autoPause", false);
     lifecycle->auto_pause_files_only = !fields_boolean(fields, "autoPauseMemory", true);
+    lifecycle->retention_ms = read_retention_ms(fields);
     struct fields resume = fields_object(fields, "autoResume", OPTIONAL);
     lifecycle->auto_resume = fields_boolean(&resume, "enabled", false);
     fields_close(&resume);
@@ -31,10 +41,24 @@ int e2b_pause(struct call *call, struct error *err)
 {
     struct fields fields = call_fields(call, err);
     bool files_only = !fields_boolean(&fields, "memory", true);
-    /* A sandbox whose agent does not answer is never paused. */
-    fields_boolean(&fields, "requireHealthyGuest", true);
     struct sandbox *sandbox = fields_close(&fields) < 0 ? NULL : call_any_sandbox(call, err);
     return call_await(call, sandbox ? sandbox_pause(sandbox, files_only, on_paused, call, err) : NULL, err);
+}
+
+static void on_retention_set(void *call, const struct error *failure)
+{
+    if (call_settle(call, failure))
+        call_reply(call, 204, NULL);
+}
+
+int e2b_set_retention(struct call *call, struct error *err)
+{
+    struct fields fields = call_fields(call, err);
+    int64_t retention_ms = read_retention_ms(&fields);
+    struct sandbox *sandbox = fields_close(&fields) < 0 ? NULL : call_any_sandbox(call, err);
+    return call_await(
+        call, sandbox ? sandbox_set_retention(sandbox, retention_ms, on_retention_set, call, err) : NULL,
+        err);
 }
 
 static void reply_with_access(struct call *call, int status)
@@ -95,8 +119,9 @@ static struct resume_options *read_options(struct call *call, struct fields *fie
     call->free_state = free;
     options->timeout_ms = 1000 * fields_integer(fields, "timeout", 0, MAX_TIMEOUT_SECONDS, default_seconds);
     options->files_only = !fields_boolean(fields, "memory", true);
-    fields_unsupported(fields, "cpuCount");
-    fields_unsupported(fields, "memoryMB");
+    struct sandbox_size size = e2b_read_size(fields, "cpuCount", "memoryMB");
+    if (core_can_size_sandboxes(call->api->core))
+        options->size = size;
     return options;
 }
 

@@ -1,26 +1,11 @@
-/* Lists with filters and paging. A cursor is the serial of the last item of a page, so paging neither skips
- * nor repeats when items come and go. */
+/* Lists of sandboxes and snapshots, with their filters. */
 #include "api/e2b/e2b.h"
+#include "api/e2b/paging.h"
 #include "coppice/memory.h"
 #include "coppice/snapshot.h"
 #include "coppice/text.h"
 
-#include <inttypes.h>
 #include <string.h>
-
-#define MAX_PAGE_ITEMS 100
-
-struct page_item {
-    uint64_t serial;
-    const void *info;
-};
-
-struct page {
-    int64_t limit;
-    int64_t cursor; /* -1 on the first page */
-    bool ascending;
-    struct buffer items; /* every struct page_item beyond the cursor */
-};
 
 struct sandbox_filter {
     struct query metadata;
@@ -28,49 +13,6 @@ struct sandbox_filter {
     int64_t started_after_ms;
     bool wants_running, wants_paused;
 };
-
-static void page_free(struct page *page)
-{
-    buffer_free(&page->items);
-}
-
-static int page_open(struct page *page, const struct query *query, int64_t default_limit, struct error *err)
-{
-    const char *limit = query_get(query, "limit"), *cursor = query_get(query, "nextToken");
-    const char *order = query_get(query, "order");
-    *page = (struct page){.limit = default_limit, .cursor = -1, .ascending = text_equal(order, "asc")};
-    if (limit && !parse_integer(limit, 1, MAX_PAGE_ITEMS, &page->limit))
-        return error_set(err, EINVAL, "\"limit\" must be an integer from 1 to %d", MAX_PAGE_ITEMS);
-    if (cursor && *cursor && !parse_integer(cursor, 0, INT64_MAX, &page->cursor))
-        return error_set(err, EINVAL, "\"nextToken\" must come from an X-Next-Token header");
-    if (order && !page->ascending && !text_equal(order, "desc"))
-        return error_set(err, EINVAL, "\"order\" must be asc or desc");
-    return 0;
-}
-
-static void page_offer(struct page *page, uint64_t serial, const void *info)
-{
-    uint64_t cursor = (uint64_t)page->cursor;
-    if (page->cursor < 0 || (page->ascending ? serial > cursor : serial < cursor))
-        buffer_append(&page->items, &(struct page_item){serial, info}, sizeof(struct page_item));
-}
-
-/* Items were offered in ascending order. */
-static void page_reply(struct page *page, struct call *call, cJSON *(*describe)(struct call *, const void *))
-{
-    const struct page_item *items = (const void *)page->items.data;
-    size_t count = page->items.length / sizeof *items;
-    cJSON *list = cJSON_CreateArray();
-    for (size_t i = 0; i < count && i < (size_t)page->limit; i++) {
-        const struct page_item *item = &items[page->ascending ? i : count - 1 - i];
-        cJSON_AddItemToArray(list, describe(call, item->info));
-        if (i + 1 == (size_t)page->limit && i + 1 < count) {
-            scoped_free char *cursor = xasprintf("%" PRIu64, item->serial);
-            http_add_header(call->http, "X-Next-Token", cursor);
-        }
-    }
-    call_reply(call, 200, list);
-}
 
 static void filter_free(struct sandbox_filter *filter)
 {
@@ -157,7 +99,7 @@ static int list_sandboxes(struct call *call, int64_t default_limit, bool with_pa
         if (passes(&filter, info))
             page_offer(&page, info->serial, info);
     }
-    page_reply(&page, call, describe_sandbox);
+    call_reply(call, 200, page_json(&page, call, describe_sandbox));
     return 0;
 }
 
@@ -200,6 +142,6 @@ int e2b_list_snapshots(struct call *call, struct error *err)
             (!name || is_called(info, name)))
             page_offer(&page, info->serial, info);
     }
-    page_reply(&page, call, describe_snapshot);
+    call_reply(call, 200, page_json(&page, call, describe_snapshot));
     return 0;
 }

@@ -14,15 +14,20 @@ struct period {
     int64_t start, end; /* Unix seconds, both included */
 };
 
+static double busy_percent(const struct sample *sample, struct sandbox_size size)
+{
+    double percent = 100 * sample->busy_cpus / (double)size.cpus;
+    return percent < 100 ? (double)(int)(percent * 100) / 100 : 100;
+}
+
 static cJSON *metric_json(const struct api *api, const struct sandbox *sandbox, const struct sample *sample)
 {
     struct sandbox_size size = api_granted_size(api, sandbox_info(sandbox)->size);
-    double percent = 100 * sample->busy_cpus / (double)size.cpus;
     cJSON *json = cJSON_CreateObject();
     json_add_text(json, "timestamp", timestamp_format(sample->time_ms).text);
     json_add_integer(json, "timestampUnix", sample->time_ms / 1000);
     json_add_integer(json, "cpuCount", size.cpus);
-    cJSON_AddNumberToObject(json, "cpuUsedPct", percent < 100 ? (double)(int)(percent * 100) / 100 : 100);
+    cJSON_AddNumberToObject(json, "cpuUsedPct", busy_percent(sample, size));
     json_add_integer(json, "memUsed", (int64_t)sample->private_bytes);
     json_add_integer(json, "memCache", (int64_t)sample->shared_bytes);
     json_add_integer(json, "memTotal", size.memory_mib * (int64_t)MIB);
@@ -94,4 +99,34 @@ int e2b_list_metrics(struct call *call, struct error *err)
         return error_set(err, EINVAL, "\"sandbox_ids\" must name 1 to %d sandboxes", MAX_SANDBOXES);
     call_reply(call, 200, take_pointer(&json));
     return 0;
+}
+
+static void reply_as_envd(void *context, const struct usage *usage, const struct error *failure)
+{
+    struct call *call = context;
+    struct error err;
+    struct sandbox *sandbox = failure ? NULL : call_sandbox(call, &err);
+    if (!call_settle(call, sandbox ? NULL : failure ? failure : &err))
+        return;
+    struct sandbox_size size = api_granted_size(call->api, sandbox_info(sandbox)->size);
+    size_t count;
+    const struct sample *samples = sandbox_samples(sandbox, &count);
+    cJSON *json = cJSON_CreateObject();
+    json_add_integer(json, "ts", unix_time_ms() / 1000);
+    json_add_integer(json, "cpu_count", size.cpus);
+    cJSON_AddNumberToObject(json, "cpu_used_pct", count ? busy_percent(&samples[count - 1], size) : 0);
+    json_add_integer(json, "mem_total", size.memory_mib * (int64_t)MIB);
+    json_add_integer(json, "mem_total_mib", size.memory_mib);
+    json_add_integer(json, "mem_used", (int64_t)usage->private_bytes);
+    json_add_integer(json, "mem_used_mib", (int64_t)(usage->private_bytes / MIB));
+    json_add_integer(json, "mem_cache", (int64_t)usage->shared_bytes);
+    json_add_integer(json, "disk_used", (int64_t)usage->disk_bytes);
+    json_add_integer(json, "disk_total", call->api->disk_mib * (int64_t)MIB);
+    call_reply(call, 200, json);
+}
+
+int envd_get_metrics(struct call *call, struct error *err)
+{
+    struct sandbox *sandbox = call_sandbox(call, err);
+    return call_await(call, sandbox ? sandbox_measure(sandbox, reply_as_envd, call, err) : NULL, err);
 }

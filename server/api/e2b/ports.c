@@ -35,14 +35,29 @@ static int check_access_token(struct call *call, struct error *err)
     return 0;
 }
 
-/* The SDKs send only the traffic token with some of the interpreter's calls. */
-static int check_either_token(struct call *call, struct error *err)
+/* The SDKs send only the traffic token with some of the interpreter's calls, and those of 1.x no token. */
+static int check_any_secret(struct call *call, struct error *err)
 {
     struct sandbox *sandbox = call_any_sandbox(call, err);
-    const char *token = http_header(call->http, "E2B-Traffic-Access-Token");
-    return sandbox && secret_equal(token, sandbox_info(sandbox)->traffic_token)
-               ? 0
-               : check_access_token(call, err);
+    if (!sandbox)
+        return error_result(err);
+    const struct sandbox_info *info = sandbox_info(sandbox);
+    bool is_known = secret_equal(http_header(call->http, "E2B-Traffic-Access-Token"), info->traffic_token) ||
+                    e2b_host_has_client_id(call->http, INTERPRETER_PORT, info);
+    return is_known ? 0 : check_access_token(call, err);
+}
+
+static int get_environment(struct call *call, struct error *err)
+{
+    struct sandbox *sandbox = call_sandbox(call, err);
+    if (!sandbox)
+        return error_result(err);
+    scoped_pairs struct pairs env = {0};
+    sandbox_full_env(sandbox, &env);
+    scoped_json cJSON *json = cJSON_CreateObject();
+    json_add_pairs(json, "env", &env);
+    call_reply(call, 200, cJSON_DetachItemFromObject(json, "env"));
+    return 0;
 }
 
 static int get_health(struct call *call, struct error *err)
@@ -86,13 +101,17 @@ static const struct route envd_routes[] = {
     {"OPTIONS", "/files", files_preflight, BODY_NONE, PUBLIC},
     {"GET", "/files", files_download, BODY_NONE, WAKING},
     {"POST", "/files", files_upload, BODY_NONE, WAKING},
+    {"POST", "/files/compose", files_compose, BODY_JSON, WAKING},
+    {"GET", "/envs", get_environment, BODY_NONE, WAKING},
+    {"GET", "/metrics", envd_get_metrics, BODY_NONE, WAKING},
     {"GET", "/health", get_health, BODY_NONE, PUBLIC},
     {NULL, "/process.Process/+", route_not_implemented, BODY_NONE, GUARDED},
     {NULL, "/filesystem.Filesystem/+", route_not_implemented, BODY_NONE, GUARDED},
     {0},
 };
 
-const struct dialect e2b_signed_dialect = {envd_routes, files_check_signature, send_envd_error, NULL};
+const struct dialect e2b_signed_dialect = {envd_routes, files_check_signature, send_envd_error,
+                                           .ignores_unknown_fields = true};
 
 static void send_interpreter_error(struct call *call, int status, const struct error *failure)
 {
@@ -113,9 +132,10 @@ static const struct route interpreter_routes[] = {
 
 const struct dialect *e2b_dialect_of_port(uint16_t port)
 {
-    static const struct dialect envd = {envd_routes, check_access_token, send_envd_error, NULL};
-    static const struct dialect interpreter = {interpreter_routes, check_either_token, send_interpreter_error,
-                                               NULL};
+    static const struct dialect envd = {envd_routes, check_access_token, send_envd_error,
+                                        .ignores_unknown_fields = true};
+    static const struct dialect interpreter = {interpreter_routes, check_any_secret, send_interpreter_error,
+                                               .ignores_unknown_fields = true};
     if (port == E2B_LEGACY_PORT)
         return &legacy_dialect;
     if (port == E2B_ENVD_PORT)

@@ -1,11 +1,12 @@
 #include "api/e2b/e2b.h"
+#include "coppice/events.h"
+#include "coppice/memory.h"
 #include "coppice/text.h"
 
 #include <openssl/sha.h>
 #include <stdio.h>
+#include <string.h>
 
-/* The lowest version with which the SDKs attempt everything, so that a refusal is ours and names its cause.
- */
 /* "endAt" is required, even of a sandbox that has no deadline. */
 #define NEVER "9999-01-01T00:00:00.000Z"
 
@@ -21,10 +22,37 @@ struct client_id e2b_client_id(const struct sandbox_info *sandbox)
     return id;
 }
 
+bool e2b_host_has_client_id(const struct http_request *request, uint16_t port,
+                            const struct sandbox_info *sandbox)
+{
+    const char *host = http_header(request, "Host");
+    scoped_free char *label = host ? xstrndup(host, strcspn(host, ".:")) : NULL;
+    scoped_free char *expected = xasprintf("%u-%s-%s", port, sandbox->id, e2b_client_id(sandbox).text);
+    return secret_equal(label, expected);
+}
+
+void e2b_add_size(cJSON *json, const struct api *api, struct sandbox_size asked)
+{
+    struct sandbox_size size = api_granted_size(api, asked);
+    json_add_integer(json, "cpuCount", size.cpus);
+    json_add_integer(json, "memoryMB", size.memory_mib);
+    json_add_integer(json, "diskSizeMB", api->disk_mib);
+}
+
+struct sandbox_size e2b_read_size(struct fields *fields, const char *cpus, const char *memory)
+{
+    return (struct sandbox_size){
+        .memory_mib = (uint32_t)fields_integer(fields, memory, LIMIT_MIN_MEMORY_MIB, LIMIT_MAX_MEMORY_MIB, 0),
+        .cpus = (uint32_t)fields_integer(fields, cpus, 1, LIMIT_MAX_CPUS, 0)};
+}
+
 static cJSON *identity_json(const struct sandbox_info *sandbox)
 {
     cJSON *json = cJSON_CreateObject();
-    json_add_text(json, "sandboxID", sandbox->id);
+    scoped_free char *with_secret = sandbox->ingress.id_holds_secret
+                                        ? xasprintf("%s-%s", sandbox->id, e2b_client_id(sandbox).text)
+                                        : NULL;
+    json_add_text(json, "sandboxID", with_secret ? with_secret : sandbox->id);
     json_add_text(json, "templateID", sandbox->template_id);
     json_add_text(json, "clientID", e2b_client_id(sandbox).text);
     json_add_text(json, "envdVersion", ENVD_VERSION);
@@ -47,15 +75,16 @@ cJSON *e2b_detail_json(const struct api *api, const struct sandbox_info *sandbox
     json_add_text(json, "state", sandbox->paused ? "paused" : "running");
     json_add_text(json, "startedAt", timestamp_format(sandbox->created_at_ms).text);
     json_add_text(json, "endAt", sandbox->ends_at_ms ? timestamp_format(sandbox->ends_at_ms).text : NEVER);
-    struct sandbox_size size = api_granted_size(api, sandbox->size);
-    json_add_integer(json, "cpuCount", size.cpus);
-    json_add_integer(json, "memoryMB", size.memory_mib);
-    json_add_integer(json, "diskSizeMB", api->disk_mib);
+    e2b_add_size(json, api, sandbox->size);
     json_add_pairs(json, "metadata", &sandbox->metadata);
     cJSON_AddBoolToObject(json, "allowInternetAccess",
                           core_has_network(api->core) && !sandbox->egress.no_internet);
-    cJSON_AddNullToObject(json, "pausedRetentionSeconds");
-    cJSON_AddNullToObject(json, "expiresAt");
+    int64_t retention_seconds = sandbox->lifecycle.retention_ms / 1000;
+    cJSON_AddItemToObject(json, "pausedRetentionSeconds",
+                          retention_seconds ? cJSON_CreateNumber((double)retention_seconds)
+                                            : cJSON_CreateNull());
+    json_add_text(json, "expiresAt",
+                  sandbox->expires_at_ms ? timestamp_format(sandbox->expires_at_ms).text : NULL);
     cJSON *network = cJSON_AddObjectToObject(json, "network");
     e2b_describe_ingress(network, &sandbox->ingress);
     e2b_describe_egress_lists(network, &sandbox->egress);
@@ -69,7 +98,7 @@ struct sandbox *e2b_running_sandbox(struct call *call, struct error *err)
 {
     struct sandbox *sandbox = call_sandbox(call, err);
     if (!sandbox)
-        err->code = ERROR_SANDBOX_ENDED;
+        err->code = ENOENT;
     return sandbox;
 }
 
@@ -85,10 +114,18 @@ static void on_created(void *context, const struct batch_result *result, const s
 
 static void refuse_unsupported_options(struct fields *fields)
 {
-    static const char *const names[] = {"pausedRetentionSeconds", "cpuCount", "memoryMB",
-                                        "volumeMounts",           "mcp",      "iam"};
+    static const char *const names[] = {"volumeMounts", "mcp", "iam"};
     for (size_t i = 0; i < ARRAY_LENGTH(names); i++)
         fields_unsupported(fields, names[i]);
+}
+
+/* The interpreter's SDKs 1.x send no token, so the secret must be in the host name. The earlier of them put
+ * it there themselves. */
+static bool needs_secret_in_id(const struct http_request *request)
+{
+    const char *version = http_header(request, "package_version");
+    const char *first = text_equal(http_header(request, "lang"), "js") ? "1.9" : "1.6";
+    return version && text_after(version, "1.") && strverscmp(version, first) >= 0;
 }
 
 static int create(struct call *call, int64_t default_seconds, struct error *err)
@@ -99,13 +136,19 @@ static int create(struct call *call, int64_t default_seconds, struct error *err)
     options.timeout_ms = 1000 * fields_integer(&fields, "timeout", 1, MAX_TIMEOUT_SECONDS, default_seconds);
     fields_pairs(&fields, "metadata", &options.metadata);
     fields_pairs(&fields, "envVars", &options.env);
-    /* Older SDKs always send this. Every sandbox is secured. */
-    fields_boolean(&fields, "secure", true);
+    struct sandbox_size size = e2b_read_size(&fields, "cpuCount", "memoryMB");
+    if (core_can_size_sandboxes(call->api->core))
+        options.size = size;
+    options.ingress.id_holds_secret =
+        !fields_boolean(&fields, "secure", false) && needs_secret_in_id(call->http);
     options.egress.no_internet = !fields_boolean(&fields, "allow_internet_access", true);
     e2b_read_lifecycle(&fields, &options.lifecycle);
     struct fields network = fields_object(&fields, "network", OPTIONAL);
     e2b_read_ingress(&network, &options.ingress);
     e2b_read_egress_lists(&network, &options.egress);
+    /* A stored machine keeps the agent that it was made with, which may not know how. */
+    if (options.ingress.hides_localhost && text_equal(call->api->engine, "microvm"))
+        fields_reject(&network, "exposeLocalhostPorts", "cannot be false under the microvm engine");
     fields_close(&network);
     refuse_unsupported_options(&fields);
     if (fields_close(&fields) < 0)
@@ -168,7 +211,33 @@ int e2b_get(struct call *call, struct error *err)
     struct sandbox *sandbox = call_any_sandbox(call, err);
     if (!sandbox)
         return error_result(err);
-    call_reply(call, 200, e2b_detail_json(call->api, sandbox_info(sandbox)));
+    cJSON *json = e2b_detail_json(call->api, sandbox_info(sandbox));
+    /* SDKs 1.x connect with this. */
+    json_add_text(json, "envdAccessToken", sandbox_info(sandbox)->access_token);
+    call_reply(call, 200, json);
+    return 0;
+}
+
+/* Of a sandbox that has ended, only the lineage's facts are left. */
+int e2b_get_record(struct call *call, struct error *err)
+{
+    const struct node *node = tree_find(call->api->core, call->id);
+    if (!node || node->kind != NODE_SANDBOX)
+        return error_set(err, ENOENT, "sandbox \"%.100s\" was not found", call->id);
+    const struct sandbox *sandbox = sandbox_find_any(call->api->core, call->id);
+    cJSON *json = sandbox ? e2b_detail_json(call->api, sandbox_info(sandbox)) : cJSON_CreateObject();
+    if (!sandbox) {
+        json_add_text(json, "sandboxID", node->id);
+        json_add_text(json, "templateID", node->root_id);
+        json_add_text(json, "startedAt", timestamp_format(node->created_at_ms).text);
+        json_add_text(json, "stoppedAt", timestamp_format(node->ended_at_ms).text);
+        json_add_integer(json, "cpuCount", 0);
+        json_add_integer(json, "memoryMB", 0);
+        json_add_integer(json, "diskSizeMB", 0);
+    }
+    cJSON_AddFalseToObject(json, "retentionExpired");
+    cJSON_AddFalseToObject(json, "eventsRetentionExpired");
+    call_reply(call, 200, json);
     return 0;
 }
 

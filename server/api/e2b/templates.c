@@ -1,4 +1,4 @@
-/* Templates' names and tags. There is one team, so every template is its own and none is public. */
+/* Changing templates' names and tags. There is one team, so every template is its own and none is public. */
 #include "api/e2b/e2b.h"
 #include "coppice/memory.h"
 #include "coppice/snapshot.h"
@@ -19,52 +19,6 @@ cJSON *e2b_template_json(const struct template_info *template)
     return json;
 }
 
-/* Given the template's first build, it describes the newest. */
-static cJSON *describe(const struct api *api, struct snapshot *first)
-{
-    const struct snapshot_info *oldest = snapshot_info(first), *newest = oldest;
-    cJSON *tags = cJSON_CreateArray();
-    int64_t count = 0;
-    for (struct snapshot *build = first; build;
-         build = template_next_build(api->core, oldest->template->id, build)) {
-        newest = snapshot_info(build);
-        count++;
-        for (size_t i = 0; i < newest->template->tags.count; i++)
-            cJSON_AddItemToArray(tags, cJSON_CreateString(newest->template->tags.items[i].key));
-    }
-    cJSON *json = e2b_template_json(newest->template);
-    cJSON_AddItemToObject(json, "tags", tags);
-    json_add_text(json, "buildStatus", "ready");
-    json_add_integer(json, "buildCount", count);
-    json_add_text(json, "createdAt", timestamp_format(oldest->created_at_ms).text);
-    json_add_text(json, "updatedAt", timestamp_format(newest->created_at_ms).text);
-    struct sandbox_size size = api_granted_size(api, newest->template->size);
-    json_add_integer(json, "cpuCount", size.cpus);
-    json_add_integer(json, "memoryMB", size.memory_mib);
-    json_add_integer(json, "diskSizeMB", api->disk_mib);
-    json_add_text(json, "envdVersion", ENVD_VERSION);
-    /* Required, and not counted. */
-    json_add_integer(json, "spawnCount", 0);
-    cJSON_AddNullToObject(json, "lastSpawnedAt");
-    cJSON_AddNullToObject(json, "createdBy");
-    return json;
-}
-
-int e2b_list_templates(struct call *call, struct error *err)
-{
-    if (call_check_ready(call, err) < 0)
-        return error_result(err);
-    struct core *core = call->api->core;
-    cJSON *list = cJSON_CreateArray();
-    for (struct snapshot *each = snapshot_first(core); each; each = snapshot_next(each)) {
-        const struct template_info *template = snapshot_info(each)->template;
-        if (template && template_next_build(core, template->id, NULL) == each)
-            cJSON_AddItemToArray(list, describe(call->api, each));
-    }
-    call_reply(call, 200, list);
-    return 0;
-}
-
 /* A name with no tag stands for any of its builds. */
 static const struct snapshot_info *find_template(struct call *call, struct error *err)
 {
@@ -82,29 +36,6 @@ int e2b_find_alias(struct call *call, struct error *err)
     json_add_text(json, "templateID", found->template ? found->template->id : found->id);
     cJSON_AddFalseToObject(json, "public");
     call_reply(call, 200, json);
-    return 0;
-}
-
-int e2b_list_tags(struct call *call, struct error *err)
-{
-    const struct snapshot_info *found = find_template(call, err);
-    if (!found)
-        return error_result(err);
-    if (!found->template)
-        return error_set(err, EINVAL, "%s is a snapshot, not a template", found->id);
-    cJSON *list = cJSON_CreateArray();
-    for (struct snapshot *build = NULL;
-         (build = template_next_build(call->api->core, found->template->id, build));) {
-        const struct template_info *template = snapshot_info(build)->template;
-        for (size_t i = 0; i < template->tags.count; i++) {
-            cJSON *json = cJSON_CreateObject();
-            json_add_text(json, "tag", template->tags.items[i].key);
-            json_add_text(json, "buildID", template->build_id);
-            json_add_text(json, "createdAt", template->tags.items[i].value);
-            cJSON_AddItemToArray(list, json);
-        }
-    }
-    call_reply(call, 200, list);
     return 0;
 }
 
@@ -170,4 +101,17 @@ int e2b_delete_template(struct call *call, struct error *err)
         call,
         template_remove_tags(call->api->core, found->template->id, &tag, tag ? 1 : 0, on_changed, call, err),
         err);
+}
+
+int e2b_update_template(struct call *call, struct error *err)
+{
+    struct fields fields = call_fields(call, err);
+    fields_unsupported(&fields, "public");
+    const struct snapshot_info *found = fields_close(&fields) < 0 ? NULL : find_template(call, err);
+    if (!found)
+        return error_result(err);
+    if (!found->template)
+        return error_set(err, EINVAL, "%s is a snapshot, not a template", found->id);
+    call_reply(call, 200, e2b_template_json(found->template));
+    return 0;
 }

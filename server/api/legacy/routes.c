@@ -3,8 +3,6 @@
 #include "api/dialects.h"
 #include "api/e2b/e2b.h"
 #include "api/legacy/legacy.h"
-#include "coppice/memory.h"
-#include "coppice/text.h"
 
 #include <string.h>
 
@@ -13,11 +11,7 @@ static int check_client_id(struct call *call, struct error *err)
     struct sandbox *sandbox = call_any_sandbox(call, err);
     if (!sandbox)
         return error_result(err);
-    const struct sandbox_info *info = sandbox_info(sandbox);
-    const char *host = http_header(call->http, "Host");
-    scoped_free char *label = host ? xstrndup(host, strcspn(host, ".:")) : NULL;
-    scoped_free char *expected = xasprintf("%d-%s-%s", E2B_LEGACY_PORT, info->id, e2b_client_id(info).text);
-    if (!secret_equal(label, expected))
+    if (!e2b_host_has_client_id(call->http, E2B_LEGACY_PORT, sandbox_info(sandbox)))
         return error_set(err, ERROR_UNAUTHENTICATED,
                          "the host must be %d-ID-CLIENTID.DOMAIN, with this sandbox's clientID",
                          E2B_LEGACY_PORT);
@@ -62,4 +56,4 @@ static const struct route routes[] = {
     {0},
 };
 
-const struct dialect legacy_dialect = {routes, admit, send_error, NULL};
+const struct dialect legacy_dialect = {.routes = routes, .authenticate = admit, .send_error = send_error};

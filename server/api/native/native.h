@@ -7,12 +7,16 @@
 /* sandboxes.c */
 call_handler native_create, native_fork, native_list, native_get;
 call_handler native_pause, native_resume, native_roll_back;
+struct sandbox_size native_read_size(const struct call *call, struct fields *fields);
 /* snapshots.c */
 call_handler native_branch, native_list_snapshots, native_describe_snapshot, native_delete_snapshot;
 struct snapshot_info;
 cJSON *native_snapshot_json(const struct snapshot_info *snapshot);
 #define TAG_RULE "must be 1 to 64 letters, digits or \"._-\", and not start with . or -"
 bool native_is_valid_tag(const char *tag);
+/* workspaces.c */
+call_handler native_create_workspace, native_list_workspaces, native_get_workspace, native_delete_workspace;
+call_handler native_suspend_workspace, native_resume_workspace;
 /* transfer.c */
 call_handler native_export, native_import;
 /* inspect.c */

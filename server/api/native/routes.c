@@ -75,6 +75,12 @@ static const struct route routes[] = {
     {"POST", "/v1/snapshots/import", native_import, BODY_NONE, GUARDED},
     {"POST", "/v1/snapshots/*/compact", route_not_implemented, BODY_NONE, GUARDED},
     {"DELETE", "/v1/snapshots/*", native_delete_snapshot, BODY_NONE, GUARDED},
+    {"GET", "/v1/workspaces", native_list_workspaces, BODY_NONE, GUARDED},
+    {"POST", "/v1/workspaces", native_create_workspace, BODY_JSON, GUARDED},
+    {"GET", "/v1/workspaces/*", native_get_workspace, BODY_NONE, GUARDED},
+    {"DELETE", "/v1/workspaces/*", native_delete_workspace, BODY_NONE, GUARDED},
+    {"POST", "/v1/workspaces/*/suspend", native_suspend_workspace, BODY_JSON, GUARDED},
+    {"POST", "/v1/workspaces/*/resume", native_resume_workspace, BODY_JSON, GUARDED},
     {"GET", "/v1/tree", get_tree, BODY_NONE, VIEWING},
     {"POST", "/v1/sql", native_query, BODY_JSON, VIEWING},
     {"POST", "/v1/audit", native_query_audit, BODY_JSON, GUARDED},
@@ -87,4 +93,5 @@ static const struct route routes[] = {
     {0},
 };
 
-const struct dialect native_dialect = {routes, authenticate, native_send_error, NULL};
+const struct dialect native_dialect = {
+    .routes = routes, .authenticate = authenticate, .send_error = native_send_error};

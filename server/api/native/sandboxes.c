@@ -1,6 +1,7 @@
 #include "api/native/native.h"
+#include "coppice/memory.h"
 
-static cJSON *sandbox_json(const struct sandbox_info *sandbox)
+static cJSON *sandbox_json(const struct api *api, const struct sandbox_info *sandbox)
 {
     cJSON *json = cJSON_CreateObject();
     json_add_text(json, "id", sandbox->id);
@@ -11,9 +12,11 @@ static cJSON *sandbox_json(const struct sandbox_info *sandbox)
         cJSON_AddNullToObject(json, "pid");
     else
         json_add_integer(json, "pid", sandbox->host_pid);
-    /* forkd's clients expect these. A sandbox has no address, and its namespace no name. */
-    cJSON_AddNullToObject(json, "netns");
-    cJSON_AddNullToObject(json, "guest_addr");
+    /* forkd's clients expect these. A namespace has no name here but its path. */
+    scoped_free char *netns = sandbox->paused ? NULL : xasprintf("/proc/%d/ns/net", sandbox->host_pid);
+    scoped_free char *host = xasprintf("%s.%s", sandbox->id, api->domain);
+    json_add_text(json, "netns", netns);
+    json_add_text(json, "guest_addr", host);
     if (sandbox->size.memory_mib)
         json_add_integer(json, "memory_limit_mib", sandbox->size.memory_mib);
     else
@@ -41,7 +44,7 @@ static void on_children(void *context, const struct batch_result *result, const 
     cJSON *list = cJSON_CreateArray();
     for (size_t i = 0; i < result->count; i++) {
         const struct child_result *child = &result->children[i];
-        cJSON *json = child->sandbox ? sandbox_json(child->sandbox) : cJSON_CreateObject();
+        cJSON *json = child->sandbox ? sandbox_json(call->api, child->sandbox) : cJSON_CreateObject();
         if (child->failure)
             json_add_text(json, "error", child->failure->message);
         else if (result->pause_us)
@@ -60,6 +63,15 @@ static int read_options(struct fields *fields, struct sandbox_options *options)
     return fields_close(fields);
 }
 
+struct sandbox_size native_read_size(const struct call *call, struct fields *fields)
+{
+    if (!core_can_size_sandboxes(call->api->core))
+        fields_unsupported(fields, "memory_limit_mib");
+    return (struct sandbox_size){.memory_mib =
+                                     (uint32_t)fields_integer(fields, "memory_limit_mib",
+                                                              LIMIT_MIN_MEMORY_MIB, LIMIT_MAX_MEMORY_MIB, 0)};
+}
+
 int native_create(struct call *call, struct error *err)
 {
     struct fields fields = call_fields(call, err);
@@ -70,12 +82,7 @@ int native_create(struct call *call, struct error *err)
     /* Hints about speed, in matters that the engine decides for itself. */
     fields_boolean(&fields, "prewarm", true);
     fields_boolean(&fields, "hugepages", true);
-    scoped_options struct sandbox_options options = {0};
-    if (core_can_size_sandboxes(call->api->core))
-        options.memory_mib = (uint32_t)fields_integer(&fields, "memory_limit_mib", LIMIT_MIN_MEMORY_MIB,
-                                                      LIMIT_MAX_MEMORY_MIB, 0);
-    else
-        fields_unsupported(&fields, "memory_limit_mib");
+    scoped_options struct sandbox_options options = {.size = native_read_size(call, &fields)};
     if (read_options(&fields, &options) < 0)
         return error_result(err);
 
@@ -99,7 +106,7 @@ int native_list(struct call *call, struct error *err)
     (void)err;
     cJSON *list = cJSON_CreateArray();
     for (struct sandbox *sandbox = sandbox_first(call->api->core); sandbox; sandbox = sandbox_next(sandbox))
-        cJSON_AddItemToArray(list, sandbox_json(sandbox_info(sandbox)));
+        cJSON_AddItemToArray(list, sandbox_json(call->api, sandbox_info(sandbox)));
     call_reply(call, 200, list);
     return 0;
 }
@@ -109,7 +116,7 @@ int native_get(struct call *call, struct error *err)
     struct sandbox *sandbox = call_any_sandbox(call, err);
     if (!sandbox)
         return error_result(err);
-    call_reply(call, 200, sandbox_json(sandbox_info(sandbox)));
+    call_reply(call, 200, sandbox_json(call->api, sandbox_info(sandbox)));
     return 0;
 }
 

@@ -16,8 +16,12 @@ cJSON *native_snapshot_json(const struct snapshot_info *snapshot)
     if (snapshot->source_id)
         json_add_text(json, "branched_from", snapshot->source_id);
     json_add_text(json, "status", "ready");
-    cJSON_AddNullToObject(json, "dir"); /* forkd's; the layout of the data folder is private */
-    json_add_milliseconds(json, "pause_ms", snapshot->pause_us);
+    /* These four are forkd's, with its types. The layout of the data folder is private. */
+    json_add_text(json, "dir", "");
+    cJSON_AddTrueToObject(json, "bootable");
+    json_add_integer(json, "diff_physical_bytes", (int64_t)snapshot->stored_bytes);
+    json_add_integer(json, "pause_ms", (snapshot->pause_us + 999) / 1000);
+    json_add_integer(json, "pause_us", snapshot->pause_us);
     json_add_integer(json, "memory_bytes", (int64_t)snapshot->memory_bytes);
     json_add_integer(json, "stored_bytes", (int64_t)snapshot->stored_bytes);
     return json;
@@ -54,12 +58,19 @@ int native_branch(struct call *call, struct error *err)
     bool measure_diff = fields_boolean(&fields, "measure_diff", false);
     if (diff && (mode || measure_diff))
         fields_reject(&fields, "diff", "cannot be given with \"mode\" or \"measure_diff\"");
+    if (fields_boolean(&fields, "live", false) && (mode || diff || measure_diff))
+        fields_reject(&fields, "live", "cannot be given with \"mode\", \"diff\" or \"measure_diff\"");
+    /* A branch shares what it can with its parent whether or not that is named. */
+    const char *parent = fields_text(&fields, "parent_tag", OPTIONAL);
     /* A client that would poll until the snapshot is ready finds that it already is. */
     fields_boolean(&fields, "wait", true);
     if (fields_close(&fields) < 0)
         return error_result(err);
 
     struct sandbox *source = call_sandbox(call, err);
+    const struct sandbox_info *info = source ? sandbox_info(source) : NULL;
+    if (info && parent && !text_equal(parent, info->template_name) && !text_equal(parent, info->template_id))
+        return error_set(err, EINVAL, "\"parent_tag\" must be the sandbox's own \"snapshot_tag\"");
     return call_await(call, source ? sandbox_branch(source, &options, on_branched, call, err) : NULL, err);
 }
 
@@ -82,6 +93,7 @@ int native_describe_snapshot(struct call *call, struct error *err)
     cJSON *json = native_snapshot_json(info);
     json_add_integer(json, "memory_logical_bytes", (int64_t)info->memory_bytes);
     json_add_integer(json, "memory_physical_bytes", (int64_t)info->stored_bytes);
+    json_add_integer(json, "vmstate_bytes", 0); /* no file of its own here */
     /* forkd's chains are of snapshots that break when their parent is deleted. None here does. */
     json_add_integer(json, "chain_depth", 0);
     cJSON_AddArrayToObject(json, "ancestors");

@@ -61,14 +61,14 @@ static cJSON *copy_id(const cJSON *id)
     return cJSON_CreateRaw(digits);
 }
 
-static void reply_error(struct session *session, const cJSON *id, enum rpc_code code,
+static void reply_error(struct session *session, const cJSON *id, enum rpc_code code, int status,
                         const struct error *failure)
 {
     cJSON *error = cJSON_CreateObject();
     json_add_integer(error, "code", code);
     json_add_text(error, "message", failure->message);
     if (code == RPC_FAILED)
-        json_add_integer(cJSON_AddObjectToObject(error, "data"), "status", error_status(failure));
+        json_add_integer(cJSON_AddObjectToObject(error, "data"), "status", status);
     send_message(session, "id", copy_id(id), "error", error);
 }
 
@@ -96,7 +96,7 @@ static cJSON *salvage_id(const char *text)
 static void refuse(struct session *session, const char *text, enum rpc_code code, const struct error *failure)
 {
     scoped_json cJSON *id = session->protocol->salvages_ids ? salvage_id(text) : NULL;
-    reply_error(session, id, code, failure);
+    reply_error(session, id, code, error_status(failure), failure);
 }
 
 void rpc_refuse_message(struct session *session, const char *cause, const char *ends)
@@ -151,7 +151,8 @@ static void send_error(struct call *call, int status, const struct error *failur
     struct request *request = request_of(call);
     bool is_invalid = status == 400 || failure->code == ERROR_UNKNOWN_USER;
     if (request->id)
-        reply_error(request->session, request->id, is_invalid ? RPC_INVALID_PARAMS : RPC_FAILED, failure);
+        reply_error(request->session, request->id, is_invalid ? RPC_INVALID_PARAMS : RPC_FAILED, status,
+                    failure);
     finish(request);
 }
 
@@ -212,7 +213,7 @@ void rpc_receive(struct session *session, const char *text, size_t length)
         fields_reject(&fields, "jsonrpc", "must be \"2.0\"");
     const char *name = fields_text(&fields, "method", REQUIRED);
     if (fields_close(&fields) < 0) {
-        reply_error(session, id, RPC_INVALID_REQUEST, &err);
+        reply_error(session, id, RPC_INVALID_REQUEST, 0, &err);
         return;
     }
 
@@ -222,6 +223,6 @@ void rpc_receive(struct session *session, const char *text, size_t length)
               params ? cJSON_DetachItemFromObjectCaseSensitive(message, "params") : NULL);
     } else if (id) {
         error_describe(&err, ENOSYS, "unknown method \"%.100s\"", name);
-        reply_error(session, id, RPC_UNKNOWN_METHOD, &err);
+        reply_error(session, id, RPC_UNKNOWN_METHOD, 0, &err);
     }
 }

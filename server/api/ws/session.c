@@ -70,4 +70,5 @@ static const struct route routes[] = {
     {0},
 };
 
-const struct dialect ws_dialect = {routes, authenticate, native_send_error, NULL};
+const struct dialect ws_dialect = {
+    .routes = routes, .authenticate = authenticate, .send_error = native_send_error};

@@ -94,7 +94,8 @@ struct operation *port_connect(struct sandbox *sandbox, uint16_t port, const str
     struct port_connection *connection = operation_new(sizeof *connection, sandbox->core, &type, context);
     connection->handler = handler;
     exchange_open(&connection->exchange, &sandbox->channel, &exchange_type, 0);
-    exchange_send_number(&connection->exchange, WIRE_DIAL, port);
+    exchange_send_number(&connection->exchange, WIRE_DIAL,
+                         port + (sandbox->info.ingress.hides_localhost ? WIRE_DIAL_NOT_LOCALHOST : 0));
     return &connection->operation;
 }
 

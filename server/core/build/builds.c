@@ -111,7 +111,7 @@ static void make_uuid(char out[static BUILD_ID_LENGTH + 1])
 }
 
 struct build *build_request(struct core *core, const char *name, const char *const *tags, size_t tag_count,
-                            struct sandbox_size size, struct error *err)
+                            struct sandbox_size size, struct sandbox_size max_size, struct error *err)
 {
     struct build *build = xcalloc(1, sizeof *build);
     if (template_parse_name(core, name, tags, tag_count, &build->info.template, err) < 0) {
@@ -119,7 +119,10 @@ struct build *build_request(struct core *core, const char *name, const char *con
         return NULL;
     }
     build->core = core;
+    build->info.serial = ++core->last_serial;
+    build->info.created_at_ms = unix_time_ms();
     build->info.template.size = size;
+    build->info.template.max_size = max_size;
     make_uuid(build->info.template.build_id);
     forget_oldest(core->builds);
     list_append(&core->builds->all, &build->link);
@@ -133,6 +136,12 @@ struct build *build_find(struct core *core, const char *build_id)
         if (text_equal(build->info.template.build_id, build_id))
             return build;
     return NULL;
+}
+
+struct build *build_next(struct core *core, struct build *after)
+{
+    struct list *all = &core->builds->all;
+    return after ? list_after(all, &after->link, struct build, link) : list_first(all, struct build, link);
 }
 
 const struct build_info *build_info(const struct build *build)

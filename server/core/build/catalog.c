@@ -37,7 +37,7 @@ struct template_info *template_from_node(const struct node *node)
 {
     struct template_info *template = xcalloc(1, sizeof *template);
     if (!node->kept) {
-        *template = (struct template_info){.build_id = STOCK_BUILD_ID};
+        *template = (struct template_info){.build_id = STOCK_BUILD_ID, .is_stock = true};
         snprintf(template->id, sizeof template->id, "%s", node->id);
         snprintf(template->name, sizeof template->name, "%s", node->name);
         pairs_set(&template->tags, TEMPLATE_DEFAULT_TAG, timestamp_format(node->created_at_ms).text);
@@ -50,6 +50,7 @@ struct template_info *template_from_node(const struct node *node)
     template->start_command = copy_member(json, "start");
     template->ready_command = copy_member(json, "ready");
     template->size = size_read(json);
+    template->max_size = size_read(cJSON_GetObjectItemCaseSensitive(json, "max_size"));
     const cJSON *tags = cJSON_GetObjectItemCaseSensitive(json, "tags"), *tag;
     cJSON_ArrayForEach (tag, tags)
         if (tag->string && cJSON_IsString(tag))
@@ -68,6 +69,7 @@ static char *describe(const struct template_info *template, const struct pairs *
     if (template->ready_command)
         cJSON_AddStringToObject(json, "ready", template->ready_command);
     size_describe(json, template->size);
+    size_describe(cJSON_AddObjectToObject(json, "max_size"), template->max_size);
     cJSON *object = cJSON_AddObjectToObject(json, "tags");
     for (size_t i = 0; i < tags->count; i++)
         cJSON_AddStringToObject(object, tags->items[i].key, tags->items[i].value);
