@@ -52,10 +52,11 @@ void pulled_image_free(struct pulled_image *image);
 #define COPY_MAX_ENTRIES 500000
 
 struct copy_plan {
-    const char *source;    /* the path or pattern that the archive's names match */
+    const char *source;    /* the path or pattern that the archive's names match; NULL if they are arranged */
     const char *file_name; /* what a source that is one file is called afterwards; NULL keeps its name */
     uid_t uid;
     gid_t gid;
+    bool keeps_owners;
     int mode; /* for every file and folder; -1 keeps theirs */
 };
 
@@ -63,6 +64,9 @@ struct copy_plan {
  * destination and unable to leave it. Says whether the source was one file. */
 int copy_repack(int upload_fd, const struct copy_plan *plan, int out_fd, bool *ret_one_file,
                 struct error *err);
+
+/* Writes what a path or a pattern names in an image, as a compressed tar in COPY_FORM_OWNED. */
+int image_pack(const char *image_dir, uid_t first_id, const char *pattern, int out_fd, struct error *err);
 
 /* Makes a build that is running on another thread fail soon, leaving nothing behind. */
 void image_cancel(void);

@@ -19,6 +19,7 @@
 #define BUILD_MAX_REMEMBERED 128 /* that are waiting or have ended; their logs are in memory only */
 #define BUILD_MAX_LOG_BYTES (2 * MIB)
 #define UPLOAD_MAX_BYTES ((uint64_t)4 << 30)
+#define UPLOAD_MAX_HASH_LENGTH 64
 #define UPLOAD_MAX_OPEN 256
 
 struct snapshot;
@@ -48,13 +49,20 @@ struct operation *template_remove_tags(struct core *core, const char *name_or_id
                                        size_t count, done_callback *done, void *context, struct error *err);
 
 enum step_kind {
-    STEP_RUN,     /* command, and optionally a user */
-    STEP_COPY,    /* source, destination, and optionally an owner and an octal mode */
+    STEP_RUN,     /* command, and optionally a user and variables as NAME=VALUE */
+    STEP_COPY,    /* source, destination, and optionally an owner, an octal mode and a form */
     STEP_ENV,     /* names and values in turn */
     STEP_WORKDIR, /* folder */
     STEP_USER,    /* name */
     STEP_KINDS,
 };
+
+/* Without a form, a COPY's archive names its files as the source does. An arranged one names them from the
+ * destination, and begins with "." unless it is one file. */
+#define COPY_FORM_ARRANGED "arranged"
+#define COPY_FORM_OWNED "owned" /* arranged, and its owners stay unless one is given */
+#define COPY_FORM_TEXT \
+    "text" /* there is no archive: the source is one file's name, and its contents follow */
 
 /* "RUN" and so on. */
 const char *step_kind_name(enum step_kind kind);
@@ -76,6 +84,8 @@ struct build_recipe {
     size_t step_count;
     const char *start_command;
     const char *ready_command;
+    const char
+        *pack; /* a path or a pattern: it ends in an upload of that, in COPY_FORM_OWNED, and no template */
     bool force;
 };
 
@@ -100,6 +110,7 @@ struct build_info {
     int64_t created_at_ms;
     size_t step, step_count; /* where it is, or where it failed */
     struct error failure;
+    char files_hash[UPLOAD_MAX_HASH_LENGTH + 1]; /* of what it has packed */
     struct build_line *lines;
     size_t line_count;
 };

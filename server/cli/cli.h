@@ -41,9 +41,9 @@ struct settings {
 
     char *cwd;
     char *user;
-    char *dockerfile, *start_command, *ready_command;
+    char *dockerfile, *target, *start_command, *ready_command;
     bool no_cache, without_image, audit;
-    struct pairs env;
+    struct pairs env, build_args;
     struct pairs metadata;
     int64_t count;
     int64_t timeout_secs;

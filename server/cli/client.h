@@ -45,3 +45,6 @@ void client_wake(struct client *client);
 cJSON *member(const cJSON *object, const char *name);
 const char *member_text(const cJSON *object, const char *name);
 double member_number(const cJSON *object, const char *name);
+
+/* template_build.c */
+int template_build(const struct settings *settings, struct client *client, struct error *err);

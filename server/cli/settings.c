@@ -62,6 +62,8 @@ static const struct flag {
     {"live", NULL, "Leave out the branches in which everything has ended", FLAG_SWITCH, FIELD(live)},
     {"patch", NULL, "Show how every file changed", FLAG_SWITCH, 'p', FIELD(patch)},
     {"file", "PATH", "The Dockerfile; default the one in FOLDER", FLAG_TEXT, FIELD(dockerfile)},
+    {"target", "STAGE", "The stage to build; default the last", FLAG_TEXT, FIELD(target)},
+    {"build-arg", "NAME=VALUE", "Give an ARG a value; may be repeated", FLAG_PAIR, FIELD(build_args)},
     {"start", "COMMAND", "What runs in every sandbox; default CMD", FLAG_TEXT, FIELD(start_command)},
     {"ready", "COMMAND", "Succeeds once that is ready; default HEALTHCHECK", FLAG_TEXT, FIELD(ready_command)},
     {"no-cache", NULL, "Run every step again", FLAG_SWITCH, FIELD(no_cache)},

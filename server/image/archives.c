@@ -1,15 +1,31 @@
 #include "image/archives.h"
 
+#include "coppice/fs.h"
 #include "coppice/scope.h"
 #include "coppice/text.h"
 #include "image/steps.h"
 
+#include <fcntl.h>
 #include <inttypes.h>
+#include <linux/openat2.h>
 #include <openssl/evp.h>
 #include <stdio.h>
 #include <string.h>
+#include <sys/syscall.h>
 
 #define MAX_OWNER 65535
+/* The kernel asks for another try if anything on the host was renamed while it resolved "..". */
+#define RESOLVE_TRIES 100
+
+int open_inside(int root_fd, const char *path, uint64_t flags)
+{
+    struct open_how how = {.flags = flags | O_CLOEXEC, .resolve = RESOLVE_IN_ROOT | RESOLVE_NO_MAGICLINKS};
+    for (int tries = 1;; tries++) {
+        int fd = (int)syscall(SYS_openat2, root_fd, *path ? path : ".", &how, sizeof how);
+        if (fd >= 0 || errno != EAGAIN || tries == RESOLVE_TRIES)
+            return fd;
+    }
+}
 
 void free_archive(struct archive **archive)
 {
@@ -21,6 +37,14 @@ int archive_failure(struct archive *archive, const char *subject, struct error *
     int code = archive_errno(archive) > 0 ? archive_errno(archive) : EIO;
     const char *reason = archive_error_string(archive);
     return error_set(err, code, "%s: %s (%s)", subject, reason ? reason : "failed", strerror(code));
+}
+
+la_ssize_t archive_write_to_fd(struct archive *writer, void *fd, const void *bytes, size_t length)
+{
+    if (write_all(*(int *)fd, bytes, length) == 0)
+        return (la_ssize_t)length;
+    archive_set_error(writer, errno, "failed");
+    return -1;
 }
 
 int entry_shift_owner(struct archive_entry *entry, uid_t first_id, struct error *err)
@@ -80,9 +104,21 @@ static int open_reader(int fd, int format, struct archive **reader, struct error
     archive_read_support_format_by_code(*reader, format);
     archive_read_support_filter_gzip(*reader);
     archive_read_support_filter_zstd(*reader);
+    archive_read_support_filter_bzip2(*reader);
+    archive_read_support_filter_xz(*reader);
     if (archive_read_open_fd(*reader, fd, MIB) != ARCHIVE_OK)
         return archive_failure(*reader, "read the archive", err);
     return 0;
+}
+
+bool archive_is_tar(int fd)
+{
+    scoped(free_archive) struct archive *reader = NULL;
+    struct archive_entry *first;
+    int r = open_reader(fd, ARCHIVE_FORMAT_TAR, &reader, &(struct error){0}) < 0
+                ? ARCHIVE_FATAL
+                : archive_read_next_header(reader, &first);
+    return r == ARCHIVE_OK || r == ARCHIVE_WARN;
 }
 
 static void free_hash(EVP_MD_CTX **hash)

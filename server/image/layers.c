@@ -8,16 +8,12 @@
 #include "image/steps.h"
 
 #include <fcntl.h>
-#include <linux/openat2.h>
 #include <search.h>
 #include <string.h>
 #include <sys/stat.h>
-#include <sys/syscall.h>
 
 #define WHITEOUT_PREFIX ".wh."
 #define OPAQUE_MARKER ".wh..wh..opq"
-/* The kernel asks for another try if anything on the host was renamed while it resolved "..". */
-#define RESOLVE_TRIES 100
 
 struct layer {
     int root_fd;
@@ -28,16 +24,6 @@ struct layer {
 static int compare_paths(const void *left, const void *right)
 {
     return strcmp(left, right);
-}
-
-static int open_inside(int root_fd, const char *path, uint64_t flags)
-{
-    struct open_how how = {.flags = flags | O_CLOEXEC, .resolve = RESOLVE_IN_ROOT | RESOLVE_NO_MAGICLINKS};
-    for (int tries = 1;; tries++) {
-        int fd = (int)syscall(SYS_openat2, root_fd, *path ? path : ".", &how, sizeof how);
-        if (fd >= 0 || errno != EAGAIN || tries == RESOLVE_TRIES)
-            return fd;
-    }
 }
 
 static const char *last_name(const char *path)

@@ -168,13 +168,18 @@ static void digest_of(const char *bytes, size_t length, char ret[static IMAGE_NA
     memcpy(ret, digits.data, IMAGE_NAME_LENGTH + 1);
 }
 
+static int repository_length(const char *reference)
+{
+    const char *slash = strrchr(reference, '/'), *last_part = slash ? slash + 1 : reference;
+    return (int)(last_part + strcspn(last_part, ":@") - reference);
+}
+
 /* What was pulled stands only for its own repository, or a copy of a private image's configuration would open
  * its files. */
 static void name_image(const struct pull *pull, const char *reference, struct pulled_image *image)
 {
-    const char *slash = strrchr(reference, '/'), *last_part = slash ? slash + 1 : reference;
-    int length = (int)(last_part + strcspn(last_part, ":@") - reference);
-    scoped_free char *identity = xasprintf("%.*s %s", length, reference, pull->configuration_digest);
+    scoped_free char *identity =
+        xasprintf("%.*s %s", repository_length(reference), reference, pull->configuration_digest);
     digest_of(identity, strlen(identity), image->name);
 }
 
@@ -279,8 +284,12 @@ static int download(const struct pull *pull, const char *image_dir, struct error
 static char *locate(const struct image_source *source)
 {
     const char *file = archive_name(source->reference);
-    if (!file)
-        return xasprintf("docker://%s", source->reference);
+    if (!file) {
+        /* The digest decides, and skopeo refuses a tag beside it. */
+        const char *reference = source->reference, *digest = strchr(reference, '@');
+        return xasprintf("docker://%.*s%s", digest ? repository_length(reference) : INT_MAX, reference,
+                         digest ? digest : "");
+    }
     return xasprintf("%.*s%s/%s", (int)(file - source->reference), source->reference, source->archive_dir,
                      file);
 }

@@ -2,7 +2,6 @@
  * the destination. tar unpacks them inside the builder, so the host's files are never at stake. */
 #include "coppice/image.h"
 
-#include "coppice/fs.h"
 #include "coppice/memory.h"
 #include "coppice/text.h"
 #include "image/archives.h"
@@ -73,8 +72,10 @@ static int rename_hard_link(const struct repacking *job, struct archive_entry *e
 static int write_entry(const struct repacking *job, struct archive *reader, struct archive_entry *entry,
                        struct error *err)
 {
-    archive_entry_set_uid(entry, job->plan->uid);
-    archive_entry_set_gid(entry, job->plan->gid);
+    if (!job->plan->keeps_owners) {
+        archive_entry_set_uid(entry, job->plan->uid);
+        archive_entry_set_gid(entry, job->plan->gid);
+    }
     archive_entry_set_uname(entry, NULL);
     archive_entry_set_gname(entry, NULL);
     if (job->plan->mode >= 0)
@@ -99,6 +100,8 @@ static int repack_entry(void *context, struct archive *reader, struct archive_en
     bool is_hard_link = archive_entry_hardlink(entry);
     mode_t type = is_hard_link ? AE_IFREG : archive_entry_filetype(entry);
     const char *name = below_base(job, path);
+    if (!job->plan->source && job->plan->file_name && !job->count && type != AE_IFDIR)
+        name = "";
     if (type != AE_IFREG && type != AE_IFDIR && type != AE_IFLNK)
         return error_set(err, EINVAL, "only files, folders and links can be copied");
     if (!name)
@@ -121,14 +124,6 @@ static int repack_entry(void *context, struct archive *reader, struct archive_en
     return write_entry(job, reader, entry, err);
 }
 
-static la_ssize_t write_out(struct archive *writer, void *context, const void *bytes, size_t length)
-{
-    if (write_all(((struct repacking *)context)->out_fd, bytes, length) == 0)
-        return (la_ssize_t)length;
-    archive_set_error(writer, errno, "failed");
-    return -1;
-}
-
 int copy_repack(int upload_fd, const struct copy_plan *plan, int out_fd, bool *ret_one_file,
                 struct error *err)
 {
@@ -136,12 +131,12 @@ int copy_repack(int upload_fd, const struct copy_plan *plan, int out_fd, bool *r
     scoped(free_archive) struct archive *writer = job.writer = archive_write_new();
     if (!writer)
         return error_set(err, ENOMEM, "out of memory");
-    if (path_tidy(plan->source, job.base, err) < 0)
+    if (path_tidy(plan->source ? plan->source : "", job.base, err) < 0)
         return error_wrap(err, "the source");
     cut_at_pattern(job.base);
     /* GNU's format keeps any name's bytes, and BusyBox reads it too. */
     if (archive_write_set_format_gnutar(writer) != ARCHIVE_OK ||
-        archive_write_open(writer, &job, NULL, write_out, NULL) != ARCHIVE_OK)
+        archive_write_open(writer, &job.out_fd, NULL, archive_write_to_fd, NULL) != ARCHIVE_OK)
         return archive_failure(writer, "write the archive", err);
 
     struct archive_budget budget = {.max_bytes = COPY_MAX_BYTES, .max_entries = COPY_MAX_ENTRIES};

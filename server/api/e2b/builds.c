@@ -112,6 +112,7 @@ int e2b_start_build(struct call *call, struct error *err)
     recipe.from_template = read_unless_empty(&fields, "fromTemplate");
     recipe.start_command = read_unless_empty(&fields, "startCmd");
     recipe.ready_command = read_unless_empty(&fields, "readyCmd");
+    recipe.pack = fields_text(&fields, "pack", OPTIONAL);
     read_registry(&fields, &recipe);
     const cJSON *steps = fields_value(&fields, "steps"), *step;
     if (steps && !cJSON_IsArray(steps))
@@ -216,6 +217,8 @@ int e2b_build_status(struct call *call, struct error *err)
     json_add_text(json, "templateID", build.template.id);
     json_add_text(json, "buildID", build.template.build_id);
     json_add_text(json, "status", e2b_build_status_name(build.status));
+    if (*build.files_hash)
+        json_add_text(json, "filesHash", build.files_hash);
     cJSON_AddArrayToObject(json, "logs");
     cJSON_AddItemToObject(json, "logEntries", log_json(&build, filter));
     if (build.status == BUILD_FAILED) {

@@ -9,7 +9,7 @@
 #include "coppice/template.h"
 #include "core/state.h"
 
-#define KEY_LENGTH 64
+#define KEY_LENGTH UPLOAD_MAX_HASH_LENGTH
 
 /* shelf.c: a cache of things on disk, which drops those that were used longest ago. */
 
@@ -114,6 +114,13 @@ void build_run(struct build *build);
 void build_fail(struct build *build, const struct error *failure);
 /* Captures the builder, and goes on to the next step. */
 void build_keep_step(struct build *build);
+/* Ends a build whose upload is on the shelf, under its key. */
+void build_packed(struct build *build);
+
+/* pack.c: each ends the build. */
+
+void pack_in_builder(struct build *build);
+void pack_from_image(struct build *build);
 
 /* script.c: the commands of a build. Each calls `next` after a success, and otherwise fails the build. */
 
@@ -122,8 +129,15 @@ struct script {
     const char *const *args; /* a function of steps.sh and its arguments, up to a NULL */
     bool answers;            /* its stdout goes to build->answer, and not to the log */
     int *input_fd;           /* a file for its stdin, which is taken over; may be NULL */
+    struct pairs env;
 };
 
+/* For a caller that takes the output itself, and asks script_failure about the end. */
+struct operation *script_start(struct build *build, const struct script *script,
+                               const struct command_watcher *watcher, void *context, struct error *err);
+/* NULL if it succeeded. */
+const struct error *script_failure(struct build *build, const struct command_exit *exit,
+                                   const struct error *failure, struct error *room);
 void script_run(struct build *build, const struct script *script, build_function *next);
 void script_hook_generators(struct build *build, build_function *next);
 /* Runs a function of steps.sh as root, with the template's user and working folder before its arguments. */

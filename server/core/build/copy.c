@@ -63,7 +63,16 @@ static void on_located(struct build *build)
         build_fail(build, &(struct error){EINVAL, "the owner's IDs must lie between 0 and 65535"});
         return;
     }
-    const char *hash = build->recipe.steps[build->info.step - 1].files_hash, *mode = optional_arg(build, 3);
+    const char *hash = build->recipe.steps[build->info.step - 1].files_hash, *mode = optional_arg(build, 3),
+               *form = optional_arg(build, 4);
+    if (text_equal(form, COPY_FORM_TEXT)) {
+        scoped_free char *path =
+            xasprintf("%s%s", answer[2], strrchr(answer[2], '/')[1] ? "" : build->args[0]);
+        scoped_free char *owner = xasprintf("%s:%s", answer[0], answer[1]);
+        const char *args[] = {"write_text", path, owner, *mode ? mode : "644", optional_arg(build, 5), NULL};
+        script_run(build, &(struct script){.user = "root", .args = args}, build_keep_step);
+        return;
+    }
     struct shelved *upload = shelf_take(&build->core->builds->uploads, hash);
     if (!upload) {
         build_fail(build, &(struct error){ENOENT, "its files have not been uploaded"});
@@ -73,7 +82,11 @@ static void on_located(struct build *build)
     struct copy *copy = xcalloc(1, sizeof *copy);
     *copy = (struct copy){.build = build, .upload = upload, .destination = xstrdup(answer[2])};
     const char *name = strrchr(copy->destination, '/') + 1;
-    copy->plan = (struct copy_plan){build->args[0], *name ? name : NULL, (uid_t)uid, (gid_t)gid,
+    copy->plan = (struct copy_plan){*form ? NULL : build->args[0],
+                                    *name ? name : NULL,
+                                    (uid_t)uid,
+                                    (gid_t)gid,
+                                    text_equal(form, COPY_FORM_OWNED) && !*optional_arg(build, 2),
                                     *mode ? (int)strtol(mode, NULL, 8) : -1};
     workers_submit(build->core->captures, repack_on_worker, on_repacked, copy);
 }

@@ -1,6 +1,9 @@
 /* Checking, copying and describing what a client asks to have built. */
 #include "coppice/memory.h"
+#include "coppice/text.h"
 #include "core/build/build.h"
+
+#include <sys/param.h>
 
 #define MAX_TEXT_BYTES (100 * KIB)
 #define MAX_SHOWN_BYTES 160
@@ -10,8 +13,8 @@ static const struct {
     size_t min_args, max_args;
     const char *usage;
 } kinds[] = {
-    [STEP_RUN] = {"RUN", 1, 2, "a command, and optionally a user"},
-    [STEP_COPY] = {"COPY", 2, 4, "a source, a destination, and optionally an owner and a mode"},
+    [STEP_RUN] = {"RUN", 1, 2 + SANDBOX_MAX_PAIRS, "a command, and optionally a user"},
+    [STEP_COPY] = {"COPY", 2, 6, "a source, a destination, and optionally an owner and a mode"},
     [STEP_ENV] = {"ENV", 2, (size_t)2 * SANDBOX_MAX_PAIRS, "names and values in turn"},
     [STEP_WORKDIR] = {"WORKDIR", 1, 1, "a folder"},
     [STEP_USER] = {"USER", 1, 1, "a name"},
@@ -36,6 +39,11 @@ static int check_copy(const struct build_step *step, struct error *err)
         return error_set(err, EINVAL, "the mode '%.20s' is not an octal number up to 7777", mode);
     if (!*step->args[1])
         return error_set(err, EINVAL, "the destination is empty");
+    const char *form = step->arg_count > 4 ? step->args[4] : COPY_FORM_ARRANGED;
+    if (text_equal(form, COPY_FORM_TEXT))
+        return 0;
+    if (!text_equal(form, COPY_FORM_ARRANGED) && !text_equal(form, COPY_FORM_OWNED))
+        return error_set(err, EINVAL, "COPY takes %s", kinds[STEP_COPY].usage);
     return upload_check_hash(step->files_hash, err);
 }
 
@@ -61,6 +69,8 @@ int recipe_check(const struct build_recipe *recipe, struct error *err)
     for (size_t i = 0; i < recipe->step_count; i++)
         if (check_step(&recipe->steps[i], err) < 0)
             return error_wrap(err, "step %zu", i + 1);
+    if (recipe->pack && (!*recipe->pack || strlen(recipe->pack) >= PATH_MAX))
+        return error_set(err, EINVAL, "what to pack must have 1 to %d bytes", PATH_MAX - 1);
     if (recipe->start_command && check_length(strlen(recipe->start_command), "the start command", err) < 0)
         return error_result(err);
     return recipe->ready_command ? check_length(strlen(recipe->ready_command), "the ready command", err) : 0;
@@ -69,7 +79,7 @@ int recipe_check(const struct build_recipe *recipe, struct error *err)
 #define TEXTS_OF(recipe) \
     { \
         &(recipe)->from_template, &(recipe)->from_image, &(recipe)->username, &(recipe)->password, \
-            &(recipe)->start_command, &(recipe)->ready_command \
+            &(recipe)->start_command, &(recipe)->ready_command, &(recipe)->pack \
     }
 
 void recipe_copy(const struct build_recipe *recipe, struct build_recipe *ret)
@@ -116,13 +126,17 @@ void build_describe_step(const struct build *build, struct buffer *out)
         return;
     }
     if (number > recipe->step_count) {
-        buffer_append_text(out, "[finalize]");
+        buffer_printf(out, "%s%.*s", recipe->pack ? "[pack] " : "[finalize]", MAX_SHOWN_BYTES,
+                      recipe->pack ? recipe->pack : "");
         return;
     }
     const struct build_step *step = &recipe->steps[number - 1];
     buffer_printf(out, "[%zu/%zu] %s", number, recipe->step_count, kinds[step->kind].name);
     /* A variable's value may be a secret. */
-    size_t shown = step->kind == STEP_RUN ? 1 : step->arg_count, stride = step->kind == STEP_ENV ? 2 : 1;
+    size_t shown = step->kind == STEP_RUN    ? 1
+                   : step->kind == STEP_COPY ? MIN(step->arg_count, 4)
+                                             : step->arg_count,
+           stride = step->kind == STEP_ENV ? 2 : 1;
     for (size_t i = 0; i < shown && out->length < MAX_SHOWN_BYTES; i += stride) {
         const char *arg = step->args[i];
         int length = (int)strnlen(arg, MAX_SHOWN_BYTES);

@@ -11,6 +11,7 @@
 #include "coppice/interpreter.h"
 #include "coppice/memory.h"
 #include "coppice/text.h"
+#include "core/agent/command.h"
 #include "core/build/build.h"
 
 #include <cjson/cJSON.h>
@@ -18,7 +19,6 @@
 
 #define STEP_DEADLINE_MINUTES 60
 #define READY_DEADLINE_MINUTES 10
-#define DEFAULT_READY_COMMAND "sleep 20"
 
 static void advance(struct build *build);
 
@@ -29,7 +29,7 @@ static bool is_finalizing(const struct build *build)
 
 static int deadline_minutes(const struct build *build)
 {
-    return is_finalizing(build) ? READY_DEADLINE_MINUTES : STEP_DEADLINE_MINUTES;
+    return is_finalizing(build) && !build->recipe.pack ? READY_DEADLINE_MINUTES : STEP_DEADLINE_MINUTES;
 }
 
 static void dismiss_builder(struct build *build)
@@ -92,8 +92,8 @@ void build_fail(struct build *build, const struct error *failure)
     build_flush_output(build);
     if (build->builder && text_equal(build->builder->end_reason, "timed out"))
         error_describe(outcome, ETIMEDOUT, "it did not %s within %d minutes%s%s",
-                       is_finalizing(build) ? "become ready" : "end", deadline_minutes(build),
-                       *build->last_line ? ": " : "", build->last_line);
+                       deadline_minutes(build) == READY_DEADLINE_MINUTES ? "become ready" : "end",
+                       deadline_minutes(build), *build->last_line ? ": " : "", build->last_line);
     else if (!outcome->code)
         *outcome = *failure;
     scoped_buffer struct buffer step = {0};
@@ -215,6 +215,15 @@ void build_keep_step(struct build *build)
         build_fail(build, &err);
 }
 
+/* 0 if it has none. */
+static int32_t interpreter_pid(const struct sandbox *builder)
+{
+    list_for_each (struct command, command, &builder->commands, link)
+        if (command->is_interpreter)
+            return command->info.pid;
+    return 0;
+}
+
 static void start_services(struct build *build)
 {
     const struct template_info *template = &build->info.template;
@@ -226,15 +235,21 @@ static void start_services(struct build *build)
             build_fail(build, &err);
             return;
         }
-        ready = ready ? ready : DEFAULT_READY_COMMAND;
     }
-    if (!ready) {
+    if (ready) {
+        build_log(build, "[finalize] READY %s", ready);
+        script_run(build, &(struct script){.args = (const char *[]){"await_ready", ready, NULL}},
+                   build_keep_step);
+    } else if (template->start_command) {
+        build_log(build, "[finalize] READY after 20 seconds, or once nothing of it runs");
+        scoped_free char *interpreter = xasprintf("%d", interpreter_pid(build->builder));
+        script_run(
+            build,
+            &(struct script){.user = "root", .args = (const char *[]){"await_start", interpreter, NULL}},
+            build_keep_step);
+    } else {
         build_keep_step(build);
-        return;
     }
-    build_log(build, "[finalize] READY %s", ready);
-    script_run(build, &(struct script){.args = (const char *[]){"await_ready", ready, NULL}},
-               build_keep_step);
 }
 
 static void on_interpreter_start(void *context, int64_t execution_count)
@@ -359,7 +374,9 @@ static void on_builder_started(void *job)
     if (!goes_on(build, NULL))
         return;
     greet_builder(build);
-    if (is_finalizing(build))
+    if (is_finalizing(build) && build->recipe.pack)
+        pack_in_builder(build);
+    else if (is_finalizing(build))
         script_hook_generators(build, finalize);
     else
         step_run(build);
@@ -384,7 +401,10 @@ static void start_builder(void *context, const struct error *failure)
 static void make_key(struct build *build)
 {
     scoped_buffer struct buffer text = {0}, key = {0};
-    if (build->layer) {
+    if (is_finalizing(build)) {
+        wire_put_text(&text, build->layer ? build->layer->id : build->image.name);
+        wire_put_text(&text, build->recipe.pack);
+    } else if (build->layer) {
         const struct build_step *step = &build->recipe.steps[build->info.step - 1];
         wire_put_text(&text, build->layer->id);
         wire_put_text(&text, step_kind_name(step->kind));
@@ -404,9 +424,30 @@ static void make_key(struct build *build)
     memcpy(build->key, key.data, sizeof build->key);
 }
 
+void build_packed(struct build *build)
+{
+    memcpy(build->info.files_hash, build->key, sizeof build->info.files_hash);
+    finish(build);
+}
+
+/* False if a builder must do it. */
+static bool pack_without_builder(struct build *build)
+{
+    make_key(build);
+    if (upload_exists(build->core, build->key))
+        build_packed(build);
+    else if (!build->layer)
+        pack_from_image(build);
+    else
+        return false;
+    return true;
+}
+
 /* Passes over the steps that are cached, and starts a builder for the next. */
 static void advance(struct build *build)
 {
+    if (build->recipe.pack && !build->source && !build->info.step_count)
+        build->info.step = 1;
     for (; !is_finalizing(build); build->info.step++) {
         size_t step = build->info.step;
         build->skips_cache |= step ? build->recipe.steps[step - 1].force : build->recipe.force;
@@ -420,6 +461,8 @@ static void advance(struct build *build)
             break;
         set_layer(build, cached, NULL);
     }
+    if (is_finalizing(build) && build->recipe.pack && pack_without_builder(build))
+        return;
     if (build->source && !build->layer)
         snapshot_open(build->source, start_builder, build);
     else

@@ -91,18 +91,23 @@ static void describe_exit(struct build *build, const char *subject, const struct
                    exit->signal ? exit->signal : exit->code, *build->last_line ? ": " : "", build->last_line);
 }
 
+const struct error *script_failure(struct build *build, const struct command_exit *exit,
+                                   const struct error *failure, struct error *room)
+{
+    build_flush_output(build);
+    if (failure || exit->code == 0)
+        return failure;
+    describe_exit(build, "", exit, room);
+    return room;
+}
+
 static void on_end(void *context, const struct command_exit *exit, const struct error *failure)
 {
     struct build *build = context;
     if (build->feeding)
         stop_feeding(take_pointer(&build->feeding));
-    build_flush_output(build);
     struct error err;
-    if (!failure && exit->code != 0) {
-        describe_exit(build, "", exit, &err);
-        failure = &err;
-    }
-    if (failure)
+    if ((failure = script_failure(build, exit, failure, &err)))
         build_fail(build, failure);
     else
         build->next(build);
@@ -110,13 +115,19 @@ static void on_end(void *context, const struct command_exit *exit, const struct 
 
 static const struct command_watcher script_watcher = {on_start, on_output, on_end};
 
-void script_run(struct build *build, const struct script *script, build_function *next)
+struct operation *script_start(struct build *build, const struct script *script,
+                               const struct command_watcher *watcher, void *context, struct error *err)
 {
     const char *argv[10] = {"/bin/sh", "-c", steps_script, "coppice"};
     struct command_config config = {
-        .argv = argv, .argc = 4, .user = script->user, .open_stdin = script->input_fd};
+        .argv = argv, .argc = 4, .env = script->env, .user = script->user, .open_stdin = script->input_fd};
     for (const char *const *arg = script->args; *arg && config.argc < ARRAY_LENGTH(argv); arg++)
         argv[config.argc++] = *arg;
+    return command_start(build->builder, &config, watcher, context, err);
+}
+
+void script_run(struct build *build, const struct script *script, build_function *next)
+{
     if (script->input_fd) {
         build->feeding = xcalloc(1, sizeof *build->feeding);
         build->feeding->sandbox = build->builder;
@@ -127,7 +138,7 @@ void script_run(struct build *build, const struct script *script, build_function
     build->wants_answer = script->answers;
 
     struct error err;
-    if (command_start(build->builder, &config, &script_watcher, build, &err))
+    if (script_start(build, script, &script_watcher, build, &err))
         buffer_clear(&build->answer); /* only now, since the arguments may lie in it */
     else
         on_end(build, NULL, &err);

@@ -46,16 +46,28 @@ static void set_variables(struct build *build)
         build_keep_step(build);
 }
 
+static void run_command(struct build *build)
+{
+    const char *const *args = build->args;
+    size_t count = current_step(build)->arg_count;
+    scoped_pairs struct pairs env = {0};
+    for (size_t i = 2; i < count; i++) {
+        scoped_free char *name = xstrndup(args[i], strcspn(args[i], "="));
+        pairs_set(&env, name, args[i] + strlen(name) + (args[i][strlen(name)] == '='));
+    }
+    const char *user = count > 1 && *args[1] ? args[1] : NULL;
+    script_run(build,
+               &(struct script){.user = user, .args = (const char *[]){"run", args[0], NULL}, .env = env},
+               build_keep_step);
+}
+
 static void act(struct build *build)
 {
     const struct build_step *step = current_step(build);
     const char *const *args = build->args;
     switch (step->kind) {
     case STEP_RUN:
-        script_run(build,
-                   &(struct script){.user = step->arg_count > 1 ? args[1] : NULL,
-                                    .args = (const char *[]){"run", args[0], NULL}},
-                   build_keep_step);
+        run_command(build);
         break;
     case STEP_COPY:
         step_copy(build);
@@ -74,10 +86,19 @@ static void act(struct build *build)
     }
 }
 
+/* A command has a shell of its own, and a source was matched by the client. */
+static size_t first_expanded(const struct build_step *step)
+{
+    return step->kind == STEP_RUN ? 2 : step->kind == STEP_COPY;
+}
+
 static void on_expanded(struct build *build)
 {
-    if (!script_read_answer(build, build->args, current_step(build)->arg_count))
+    const struct build_step *step = current_step(build);
+    if (!script_read_answer(build, build->args, step->arg_count))
         return;
+    for (size_t i = 0; i < first_expanded(step) && i < step->arg_count; i++)
+        build->args[i] = step->args[i];
     buffer_free(&build->expanded_args);
     build->expanded_args = build->answer;
     build->answer = (struct buffer){0};
@@ -85,14 +106,14 @@ static void on_expanded(struct build *build)
 }
 
 /* As one word for a shell, in which only $NAME and ${...} have a meaning, and \$ is a dollar sign. */
-static void append_word(struct buffer *out, const char *text, bool expands)
+static void append_word(struct buffer *out, const char *text)
 {
     buffer_append_text(out, " \"");
     for (const char *c = text; *c; c++) {
         bool is_variable = *c == '$' && (isalpha((unsigned char)c[1]) || c[1] == '_' || c[1] == '{');
-        if (expands && c[0] == '\\' && c[1] == '$')
+        if (c[0] == '\\' && c[1] == '$')
             c++;
-        if (strchr("\"\\`$", *c) && !(expands && is_variable))
+        if (strchr("\"\\`$", *c) && !is_variable)
             buffer_append_text(out, "\\");
         buffer_append(out, c, 1);
     }
@@ -115,11 +136,10 @@ void step_run(struct build *build)
     scoped_buffer struct buffer words = {0};
     bool has_variables = false;
     for (size_t i = 0; i < step->arg_count; i++) {
-        /* A command has a shell of its own, and a source was matched by the client. */
-        bool expands = step->kind != STEP_RUN && (step->kind != STEP_COPY || i > 0);
+        bool expands = i >= first_expanded(step);
         build->args[i] = step->args[i];
         has_variables |= expands && strchr(step->args[i], '$');
-        append_word(&words, step->args[i], expands);
+        append_word(&words, expands ? step->args[i] : "");
     }
     if (has_variables)
         script_run(build,

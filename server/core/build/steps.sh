@@ -59,6 +59,15 @@ ensure_user() {
     find_user "$new_name"
 }
 
+# A name or a number; find_user must have run. The user gets a second name, which has that group and no other.
+ensure_group() {
+    if is_number "$1"; then group_id=$1; else find_group "$1" || fail "unknown group '$1'"; fi
+    [ "$group_id" != "$gid" ] || return 0
+    line="${name}_$group_id:x:$uid:$group_id::$home:/bin/bash"
+    find_user "${line%%:*}" || append /etc/passwd "$line"
+    find_user "${line%%:*}"
+}
+
 # PATH OWNER. Only the folders that it creates get the owner.
 make_folder() {
     if [ -z "$1" ] || [ -d "$1" ]; then return 0; fi
@@ -105,11 +114,7 @@ provision() {
 # USER WORKDIR NEW_USER NEW_WORKDIR, of which all but the first may be empty. Answers with the two that now hold.
 set_defaults() {
     if [ -n "$3" ]; then ensure_user "${3%%:*}"; else find_user "$1" || fail "unknown user '$1'"; fi
-    case $3 in *:*)
-        [ "${3#*:}" = "$gid" ] || { find_group "${3#*:}" && [ "$group_id" = "$gid" ]; } ||
-            fail "a group other than the user's own is not supported: '$3'"
-        ;;
-    esac
+    case $3 in *:*) ensure_group "${3#*:}" ;; esac
     path=$2
     if [ -n "$4" ]; then
         make_absolute "$2" "$4"
@@ -146,6 +151,43 @@ unpack() {
     *GNU*) exec tar -x -p -f - -C "$1" --keep-directory-symlink --warning=no-timestamp ;;
     *) exec tar -x -p -f - -C "$1" ;;
     esac
+}
+
+# PATH OWNER MODE CONTENTS
+write_text() {
+    make_folder "${1%/*}" "$2"
+    printf %s "$4" >"$1"
+    chown "$2" "$1"
+    chmod "$3" "$1"
+}
+
+# PATTERN. Writes a tar of the files that it names and of the contents of the folders, or of the one file alone.
+pack() {
+    IFS='' pattern=/${1#/} gathered=/.coppice-pack
+    set --
+    for match in $pattern; do
+        if [ -e "$match" ]; then set -- "$@" "$match"; fi
+    done
+    case $pattern in *[*?[]*) ;; *) [ $# = 1 ] || fail "no file matches it" ;; esac
+    if [ $# = 1 ] && [ -d "$1" ]; then exec tar -c -f - -C "$1" .; fi
+    if [ $# = 1 ]; then exec tar -c -h -f - -C "${1%/*}/" "./${1##*/}"; fi
+    mkdir "$gathered"
+    for match; do
+        if [ -d "$match" ]; then cp -a "$match/." "$gathered"; else cp -pL "$match" "$gathered"; fi
+    done
+    exec tar -c -f - -C "$gathered" .
+}
+
+# INTERPRETER_PID. Waits 20 seconds, or until all that the start command started has ended.
+await_start() {
+    for _ in 1 2 3 4 5 6 7 8 9 10 11 12 13 14 15 16 17 18 19 20; do
+        sleep 1
+        runs=''
+        for process in /proc/[0-9]*; do
+            case ${process#/proc/} in 1 | "$$" | "$1") ;; *) runs=yes ;; esac
+        done
+        [ -n "$runs" ] || return 0
+    done
 }
 
 # Stands in for ss, which the SDKs' waitForPort runs: lists the listening ports, or only the last argument's.
