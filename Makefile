@@ -171,6 +171,7 @@ soak: $(BUILD)/coppice $(BUILD)/unit-tests $(VENV)/.dev $(E2E_MODULES)
 	@$(MAKE) fuzz FUZZ_TARGETS=volume FUZZ_SECONDS=120
 	PYTHONPATH=scripts $(PYTHON) tests/e2e/crashing.py $(ARGS)
 	STRESS_SEEDS=$${STRESS_SEEDS:-1-20} $(PYTHON) -m pytest tests/e2e/test_exact_files.py tests/e2e/test_forked_tools.py
+	SOAK=1 $(PYTHON) -m pytest tests/e2e/test_websocket.py -k ping_takes
 	PYTHONPATH=scripts $(PYTHON) tests/e2e/branching.py
 
 install: $(BUILD)/coppice

@@ -2,7 +2,9 @@
 
 import os
 import random
+import struct
 import time
+from base64 import b64encode
 from pathlib import Path
 
 import pytest
@@ -14,6 +16,10 @@ from support import fork_through_sdk
 
 SYS_SECCOMP, SYS_LANDLOCK_CREATE_RULESET = 317, 444
 SYSTEM = "--ro-bind / / --dev /dev --proc /proc --tmpfs /tmp"
+# Load the call's number; if it is getpriority, fail with EPERM; else allow it.
+NO_GETPRIORITY = struct.pack(
+    "HBBI" * 4, 0x20, 0, 0, 0, 0x15, 0, 1, 140, 6, 0, 0, 0x50001, 6, 0, 0, 0x7FFF0000
+)
 WRAPPERS = {
     # As coding agents call it.
     "agent": f"bwrap --new-session --die-with-parent --unshare-user --unshare-pid --unshare-net {SYSTEM} "
@@ -22,6 +28,7 @@ WRAPPERS = {
     "own root": "bwrap --unshare-all --ro-bind /usr /usr --symlink usr/bin /bin --symlink usr/lib /lib "
     "--symlink usr/lib64 /lib64 --dev /dev --proc /proc --dir /tmp --ro-bind-data 7 /note --chdir /tmp "
     "7< /etc/hostname",
+    "filtered": f"bwrap --unshare-all {SYSTEM} --chdir /tmp --seccomp 8 8< <(echo {b64encode(NO_GETPRIORITY).decode()} | base64 -d)",
     "twice": f"bwrap --unshare-all {SYSTEM} bwrap --unshare-all {SYSTEM} --chdir /tmp",
     "unshare": "unshare --map-root-user --mount --pid --fork --mount-proc --wd ~/work",
 }
@@ -33,7 +40,7 @@ while :; do
     echo $((++count)) > count
     if read -t 0; then
         read
-        echo $$ $(id) $(hostname) $(grep Cap /proc/$$/status) $(ls -A /) $(touch /usr/new 2>&1)
+        echo $$ $(id) $(hostname) $(grep Cap /proc/$$/status) $(ls -A /) $(touch /usr/new 2>&1) $(nice 2>&1)
     fi
 done
 """
@@ -68,6 +75,7 @@ def test_a_wrapped_command_goes_on_through_forks_and_a_pause(server, wrapper, se
     running = start_counting(Sandbox.create(), wrapper)
     identity = running.ask("")
     assert "uid=" in identity
+    assert ("cannot get niceness" in identity) == (wrapper == "filtered")
 
     for _ in range(4):
         time.sleep(0.02 * chance.random())

@@ -1,9 +1,11 @@
 """/v1/ws: credentials, JSON-RPC, and the methods that act."""
 
 import json
+import os
 import re
 import subprocess
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
@@ -182,6 +184,15 @@ def test_command_waits_for_its_slow_caller_and_loses_nothing(private_server):
             received += len(decode(event))
         assert (received, event["exit_code"]) == (size, 0)
         assert wire.peak_memory_mib(private_server) - before < 48
+
+
+@pytest.mark.skipif(not os.environ.get("SOAK"), reason="it takes six minutes, so `make soak` runs it")
+@pytest.mark.timeout(600)
+def test_a_caller_that_reads_nothing_for_longer_than_a_ping_takes_is_kept(server):
+    with Client(server, slow=True) as slow:
+        command = start(slow, slow.create(), f"head -c {64 << 20} /dev/zero")
+        time.sleep(330)
+        assert len(slow.finish(command)[0]) == 64 << 20
 
 
 def test_dropped_connection_interrupts_its_code(server, client):

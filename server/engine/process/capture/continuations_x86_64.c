@@ -1,4 +1,5 @@
 #include "engine/process/capture/continuations.h"
+#include "engine/process/shared/processor.h"
 
 #include "coppice/fs.h"
 #include "engine/process/capture/borrow.h"
@@ -11,7 +12,6 @@
 #include <sys/sysmacros.h>
 #include <sys/uio.h>
 
-#define ERESTARTNOHAND 514
 #define RED_ZONE_BYTES 128
 #define NANOSECONDS 1000000000
 

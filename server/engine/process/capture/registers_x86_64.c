@@ -1,4 +1,5 @@
 #include "engine/process/capture/registers.h"
+#include "engine/process/shared/processor.h"
 
 #include "coppice/fs.h"
 #include "engine/process/capture/tracing.h"
@@ -9,10 +10,6 @@
 #include <sys/syscall.h>
 #include <sys/uio.h>
 
-#define ERESTARTSYS 512
-#define ERESTARTNOINTR 513
-#define ERESTARTNOHAND 514
-#define ERESTART_RESTARTBLOCK 516
 #define CODE_SEGMENT_64_BIT 0x33
 #define TRAP_AND_DIRECTION_FLAGS 0x500
 #define XSAVE_MAX_BYTES (16 * KIB)

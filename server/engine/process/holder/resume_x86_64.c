@@ -2,18 +2,13 @@
  * mask and the signal stack in one step. */
 #include "coppice/memory.h"
 #include "engine/process/holder/tracing.h"
+#include "engine/process/shared/processor.h"
 
 #include <asm/prctl.h>
 #include <signal.h>
 #include <string.h>
 #include <sys/user.h>
 #include <ucontext.h>
-
-/* The kernel's own results for a call that a signal interrupted. */
-#define ERESTARTSYS 512
-#define ERESTARTNOINTR 513
-#define ERESTARTNOHAND 514
-#define ERESTART_RESTARTBLOCK 516
 
 #define SYSCALL_INSTRUCTION_BYTES 2
 #define XSAVE_SOFTWARE_OFFSET 464

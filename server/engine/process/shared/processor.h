@@ -9,6 +9,11 @@
 #define USER_ADDRESS_END ((uint64_t)0x7ffffffff000)
 /* The C library defines O_LARGEFILE as 0, but F_GETFL reports it. */
 #define KERNEL_O_LARGEFILE 0100000
+/* The kernel's own results for a call that a signal interrupted. */
+#define ERESTARTSYS 512
+#define ERESTARTNOINTR 513
+#define ERESTARTNOHAND 514
+#define ERESTART_RESTARTBLOCK 516
 
 /* Position-independent code that runs a script. */
 const void *processor_script_interpreter(size_t *ret_size);

@@ -1,3 +1,4 @@
+#include "engine/process/shared/processor.h"
 #include "engine/process/shared/tracee_steps.h"
 
 #include <errno.h>
@@ -8,7 +9,6 @@
 #include <sys/wait.h>
 #include <time.h>
 
-#define ERESTART_RESTARTBLOCK 516
 #define QUIET_FLAGS 0x202
 
 static void request(const struct tracee_steps *plan, uint64_t what, uint64_t address, uint64_t data)
