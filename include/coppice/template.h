@@ -52,7 +52,7 @@ enum step_kind {
     STEP_RUN,     /* command, and optionally a user and variables as NAME=VALUE */
     STEP_COPY,    /* source, destination, and optionally an owner, an octal mode and a form */
     STEP_ENV,     /* names and values in turn */
-    STEP_WORKDIR, /* folder */
+    STEP_WORKDIR, /* folder, and optionally the only one that it is to replace, or "" for none */
     STEP_USER,    /* name */
     STEP_KINDS,
 };

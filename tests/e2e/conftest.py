@@ -7,6 +7,7 @@ import e2b_code_interpreter
 import pytest
 
 from harness import BROWSER_PACKAGES, TOOL_PACKAGES, Server, e2b_variables, scratch_folder
+from images import Registry
 from support import point_sdks_at, server_with
 
 pytest_plugins = ["browsing", "engines"]
@@ -44,6 +45,25 @@ def tool_server():
 def browser_server():
     with server_with(BROWSER_PACKAGES) as running:
         yield running
+
+
+@pytest.fixture(scope="module")
+def registry():
+    with Registry() as running:
+        yield running
+        running.shutdown()
+
+
+@pytest.fixture(scope="module")
+def registry_server(registry):
+    """It pulls images from the registry, and from the archives beside its data."""
+    with scratch_folder() as home:
+        registry.configure(home)
+        (home / "archives").mkdir()
+        with Server(
+            home / "data", env={"HOME": str(home), "COPPICE_ARCHIVES": str(home / "archives")}
+        ) as running:
+            yield running
 
 
 @pytest.fixture(autouse=True)

@@ -11,26 +11,10 @@ import pytest
 
 from building import new_name
 from command_line import Client
-from harness import Server, scratch_folder
-from images import Image, Registry, busybox_layer, digest, entry, folder, symlink, tar
+from images import Image, busybox_layer, digest, entry, folder, symlink, tar
 
 BASE = "FROM template:base\nUSER root\nWORKDIR /w\n"
 LISTING = "find . ! -type d | LC_ALL=C sort | xargs"
-
-
-@pytest.fixture(scope="module")
-def registry():
-    with Registry() as running:
-        yield running
-        running.shutdown()
-
-
-@pytest.fixture(scope="module")
-def cli(registry):
-    with scratch_folder() as home:
-        registry.configure(home)
-        with Server(home / "data", env={"HOME": str(home)}) as running:
-            yield Client(running)
 
 
 class Built:
@@ -46,8 +30,8 @@ class Built:
 
 
 @pytest.fixture
-def build(cli, tmp_path):
-    return partial(Built, cli, tmp_path)
+def build(registry_server, tmp_path):
+    return partial(Built, Client(registry_server), tmp_path)
 
 
 def write(context, *paths):
@@ -62,7 +46,8 @@ ARG BASE=base OUTER=outer HIDDEN=hidden
 FROM --platform=$BUILDPLATFORM template:${BASE}
 ENV V=kept W=kept
 ARG A B=b V W=lost OUTER TOKEN TARGETARCH SEARCH=$PATH:/more
-RUN echo "${A-unset} $B $V $W $OUTER ${HIDDEN-unset} ${#TOKEN} $TARGETARCH $https_proxy" >seen && [ $SEARCH = "${SEARCH%:*}:/more" ]
+RUN echo "${A-unset} $B $V $W $OUTER ${HIDDEN-unset} ${#TOKEN} $TARGETARCH $https_proxy" >seen
+RUN [ $SEARCH = "${SEARCH%:*}:/more" ]
 ENV COPIED=$B
 """
     built = build(text, "--build-arg", "TOKEN=s3 '$cret\\", "--build-arg", "https_proxy=proxy")
@@ -156,8 +141,9 @@ FROM unneeded
 """
     built = build(text, "--target", "final", "--no-cache")
     assert built(LISTING) == (
-        "./app.jar ./bin/link ./bin/tool ./followed/link ./kept ./link ./merged/a.jar ./merged/b.txt ./merged/link "
-        "./merged/stamp ./merged/sub/same ./tree/link ./tree/stamp ./tree/sub/same"
+        "./app.jar ./bin/link ./bin/tool ./followed/link ./kept ./link ./merged/a.jar "
+        "./merged/b.txt ./merged/link ./merged/stamp ./merged/sub/same "
+        "./tree/link ./tree/stamp ./tree/sub/same"
     )
     assert built("cat $OUT/stamp tree/link merged/stamp followed/link | uniq | wc -l") == "1"
     assert (
@@ -169,6 +155,12 @@ FROM unneeded
     )
     again = build(text, "--target", "final")
     assert again("cat tree/stamp") == built("cat tree/stamp")
+
+
+@pytest.mark.parametrize(("folder", "expected"), [("/site", "/site /site"), ("", "/ /home/user")])
+def test_the_images_working_folder_holds(build, registry, folder, expected):
+    image = registry.publish("placed", Image(busybox_layer(), Env=["PATH=/bin"], WorkingDir=folder))
+    assert build(f"FROM {image}\nRUN pwd >/tmp/built")("echo $(cat /tmp/built) $PWD") == expected
 
 
 def test_a_digest_decides_beside_a_tag(build, registry):
@@ -203,16 +195,17 @@ COPY alias followed
 def test_add_unpacks_archives_and_fetches_addresses(build, tmp_path):
     (tmp_path / "a.data").write_bytes(lzma.compress(tar(entry("one", uid=3), entry("sub/two"))))
     write(tmp_path, "b.data", "empty.tar", "work/sub/tracked")
-    git = "git init -q && git add . && git -c user.name=a -c user.email=a@b.test commit -qm a && git clone -q --bare . ../r.git"
+    git = "git init -q && git add . && git -c user.name=a -c user.email=a@b.test commit -qm a"
+    git += " && git clone -q --bare . ../r.git && git -C ../r.git update-server-info"
     subprocess.run(git, shell=True, cwd=tmp_path / "work", check=True)
     handler = partial(SimpleHTTPRequestHandler, directory=tmp_path)
     with ThreadingHTTPServer(("127.0.0.1", 0), handler) as site:
         threading.Thread(target=site.serve_forever, daemon=True).start()
         url = f"http://127.0.0.1:{site.server_port}"
-        subprocess.run(["git", "update-server-info"], cwd=tmp_path / "r.git", check=True)
         checksum = f"--checksum=sha256:{hashlib.sha256(b'b.data').hexdigest()}"
         built = build(
-            f"{BASE}ADD *.data empty.tar local/\nADD {url}/a.data?v=1 web/\nADD {checksum} {url}/b.data named\nADD {url}/r.git#:sub git"
+            f"{BASE}ADD *.data empty.tar local/\nADD {url}/a.data?v=1 web/\n"
+            f"ADD {checksum} {url}/b.data named\nADD {url}/r.git#:sub git"
         )
         with pytest.raises(AssertionError, match="the checksum differs"):
             build(f"{BASE}ADD {checksum} {url}/a.data .")

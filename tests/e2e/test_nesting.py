@@ -28,7 +28,8 @@ WRAPPERS = {
     "own root": "bwrap --unshare-all --ro-bind /usr /usr --symlink usr/bin /bin --symlink usr/lib /lib "
     "--symlink usr/lib64 /lib64 --dev /dev --proc /proc --dir /tmp --ro-bind-data 7 /note --chdir /tmp "
     "7< /etc/hostname",
-    "filtered": f"bwrap --unshare-all {SYSTEM} --chdir /tmp --seccomp 8 8< <(echo {b64encode(NO_GETPRIORITY).decode()} | base64 -d)",
+    "filtered": f"bwrap --unshare-all {SYSTEM} --chdir /tmp --seccomp 8 "
+    f"8< <(echo {b64encode(NO_GETPRIORITY).decode()} | base64 -d)",
     "twice": f"bwrap --unshare-all {SYSTEM} bwrap --unshare-all {SYSTEM} --chdir /tmp",
     "unshare": "unshare --map-root-user --mount --pid --fork --mount-proc --wd ~/work",
 }

@@ -8,34 +8,16 @@ import pytest
 from e2b import BuildException, Sandbox, Template, wait_for_port
 
 from building import build, control, output
-from harness import Server, fork_through_sdk, scratch_folder, wait_until
-from images import Image, Registry, busybox_layer, entry, folder, hard_link, symlink, tar
+from harness import fork_through_sdk, wait_until
+from images import Image, busybox_layer, entry, folder, hard_link, symlink, tar
 from support import point_sdks_at
 
 
-@pytest.fixture(scope="module")
-def registry():
-    with Registry() as running:
-        yield running
-        running.shutdown()
-
-
-@pytest.fixture(scope="module")
-def module_server(registry):
-    with scratch_folder() as home:
-        registry.configure(home)
-        (home / "archives").mkdir()
-        with Server(
-            home / "data", env={"HOME": str(home), "COPPICE_ARCHIVES": str(home / "archives")}
-        ) as running:
-            yield running
-
-
 @pytest.fixture
-def puller(module_server, monkeypatch):
-    point_sdks_at(module_server, monkeypatch)
-    yield module_server
-    module_server.kill_sandboxes()
+def puller(registry_server, monkeypatch):
+    point_sdks_at(registry_server, monkeypatch)
+    yield registry_server
+    registry_server.kill_sandboxes()
 
 
 def start_from(reference, **credentials):

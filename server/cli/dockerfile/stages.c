@@ -132,14 +132,14 @@ static int read_from(struct reading *reading, const struct arguments *arguments,
     return 0;
 }
 
-/* As the SDKs do with a Dockerfile, an image's steps start as root in /. An image with none needs no shell.
+/* As in the SDKs, an image's steps start as root. An image with no steps needs no shell.
  */
 static void begin_steps(struct reading *reading)
 {
     if (!reading->stage->is_from_image || reading->stage->steps->child)
         return;
     add_step(reading, "USER", (const char *[]){"root"}, 1);
-    add_step(reading, "WORKDIR", (const char *[]){"/"}, 1);
+    add_step(reading, "WORKDIR", (const char *[]){"/", ""}, 2);
 }
 
 static int read_arg(struct reading *reading, const struct arguments *arguments, struct error *err)
@@ -356,7 +356,7 @@ int dockerfile_read(char *text, const struct pairs *build_args, const char *targ
     if (stage->is_from_image && !stage->sets_user)
         add_step(reading, "USER", (const char *[]){"user"}, 1);
     if (stage->is_from_image && !stage->sets_workdir)
-        add_step(reading, "WORKDIR", (const char *[]){"~"}, 1);
+        add_step(reading, "WORKDIR", (const char *[]){"~", "/"}, 2);
     *ret_target = (int)(stage - reading->stages);
     return 0;
 }

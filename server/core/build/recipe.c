@@ -16,7 +16,7 @@ static const struct {
     [STEP_RUN] = {"RUN", 1, 2 + SANDBOX_MAX_PAIRS, "a command, and optionally a user"},
     [STEP_COPY] = {"COPY", 2, 6, "a source, a destination, and optionally an owner and a mode"},
     [STEP_ENV] = {"ENV", 2, (size_t)2 * SANDBOX_MAX_PAIRS, "names and values in turn"},
-    [STEP_WORKDIR] = {"WORKDIR", 1, 1, "a folder"},
+    [STEP_WORKDIR] = {"WORKDIR", 1, 2, "a folder"},
     [STEP_USER] = {"USER", 1, 1, "a name"},
 };
 
@@ -133,9 +133,9 @@ void build_describe_step(const struct build *build, struct buffer *out)
     const struct build_step *step = &recipe->steps[number - 1];
     buffer_printf(out, "[%zu/%zu] %s", number, recipe->step_count, kinds[step->kind].name);
     /* A variable's value may be a secret. */
-    size_t shown = step->kind == STEP_RUN    ? 1
-                   : step->kind == STEP_COPY ? MIN(step->arg_count, 4)
-                                             : step->arg_count,
+    size_t shown = step->kind == STEP_RUN || step->kind == STEP_WORKDIR ? 1
+                   : step->kind == STEP_COPY                            ? MIN(step->arg_count, 4)
+                                                                        : step->arg_count,
            stride = step->kind == STEP_ENV ? 2 : 1;
     for (size_t i = 0; i < shown && out->length < MAX_SHOWN_BYTES; i += stride) {
         const char *arg = step->args[i];

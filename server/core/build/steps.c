@@ -64,7 +64,7 @@ static void run_command(struct build *build)
 static void act(struct build *build)
 {
     const struct build_step *step = current_step(build);
-    const char *const *args = build->args;
+    const char *const *args = build->args, *workdir = build->builder->defaults.workdir;
     switch (step->kind) {
     case STEP_RUN:
         run_command(build);
@@ -76,7 +76,10 @@ static void act(struct build *build)
         set_variables(build);
         break;
     case STEP_WORKDIR:
-        script_ask(build, "set_defaults", "", args[0], on_defaults);
+        if (step->arg_count > 1 && !text_equal(workdir ? workdir : "", args[1]))
+            build_keep_step(build);
+        else
+            script_ask(build, "set_defaults", "", args[0], on_defaults);
         break;
     case STEP_USER:
         script_ask(build, "set_defaults", args[0], "", on_defaults);

@@ -94,7 +94,7 @@ def describe(error: BaseException, hidden: tuple[str, ...] = ("<coppice>",)) -> 
 class Stream(io.RawIOBase):
     """Lies under sys.stdout or sys.stderr, and keeps their output in order with the answers."""
 
-    def __init__(self, kernel: "Kernel", kind: str, fd: int) -> None:
+    def __init__(self, kernel: Kernel, kind: str, fd: int) -> None:
         self.kernel = kernel
         self.kind = kind
         self.fd = fd
