@@ -47,7 +47,7 @@ class Run:
             (action, reply.status)
             for action, reply in zip(actions, replies, strict=True)
             # A change cuts off the captures that are under way, which then have no effect.
-            if not (action.kind in {"fork", "branch"} and action.sandbox in changed and reply.status == 404)
+            if not (action.kind in {"fork", "branch"} and action.sandbox in changed and reply.status == 409)
         ]
 
         def follow(world, order):
