@@ -47,15 +47,6 @@ int twin_adopt(struct capture *capture, struct subject *subject, int32_t inner_p
     return 0;
 }
 
-/* Whether a child still runs the same program, and so will have pages to compare with this one's. */
-static bool has_forks(const struct state *state, const struct saved_process *process)
-{
-    table_for_each (child, state->processes)
-        if (child->parent_pid == process->pid && child->layout[0] == process->layout[0])
-            return true;
-    return false;
-}
-
 int twins_save(struct capture *capture, struct error *err)
 {
     uint64_t total_bytes = 0;
@@ -69,8 +60,7 @@ int twins_save(struct capture *capture, struct error *err)
         page_store_await_earlier(capture->pages);
     table_for_each (twin, capture->twins) {
         const struct saved_process *process = &capture->state.processes.rows[twin->process];
-        bool may_defer = capture->agent->children && twin->private_bytes >= DEFER_FROM_BYTES &&
-                         !has_forks(&capture->state, process);
+        bool may_defer = capture->agent->children && twin->private_bytes >= DEFER_FROM_BYTES;
         int r = memory_save(capture, twin->pid, twin->process,
                             may_defer ? PAGES_OF_TWIN_OR_DEFERRED : PAGES_OF_TWIN, err);
         /* Only a twin that is still there is sure to have been the one that was read, and whole. */
