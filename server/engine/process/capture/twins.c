@@ -59,13 +59,13 @@ int twins_save(struct capture *capture, struct error *err)
     if (total_bytes >= DEFER_FROM_BYTES)
         page_store_await_earlier(capture->pages);
     table_for_each (twin, capture->twins) {
-        const struct saved_process *process = &capture->state.processes.rows[twin->process];
         bool may_defer = capture->agent->children && twin->private_bytes >= DEFER_FROM_BYTES;
         int r = memory_save(capture, twin->pid, twin->process,
                             may_defer ? PAGES_OF_TWIN_OR_DEFERRED : PAGES_OF_TWIN, err);
         /* Only a twin that is still there is sure to have been the one that was read, and whole. */
         if (exits_within(twin->pidfd, 0))
             r = error_set(err, ESRCH, "the copy of its memory was killed before it was stored");
+        const struct saved_process *process = &capture->state.processes.rows[twin->process];
         if (r < 0)
             return error_wrap(err, "process %d (%.15s)", process->pid, process->name);
     }
