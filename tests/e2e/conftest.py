@@ -95,8 +95,11 @@ def scratch():
 
 
 @pytest.fixture
-def start_server(monkeypatch):
-    """Starts a server for this test alone, given Server's options, and points the E2B variables to it."""
+def start_server(monkeypatch, scratch):
+    """Starts a server for this test alone, given Server's options, and points the E2B variables to it.
+
+    It takes `scratch` so that a server stops before the folder that it may be using is removed.
+    """
     with ExitStack() as stack:
 
         def start(data_dir=None, **options):

@@ -7,7 +7,7 @@ from contextlib import suppress
 
 from e2b_code_interpreter import Sandbox
 
-from forking import Conversation, fork_one
+from forking import fork_one
 from harness import wait_until
 from storage import name_of, processes_of, stored
 
@@ -92,36 +92,3 @@ def test_a_large_fork_leaves_no_file_or_process_behind(private_server):
     assert holdings() - before
     private_server.kill_sandboxes()
     wait_until(lambda: not holdings() - before, "the clearing up")
-
-
-WORKERS = """
-import multiprocessing
-def work(_):
-    return checksum()
-pool = multiprocessing.get_context("fork").Pool(4)
-"""
-
-
-def test_what_small_workers_share_with_their_parent_is_stored_once(private_server):
-    held_mib, source = 32, Sandbox.create("base")
-    script = f"""
-import os, signal
-held = os.urandom({held_mib} << 20)
-print(len([os.fork() or signal.pause() for _ in range(4)]), flush=True)
-input()
-"""
-    assert Conversation.start(source, f"exec python3 -c '{script}'").line() == "4"
-    fork_one(source)
-    [(stored_bytes,)] = private_server.sql(
-        "SELECT stored_bytes FROM nodes WHERE kind = 'snapshot' AND parent_id = ?", source.sandbox_id
-    )
-    assert held_mib < stored_bytes >> 20 < 2 * held_mib
-
-
-def test_large_workers_have_their_parents_memory(private_server):
-    source, checksum = large_source()
-    assert not source.run_code(WORKERS).error
-    child = fork_one(source)
-    resumed = Sandbox.create(branch(private_server, child)["tag"])
-    for each in child, resumed:
-        assert each.run_code("set(pool.map(work, range(8), 1))").text == f"{{{checksum}}}"

@@ -1,7 +1,6 @@
 """A server that has no cgroups still caps a sandbox's processes and memory. Nothing here is unbounded."""
 
 import os
-from functools import partial
 
 import pytest
 from e2b import CommandExitException, Sandbox
@@ -31,8 +30,15 @@ signal.pause()
 """
 
 
-def has_been_looked_at(sandbox):
-    return int(output_of(sandbox, "cat /sys/fs/cgroup/pids.current")) >= 5
+def await_two_looks(sandbox):
+    """Each sleeper shows in the count of processes once the watch has looked."""
+    sleepers = "sleep 99 & " * 10
+    output_of(
+        sandbox,
+        f"""for least in 15 25; do {sleepers}
+        until read -r count </sys/fs/cgroup/pids.current; [ $count -ge $least ]; do :; done
+        done >/dev/null 2>&1; kill $(jobs -p); wait""",
+    )
 
 
 def check_sizes_and_ping():
@@ -74,12 +80,17 @@ def test_processes_and_memory_are_capped(start_server, start_as_ordinary_user, a
 
 
 @pytest.mark.usefixtures("server")
-def test_shared_pages_and_a_captures_copies_count_once(start_server):
+@pytest.mark.parametrize("rewritten_mib", [0, 15])
+def test_shared_pages_and_a_captures_copies_count_once(start_server, rewritten_mib):
     start_server(prefix=HIDE_CGROUPS, env=LIMITS)
-    script = """
+    script = f"""
 import os, signal
-held = b"x" * (100 << 20)
-children = [os.fork() or signal.pause() for _ in range(3)]
+held = bytearray(b"x") * (100 << 20)
+def work():
+    held[: {rewritten_mib} << 20 : 4096] = bytes({rewritten_mib} << 8)
+    os.kill(os.getpid(), signal.SIGSTOP)
+children = [os.fork() or work() for _ in range(3)]
+[os.waitpid(child, os.WUNTRACED) for child in children]
 while True:
     print(sum(os.waitpid(child, os.WNOHANG) == (0, 0) for child in children), flush=True)
     input()
@@ -88,6 +99,7 @@ while True:
     running = Conversation.start(source, f"exec python3 -c '{script}'")
     assert running.line() == "3"
     child = fork_one(source)
-    for sandbox in source, child:
-        wait_until(partial(has_been_looked_at, sandbox), "the watch")
+    child.pause()
+    for sandbox in source, child.connect(), fork_one(child):
+        await_two_looks(sandbox)
         assert running.within(sandbox).ask("") == "3"

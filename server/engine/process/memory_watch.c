@@ -71,31 +71,32 @@ static void add_process(struct tally *tally, DIR *proc, const char *pid, const s
     }
 }
 
-/* By the sandbox's own /proc, which lists nothing else. As under cgroups, a capture's copies may take as much
- * again. */
-static bool is_over_limit(const struct memory_watch *watch, pid_t agent, const struct gauge *gauge,
-                          struct tally *tally)
+/* By the sandbox's own /proc, which lists nothing else. As under cgroups, what it inherited is the
+ * server's, and a capture's copies may take as much again. */
+static bool is_over_limit(const struct memory_watch *watch, const struct watched_memory *sandbox,
+                          const struct gauge *gauge, struct tally *tally)
 {
     tally_close(tally);
     *tally = (struct tally){.largest_fd = -1};
-    scoped_free char *path = xasprintf("/proc/%d/root/proc", agent);
+    scoped_free char *path = xasprintf("/proc/%d/root/proc", sandbox->agent);
     scoped_dir DIR *proc = open_dir_at(AT_FDCWD, path);
     for (struct dirent *entry; proc && (entry = next_entry(proc));)
         if (isdigit((unsigned char)*entry->d_name))
             add_process(tally, proc, entry->d_name, gauge);
-    return MAX(tally->bytes, tally->twins_bytes) > watch->limits.memory_bytes;
+    return MAX(tally->bytes, tally->twins_bytes) > watch->limits.memory_bytes + sandbox->inherited_bytes;
 }
 
 static void look_at(const struct memory_watch *watch, struct watched_memory *sandbox)
 {
     scoped(tally_close) struct tally tally = {.largest_fd = -1};
-    if (is_over_limit(watch, sandbox->agent, &RESIDENT, &tally) &&
-        is_over_limit(watch, sandbox->agent, &PROPORTIONAL, &tally) && tally.largest_fd >= 0) {
+    if (is_over_limit(watch, sandbox, &RESIDENT, &tally) &&
+        is_over_limit(watch, sandbox, &PROPORTIONAL, &tally) && tally.largest_fd >= 0) {
         sandbox->kills++; /* first, since the command's end is blamed by it */
         pidfd_send_signal(tally.largest_fd, SIGKILL, NULL, 0);
     }
-    struct sys_report report = {
-        .limits = watch->limits, .used_bytes = tally.bytes, .processes = tally.threads};
+    struct sys_report report = {.limits = watch->limits,
+                                .used_bytes = MIN(tally.bytes, watch->limits.memory_bytes),
+                                .processes = tally.threads};
     sys_folder_report(watch->engine->files, sandbox->berth_name, report, &(struct error){0});
 }
 
@@ -160,10 +161,11 @@ void memory_watch_stop(struct memory_watch *watch)
     free(watch);
 }
 
-void memory_watch_add(struct memory_watch *watch, struct watched_memory *sandbox)
+void memory_watch_add(struct memory_watch *watch, struct watched_memory *sandbox, const struct state *origin)
 {
     if (!watch)
         return;
+    sandbox->inherited_bytes = state_memory_bytes(origin);
     pthread_mutex_lock(&watch->lock);
     list_append(&watch->sandboxes, &sandbox->link);
     pthread_mutex_unlock(&watch->lock);

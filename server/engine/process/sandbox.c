@@ -72,7 +72,7 @@ int process_engine_restore(struct engine_snapshot *snapshot, const char *id, str
         return r;
     }
     sandbox->watched = (struct watched_memory){.agent = sandbox->pid, .berth_name = sandbox->cgroup};
-    memory_watch_add(sandbox->engine->memory_watch, &sandbox->watched);
+    memory_watch_add(sandbox->engine->memory_watch, &sandbox->watched, &snapshot->state);
     *ret = sandbox;
     *ret_channel_fd = take_fd(&channel_fd);
     return 0;

@@ -194,8 +194,7 @@ static int make_snapshot(struct capture *capture, const char *id, struct engine_
 {
     struct engine_sandbox *sandbox = capture->sandbox;
     capture->report.stored_bytes += page_store_new_bytes(capture->pages);
-    table_for_each (extent, capture->state.extents)
-        capture->report.memory_bytes += extent->size;
+    capture->report.memory_bytes += state_memory_bytes(&capture->state);
 
     struct engine_snapshot *snapshot = snapshot_from_state(sandbox->engine, id, &capture->state);
     code_view_offer(sandbox->latest->view, snapshot);

@@ -47,6 +47,15 @@ int twin_adopt(struct capture *capture, struct subject *subject, int32_t inner_p
     return 0;
 }
 
+/* Whether a child still runs the same program, and so will have pages to compare with this one's. */
+static bool has_forks(const struct state *state, const struct saved_process *process)
+{
+    table_for_each (child, state->processes)
+        if (child->parent_pid == process->pid && child->layout[0] == process->layout[0])
+            return true;
+    return false;
+}
+
 int twins_save(struct capture *capture, struct error *err)
 {
     uint64_t total_bytes = 0;
@@ -59,13 +68,14 @@ int twins_save(struct capture *capture, struct error *err)
     if (total_bytes >= DEFER_FROM_BYTES)
         page_store_await_earlier(capture->pages);
     table_for_each (twin, capture->twins) {
-        bool may_defer = capture->agent->children && twin->private_bytes >= DEFER_FROM_BYTES;
+        const struct saved_process *process = &capture->state.processes.rows[twin->process];
+        bool may_defer = capture->agent->children && twin->private_bytes >= DEFER_FROM_BYTES &&
+                         !has_forks(&capture->state, process);
         int r = memory_save(capture, twin->pid, twin->process,
                             may_defer ? PAGES_OF_TWIN_OR_DEFERRED : PAGES_OF_TWIN, err);
         /* Only a twin that is still there is sure to have been the one that was read, and whole. */
         if (exits_within(twin->pidfd, 0))
             r = error_set(err, ESRCH, "the copy of its memory was killed before it was stored");
-        const struct saved_process *process = &capture->state.processes.rows[twin->process];
         if (r < 0)
             return error_wrap(err, "process %d (%.15s)", process->pid, process->name);
     }

@@ -28,7 +28,7 @@ static void drop_the_holder(const struct compiler *compiler, struct region arena
     for (uint32_t i = mappings.first; i <= mappings.first + mappings.count; i++) {
         bool last = i == mappings.first + mappings.count;
         const struct saved_mapping *kept = last ? &end : &compiler->state->mappings.rows[i];
-        if (!last && compiler->holder->staged_at[i] != kept->start)
+        if (!last && compiler->holder->staged_at[i] != kept->start && !patch_of(compiler->holder, kept))
             continue;
         if (from <= arena.start && arena.start < kept->start) {
             add_step(steps, SYS_munmap, from, arena.start - from);
@@ -94,6 +94,33 @@ static void copy(struct compiler *compiler, uint64_t from, uint64_t size, uint64
              add_region(compiler, to, size), 1, add_region(compiler, from, size), 1);
 }
 
+static void copy_staged(struct compiler *compiler, const struct saved_mapping *mapping, uint64_t staged_at,
+                        const struct saved_extent *extent, struct buffer *steps)
+{
+    for (uint64_t done = 0; done < extent->size; done += COPIED_AT_ONCE_BYTES) {
+        uint64_t at = extent->position + done, size = MIN(extent->size - done, COPIED_AT_ONCE_BYTES);
+        copy(compiler, staged_at + at - mapping->start, size, at, steps);
+    }
+}
+
+static void finish_copying(const struct saved_mapping *mapping, uint64_t staged_at, struct buffer *steps)
+{
+    add_step(steps, SYS_munmap, staged_at, mapping->size);
+    add_step(steps, SYS_mprotect, mapping->start, mapping->size, mapping->protection);
+}
+
+static void apply_patch(struct compiler *compiler, const struct saved_mapping *mapping, uint64_t staged_at,
+                        struct buffer *steps)
+{
+    const struct patch *patch = patch_of(compiler->holder, mapping);
+    add_step(steps, SYS_mprotect, mapping->start, mapping->size, PROT_READ | PROT_WRITE);
+    table_for_each (hole, patch->holes)
+        add_step(steps, SYS_madvise, hole->start, hole->size, MADV_DONTNEED);
+    table_for_each (extent, patch->pages)
+        copy_staged(compiler, mapping, staged_at, extent, steps);
+    finish_copying(mapping, staged_at, steps);
+}
+
 static void map_private_file(struct compiler *compiler, const struct saved_mapping *mapping,
                              uint64_t staged_at, struct buffer *steps)
 {
@@ -104,12 +131,8 @@ static void map_private_file(struct compiler *compiler, const struct saved_mappi
     if (!staged_at)
         return;
     range_for_each (extent, compiler->state->extents, mapping->extents)
-        for (uint64_t done = 0; done < extent->size; done += COPIED_AT_ONCE_BYTES) {
-            uint64_t at = extent->position + done, size = MIN(extent->size - done, COPIED_AT_ONCE_BYTES);
-            copy(compiler, staged_at + at - mapping->start, size, at, steps);
-        }
-    add_step(steps, SYS_munmap, staged_at, mapping->size);
-    add_step(steps, SYS_mprotect, mapping->start, mapping->size, mapping->protection);
+        copy_staged(compiler, mapping, staged_at, extent, steps);
+    finish_copying(mapping, staged_at, steps);
 }
 
 /* Under another kernel the old vDSO and its data become ordinary memory, which leads to the new one. */
@@ -162,7 +185,9 @@ int compile_memory(struct compiler *compiler, struct buffer *steps)
         switch ((enum mapping_kind)mapping->kind) {
         case MAPPING_ANONYMOUS:
         case MAPPING_CODE:
-            if (staged_at != mapping->start)
+            if (patch_of(holder, mapping))
+                apply_patch(compiler, mapping, staged_at, steps);
+            else if (staged_at != mapping->start)
                 move(steps, staged_at, mapping->size, mapping->start);
             break;
         case MAPPING_PRIVATE_FILE:

@@ -58,8 +58,7 @@ static const void *extent_bytes(const struct holder *holder, const struct saved_
 static int check_extent(const struct saved_mapping *mapping, const struct saved_extent *extent,
                         struct error *err)
 {
-    uint64_t offset = extent->position - mapping->start;
-    if (offset > mapping->size || extent->size > mapping->size - offset)
+    if (!lies_within(extent->position, extent->size, mapping->start, mapping->size))
         return error_set(err, EBADMSG, "saved pages lie outside their mapping");
     return 0;
 }
@@ -135,13 +134,17 @@ int contents_load_staged(const struct holder *holder, struct error *err)
     scoped(shared_load_done) struct shared_load load = {0};
     table_for_each (mapping, state->mappings) {
         uint64_t address = holder->staged_at[table_index(state->mappings, mapping)];
+        const struct patch *patch = patch_of(holder, mapping);
         range_for_each (extent, state->extents, address ? mapping->extents : (struct range){0}) {
             int r = check_extent(mapping, extent, err);
             if (r < 0)
                 return r;
-            if (!holder->inherited[table_index(state->extents, extent)])
+            if (!patch && !holder->inherited[table_index(state->extents, extent)])
                 add_slices(&load, slice_of(holder, mapping, address, extent));
         }
+        if (patch)
+            table_for_each (extent, patch->pages)
+                add_slices(&load, slice_of(holder, mapping, address, extent));
     }
 
     scoped_free char *stacks = xreallocarray(NULL, MAX_LOADERS, ASSISTANT_STACK_BYTES);

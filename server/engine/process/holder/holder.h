@@ -45,6 +45,13 @@ struct owned_region {
     uint32_t first_birth, last_birth;
 };
 
+/* What makes an inherited mapping into another process's. Only its pages are staged. */
+struct patch {
+    TABLE(struct saved_extent) pages;
+    TABLE(struct region) holes;
+    uint64_t bytes; /* of the pages */
+};
+
 /* See migrate_sqlite_keys.c. */
 struct sqlite_key {
     int32_t pid;
@@ -75,6 +82,7 @@ struct holder {
     struct region vdso[MAX_VDSO_PARTS];
     size_t vdso_parts;
     uint64_t *staged_at;        /* for each mapping */
+    struct patch **patches;     /* for each mapping; NULL for most */
     bool *inherited;            /* for each extent: its pages come from a seed, or from another process */
     struct process_plan *plans; /* for each process */
     TABLE(struct owned_region) owned;
@@ -100,6 +108,11 @@ struct failure_report {
     struct error error;
 };
 #define FAILED_BEFORE_SCRIPT 1
+
+static inline bool lies_within(uint64_t start, uint64_t size, uint64_t outer_start, uint64_t outer_size)
+{
+    return start - outer_start <= outer_size && size <= outer_size - (start - outer_start);
+}
 
 /* The new process is the server's child too. */
 static inline pid_t fork_sibling(void)
@@ -142,11 +155,17 @@ int deferred_start_writers(struct holder *holder, pid_t writers[HOLDER_MAX_DEFER
 /* `donor` may be NULL. */
 int stage_memory(struct holder *holder, const struct holder *donor, int view_fd, struct error *err);
 bool mapping_is_staged(const struct saved_mapping *mapping);
-uint64_t mapping_saved_bytes(const struct state *state, const struct saved_mapping *mapping);
+uint64_t mapping_staged_bytes(const struct holder *holder, const struct saved_mapping *mapping);
 void regions_sort(struct region *regions, size_t count);
 
+/* patches.c */
+/* `mapping` lies within `base`. NULL if they differ too much. */
+struct patch *patch_between(const struct state *state, const struct saved_mapping *base,
+                            const struct saved_mapping *mapping);
+const struct patch *patch_of(const struct holder *holder, const struct saved_mapping *mapping);
+
 /* large_pages.c */
-bool mapping_is_large_and_dense(const struct state *state, const struct saved_mapping *mapping);
+bool mapping_is_large_and_dense(const struct holder *holder, const struct saved_mapping *mapping);
 /* Puts parts of huge pages in the place of the middling mappings, once they are staged and still empty. */
 int large_pages_pack(const struct holder *holder, struct error *err);
 /* The heap grows with the number of processes, and is copied for each. Call these at the start, and when it
@@ -164,6 +183,7 @@ int seed_inherit(struct holder *heir, const struct holder *donor, struct error *
 off_t listing_seek_to_rest(int fd, const uint32_t *hashes, size_t count);
 
 /* migrate_sqlite_keys.c: once the memory is staged; then in each process of a child. */
+bool sqlite_keys_may_be_stale(const struct state *state);
 void sqlite_keys_find(struct holder *holder);
 int sqlite_keys_relocate(const struct holder *holder, const struct saved_process *process, struct error *err);
 

@@ -12,9 +12,9 @@
 #define ADVISE_FROM_BYTES (32 * MIB)
 #define PACK_FROM_BYTES (128 * KIB)
 
-bool mapping_is_large_and_dense(const struct state *state, const struct saved_mapping *mapping)
+bool mapping_is_large_and_dense(const struct holder *holder, const struct saved_mapping *mapping)
 {
-    uint64_t bytes = mapping_saved_bytes(state, mapping);
+    uint64_t bytes = mapping_staged_bytes(holder, mapping);
     return bytes >= ADVISE_FROM_BYTES && bytes >= mapping->size / 2;
 }
 
@@ -23,12 +23,12 @@ static bool is_worth_packing(const struct holder *holder, const struct saved_map
     const uint32_t special = MAPPING_GROWS_DOWN | MAPPING_NO_RESERVE | MAPPING_DROPPABLE;
     if (mapping->kind != MAPPING_ANONYMOUS || mapping->flags & special ||
         !holder->staged_at[table_index(holder->state.mappings, mapping)] || mapping->size < PACK_FROM_BYTES ||
-        mapping_is_large_and_dense(&holder->state, mapping))
+        mapping_is_large_and_dense(holder, mapping))
         return false;
     range_for_each (extent, holder->state.extents, mapping->extents)
         if (holder->inherited[table_index(holder->state.extents, extent)])
             return false;
-    return mapping_saved_bytes(&holder->state, mapping) >= mapping->size / 4 * 3;
+    return mapping_staged_bytes(holder, mapping) >= mapping->size / 4 * 3;
 }
 
 int large_pages_pack(const struct holder *holder, struct error *err)

@@ -134,6 +134,14 @@ static bool may_be_database(const struct saved_file *file)
            (file->flags & O_ACCMODE) != O_WRONLY && !(file->flags & (O_APPEND | O_PATH));
 }
 
+bool sqlite_keys_may_be_stale(const struct state *state)
+{
+    table_for_each (file, state->files)
+        if (may_be_database(file))
+            return true;
+    return false;
+}
+
 static void search_process(struct search *search)
 {
     const struct state *state = &search->holder->state;

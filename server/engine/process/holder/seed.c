@@ -75,11 +75,6 @@ static void legacy_done(struct legacy *legacy)
     free(legacy->kept.rows);
 }
 
-static bool lies_within(uint64_t start, uint64_t size, uint64_t outer_start, uint64_t outer_size)
-{
-    return start - outer_start <= outer_size && size <= outer_size - (start - outer_start);
-}
-
 /* Marks the extents that the donor's mapping has loaded already, and says whether there were any. */
 static bool mark_extents(struct holder *heir, const struct legacy *legacy,
                          const struct saved_mapping *mapping, const struct saved_mapping *old)

@@ -17,6 +17,8 @@
 #define MAP_DROPPABLE 0x08
 #endif
 
+#define PATCH_FROM_BYTES (4 * MIB)
+
 struct placed_mapping {
     const struct saved_mapping *mapping;
     uint32_t region; /* among the holder's owned ones */
@@ -135,10 +137,13 @@ static int open_node(struct stager *stager, uint32_t index, struct error *err)
     return stager->open_node_fd;
 }
 
-uint64_t mapping_saved_bytes(const struct state *state, const struct saved_mapping *mapping)
+uint64_t mapping_staged_bytes(const struct holder *holder, const struct saved_mapping *mapping)
 {
+    const struct patch *patch = patch_of(holder, mapping);
+    if (patch)
+        return patch->bytes;
     uint64_t total = 0;
-    range_for_each (extent, state->extents, mapping->extents)
+    range_for_each (extent, holder->state.extents, mapping->extents)
         total += extent->size;
     return total;
 }
@@ -164,10 +169,10 @@ static int load_pages(const struct holder *holder, struct error *err)
     int r = contents_load_staged(holder, err);
     table_for_each (mapping, state->mappings) {
         void *address = (void *)holder->staged_at[table_index(state->mappings, mapping)];
-        if (r < 0 || !address || !mapping->extents.count)
+        if (r < 0 || !address || !mapping->extents.count || patch_of(holder, mapping))
             continue;
         /* The pages stay huge, but those that a child adds are small, as the program expects. */
-        if (mapping_is_large_and_dense(state, mapping) && !(mapping->flags & MAPPING_HUGE))
+        if (mapping_is_large_and_dense(holder, mapping) && !(mapping->flags & MAPPING_HUGE))
             madvise(address, mapping->size, MADV_NOHUGEPAGE);
         if (mapping->kind != MAPPING_PRIVATE_FILE &&
             mprotect(address, mapping->size, (int)mapping->protection) < 0)
@@ -201,6 +206,28 @@ static bool share_mapping(struct stager *stager, const struct saved_mapping *map
     return true;
 }
 
+/* Whether the process is to inherit a mapping that another has placed here, and patch it. */
+static bool patch_mapping(struct stager *stager, const struct saved_mapping *mapping, uint32_t birth)
+{
+    struct holder *holder = stager->holder;
+    /* The search for those keys reads every staged page. */
+    if (mapping->kind != MAPPING_ANONYMOUS || mapping_staged_bytes(holder, mapping) < PATCH_FROM_BYTES ||
+        sqlite_keys_may_be_stale(&holder->state))
+        return false;
+    table_for_each (placed, stager->placed) {
+        const struct saved_mapping *base = placed->mapping;
+        if (!lies_within(mapping->start, mapping->size, base->start, base->size) ||
+            base->kind != mapping->kind || base->flags != mapping->flags)
+            continue;
+        struct patch *patch = patch_between(&holder->state, base, mapping);
+        if (patch)
+            holder->owned.rows[placed->region].last_birth = birth;
+        holder->patches[table_index(holder->state.mappings, mapping)] = patch;
+        return patch;
+    }
+    return false;
+}
+
 static void note_placed(struct stager *stager, const struct saved_mapping *mapping, uint32_t birth)
 {
     index_add(&stager->placed_by_start, mapping->start, stager->placed.count);
@@ -221,7 +248,8 @@ static int stage_mapping(struct stager *stager, const struct saved_mapping *mapp
 
     uint64_t address = mapping->start;
     bool is_inherited = holder->staged_at[table_index(holder->state.mappings, mapping)];
-    if (mapping->kind != MAPPING_PRIVATE_FILE && (is_inherited || map_at(address, mapping, fd))) {
+    if (is_inherited || (mapping->kind != MAPPING_PRIVATE_FILE &&
+                         !patch_mapping(stager, mapping, plan->birth) && map_at(address, mapping, fd))) {
         note_placed(stager, mapping, plan->birth);
     } else {
         /* After a gap, so that it merges with nothing; a large one keeps its place within a huge page. */
@@ -233,7 +261,7 @@ static int stage_mapping(struct stager *stager, const struct saved_mapping *mapp
             return error_errno(err, "map %lu bytes for %#lx", mapping->size, mapping->start);
     }
     holder->staged_at[table_index(holder->state.mappings, mapping)] = address;
-    if (mapping_is_large_and_dense(&holder->state, mapping))
+    if (mapping_is_large_and_dense(holder, mapping))
         madvise((void *)address, mapping->size, MADV_HUGEPAGE);
     return 0;
 }
@@ -244,6 +272,7 @@ int stage_memory(struct holder *holder, const struct holder *donor, int view_fd,
     scoped(stager_done) struct stager stager = {
         .holder = holder, .view_fd = view_fd, .open_node = NO_ROW, .open_node_fd = -1};
     holder->staged_at = xcalloc(state->mappings.count, sizeof *holder->staged_at);
+    holder->patches = xcalloc(state->mappings.count, sizeof(struct patch *));
     holder->plans = xcalloc(state->processes.count, sizeof *holder->plans);
     holder->inherited = xcalloc(state->extents.count, sizeof *holder->inherited);
 

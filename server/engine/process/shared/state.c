@@ -110,6 +110,14 @@ uint32_t state_find_memory_file(const struct state *state, const char *name)
     return NO_ROW;
 }
 
+uint64_t state_memory_bytes(const struct state *state)
+{
+    uint64_t bytes = 0;
+    table_for_each (extent, state->extents)
+        bytes += extent->size;
+    return bytes;
+}
+
 uint64_t *state_weigh_memory_files(const struct state *state)
 {
     uint64_t *bytes = xcalloc(state->memory_files.count, sizeof *bytes);

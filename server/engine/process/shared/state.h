@@ -335,6 +335,8 @@ bool state_reuses_inodes(const struct state *state);
 const struct saved_process *state_find_process(const struct state *state, int32_t pid);
 /* Its row, or NO_ROW. */
 uint32_t state_find_memory_file(const struct state *state, const char *name);
+/* A page counts once for each process that has it. */
+uint64_t state_memory_bytes(const struct state *state);
 /* The bytes that the extents take from each memory file. The caller frees it. */
 uint64_t *state_weigh_memory_files(const struct state *state);
 
