@@ -106,8 +106,7 @@ $(BUILD)/web/index.html: web/index.html
 
 $(call embedder,server/engine/process/programs.c): $(addprefix $(BUILD)/coppice-,agent holder deputy files)
 $(call embedder,server/engine/microvm/assets.c): $(BUILD)/coppice-init server/engine/microvm/assets.sh
-$(call embedder,server/image/bootstrap.c): server/image/bootstrap.sh
-$(call embedder,server/image/recipe.c): server/image/customize.sh server/image/packages.txt
+$(call embedder,server/image/recipe.c): $(wildcard server/image/stock/*.*)
 $(call embedder,server/core/build/script.c): server/core/build/steps.sh
 $(call embedder,server/core/generators/generators.c): $(BUILD)/openssl-random.so \
 	$(wildcard $(addprefix server/core/generators/*.,sh cjs))

@@ -31,8 +31,7 @@ DEFAULT_SETTINGS = {
 }
 # One image for all that needs more than the stock one, since each set of packages takes minutes to build.
 TOOL_PACKAGES = (
-    "default-jdk-headless,gcc,gdb,golang-go,libc6-dev,libopenblas0-pthread,make,npm,postgresql,"
-    "redis-server,rsync,sqlite3,strace"
+    "default-jdk-headless,gdb,golang-go,libopenblas0-pthread,postgresql,redis-server,rsync,sqlite3,strace"
 )
 BROWSER_PACKAGES = "busybox-static,chromium,crun,firefox-esr,nginx,podman,python3-websocket,xauth,xvfb"
 

@@ -1,4 +1,4 @@
-/* Root images: a Debian tree built once with mmdebstrap and kept in the cache folder.
+/* Root images: Debian trees, each built once and kept in the cache folder.
  *
  *   CACHE/images/NAME/root/   the tree, with every owner shifted by the engine's first ID; never changed
  *   CACHE/images/NAME/id      random text made with the tree; snapshots record it, and refuse any other tree
@@ -15,13 +15,32 @@
 /* Whether this is a list of Debian package names, separated by commas. NULL is the empty list. */
 int image_check_packages(const char *packages, struct error *err);
 
-/* Finds or builds the stock image plus `packages`, logging progress. The caller frees its absolute folder.
- * Blocks for minutes on the first call. Safe against another server doing the same. */
-int image_ensure(const char *cache_dir, const char *packages, uid_t first_id, char **ret_image_dir,
-                 struct error *err);
+/* A stock image is the base, then any added packages, and then at most one of these layers. */
+enum stock_layer {
+    LAYER_NONE,
+    LAYER_CODE_INTERPRETER,
+    LAYER_DESKTOP,
+    LAYER_COUNT,
+};
+
+struct stock_image {
+    const char *cache_dir;
+    const char *packages;
+    enum stock_layer layer;
+};
+
+/* Finds or builds it, logging progress. The caller frees its absolute folder. Blocks for minutes on the first
+ * call. Safe against another thread or server doing the same. */
+int image_ensure(const struct stock_image *image, uid_t first_id, char **ret_image_dir, struct error *err);
+
+/* What the build that is under way last said it was doing; empty if there is none. The caller frees it. */
+char *image_progress(void);
+
+/* A name that changes with what goes into the image, whose packages must be valid. The caller frees it. */
+char *image_name(const struct stock_image *image);
 
 /* Whether image_ensure would find that image, or the means to build it. A failure reads as in host.h. */
-int image_check_available(const char *cache_dir, const char *packages, struct error *err);
+int image_check_available(const struct stock_image *image, struct error *err);
 
 /* An image from a registry, or from "oci-archive:FILE" or "docker-archive:FILE" in archive_dir. */
 struct image_source {

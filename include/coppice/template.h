@@ -5,6 +5,7 @@
 #pragma once
 
 #include "coppice/core.h"
+#include "coppice/image.h"
 #include "coppice/pairs.h"
 
 #include <stdint.h>
@@ -145,3 +146,6 @@ struct operation *upload_start(struct core *core, const char *hash, const struct
 /* Always takes the bytes. False asks the caller to hold back until on_drain. */
 bool upload_append(struct operation *operation, const void *bytes, size_t length);
 void upload_finish(struct operation *operation);
+
+/* Needs no core. */
+int stock_template_layer(const char *name, enum stock_layer *ret, struct error *err);

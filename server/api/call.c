@@ -65,6 +65,9 @@ void call_fail(struct call *call, const struct error *failure)
         log_error("%s %s: %s", call->http->head.method, call->http->path, failure->message);
     else if (status == 500)
         log_error("%s: %s", call->route->pattern, failure->message);
+    /* Long enough that an SDK with its usual minute shows the message, instead of timing out in a retry. */
+    if (failure->code == ERROR_NOT_READY && call->http)
+        http_add_header(call->http, "Retry-After", "10");
     witness_outcome(call, status, NULL);
     call->dialect->send_error(call, status, failure);
 }

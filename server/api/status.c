@@ -55,7 +55,7 @@ struct error engine_failure(const struct error *failure)
 {
     struct error result = *failure;
     if (result.code != ENOTSUP && result.code != EEXIST && result.code != EAGAIN && result.code != ENOSPC &&
-        result.code != EALREADY && result.code != ERROR_SANDBOX_ENDED)
+        result.code != EALREADY && result.code != ERROR_NOT_READY && result.code != ERROR_SANDBOX_ENDED)
         result.code = ERROR_INTERNAL;
     return result;
 }

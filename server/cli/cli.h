@@ -100,6 +100,7 @@ int url_find(const char *data_dir, char **ret, struct error *err);
 int data_file_read(const char *data_dir, const char *name, char **ret, struct error *err);
 int data_file_write(const char *data_dir, const char *name, const char *line, struct error *err);
 
-subcommand_handler cli_serve, cli_env, cli_doctor, cli_demo, cli_ls, cli_tree, cli_run, cli_exec, cli_shell;
+subcommand_handler cli_serve, cli_env, cli_doctor, cli_prefetch, cli_demo, cli_ls, cli_tree, cli_run,
+    cli_exec, cli_shell;
 subcommand_handler cli_fork, cli_branch, cli_kill, cli_logs, cli_diff, cli_sql, cli_template;
 subcommand_handler cli_snapshot;

@@ -73,7 +73,8 @@ static int check_cache_folder(const struct settings *settings, struct error *err
 
 static int check_image(const struct settings *settings, struct error *err)
 {
-    return image_check_available(settings->cache_dir, settings->packages, err);
+    return image_check_available(&(struct stock_image){settings->cache_dir, settings->packages, LAYER_NONE},
+                                 err);
 }
 
 static int check_space(const struct settings *settings, struct error *err)

@@ -25,12 +25,15 @@
 
 static const struct subcommand subcommands[] = {
     {"serve", cli_serve, SUBCOMMAND_LOCAL, "", 0, 0, SERVER_FLAGS, "Run the server until SIGTERM or SIGINT",
-     "coppice serve --packages gcc,make"},
+     "coppice serve --packages golang-go,sqlite3"},
     {"env", cli_env, SUBCOMMAND_LOCAL, "", 0, 0, "data tls",
      "Print the variables that point the SDKs at the server", "eval \"$(coppice env)\""},
     {"doctor", cli_doctor, SUBCOMMAND_LOCAL, "", 0, 0, SERVER_FLAGS,
      "Check that this user can serve on this host, and say how to fix what is missing",
      "coppice doctor --data /srv/coppice"},
+    {"prefetch", cli_prefetch, SUBCOMMAND_LOCAL, "[TEMPLATE...]", 0, ANY, "cache packages",
+     "Build the images of stock templates now, instead of on first use",
+     "coppice prefetch code-interpreter-v1 desktop"},
     {"demo", cli_demo, SUBCOMMAND_CLIENT, "", 0, 0, "step-ms",
      "Watch a tree search repair a repository with failing tests", "coppice demo --step-ms 2000"},
     {"ls", cli_ls, SUBCOMMAND_CLIENT, "", 0, 0, "snapshots", "List the running and paused sandboxes",

@@ -227,7 +227,7 @@ static void on_snapshot_open(void *context, const struct error *failure)
 static void open_snapshot(void *argument)
 {
     struct batch *batch = argument;
-    snapshot_open(batch->snapshot, on_snapshot_open, batch);
+    snapshot_open_soon(batch->snapshot, on_snapshot_open, batch);
 }
 
 static void on_captured(void *context, struct sandbox *source, const struct captured *captured,

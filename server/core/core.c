@@ -77,6 +77,7 @@ static void start_workers_and_handles(struct core *core)
     core->restore_threads = threads < MAX_RESTORE_THREADS ? threads : MAX_RESTORE_THREADS;
     core->restores = workers_open(core->loop, "restore", core->restore_threads);
     core->captures = workers_open(core->loop, "capture", CAPTURE_THREADS);
+    core->images = workers_open(core->loop, "image", LAYER_COUNT - 1);
     core->teardowns = workers_open(core->loop, "teardown", TEARDOWN_THREADS);
     inquiries_open(core);
     uv_idle_init(core->loop, &core->run_deferred);
@@ -148,7 +149,9 @@ int core_open(uv_loop_t *loop, const struct core_config *config, struct core **r
     baselines_load(core);
     recovery_load(core);
     snapshots_load(core);
-    templates_build(core, config->cache_dir, config->packages);
+    core->cache_dir = xstrdup(config->cache_dir);
+    core->packages = config->packages ? xstrdup(config->packages) : NULL;
+    templates_build(core);
     core->pools = pools_open(core, config->pools);
     *ret = core;
     return 0;
@@ -197,11 +200,14 @@ static void close_when_quiet(uv_prepare_t *check)
         return;
 
     inquiries_close(core);
+    workers_close(core->images);
     workers_close(core->restores);
     workers_close(core->teardowns);
     paused_close(core);
     snapshots_close(core);
     builds_close(core);
+    free(core->cache_dir);
+    free(core->packages);
     free(core->image_dir);
     egress_close(core->egress);
     engine_close(core->engine);

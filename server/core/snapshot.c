@@ -1,15 +1,20 @@
 /* Snapshots: finding, opening, cooling and deleting them. One lasts while it is held, so the snapshot of a
  * fork, which is never listed, goes with its last restore. */
+#include "coppice/image.h"
 #include "coppice/memory.h"
 #include "core/state.h"
 
 #define COOL_AFTER_MS 30000
 #define COOLING_PERIOD_MS 5000
+/* E2B's SDKs give up after a minute. */
+#define CLIENT_PATIENCE_MS 50000
 
 struct waiter {
     struct list link;
     done_callback *done;
     void *context;
+    struct snapshot *snapshot; /* if its patience is counted */
+    uv_timer_t patience;
 };
 
 struct opening {
@@ -148,17 +153,30 @@ static void open_in_engine(void *job)
         opening->opened = opened;
 }
 
+static void free_waiter(uv_handle_t *patience)
+{
+    free(container_of(patience, struct waiter, patience));
+}
+
+static void answer_waiter(struct waiter *waiter, const struct error *failure)
+{
+    waiter->done(waiter->context, failure);
+    if (waiter->snapshot)
+        uv_close((uv_handle_t *)&waiter->patience, free_waiter);
+    else
+        free(waiter);
+}
+
 void snapshot_opened(struct snapshot *snapshot, const struct error *failure)
 {
     /* A callback may ask again, and must then start afresh. */
+    snapshot->is_opening = false;
     struct list waiters;
     list_init(&waiters);
     while (!list_is_empty(&snapshot->opening))
         list_append(&waiters, list_take_first(&snapshot->opening));
-    for (struct waiter *waiter; (waiter = list_pop(&waiters, struct waiter, link));) {
-        waiter->done(waiter->context, failure);
-        free(waiter);
-    }
+    for (struct waiter *waiter; (waiter = list_pop(&waiters, struct waiter, link));)
+        answer_waiter(waiter, failure);
 }
 
 static void on_opened(void *job)
@@ -174,22 +192,53 @@ static void on_opened(void *job)
     snapshot_opened(snapshot, opening->opened ? NULL : &refusal);
 }
 
-void snapshot_open(struct snapshot *snapshot, done_callback *done, void *context)
+static struct waiter *await_opening(struct snapshot *snapshot, done_callback *done, void *context)
 {
-    if (snapshot->engine) {
-        done(context, NULL);
-        return;
-    }
-    if (list_is_empty(&snapshot->opening) && snapshot_is_stock(snapshot)) {
+    if (!snapshot->is_opening && snapshot_is_stock(snapshot)) {
         template_build_late(snapshot);
-    } else if (list_is_empty(&snapshot->opening)) {
+    } else if (!snapshot->is_opening) {
         struct opening *opening = xcalloc(1, sizeof *opening);
         opening->snapshot = snapshot;
         workers_submit(snapshot->core->captures, open_in_engine, on_opened, opening);
     }
+    snapshot->is_opening = true;
     struct waiter *waiter = xcalloc(1, sizeof *waiter);
     *waiter = (struct waiter){.done = done, .context = context};
     list_append(&snapshot->opening, &waiter->link);
+    return waiter;
+}
+
+void snapshot_open(struct snapshot *snapshot, done_callback *done, void *context)
+{
+    if (snapshot->engine)
+        done(context, NULL);
+    else
+        await_opening(snapshot, done, context);
+}
+
+static void lose_patience(uv_timer_t *timer)
+{
+    struct waiter *waiter = container_of(timer, struct waiter, patience);
+    scoped_free char *progress = image_progress();
+    struct error refusal;
+    error_describe(&refusal, EINPROGRESS,
+                   "the template %s is being built for its first use, which takes a few minutes (now: %s); "
+                   "ask again, or allow the request more time",
+                   waiter->snapshot->info.name, *progress ? progress : "starting it");
+    list_remove(&waiter->link);
+    answer_waiter(waiter, &refusal);
+}
+
+void snapshot_open_soon(struct snapshot *snapshot, done_callback *done, void *context)
+{
+    if (snapshot->engine || !snapshot_is_stock(snapshot)) {
+        snapshot_open(snapshot, done, context);
+        return;
+    }
+    struct waiter *waiter = await_opening(snapshot, done, context);
+    waiter->snapshot = snapshot;
+    uv_timer_init(snapshot->core->loop, &waiter->patience);
+    uv_timer_start(&waiter->patience, lose_patience, CLIENT_PATIENCE_MS, 0);
 }
 
 static void cool_in_engine(void *job)

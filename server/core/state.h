@@ -102,8 +102,10 @@ struct core {
     struct totals totals;
 
     struct builds *builds;
-    char *image_dir; /* of the stock templates */
-    size_t building; /* the image, or the templates that are yet to be captured */
+    char *cache_dir, *packages;
+    struct workers *images;
+    char *image_dir; /* of the template base */
+    size_t building; /* the stock templates that are yet to be captured */
     bool build_failed;
     bool ready;
     bool closing;
@@ -419,6 +421,7 @@ struct snapshot {
     struct manifest manifest;
     size_t holds;        /* being listed is one; without any, it is deleted */
     uint64_t cool_at_ms; /* on the loop's clock; 0 when it is cold */
+    bool is_opening;
     struct list opening; /* who is waiting for it to open */
     bool needs_tombstone;
 };
@@ -444,6 +447,8 @@ void snapshot_hold(struct snapshot *snapshot);
 void snapshot_release(struct snapshot *snapshot, const char *reason);
 /* Makes snapshot->engine and ->manifest usable, calling `done` at once if they are. The caller holds it. */
 void snapshot_open(struct snapshot *snapshot, done_callback *done, void *context);
+/* The same for a client, which is told to come back if a stock template is not built in time. */
+void snapshot_open_soon(struct snapshot *snapshot, done_callback *done, void *context);
 /* Ends the opening of a stock template that was built on first use. */
 void snapshot_opened(struct snapshot *snapshot, const struct error *failure);
 /* Notes that a restore has warmed it. */
@@ -473,5 +478,7 @@ void templates_delete_untagged(struct core *core);
 
 /* Builds a stock template that has waited for its first use, then calls snapshot_opened. */
 void template_build_late(struct snapshot *template);
+/* Of a stock template; see image_name. */
+char *template_image_name(const struct snapshot *template);
 /* Prepares the image and the templates, then calls core->on_ready. */
-void templates_build(struct core *core, const char *cache_dir, const char *packages);
+void templates_build(struct core *core);

@@ -1,8 +1,10 @@
 /* Builds the stock templates at each start: boot a builder, warm it, capture it and keep that warm. Builders
- * are outside the lineage, and a template's row keeps its ID from one start to the next. A template that
- * is slow to warm is listed at the start and built when it is first used. */
+ * are outside the lineage, and a template's row keeps its ID from one start to the next. A template with
+ * an image of its own is listed at the start and built when it is first used. */
 #include "coppice/image.h"
 #include "coppice/memory.h"
+#include "coppice/template.h"
+#include "coppice/text.h"
 #include "core/generators/generators.h"
 #include "core/state.h"
 
@@ -13,7 +15,7 @@
 static const struct recipe {
     const char *id;
     const char *name;
-    bool is_late;
+    enum stock_layer layer;
     const char *prelude;    /* NULL leaves the interpreter to be started on first use */
     const char *first_run;  /* may be NULL */
     const char *warm_up[2]; /* an expression and statements, which take different paths */
@@ -25,30 +27,24 @@ static const struct recipe {
      .warm_up = {"numpy.arange(3.0).sum()", "print(numpy.ones(2)); [0.5]"}},
     {.id = "tcodeinterpreterv1",
      .name = "code-interpreter-v1",
-     .is_late = true,
+     .layer = LAYER_CODE_INTERPRETER,
      .prelude = NOTEBOOK_PRELUDE "import matplotlib.pyplot, numpy, pandas",
      /* Loads what drawing a chart and showing a table need. */
      .first_run = "matplotlib.pyplot.plot([1, 2]); pandas.DataFrame({'a': [1.5]})",
      .warm_up = {"numpy.arange(3.0).sum()", "print(numpy.ones(2)); [0.5]"}},
+    {.id = "tdesktop", .name = "desktop", .layer = LAYER_DESKTOP},
 };
 
 struct build {
     struct core *core;
     const struct recipe *recipe;
     struct snapshot *listed; /* if it is built late */
+    char *image_dir;
     struct started_sandbox started;
     struct sandbox *builder;
     size_t runs;
     char last_output[200]; /* says why a warm-up failed */
     struct captured captured;
-    struct error failure;
-};
-
-struct image_job {
-    struct core *core;
-    char *cache_dir;
-    char *packages;
-    char *image_dir;
     struct error failure;
 };
 
@@ -87,7 +83,7 @@ static struct snapshot *list_template(struct core *core, const struct recipe *re
 static void become_ready(struct core *core)
 {
     for (size_t i = 0; i < ARRAY_LENGTH(recipes); i++)
-        if (recipes[i].is_late)
+        if (recipes[i].layer != LAYER_NONE)
             list_template(core, &recipes[i]);
     store_flush(core->store);
     core->ready = true;
@@ -113,6 +109,7 @@ static void finish(struct build *build, const struct error *failure)
         template->manifest = build->captured.manifest;
         note_sizes(template, &build->captured);
     }
+    free(build->image_dir);
     free(build);
 
     if (listed) {
@@ -223,7 +220,7 @@ static void boot_in_engine(void *job)
 {
     struct build *build = job;
     struct started_sandbox *started = &build->started;
-    if (engine_boot(build->core->engine, build->core->image_dir, started->id, &started->engine,
+    if (engine_boot(build->core->engine, build->image_dir, started->id, &started->engine,
                     &started->channel_fd, &build->failure) < 0)
         started->engine = NULL;
 }
@@ -248,50 +245,78 @@ static void on_booted(void *job)
         finish(build, &build->failure);
 }
 
+static struct stock_image image_of(const struct core *core, const struct recipe *recipe)
+{
+    return (struct stock_image){core->cache_dir, core->packages, recipe->layer};
+}
+
+static void ensure_image(void *job)
+{
+    struct build *build = job;
+    struct stock_image image = image_of(build->core, build->recipe);
+    image_ensure(&image, engine_first_id(), &build->image_dir, &build->failure);
+}
+
+static void start_build(struct core *core, const struct recipe *recipe, struct snapshot *listed);
+
+static void on_image(void *job)
+{
+    struct build *build = job;
+    struct core *core = build->core;
+    if (build->image_dir && core->closing)
+        error_describe(&build->failure, ECANCELED, "the server is stopping");
+    if (build->failure.code) {
+        finish(build, &build->failure);
+        return;
+    }
+    /* The first has waited for the image that the other early ones share. */
+    if (build->recipe == recipes) {
+        core->image_dir = xstrdup(build->image_dir);
+        for (size_t i = 1; i < ARRAY_LENGTH(recipes); i++)
+            if (recipes[i].layer == LAYER_NONE)
+                start_build(core, &recipes[i], NULL);
+    }
+    workers_submit(core->captures, boot_in_engine, on_booted, build);
+}
+
 static void start_build(struct core *core, const struct recipe *recipe, struct snapshot *listed)
 {
     struct build *build = xcalloc(1, sizeof *build);
     *build = (struct build){.core = core, .recipe = recipe, .listed = listed};
     make_id('b', build->started.id);
     core->building++;
-    workers_submit(core->captures, boot_in_engine, on_booted, build);
+    workers_submit(core->images, ensure_image, on_image, build);
+}
+
+static const struct recipe *find_recipe(const char *id_or_name)
+{
+    for (size_t i = 0; i < ARRAY_LENGTH(recipes); i++)
+        if (text_equal(recipes[i].id, id_or_name) || text_equal(recipes[i].name, id_or_name))
+            return &recipes[i];
+    return NULL;
 }
 
 void template_build_late(struct snapshot *template)
 {
-    for (size_t i = 0; i < ARRAY_LENGTH(recipes); i++)
-        if (strcmp(recipes[i].id, template->info.id) == 0)
-            start_build(template->core, &recipes[i], template);
+    start_build(template->core, find_recipe(template->info.id), template);
 }
 
-static void ensure_image(void *argument)
+char *template_image_name(const struct snapshot *template)
 {
-    struct image_job *job = argument;
-    if (image_ensure(job->cache_dir, job->packages, engine_first_id(), &job->image_dir, &job->failure) < 0)
-        job->image_dir = NULL;
+    struct stock_image image = image_of(template->core, find_recipe(template->info.id));
+    return image_name(&image);
 }
 
-static void on_image(void *argument)
+int stock_template_layer(const char *name, enum stock_layer *ret, struct error *err)
 {
-    struct image_job *job = argument;
-    struct core *core = job->core;
-    core->building--;
-    core->image_dir = job->image_dir;
-    for (size_t i = 0; i < ARRAY_LENGTH(recipes) && job->image_dir && !core->closing; i++)
-        if (!recipes[i].is_late)
-            start_build(core, &recipes[i], NULL);
-    if (!job->image_dir)
-        report(core, &job->failure);
-    free(job->cache_dir);
-    free(job->packages);
-    free(job);
+    const struct recipe *recipe = find_recipe(name);
+    if (!recipe)
+        return error_set(err, EINVAL, "\"%.100s\" is not a stock template", name);
+    *ret = recipe->layer;
+    return 0;
 }
 
-void templates_build(struct core *core, const char *cache_dir, const char *packages)
+void templates_build(struct core *core)
 {
-    struct image_job *job = xcalloc(1, sizeof *job);
-    *job = (struct image_job){.core = core, .cache_dir = xstrdup(cache_dir)};
-    job->packages = packages ? xstrdup(packages) : NULL;
-    core->building++;
-    workers_submit(core->captures, ensure_image, on_image, job);
+    start_build(core, recipes, NULL);
 }

@@ -2,7 +2,7 @@
  *
  *   CACHE/lock                   held by the one server that is building
  *   CACHE/work/                  its unfinished work, which the next builder clears away
- *   CACHE/tarballs/RECIPE.tar    what mmdebstrap made, good for any range of IDs
+ *   CACHE/tarballs/RECIPE.tar    what its recipe made, good for any range of IDs
  *   CACHE/images/RECIPE-FIRSTID  the tarball unpacked for one range
  *
  * A tarball or an image is synced and then renamed into place, so whatever has its name is whole. */
@@ -29,7 +29,6 @@ struct build {
     const struct recipe *recipe;
     const char *cache_dir;
     const char *work_dir;
-    const char *tarball;
     const char *image_dir;
     uid_t first_id;
 };
@@ -50,7 +49,7 @@ static int lock_cache(const char *cache_dir, int *ret_fd, struct error *err)
         if (errno != EWOULDBLOCK)
             return error_errno(err, "lock %s", path);
         if (!told)
-            log_info("image: waiting for another server's build in %s", cache_dir);
+            log_info("image: waiting for another build in %s", cache_dir);
         if (image_check_cancelled(err) < 0)
             return error_result(err);
         poll(NULL, 0, CANCEL_CHECK_MS);
@@ -70,13 +69,22 @@ static int publish(const char *draft, const char *path, struct error *err)
     return 0;
 }
 
-static int build_tarball(const struct build *build, struct error *err)
+/* Makes the tarballs below it too, each in an empty work folder. */
+static int ensure_tarball(const struct build *build, const struct recipe *recipe, char **ret_path,
+                          struct error *err)
 {
-    log_info("image: building Debian with mmdebstrap, once; this takes a minute or two");
-    scoped_free char *draft = xasprintf("%s/" BOOTSTRAP_TARBALL, build->work_dir);
-    if (bootstrap_tarball(build->recipe, build->work_dir, err) < 0)
+    *ret_path = xasprintf(TARBALL_PATH, build->cache_dir, recipe->name);
+    if (exists(*ret_path))
+        return 0;
+    scoped_free char *below = NULL;
+    if (recipe->below && ensure_tarball(build, recipe->below, &below, err) < 0)
         return error_result(err);
-    return publish(draft, build->tarball, err);
+    log_info("image: running %s, once; this takes a minute or two", recipe->files[0].name);
+    scoped_free char *draft = xasprintf("%s/" BOOTSTRAP_TARBALL, build->work_dir);
+    if (make_directories(build->work_dir, 0700, err) < 0 ||
+        bootstrap_tarball(recipe, below, build->work_dir, err) < 0 || publish(draft, *ret_path, err) < 0)
+        return error_result(err);
+    return remove_tree_at(AT_FDCWD, build->work_dir, err);
 }
 
 static int write_random_id(const char *image_dir, struct error *err)
@@ -96,16 +104,17 @@ int image_publish(const char *draft, const char *image_dir, struct error *err)
 
 static int build_image(const struct build *build, struct error *err)
 {
+    scoped_free char *tarball = NULL;
+    if (ensure_tarball(build, build->recipe, &tarball, err) < 0)
+        return error_result(err);
     /* Private folders keep the host's users away from the tree's setuid programs. */
     scoped_free char *draft = xasprintf("%s/image", build->work_dir);
     scoped_free char *root_dir = xasprintf("%s/root", draft);
     if (make_directories(root_dir, 0700, err) < 0)
         return error_result(err);
-    if (!exists(build->tarball) && build_tarball(build, err) < 0)
-        return error_result(err);
 
-    log_info("image: unpacking into %s", build->image_dir);
-    if (unpack_tarball(build->tarball, root_dir, build->first_id, err) < 0)
+    image_report("unpacking the image");
+    if (unpack_tarball(tarball, root_dir, build->first_id, err) < 0)
         return error_result(err);
     return image_publish(draft, build->image_dir, err);
 }
@@ -121,68 +130,41 @@ static int build_under_lock(const struct build *build, struct error *err)
         return error_result(err);
 
     int r = build_image(build, err);
+    image_report(NULL);
     struct error cleanup;
     if (remove_tree_at(AT_FDCWD, build->work_dir, &cleanup) < 0)
         log_error("image: %s", cleanup.message);
     return r;
 }
 
-static bool apt_knows_debian(void)
+int image_check_available(const struct stock_image *image, struct error *err)
 {
-    FILE *apt = popen("PATH=/usr/bin:/bin apt-get indextargets 'Origin: Debian' 'Identifier: Packages' "
-                      "'Component: main' 2>/dev/null",
-                      "re");
-    if (!apt)
-        return false;
-    bool lists_any = fgetc(apt) != EOF;
-    pclose(apt);
-    return lists_any;
+    const struct stock_image base = {.cache_dir = image->cache_dir};
+    scoped_free char *name = image_name(&base), *tarball = xasprintf(TARBALL_PATH, image->cache_dir, name);
+    if (exists(tarball) || is_on_path("mmdebstrap", NULL) || is_on_path("debootstrap", NULL))
+        return image_check_packages(image->packages, err);
+    return error_set(err, ENOENT,
+                     "no image is cached, and mmdebstrap is missing; install it with: "
+                     "sudo apt-get install mmdebstrap debian-archive-keyring, or on Fedora: "
+                     "sudo dnf install debootstrap debian-keyring");
 }
 
-int image_check_available(const char *cache_dir, const char *packages, struct error *err)
+int image_ensure(const struct stock_image *image, uid_t first_id, char **ret_image_dir, struct error *err)
 {
-    scoped(recipe_free) struct recipe recipe = {0};
-    if (recipe_make(packages, &recipe, err) < 0)
-        return error_result(err);
-    scoped_free char *tarball = xasprintf(TARBALL_PATH, cache_dir, recipe.name);
-    if (exists(tarball))
-        return 0;
-    if (!is_on_path("apt-get", NULL))
-        return error_set(err, ENOENT,
-                         "no image is cached, and this host has no apt to build one; "
-                         "copy the tarballs folder of a Debian host's cache into %s",
-                         cache_dir);
-    if (!is_on_path("mmdebstrap", NULL))
-        return error_set(err, ENOENT,
-                         "no image is cached, and mmdebstrap is missing; "
-                         "install it with: sudo apt-get install mmdebstrap");
-    if (!apt_knows_debian())
-        return error_set(
-            err, ENOENT,
-            "no image is cached, and apt knows no Debian package source; add one under "
-            "/etc/apt and run apt-get update, or copy the tarballs folder of a Debian host's cache into %s",
-            cache_dir);
-    return 0;
-}
-
-int image_ensure(const char *cache_dir, const char *packages, uid_t first_id, char **ret_image_dir,
-                 struct error *err)
-{
-    if (!*cache_dir)
+    if (!*image->cache_dir)
         return error_set(err, EINVAL, "the cache folder's name is empty");
-    if (make_directories(cache_dir, 0755, err) < 0)
+    if (make_directories(image->cache_dir, 0755, err) < 0)
         return error_result(err);
-    scoped_free char *cache = realpath(cache_dir, NULL);
+    scoped_free char *cache = realpath(image->cache_dir, NULL);
     if (!cache)
-        return error_errno(err, "resolve %s", cache_dir);
+        return error_errno(err, "resolve %s", image->cache_dir);
 
     scoped(recipe_free) struct recipe recipe = {0};
-    if (recipe_make(packages, &recipe, err) < 0)
+    if (recipe_make(image, &recipe, err) < 0)
         return error_result(err);
     scoped_free char *work_dir = xasprintf("%s/work", cache);
-    scoped_free char *tarball = xasprintf(TARBALL_PATH, cache, recipe.name);
     scoped_free char *image_dir = xasprintf("%s/images/%s-%u", cache, recipe.name, first_id);
-    struct build build = {&recipe, cache, work_dir, tarball, image_dir, first_id};
+    struct build build = {&recipe, cache, work_dir, image_dir, first_id};
     if (!exists(image_dir) && build_under_lock(&build, err) < 0)
         return error_wrap(err, "build the image");
 

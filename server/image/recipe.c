@@ -16,8 +16,29 @@
 #define MAX_PACKAGE_NAME_LENGTH 100
 #define LETTERS_AND_DIGITS "abcdefghijklmnopqrstuvwxyz0123456789"
 
-EMBED_FILE(customize_script, "server/image/customize.sh");
-EMBED_FILE(stock_packages, "server/image/packages.txt");
+EMBED_FILE(build_script, "server/image/stock/build.sh");
+EMBED_FILE(layer_script, "server/image/stock/layer.sh");
+EMBED_FILE(base_script, "server/image/stock/base.sh");
+EMBED_FILE(conda_installer, "server/image/stock/conda_install.py");
+EMBED_FILE(pip_lock, "server/image/stock/pip.lock");
+EMBED_FILE(rattler_lock, "server/image/stock/rattler.lock");
+EMBED_FILE(node_lock, "server/image/stock/node.lock");
+EMBED_FILE(packages_script, "server/image/stock/packages.sh");
+EMBED_FILE(interpreter_script, "server/image/stock/code-interpreter.sh");
+EMBED_FILE(interpreter_lock, "server/image/stock/code-interpreter.lock");
+EMBED_FILE(desktop_script, "server/image/stock/desktop.sh");
+
+static const struct recipe_file base_files[] = {
+    {"base.sh", base_script}, {"conda_install.py", conda_installer},
+    {"pip.lock", pip_lock},   {"rattler.lock", rattler_lock},
+    {"node.lock", node_lock}, {0},
+};
+
+static const struct recipe_file layer_files[LAYER_COUNT][3] = {
+    [LAYER_CODE_INTERPRETER] = {{"code-interpreter.sh", interpreter_script},
+                                {"code-interpreter.lock", interpreter_lock}},
+    [LAYER_DESKTOP] = {{"desktop.sh", desktop_script}},
+};
 
 /* Debian's rule, and no minus at the end, which asks apt to remove a package. */
 static bool is_package_name(const char *name)
@@ -58,35 +79,61 @@ int image_check_packages(const char *packages, struct error *err)
     return list_packages(packages, &lines, err);
 }
 
-static void append_hash(struct buffer *name, const char *text)
+/* Puts a recipe of these files on top of *top, if that is one. */
+static void add_recipe(struct recipe *top, const struct recipe_file *files)
 {
+    struct recipe added = {0};
+    scoped_buffer struct buffer contents = {0}, name = {0};
+    if (top->name) {
+        added.below = xcalloc(1, sizeof *added.below);
+        *added.below = *top;
+        buffer_printf(&name, "%s+", top->name);
+    }
+    struct recipe_file *next = added.files;
+    while (files->name)
+        *next++ = *files++;
+    *next++ = (struct recipe_file){"layer.sh", layer_script};
+    *next++ = (struct recipe_file){"build.sh", build_script};
+    for (const struct recipe_file *file = added.files; file < next; file++)
+        buffer_append(&contents, file->text, strlen(file->text) + 1);
+
     unsigned char digest[SHA256_DIGEST_LENGTH];
-    SHA256((const unsigned char *)text, strlen(text), digest);
-    hex_encode(name, digest, 8);
+    hex_encode(&name, SHA256((const unsigned char *)contents.data, contents.length, digest), 8);
+    added.name = xstrdup(name.data);
+    *top = added;
 }
 
-int recipe_make(const char *packages, struct recipe *ret, struct error *err)
+int recipe_make(const struct stock_image *image, struct recipe *ret, struct error *err)
 {
-    scoped_buffer struct buffer added = {0}, name = {0};
-    if (list_packages(packages, &added, err) < 0)
+    scoped_buffer struct buffer packages = {0};
+    if (list_packages(image->packages, &packages, err) < 0)
         return error_result(err);
 
-    scoped_free char *stock = xasprintf("%s%s", stock_packages, customize_script);
-    append_hash(&name, stock);
-    if (added.length) {
-        buffer_printf(&name, "+");
-        append_hash(&name, added.data);
+    *ret = (struct recipe){0};
+    add_recipe(ret, base_files);
+    if (packages.length) {
+        char *list = xstrdup(packages.data);
+        add_recipe(ret,
+                   (struct recipe_file[]){{"packages.sh", packages_script}, {"packages.txt", list}, {0}});
+        ret->package_list = list;
     }
-    *ret = (struct recipe){
-        .name = xstrdup(name.data),
-        .package_list = xasprintf("%s%s", stock_packages, added.length ? added.data : ""),
-        .customize_script = customize_script,
-    };
+    if (image->layer != LAYER_NONE)
+        add_recipe(ret, layer_files[image->layer]);
     return 0;
 }
 
 void recipe_free(struct recipe *recipe)
 {
+    if (recipe->below)
+        recipe_free(recipe->below);
+    free(recipe->below);
     free(recipe->name);
     free(recipe->package_list);
+}
+
+char *image_name(const struct stock_image *image)
+{
+    scoped(recipe_free) struct recipe recipe = {0};
+    recipe_make(image, &recipe, &(struct error){0});
+    return take_pointer(&recipe.name);
 }

@@ -12,18 +12,32 @@
 
 int image_check_cancelled(struct error *err);
 
-struct recipe {
-    char *name; /* a hash of the stock contents; then, if packages are added, "+" and a hash of those */
-    char *package_list; /* one name a line */
-    const char *customize_script;
+/* progress.c: logs a line, and keeps it for image_progress. NULL says that the build is over. */
+void image_report(const char *line);
+
+struct stock_image;
+
+struct recipe_file {
+    const char *name, *text;
 };
 
-/* Takes `packages` as image_ensure does. Does not block. */
-int recipe_make(const char *packages, struct recipe *ret, struct error *err);
+/* How one image is made from the one below it. */
+struct recipe {
+    char *name; /* that of the one below and "+", if there is one; then a hash of the files */
+    struct recipe *below;
+    struct recipe_file
+        files[10]; /* up to one without a name; the first is the script that runs in the tree */
+    char *package_list;
+};
+
+/* Does not block. */
+int recipe_make(const struct stock_image *image, struct recipe *ret, struct error *err);
 void recipe_free(struct recipe *recipe);
 
-/* Makes BOOTSTRAP_TARBALL in work_dir, an empty folder. No process or mount outlives the call. */
-int bootstrap_tarball(const struct recipe *recipe, const char *work_dir, struct error *err);
+/* Makes BOOTSTRAP_TARBALL in work_dir, an empty folder. `below` is the tarball of recipe->below, or NULL. No
+ * process or mount outlives the call. */
+int bootstrap_tarball(const struct recipe *recipe, const char *below, const char *work_dir,
+                      struct error *err);
 
 /* Makes /dev, which must not exist. */
 int make_dev(int root_fd, uid_t first_id, struct error *err);

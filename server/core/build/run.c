@@ -297,6 +297,11 @@ static void finalize(struct build *build)
         build_fail(build, &err);
 }
 
+static void on_finished(struct build *build)
+{
+    script_hook_generators(build, finalize);
+}
+
 static int open_layer(struct build *build, struct error *err)
 {
     struct engine_snapshot *files = NULL;
@@ -377,7 +382,8 @@ static void on_builder_started(void *job)
     if (is_finalizing(build) && build->recipe.pack)
         pack_in_builder(build);
     else if (is_finalizing(build))
-        script_hook_generators(build, finalize);
+        script_run(build, &(struct script){.user = "root", .args = (const char *[]){"finish", NULL}},
+                   on_finished);
     else
         step_run(build);
 }
@@ -416,7 +422,9 @@ static void make_key(struct build *build)
     }
     /* A stock template keeps its ID when its contents change. */
     if (!build->layer && build->source && snapshot_is_stock(build->source)) {
+        scoped_free char *image = template_image_name(build->source);
         wire_put_text(&text, build->core->image_dir);
+        wire_put_text(&text, image);
         wire_put_text(&text, build->source->manifest.prelude);
     }
     unsigned char digest[SHA256_DIGEST_LENGTH];

@@ -35,6 +35,13 @@ append() {
     printf '%b%s\n' "${unfinished:+\\n}" "$2" >>"$1"
 }
 
+# find_user must have run.
+let_sudo() {
+    mkdir -p /etc/sudoers.d
+    printf '%s ALL=(ALL:ALL) NOPASSWD: ALL\n' "$name" >"/etc/sudoers.d/coppice-$uid"
+    chmod 0440 "/etc/sudoers.d/coppice-$uid"
+}
+
 # A name or a number. Leaves the variables of find_user set.
 ensure_user() {
     if find_user "$1"; then return 0; fi
@@ -51,12 +58,11 @@ ensure_user() {
     }
     append /etc/passwd "$new_name:x:$new_id:$group_id::/home/$new_name:/bin/bash"
     if [ -e /etc/shadow ]; then append /etc/shadow "$new_name:*:20000:0:99999:7:::"; fi
-    mkdir -p "/home/$new_name" /etc/sudoers.d
+    mkdir -p "/home/$new_name"
     if [ -d /etc/skel ]; then cp -R /etc/skel/. "/home/$new_name"; fi
     chown -Rh "$new_id:$group_id" "/home/$new_name"
-    printf '%s ALL=(ALL:ALL) NOPASSWD: ALL\n' "$new_name" >"/etc/sudoers.d/coppice-$new_id"
-    chmod 0440 "/etc/sudoers.d/coppice-$new_id"
     find_user "$new_name"
+    let_sudo
 }
 
 # A name or a number; find_user must have run. The user gets a second name, which has that group and no other.
@@ -93,7 +99,21 @@ keep_path() {
     echo 'read -r PATH </etc/profile.d/coppice.path' >/etc/profile.d/00-coppice.sh
 }
 
-# [PATH]. Gives an image what the stock one has, as far as that needs no packages.
+# The image's own lists of packages stay as they are.
+install_sudo() {
+    if command -v apt-get >/dev/null; then
+        mkdir -p /tmp/coppice-sudo/partial
+        set -- -qq -o Dir::State::Lists=/tmp/coppice-sudo -o Dir::Cache=/tmp/coppice-sudo -o Dir::Cache::Archives=. \
+            -o Acquire::Retries=0
+        apt-get "$@" update && DEBIAN_FRONTEND=noninteractive apt-get "$@" install --no-install-recommends sudo
+    elif command -v apk >/dev/null; then
+        apk add --no-cache sudo
+    else
+        dnf -y --setopt=cachedir=/tmp/coppice-sudo install sudo
+    fi
+}
+
+# [PATH]. Gives an image what the SDKs expect of it.
 provision() {
     mkdir -p /tmp /root /run/coppice
     chmod 1777 /tmp
@@ -107,8 +127,21 @@ provision() {
         printf '#!/bin/sh\nexec %s "$@"\n' "$(command -v bash || echo /bin/sh)" >/bin/bash
         chmod 755 /bin/bash
     fi
+    if ! command -v sudo >/dev/null; then
+        install_sudo >/dev/null 2>&1 </dev/null || echo "The image lacks sudo, and it could not be installed" >&2
+        rm -rf /tmp/coppice-sudo
+    fi
     ensure_user user
+    let_sudo
     if [ -n "${1:-}" ]; then keep_path "$1"; fi
+}
+
+# What E2B does after a template's last step.
+finish() {
+    ensure_user user
+    mkdir -p /code /usr/local /home/user
+    chown -Rh "$uid:$gid" /home/user
+    chmod -R a+rwX /code /usr/local
 }
 
 # USER WORKDIR NEW_USER NEW_WORKDIR, of which all but the first may be empty. Answers with the two that now hold.

@@ -142,6 +142,11 @@ char *code_context_folder(const struct code_context *context)
     return text_equal(user, "root") ? xstrdup("/root") : xasprintf("/home/%s", user);
 }
 
+static bool is_notebook(const struct sandbox *sandbox)
+{
+    return sandbox->interpreter.prelude && text_after(sandbox->interpreter.prelude, NOTEBOOK_PRELUDE);
+}
+
 static void attach(struct code_context *context, struct command *kernel)
 {
     context->kernel = kernel;
@@ -165,7 +170,7 @@ void context_start_kernel(struct code_context *context)
     if (context->info.language == LANGUAGE_BASH)
         pairs_set(&sources, argv[argc++] = "coppice_bash", bash_source);
     if (context->info.language == LANGUAGE_PYTHON && prelude) {
-        if (text_after(prelude, NOTEBOOK_PRELUDE)) {
+        if (is_notebook(context->sandbox)) {
             pairs_set(&sources, argv[argc++] = "coppice_charts", charts_source);
             pairs_set(&sources, argv[argc++] = "coppice_notebook", notebook_source);
         }
@@ -173,6 +178,12 @@ void context_start_kernel(struct code_context *context)
             pairs_set(&sources, "COPPICE_PRELUDE", prelude);
     }
     struct command_config config = {.argv = argv, .argc = argc, .env = sources, .cwd = context->info.cwd};
+    /* As on E2B: root, in the folder of the template's user. */
+    scoped_free char *folder = code_context_folder(context);
+    if (is_notebook(context->sandbox)) {
+        config.user = "root";
+        config.cwd = folder;
+    }
     attach(context, command_start_interpreter(context->sandbox, &config));
 }
 

@@ -26,6 +26,7 @@ import sys
 import traceback
 from binascii import b2a_base64
 from collections.abc import Callable
+from contextlib import suppress
 from importlib.machinery import ModuleSpec, PathFinder
 from threading import RLock
 from types import CodeType, FrameType, ModuleType
@@ -360,7 +361,9 @@ class Kernel:
         sys.path.insert(0, "")
         sys.argv = [""]
         self.imports.install()
-        exec(prelude, self.module.__dict__)
+        # The code may have broken those packages, and needs an interpreter to mend them.
+        with suppress(Exception):
+            exec(prelude, self.module.__dict__)
         sys.stdout, sys.stderr = self.streams
 
         with open(CONTROL_FD, "rb", closefd=False) as requests:
