@@ -106,7 +106,7 @@ $(BUILD)/web/index.html: web/index.html
 
 $(call embedder,server/engine/process/programs.c): $(addprefix $(BUILD)/coppice-,agent holder deputy files)
 $(call embedder,server/engine/microvm/assets.c): $(BUILD)/coppice-init server/engine/microvm/assets.sh
-$(call embedder,server/image/recipe.c): $(wildcard server/image/stock/*.*)
+$(call embedder,server/image/bootstrap.c server/image/recipe.c): $(wildcard server/image/stock/*.*)
 $(call embedder,server/core/build/script.c): server/core/build/steps.sh
 $(call embedder,server/core/generators/generators.c): $(BUILD)/openssl-random.so \
 	$(wildcard $(addprefix server/core/generators/*.,sh cjs))
@@ -156,7 +156,7 @@ unit: $(BUILD)/unit-tests
 e2e: $(BUILD)/coppice
 e2e-sanitized: $(BUILD)/sanitized/coppice
 e2e-sanitized: export COPPICE_BINARY = $(abspath $(BUILD)/sanitized/coppice)
-e2e e2e-sanitized: $(COPPICE_RELEASED_BINARY) $(VENV)/.dev $(OLDER_CLIENTS) $(E2E_MODULES) | $(SETUP)/browser $(SETUP)/images $(SETUP)/microvm \
+e2e e2e-sanitized: $(COPPICE_RELEASED_BINARY) $(VENV)/.dev $(CLIENTS) $(E2E_MODULES) | $(SETUP)/browser $(SETUP)/images $(SETUP)/microvm \
 	$(SETUP)/package $(SETUP)/package-tests
 	$(PYTHON) -m pytest tests/e2e $(ARGS)
 

@@ -72,6 +72,10 @@ def e2b_variables(url: str, key: str) -> dict[str, str]:
     }
 
 
+def prefetch(*arguments: str) -> None:
+    subprocess.run([BINARY, "prefetch", "--cache", CACHE, *arguments], check=True)
+
+
 @dataclass
 class Reply:
     status: int

@@ -15,8 +15,8 @@ $(VENV)/.sdk: scripts/requirements.txt | $(SETUP)/python
 	$(PIP_INSTALL) -r $<
 	@touch $@
 
-# Older releases of E2B's Python SDK, each in an environment of its own.
-OLDER_CLIENTS := $(patsubst tests/e2e/%.txt,$(BUILD)/%/.installed,$(wildcard tests/e2e/clients/*.txt))
+# Older releases of E2B's Python SDK, and other clients, each in an environment of its own.
+CLIENTS := $(patsubst tests/e2e/%.txt,$(BUILD)/%/.installed,$(wildcard tests/e2e/clients/*.txt))
 $(BUILD)/clients/%/.installed: tests/e2e/clients/%.txt $(VENV)/.sdk
 	/usr/bin/python3 -m venv --clear --without-pip $(@D)
 	$(PYTHON) -m pip --python $(@D)/bin/python install --quiet --disable-pip-version-check -r $<

@@ -3,6 +3,7 @@
 #include "image/steps.h"
 
 #include "coppice/clock.h"
+#include "coppice/embed.h"
 #include "coppice/fs.h"
 #include "coppice/log.h"
 #include "coppice/memory.h"
@@ -21,6 +22,8 @@
 #include <sys/wait.h>
 
 #define QUIET_LIMIT_US 10000000
+
+EMBED_FILE(build_script, "server/image/stock/build.sh");
 
 /* Nothing else of the server's environment reaches the build. */
 static const char *const passed_variables[] = {"http_proxy", "https_proxy", "no_proxy", "PIP_INDEX_URL",
@@ -123,7 +126,7 @@ int bootstrap_tarball(const struct recipe *recipe, const char *below, const char
     if (pipe2(ends, O_CLOEXEC) < 0)
         return error_errno(err, "create a pipe");
     scoped_fd int read_fd = ends[0];
-    const char *argv[] = {"sh", "recipe/build.sh", recipe->files[0].name, below, NULL};
+    const char *argv[] = {"sh", "-c", build_script, "build.sh", recipe->files[0].name, below, NULL};
     pid_t pid = start_script(work_dir, ends[1], (char *const *)argv);
     close_fd(&ends[1]);
     if (pid < 0)

@@ -49,7 +49,7 @@ static int lock_cache(const char *cache_dir, int *ret_fd, struct error *err)
         if (errno != EWOULDBLOCK)
             return error_errno(err, "lock %s", path);
         if (!told)
-            log_info("image: waiting for another build in %s", cache_dir);
+            image_report("waiting for another build in the same cache");
         if (image_check_cancelled(err) < 0)
             return error_result(err);
         poll(NULL, 0, CANCEL_CHECK_MS);

@@ -16,7 +16,6 @@
 #define MAX_PACKAGE_NAME_LENGTH 100
 #define LETTERS_AND_DIGITS "abcdefghijklmnopqrstuvwxyz0123456789"
 
-EMBED_FILE(build_script, "server/image/stock/build.sh");
 EMBED_FILE(layer_script, "server/image/stock/layer.sh");
 EMBED_FILE(base_script, "server/image/stock/base.sh");
 EMBED_FILE(conda_installer, "server/image/stock/conda_install.py");
@@ -29,9 +28,13 @@ EMBED_FILE(interpreter_lock, "server/image/stock/code-interpreter.lock");
 EMBED_FILE(desktop_script, "server/image/stock/desktop.sh");
 
 static const struct recipe_file base_files[] = {
-    {"base.sh", base_script}, {"conda_install.py", conda_installer},
-    {"pip.lock", pip_lock},   {"rattler.lock", rattler_lock},
-    {"node.lock", node_lock}, {0},
+    {"base.sh", base_script},
+    {"release", "trixie"},
+    {"conda_install.py", conda_installer},
+    {"pip.lock", pip_lock},
+    {"rattler.lock", rattler_lock},
+    {"node.lock", node_lock},
+    {0},
 };
 
 static const struct recipe_file layer_files[LAYER_COUNT][3] = {
@@ -93,7 +96,6 @@ static void add_recipe(struct recipe *top, const struct recipe_file *files)
     while (files->name)
         *next++ = *files++;
     *next++ = (struct recipe_file){"layer.sh", layer_script};
-    *next++ = (struct recipe_file){"build.sh", build_script};
     for (const struct recipe_file *file = added.files; file < next; file++)
         buffer_append(&contents, file->text, strlen(file->text) + 1);
 

@@ -6,7 +6,7 @@ from http.client import HTTPException
 import e2b_code_interpreter
 import pytest
 
-from harness import BROWSER_PACKAGES, TOOL_PACKAGES, Server, e2b_variables, scratch_folder
+from harness import BROWSER_PACKAGES, TOOL_PACKAGES, Server, e2b_variables, prefetch, scratch_folder
 from images import Registry
 from support import point_sdks_at, server_with
 
@@ -32,6 +32,12 @@ def server():
     with scratch_folder() as folder, Server(folder / "data") as shared:
         os.environ.update(shared.e2b_env)
         yield shared
+
+
+@pytest.fixture(scope="session")
+def interpreter_image():
+    """For a server that cannot build it, and so that no test's time limit has to cover that."""
+    prefetch("code-interpreter-v1")
 
 
 @pytest.fixture(scope="module")

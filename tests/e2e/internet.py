@@ -2,9 +2,11 @@
 
 import hashlib
 import io
+import json
 import socket
 import struct
 import subprocess
+import tarfile
 import zipfile
 from functools import partial
 from http.server import SimpleHTTPRequestHandler
@@ -94,6 +96,25 @@ class Internet(Island):
             )
             wheel.writestr("greeting-1.0.dist-info/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true\n")
             wheel.writestr("greeting-1.0.dist-info/RECORD", "")
+
+    def publish_node_modules(self, folder, names):
+        """Those packages and scopes of an installed tree, under /npm."""
+        for manifest in (
+            path
+            for name in names
+            for path in (folder / name).glob("*/package.json" if "@" in name else "package.json")
+        ):
+            package = json.loads(manifest.read_text())
+            listing = self.web / "npm" / package["name"]
+            listing.parent.mkdir(parents=True, exist_ok=True)
+            with tarfile.open(f"{listing}.tgz", "w:gz", compresslevel=1) as archive:
+                archive.add(manifest.parent, "package")
+            package["dist"] = {"tarball": f"http://files.test/npm/{package['name']}.tgz"}
+            versions = {
+                "dist-tags": {"latest": package["version"]},
+                "versions": {package["version"]: package},
+            }
+            listing.write_text(json.dumps({"name": package["name"], **versions}))
 
     def publish_deb(self):
         """`greeting`, under /debian."""

@@ -27,14 +27,14 @@ time.sleep(1000)
 
 
 class SkippingServer(Server):
-    def __init__(self, folder):
+    def __init__(self, folder, **variables):
         library, clock = folder / "skipping_clock.so", folder / "skipped"
         source = Path(__file__).parent / "programs/skipping_clock.c"
         subprocess.run(["gcc", "-shared", "-fPIC", "-o", library, source], check=True)
         clock.write_bytes(bytes(8))
         with clock.open("r+b") as file:
             self.skipped = memoryview(mmap.mmap(file.fileno(), 8)).cast("q")
-        env = {"SKIPPED_SECONDS_FILE": str(clock)}
+        env = {"SKIPPED_SECONDS_FILE": str(clock)} | variables
         prefix = ["prlimit", f"--nofile={DESCRIPTORS}", "env", f"LD_PRELOAD={library}"]
         super().__init__(folder / "data", env=env, prefix=prefix)
 

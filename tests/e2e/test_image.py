@@ -1,14 +1,19 @@
 """The root image: what a sandbox finds in it, and how its cache survives mishaps."""
 
+import fcntl
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 
 import pytest
-from e2b import Sandbox
+from e2b import Sandbox, SandboxException
 
 from harness import AS_ROOT, CACHE
 from stored_data import image_of
-from support import Server, ServerError, wait_until
+from support import Server, ServerError, point_sdks_at, wait_until
+from test_deadlines import SkippingServer
+
+HIDE_BOOTSTRAPPERS = "for tool in $(which mmdebstrap debootstrap); do mount --bind /dev/null $tool; done"
 
 
 @pytest.fixture(scope="module")
@@ -156,8 +161,8 @@ def test_a_truncated_tarball_is_named_and_gives_no_image(launch, cache, tarball)
 @pytest.mark.parametrize(
     ("hide", "remedy"),
     [
-        ("mount -t tmpfs none /var/lib/apt/lists", "apt-get update"),
-        ("mount --bind /dev/null /usr/bin/mmdebstrap", "apt-get install mmdebstrap"),
+        ("mount -t tmpfs none /etc/ssl/certs", "no certificates"),
+        (HIDE_BOOTSTRAPPERS, "apt-get install mmdebstrap"),
     ],
 )
 def test_a_host_that_cannot_build_is_told_the_remedy(launch, hide, remedy):
@@ -166,3 +171,21 @@ def test_a_host_that_cannot_build_is_told_the_remedy(launch, hide, remedy):
     prefix = ["unshare", "--mount", "sh", "-c", f'{hide} && exec "$@"', "sh"]
     with pytest.raises(ServerError, match=f"build the image: .*{remedy}"):
         launch(prefix=prefix).wait_until_ready()
+
+
+def test_a_client_is_told_when_its_template_is_still_being_built(scratch, cache, tarball, monkeypatch):
+    seed(cache, tarball)
+    with SkippingServer(scratch, COPPICE_CACHE=str(cache)) as server, (cache / "lock").open() as lock:
+        point_sdks_at(server, monkeypatch)
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        with ThreadPoolExecutor() as pool:
+            for _ in range(2):
+                asking = pool.submit(Sandbox.create, "desktop", retries=0)
+                wait_until(lambda asking=asking: server.leap(10) or asking.done(), "the answer")
+                with pytest.raises(
+                    SandboxException, match=r"desktop is being built.*waiting for another build"
+                ):
+                    asking.result()
+        assert server.log().count("waiting for another build") == 1
+        assert output_of(Sandbox.create("base"), "echo served") == "served"
+    assert len(list((cache / "images").iterdir())) == 1

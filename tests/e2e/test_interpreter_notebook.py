@@ -9,10 +9,11 @@ from e2b_code_interpreter import Sandbox
 
 TEMPLATE = "code-interpreter-v1"
 IS_WARM = "import sys; {'pandas', 'matplotlib.pyplot'} <= set(sys.modules)"
+pytestmark = pytest.mark.usefixtures("interpreter_image")
 
 
 def create():
-    return Sandbox.create(TEMPLATE, request_timeout=600)  # The first builds it, perhaps under emulation.
+    return Sandbox.create(TEMPLATE, request_timeout=600)  # The first warms it, perhaps under emulation.
 
 
 @pytest.fixture
@@ -230,7 +231,7 @@ figure, axes = plt.subplots(2, 2)
 figure.suptitle("All")
 axes[0, 0].barh(["a", "b"], [3, 4], label="g")
 axes[0, 1].pie([1, 3], labels=["x", "y"])
-axes[1, 0].boxplot([[1, 2, 3, 4, 50]], labels=["box"])
+axes[1, 0].boxplot([[1, 2, 3, 4, 50]], tick_labels=["box"])
 figure.colorbar(axes[1, 1].imshow([[1]]))
 """
     chart = chart_of(sandbox, code)

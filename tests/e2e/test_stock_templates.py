@@ -57,7 +57,7 @@ def base(server):
 
 
 @pytest.fixture
-def notebook(server):
+def notebook(server, interpreter_image):
     return Sandbox.create("code-interpreter-v1", request_timeout=600)
 
 
@@ -78,14 +78,17 @@ def test_what_pip_installs_can_be_used_at_once(base, user, options):
         said = base.commands.run("greeting; python -c 'import greeting; greeting.main()'", user=reader)
         assert said.stdout == "greeting 1.0\n" * 2
     if user == "user" or not options:
-        assert value_of(base, "import greeting; greeting.TEXT") == "'greeting 1.0'"
+        assert value_of(base, "import greeting; greeting.TEXT") == "greeting 1.0"
 
 
 @pytest.mark.parametrize(("first", "second"), [USERS, USERS[::-1]])
 def test_one_user_can_upgrade_what_another_installed(base, first, second):
+    npm_package = upload_npm_package(base)
     for user, version in (first, "1.0"), (second, "2.0"):
-        base.commands.run(f"pip install --no-index {upload_wheel(base, 'greeting', version)}", user=user)
-    assert output_of(base, "greeting") == "greeting 2.0\n"
+        wheel = upload_wheel(base, "greeting", version)
+        install = f"pip install --no-index {wheel} && npm install --offline --global {npm_package}"
+        assert base.commands.run(install, user=user).stderr == ""
+    assert output_of(base, "greeting; greet") == "greeting 2.0\nfrom npm\n"
 
 
 @pytest.mark.parametrize("user", USERS)
@@ -95,8 +98,8 @@ def test_what_npm_installs_can_be_used_at_once(base, user):
     for reader in USERS:
         said = base.commands.run("greet; node -p 'require(\"greeting\").text'", user=reader)
         assert said.stdout == "from npm\n" * 2
-    assert value_of(base, "require('greeting').text", language="js") == "'from npm'"
-    assert value_of(base, "import { text } from 'greeting'; text", language="js") == "'from npm'"
+    assert value_of(base, "require('greeting').text", language="js") == "from npm"
+    assert value_of(base, "import { text } from 'greeting'; text", language="js") == "from npm"
 
 
 def test_a_package_of_debians_can_be_upgraded(base):
@@ -107,13 +110,13 @@ def test_a_package_of_debians_can_be_upgraded(base):
 def test_the_data_stack_is_whole_and_its_cells_are_roots(notebook):
     modules = (
         "aiohttp bokeh.plotting bs4 cv2 docx gensim imageio joblib librosa nltk numba openpyxl PIL.Image "
-        "plotly.express pytest pytz requests scipy.stats seaborn skimage sklearn.ensemble soundfile spacy sympy "
-        "textblob tornado xarray xlrd"
+        "plotly.express pytest pytz requests scipy.stats seaborn skimage sklearn.ensemble soundfile spacy "
+        "sympy textblob tornado xarray xlrd"
     )
-    assert value_of(notebook, f"import {', '.join(modules.split())}; numpy.__version__[0]") == "'2'"
+    assert value_of(notebook, f"import numpy, {', '.join(modules.split())}; numpy.__version__[0]") == "2"
     assert output_of(notebook, "pip check; id -un") == "No broken requirements found.\nuser\n"
     assert value_of(notebook, "import os; os.getuid(), os.getcwd()") == "(0, '/home/user')"
-    assert value_of(notebook, "process.getuid() + process.cwd()", language="js") == "'0/home/user'"
+    assert value_of(notebook, "process.getuid() + process.cwd()", language="js") == "0/home/user"
 
 
 @pytest.mark.parametrize("text", ["销售额", "売上の推移", "매출", "up 📈"])

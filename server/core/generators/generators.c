@@ -6,6 +6,7 @@
 
 EMBED_FILE(hook_script, "server/core/generators/hook.sh");
 EMBED_FILE(containers_script, "server/core/generators/containers.sh");
+EMBED_FILE(installers_script, "server/core/generators/installers.sh");
 EMBED_FILE(node_preload, "server/core/generators/node.cjs");
 EMBED_FILE(node_processors, "server/core/generators/node_processors.cjs");
 EMBED_FILE(bun_preload, "server/core/generators/bun.cjs");
@@ -18,7 +19,7 @@ struct operation *generators_hook(struct sandbox *builder, const struct command_
     for (size_t i = 0; i < EMBEDDED_SIZE(openssl_provider); i++)
         buffer_printf(&provider, "\\%o", (unsigned char)openssl_provider[i]);
     scoped_free char *preload = xasprintf("%s%s%s", node_preload, node_processors, bun_preload);
-    scoped_free char *script = xasprintf("%s%s", hook_script, containers_script);
+    scoped_free char *script = xasprintf("%s%s%s", hook_script, containers_script, installers_script);
     const char *argv[] = {"/bin/sh", "-c", script, "coppice", script, provider.data, preload};
     struct command_config config = {.argv = argv, .argc = ARRAY_LENGTH(argv), .user = "root"};
     return command_start(builder, &config, watcher, context, err);

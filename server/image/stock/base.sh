@@ -30,6 +30,7 @@ apt_install bash bubblewrap ca-certificates curl file g++ gcc git iputils-ping j
     wget xz-utils zip
 
 PYTHONPATH=$(echo /usr/share/python-wheels/pip-*.whl) pip_install pip.lock --ignore-installed
+printf '%s\n' '[global]' 'disable-pip-version-check = true' 'root-user-action = ignore' >/etc/pip.conf
 
 # Debian's Node is past its support, so it comes from conda-forge.
 pip_install rattler.lock --target /tmp/rattler
@@ -38,7 +39,7 @@ PYTHONPATH=/tmp/rattler python3 conda_install.py node.lock /opt/node
 rm -rf /opt/node/share /opt/node/include/unicode
 ln -s /opt/node/bin/node /usr/local/bin/node
 # npm installs into /usr/local, where it can upgrade itself and where `require` looks last.
-echo prefix=/usr/local >/opt/node/etc/npmrc
+printf '%s\n' prefix=/usr/local update-notifier=false >/opt/node/etc/npmrc
 mv /opt/node/lib/node_modules /usr/local/lib
 ln -s /usr/local/lib/node_modules /opt/node/lib/node
 (cd /opt/node/bin && mv corepack npm npx /usr/local/bin)
@@ -47,6 +48,7 @@ ln -s /usr/local/lib/node_modules /opt/node/lib/node
 for home in /etc/skel /root; do
     mkdir -p $home/.local/bin "$(HOME=$home python3 -m site --user-site)"
 done
+cp /etc/skel/.profile /root
 useradd --uid 1000 --user-group --groups sudo --create-home --shell /bin/bash user
 echo 'user ALL=(ALL:ALL) NOPASSWD: ALL' >/etc/sudoers.d/user
 chmod 0440 /etc/sudoers.d/user

@@ -3,7 +3,6 @@
 # tarball $2, or else a minimal one. The server shows every line printed here, and reports the first that starts
 # with "E: ". It gives this script mount and PID namespaces of its own, and names the host's certificates.
 set -eu
-release=trixie
 
 fail() {
     echo "E: $*"
@@ -15,7 +14,7 @@ fail() {
 list_mirrors() {
     apt-get indextargets --format '$(CODENAME) $(REPO_URI)' \
         'Origin: Debian' 'Identifier: Packages' 'Component: main' 2>/dev/null |
-        awk -v release=$release '
+        awk -v release="$release" '
             sub(/^[a-z]+/, release, $1) && $1 ~ "^" release "(-updates|-security)?$" && !seen[$1]++ {
                 sub("://[^/]*@", "://", $2)
                 print "deb", $2, $1, "main"
@@ -37,17 +36,18 @@ copy_network_settings() {
 # Fedora has debootstrap alone, which takes three times as long. Neither makes device nodes in these modes, so
 # they also suit root of a user namespace.
 make_minimal_tree() {
+    release=$(cat recipe/release)
     list_mirrors >sources.list
     if command -v mmdebstrap >/dev/null; then
         set --
         while read -r mirror; do set -- "$@" "$mirror"; done <sources.list
         TMPDIR=$PWD mmdebstrap --mode=unshare --variant=minbase --aptopt="$PWD/host/apt.conf" \
-            --aptopt="Dir::Etc::netrcparts \"$PWD/host/netrc.d\"" $release root "$@" </dev/null
+            --aptopt="Dir::Etc::netrcparts \"$PWD/host/netrc.d\"" "$release" root "$@" </dev/null
         rm root/etc/apt/apt.conf.d/99mmdebstrap
     elif command -v debootstrap >/dev/null; then
         # shellcheck disable=SC2046 # no mirror is no argument
-        container=lxc debootstrap --force-check-gpg --variant=minbase $release root \
-            $(awk -v release=$release '$3 == release { print $2 }' sources.list)
+        container=lxc debootstrap --force-check-gpg --variant=minbase "$release" root \
+            $(awk -v release="$release" '$3 == release { print $2 }' sources.list)
         [ ! -s sources.list ] || cp sources.list root/etc/apt
     else
         fail "mmdebstrap is missing: run 'apt-get install mmdebstrap', or 'dnf install debootstrap'"
@@ -82,3 +82,5 @@ echo coppice >root/etc/hostname
 printf '127.0.0.1\tlocalhost\n127.0.1.1\tcoppice\n::1\tlocalhost ip6-localhost ip6-loopback\n' >root/etc/hosts
 echo "packing the image"
 tar -c --numeric-owner --exclude='./dev/*' -f root.tar -C root .
+# Before the server syncs the disk, which would write it all out.
+rm -rf --one-file-system root

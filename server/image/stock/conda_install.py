@@ -20,6 +20,8 @@ def main(lock: str, folder: str) -> None:
     channel_url = Channel("conda-forge", ChannelConfig(mirror) if mirror else None).base_url
     records = [record(channel_url, *line.split()) for line in Path(lock).read_text().splitlines()]
     asyncio.run(install(records, folder, cache_dir=Path("/tmp/conda"), show_progress=False))
+    # rattler's threads may still hold Python's objects, and crash an orderly exit.
+    os._exit(0)
 
 
 main(*sys.argv[1:])
