@@ -143,11 +143,14 @@ $(BUILD)/released/coppice: | $(SETUP)/build $(SETUP)/python
 bench: $(BUILD)/coppice $(VENV)/.dev $(if $(COMPARES),$(COPPICE_RELEASED_BINARY)) | $(SETUP)/browser $(SETUP)/microvm
 	@PYTHONPATH=scripts $(PYTHON) -m bench $(ARGS)
 
+# Most tests wait more than they compute.
+SIDE_BY_SIDE := --numprocesses 2 --dist loadfile
+
 test: unit
 	@$(MAKE) fuzz-briefly
-	@$(MAKE) e2e
-	@$(MAKE) e2e-sanitized ARGS=--core
-	@$(MAKE) e2e-sanitized ARGS='--engine microvm --core'
+	@$(MAKE) e2e ARGS='$(SIDE_BY_SIDE)'
+	@$(MAKE) e2e-sanitized ARGS='$(SIDE_BY_SIDE) --core'
+	@$(MAKE) e2e-sanitized ARGS='$(SIDE_BY_SIDE) --engine microvm --core'
 
 unit: $(BUILD)/unit-tests
 	$(BUILD)/unit-tests

@@ -27,7 +27,7 @@ Version: ${version#coppice }
 Architecture: $(dpkg --print-architecture)
 Maintainer: The Coppice maintainers
 Installed-Size: $(du -sk "$root" | cut -f1)
-Depends: ${libraries#*=}, libwebsockets-evlib-uv, mmdebstrap, apt, ca-certificates
+Depends: ${libraries#*=}, libwebsockets-evlib-uv, mmdebstrap, debian-archive-keyring, apt, ca-certificates
 Recommends: skopeo, uidmap
 Suggests: qemu-system-x86, e2fsprogs, lz4, xz-utils, zstd, bash-completion
 Section: admin

@@ -34,6 +34,13 @@ def server():
         yield shared
 
 
+@pytest.fixture(scope="session", autouse=True)
+def keep_the_usual_device_number(request):
+    """Side by side, a server that restarts could otherwise lose that number to another test's."""
+    if hasattr(request.config, "workerinput") and request.config.getoption("engine") == "process":
+        request.getfixturevalue("server")
+
+
 @pytest.fixture(scope="session")
 def interpreter_image():
     """For a server that cannot build it, and so that no test's time limit has to cover that."""

@@ -1,4 +1,4 @@
-"""Whole tasks as E2B's users do them, in namespaces with no route out and stand-ins for the package indexes."""
+"""Whole tasks as E2B's users do them, with no route out and stand-ins for the package indexes."""
 
 import json
 import os
@@ -72,7 +72,8 @@ def test_a_c_project_is_compiled_and_each_child_rebuilds_only_its_change():
     sandbox = Sandbox.create("base")
     files = {
         "Makefile": "LDLIBS = -lm\nroot: root.o value.o\n",
-        "root.c": '#include <math.h>\n#include <stdio.h>\nint value(void);\nint main(void) { printf("%g", sqrt(value())); }',
+        "root.c": "#include <math.h>\n#include <stdio.h>\nint value(void);\n"
+        'int main(void) { printf("%g", sqrt(value())); }',
         "value.c": "int value(void) { return 4; }",
     }
     sandbox.files.write_files([{"path": f"/code/{name}", "data": text} for name, text in files.items()])

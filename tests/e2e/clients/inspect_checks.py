@@ -1,4 +1,4 @@
-"""Runs Inspect's self-check for sandboxes over the plainest use of E2B's SDK, and prints each outcome as JSON."""
+"""Runs Inspect's self-check over the plainest use of E2B's SDK, and prints each outcome as JSON."""
 
 import asyncio
 import json

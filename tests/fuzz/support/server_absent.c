@@ -29,11 +29,20 @@ DOES_NOTHING(egress_link_close)
 DOES_NOTHING(pulled_image_free)
 /* NOLINTEND(readability-redundant-declaration) */
 
-int image_ensure(const char *cache_dir, const char *packages, uid_t first_id, char **ret_image_dir,
-                 struct error *err)
+char *image_progress(void)
 {
-    (void)packages, (void)first_id, (void)err;
-    *ret_image_dir = xstrdup(cache_dir);
+    return xstrdup("");
+}
+
+char *image_name(const struct stock_image *image)
+{
+    return xasprintf("%d", image->layer);
+}
+
+int image_ensure(const struct stock_image *image, uid_t first_id, char **ret_image_dir, struct error *err)
+{
+    (void)first_id, (void)err;
+    *ret_image_dir = xstrdup(image->cache_dir);
     return 0;
 }
 
