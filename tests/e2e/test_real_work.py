@@ -52,7 +52,7 @@ def test_a_notebook_installs_a_package_and_then_analyses(internet):  # noqa: F81
 
 @pytest.mark.usefixtures("online")
 def test_a_vite_app_is_installed_built_and_served(internet, island_server):  # noqa: F811
-    internet.publish_node_modules(REPOSITORY / "tests/e2e/node_modules", VITE.split())
+    internet.publish_node_modules(REPOSITORY / "tests/e2e/node_modules", [*VITE.split(), "@types"])
     sandbox = Sandbox.create("base", envs={"npm_config_registry": "http://files.test/npm/"})
     sandbox.files.write("app/index.html", '<script type="module" src="/main.ts"></script>')
     sandbox.files.write("app/main.ts", "const answer: number = 6 * 7; document.title = `is ${answer}`;")
@@ -84,8 +84,20 @@ def test_a_c_project_is_compiled_and_each_child_rebuilds_only_its_change():
         assert output_of(child, "/code/root") == str(root)
 
 
-# What envd does too, by its source.
-FAILS_ON_E2B = {}
+NO_REFUSAL = "Expected exception PermissionError"
+# Each with its symptom. The reasons are in envd's source.
+FAILS_ON_E2B = {
+    # A command is one argument of bash, which the kernel limits to 128 KiB.
+    "test_exec_large_command": "longer than 131071 bytes",
+    # Death by a signal is exit code -1.
+    "test_exec_timeout_not_raised_on_fast_signal_death": "got -1",
+    # Files are read and written as root, and the user only becomes their owner.
+    "test_read_file_as_user": NO_REFUSAL,
+    "test_read_file_not_allowed": NO_REFUSAL,
+    "test_write_binary_file_without_permissions": NO_REFUSAL,
+    "test_write_file_as_user": NO_REFUSAL,
+    "test_write_text_file_without_permissions": NO_REFUSAL,
+}
 
 
 @pytest.mark.timeout(300)
