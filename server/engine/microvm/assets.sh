@@ -30,18 +30,27 @@ unpack_kernel() {
     }
 }
 
+# The packages that $1 depends on, and whose names match $2.
+dependencies() {
+    apt-cache depends "$1" 2>/dev/null | awk -v pattern="$2" '$1 == "Depends:" && $2 ~ pattern { print $2 }'
+}
+
 make_guest() {
     need apt-get apt
-    package=$(apt-cache depends linux-image-cloud-amd64 2>/dev/null | awk '/Depends: linux-image/ { print $2; exit }')
+    package=$(dependencies linux-image-cloud-amd64 ^linux-image- | head -n 1)
     [ -n "$package" ] || {
         echo "apt does not know linux-image-cloud-amd64; run apt-get update, or copy the microvm folder of a Debian host's cache"
         exit 1
     }
     echo "downloading $package"
-    apt-get -qq -o APT::Sandbox::User=root download "$package"
+    # After Debian 13, the kernel and its modules are packages of their own, and the kernel lies outside /boot.
+    # shellcheck disable=SC2046 # one argument for each package
+    apt-get -qq -o APT::Sandbox::User=root download "$package" $(dependencies "$package" '^linux-(binary|modules)-')
     echo "unpacking the kernel"
-    dpkg-deb -x ./*.deb package
-    unpack_kernel package/boot/vmlinuz-*
+    for archive in ./*.deb; do
+        dpkg-deb -x "$archive" package
+    done
+    unpack_kernel "$(find package -type f -name 'vmlinuz*')"
 
     # In the order of loading. One that is absent is built in.
     mkdir modules
