@@ -14,6 +14,16 @@
 /* Then the sockets get their turn. */
 #define FRAMES_PER_ROUND 64
 
+/* libslirp 4.9 renamed these, and reads the new callbacks only from version 6 of its configuration. */
+#if SLIRP_CHECK_VERSION(4, 9, 0)
+#define CONFIG_VERSION 6
+#else
+#define CONFIG_VERSION 4
+#define register_poll_socket register_poll_fd
+#define unregister_poll_socket unregister_poll_fd
+#define slirp_pollfds_fill_socket slirp_pollfds_fill
+#endif
+
 static const struct {
     int slirp;
     short poll;
@@ -136,10 +146,10 @@ static Slirp *create_stack(struct gateway *gateway)
     static const SlirpCb callbacks = {.send_packet = pass_to_guest,
                                       .guest_error = ignore_message,
                                       .clock_get_ns = get_time,
-                                      .register_poll_fd = ignore_descriptor,
-                                      .unregister_poll_fd = ignore_descriptor,
+                                      .register_poll_socket = ignore_descriptor,
+                                      .unregister_poll_socket = ignore_descriptor,
                                       .notify = ignore_notice};
-    SlirpConfig config = {.version = 4,
+    SlirpConfig config = {.version = CONFIG_VERSION,
                           .in_enabled = true,
                           .vnetwork.s_addr = htonl(EGRESS_NETWORK),
                           .vnetmask.s_addr = htonl(EGRESS_NETMASK),
@@ -183,7 +193,7 @@ static int serve_one_round(struct gateway *gateway, Slirp *stack, struct error *
     const struct pollfd *queries = &gateway->polled[gateway->polled_count];
     resolver_poll(gateway);
     uint32_t timeout_ms = UINT32_MAX;
-    slirp_pollfds_fill(stack, &timeout_ms, add_poll, gateway);
+    slirp_pollfds_fill_socket(stack, &timeout_ms, add_poll, gateway);
     if (poll(gateway->polled, gateway->polled_count, timeout_ms > INT32_MAX ? -1 : (int)timeout_ms) < 0)
         return errno == EINTR ? 0 : error_errno(err, "wait");
 
