@@ -8,11 +8,12 @@
 
 static int64_t offset_ns(const char *text, const char *clock)
 {
-    char *numbers = strstr(text, clock);
-    if (!numbers)
+    const char *line = strstr(text, clock);
+    if (!line)
         return 0;
-    int64_t seconds = strtoll(numbers + strlen(clock), &numbers, 10);
-    return seconds * 1000000000 + strtoll(numbers, NULL, 10);
+    char *rest;
+    int64_t seconds = strtoll(line + strlen(clock), &rest, 10);
+    return seconds * 1000000000 + strtoll(rest, NULL, 10);
 }
 
 struct clock_offsets clock_offsets_of(pid_t pid)

@@ -33,9 +33,9 @@ int32_t id_seen_in(const struct state *state, int32_t id, uint32_t ns)
 {
     if (!ns || !state->nested_ids.count)
         return ns ? 0 : id;
+    const struct saved_nested_id key = {.id = id, .ns = ns};
     const struct saved_nested_id *found =
-        bsearch(&(struct saved_nested_id){id, ns, 0}, state->nested_ids.rows, state->nested_ids.count,
-                sizeof *found, nested_ids_compare);
+        bsearch(&key, state->nested_ids.rows, state->nested_ids.count, sizeof *found, nested_ids_compare);
     return found ? found->number : 0;
 }
 
