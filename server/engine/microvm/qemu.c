@@ -19,7 +19,7 @@
 #include <x86intrin.h>
 
 #define MAX_REPLY_BYTES (64 * KIB)
-#define LINK_BUFFER_BYTES (4 << 20)
+#define SOCKET_BUFFER_BYTES (4 << 20)
 #define MAX_ARGUMENTS 80
 
 /* In the order of their descriptors in the monitor. */
@@ -148,9 +148,26 @@ static int run_monitor(struct machine *machine, const int *fds, int ram_fd, stru
 
 static void enlarge_buffer(int fd)
 {
-    int size = LINK_BUFFER_BYTES;
+    int size = SOCKET_BUFFER_BYTES;
     if (setsockopt(fd, SOL_SOCKET, SO_SNDBUFFORCE, &size, sizeof size) < 0)
         setsockopt(fd, SOL_SOCKET, SO_SNDBUF, &size, sizeof size);
+}
+
+/* QEMU 11 refuses a file's descriptor, and 7.2 lacks `file:`. Both read a socket, which this fills. */
+static int open_devices(const char *path, struct error *err)
+{
+    scoped_buffer struct buffer devices = {0};
+    if (read_file_at(AT_FDCWD, path, SOCKET_BUFFER_BYTES, &devices, err) < 0)
+        return error_result(err);
+    int ends[2];
+    if (socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends) < 0)
+        return error_errno(err, "create a socket pair");
+    scoped_fd int read_fd = ends[0], write_fd = ends[1];
+    enlarge_buffer(write_fd);
+    ssize_t sent = send(write_fd, devices.data, devices.length, MSG_DONTWAIT);
+    if (sent != (ssize_t)devices.length)
+        return error_set(err, sent < 0 ? errno : EFBIG, "pass on %zu bytes of saved devices", devices.length);
+    return take_fd(&read_fd);
 }
 
 static int start(struct machine *machine, struct error *err)
@@ -169,10 +186,10 @@ static int start(struct machine *machine, struct error *err)
         theirs[i] = ends[1];
     }
     scoped_fd int ram_fd = -1;
-    if (r == 0 && !machine->kernel &&
-        ((ram_fd = open(machine->ram, O_RDONLY | O_CLOEXEC)) < 0 ||
-         (theirs[DEVICES] = open(machine->devices, O_RDONLY | O_CLOEXEC)) < 0))
+    if (r == 0 && !machine->kernel && (ram_fd = open(machine->ram, O_RDONLY | O_CLOEXEC)) < 0)
         r = error_errno(err, "open the snapshot");
+    if (r == 0 && !machine->kernel && (theirs[DEVICES] = open_devices(machine->devices, err)) < 0)
+        r = error_wrap(err, "open the snapshot");
     if (r == 0) {
         enlarge_buffer(machine->link_fd);
         enlarge_buffer(theirs[LINK]);
