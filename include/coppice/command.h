@@ -34,11 +34,12 @@ struct command_config {
     const char *const *argv;
     size_t argc;
     struct pairs env;
-    const char *cwd;   /* NULL or empty for the template's, else the home; a missing folder is EINVAL */
-    const char *user;  /* NULL or empty for the template's, else "user" */
-    const char *tag;   /* may be NULL */
-    bool open_stdin;   /* a pipe, rather than /dev/null */
-    bool has_terminal; /* instead of pipes */
+    const char *cwd;    /* NULL or empty for the template's, else the home; a missing folder is EINVAL */
+    const char *user;   /* NULL or empty for the template's, else "user" */
+    const char *tag;    /* may be NULL */
+    bool open_stdin;    /* a pipe, rather than /dev/null */
+    bool has_terminal;  /* instead of pipes */
+    bool is_unrecorded; /* it gets no row in this sandbox's lineage; command_info does not give it */
     struct terminal_size terminal_size; /* to start with; command_info does not give it */
     /* It is killed after this long, watched or not, in children too. 0 for no deadline. */
     int64_t timeout_ms;

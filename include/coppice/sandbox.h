@@ -106,6 +106,11 @@ struct sandbox *sandbox_find_any(struct core *core, const char *id);
 /* Running and paused sandboxes, oldest first; NULL at the end. */
 struct sandbox *sandbox_first(struct core *core);
 struct sandbox *sandbox_next(struct sandbox *sandbox);
+/* Keeps a pointer valid, for a caller that means this very run of a sandbox and not whatever has its ID after
+ * a resume or a rollback. Once that run is over, the pointer suits only sandbox_is_running and a release. */
+void sandbox_hold(struct sandbox *sandbox);
+void sandbox_release(struct sandbox *sandbox);
+bool sandbox_is_running(const struct sandbox *sandbox);
 const struct sandbox_info *sandbox_info(const struct sandbox *sandbox);
 /* Fills an empty *ret with info.env and the variables that say which sandbox this is. */
 void sandbox_full_env(const struct sandbox *sandbox, struct pairs *ret);

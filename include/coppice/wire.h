@@ -2,7 +2,10 @@
  *
  * The server opens an exchange by sending a request under a new ID. Every later frame of that exchange, in
  * either direction, carries the same ID. The agent may end any exchange that it has not yet answered, and any
- * transfer, with WIRE_FAILURE. Frames that cross the end of their exchange are ignored.
+ * transfer, with WIRE_FAILURE. Frames that cross the end of their exchange are ignored. Only WIRE_KNOCK is
+ * outside any exchange.
+ *
+ * A stored virtual machine keeps its agent, so the server may send a newer type of frame only when asked to.
  *
  * A payload is a row of fields: numbers, blobs, texts (blobs that end in their only NUL), pairs (a count,
  * then keys and values) and, last, bytes (all that is left). */
@@ -55,8 +58,9 @@ enum wire_type {
     WIRE_DIAL_SEND,   /* bytes -> WRITTEN... */
     WIRE_DIAL_CREDIT, /* a number of DATA bytes that have been dealt with */
     WIRE_HANG_UP,     /* whether to write what is left first; ends a dial, unanswered */
-    WIRE_RENEW, /* from a guest's init, to a parked agent: descriptors -> one bare byte, then a new agent
-                   holds them */
+    WIRE_RENEW,  /* from a guest's init, to a parked agent: descriptors -> one bare byte, then a new agent
+                    holds them */
+    WIRE_ACCEPT, /* a local port's index, after its KNOCK -> REPLY enum wire_client, then as a dial */
 
     /* From the agent. */
     WIRE_REPLY = 64,
@@ -65,6 +69,22 @@ enum wire_type {
     WIRE_EXIT,    /* wait status, whether it timed out */
     WIRE_DATA,    /* bytes */
     WIRE_WRITTEN, /* a number of bytes */
+    WIRE_KNOCK,   /* under ID 0: the index of a local port where a client waits; once until its ACCEPT */
+};
+
+/* The local ports, on which the agent listens for the server: those of E2B's envd and interpreter. */
+#define WIRE_LOCAL_PORT_COUNT 2
+
+static inline uint16_t wire_local_port(size_t index)
+{
+    return index ? 49999 : 49983;
+}
+
+/* Whose socket has connected to a local port, in order of privilege. */
+enum wire_client {
+    WIRE_CLIENT_OTHER, /* or unknown */
+    WIRE_CLIENT_DEFAULT_USER,
+    WIRE_CLIENT_ROOT,
 };
 
 /* A command's streams, numbered as the command sees them. Only the interpreter has a control socket. */

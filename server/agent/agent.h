@@ -80,6 +80,8 @@ int user_resolve_path(const struct user *user, const char *path, char ret[static
 
 /* Remembers the sandbox's variables, reading them from WIRE_HELLO. */
 void spawn_set_environment(struct wire_reader *hello);
+/* The value of one of those, or NULL. */
+const char *spawn_variable(const char *key);
 /* Starts command->config, and fills in the PID and descriptors. */
 int spawn(struct wire_command *command, uint64_t terminal_size, struct error *err);
 
@@ -113,10 +115,23 @@ void commands_restore(struct wire_reader table);
 /* dials.c */
 
 void dials_open(struct wire_frame *frame);
+/* Carries on an accepted connection as a dial. Takes the descriptor; false if it has sent a failure. */
+bool dials_adopt(uint64_t id, int fd);
 void dials_send(struct wire_frame *frame);
 void dials_credit(struct wire_frame *frame);
 void dials_hang_up(struct wire_frame *frame);
 void dials_reset_on_close(void);
+
+/* listeners.c */
+
+/* Follows WIRE_HELLO. */
+void listeners_open(void);
+void listeners_accept(struct wire_frame *frame);
+
+/* clients.c */
+
+/* The owner of the socket at the other end of an accepted connection. False once that is closed. */
+bool client_find_user(int fd, uid_t *ret);
 
 /* files/: the only work that has threads of its own */
 

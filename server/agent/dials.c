@@ -1,4 +1,5 @@
-/* Connections to the sandbox's own servers. They are not in the table, so a child's agent does not hold them.
+/* Connections to the sandbox's own servers, and from its clients of the local ports. They are not in the
+ * table, so a child's agent does not hold them.
  *
  * CONNECTING -> OPEN -> FLUSHING
  * FLUSHING: the exchange is over. What is left is written, and input is discarded. */
@@ -160,23 +161,44 @@ static bool make_room(void)
     return dials.count < WIRE_MAX_DIALS;
 }
 
-void dials_open(struct wire_frame *frame)
+/* NULL if it has sent a failure. */
+static struct dial *new_dial(uint64_t id)
 {
-    uint64_t port = wire_get_number(&frame->payload, WIRE_DIAL_NOT_LOCALHOST + UINT16_MAX);
-    require(wire_is_complete(&frame->payload));
     if (!make_room()) {
         struct error err;
         error_describe(&err, EAGAIN, "%d connections to the sandbox's ports are already open",
                        WIRE_MAX_DIALS);
-        send_failure(frame->id, &err);
-        return;
+        send_failure(id, &err);
+        return NULL;
     }
     struct dial *dial = xcalloc(1, sizeof *dial);
-    *dial = (struct dial){.watch = {.fd = -1, .on_ready = on_ready},
-                          .port = (uint16_t)port,
-                          .address = port & WIRE_DIAL_NOT_LOCALHOST ? INADDR_NOT_LOCALHOST : INADDR_LOOPBACK,
-                          .credit_bytes = WIRE_DIAL_WINDOW_BYTES};
-    exchanges_add(&dials, &dial->exchange, frame->id);
+    *dial = (struct dial){.watch = {.fd = -1, .on_ready = on_ready}, .credit_bytes = WIRE_DIAL_WINDOW_BYTES};
+    exchanges_add(&dials, &dial->exchange, id);
+    return dial;
+}
+
+bool dials_adopt(uint64_t id, int fd)
+{
+    struct dial *dial = new_dial(id);
+    if (!dial) {
+        close(fd);
+        return false;
+    }
+    dial->watch.fd = fd;
+    dial->state = OPEN;
+    watch_set(&dial->watch, EPOLLIN);
+    return true;
+}
+
+void dials_open(struct wire_frame *frame)
+{
+    uint64_t port = wire_get_number(&frame->payload, WIRE_DIAL_NOT_LOCALHOST + UINT16_MAX);
+    require(wire_is_complete(&frame->payload));
+    struct dial *dial = new_dial(frame->id);
+    if (!dial)
+        return;
+    dial->port = (uint16_t)port;
+    dial->address = port & WIRE_DIAL_NOT_LOCALHOST ? INADDR_NOT_LOCALHOST : INADDR_LOOPBACK;
     if (start_connecting(dial, AF_INET))
         settle(dial);
     else

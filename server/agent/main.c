@@ -93,6 +93,7 @@ static void greet(struct wire_frame *frame)
         commands_restore(table);
     else
         name_the_resolver();
+    listeners_open();
     /* Children may have exited before this process could be told. */
     commands_reap();
     state = SERVING;
@@ -137,7 +138,7 @@ static void serve(struct wire_frame *frame)
         [WIRE_CLOSE] = transfers_close,     [WIRE_FILE_REQUEST] = files_request,
         [WIRE_RESIZE] = commands_resize,    [WIRE_DIAL] = dials_open,
         [WIRE_DIAL_SEND] = dials_send,      [WIRE_DIAL_CREDIT] = dials_credit,
-        [WIRE_HANG_UP] = dials_hang_up,
+        [WIRE_HANG_UP] = dials_hang_up,     [WIRE_ACCEPT] = listeners_accept,
     };
     if (state == NEW) {
         greet(frame);

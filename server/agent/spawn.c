@@ -42,6 +42,17 @@ void spawn_set_environment(struct wire_reader *hello)
     buffer_append(&sandbox_env, start, (size_t)(hello->next - start));
 }
 
+const char *spawn_variable(const char *key)
+{
+    struct wire_reader pairs = {.next = sandbox_env.data, .left = sandbox_env.length};
+    for (uint64_t left = wire_get_number(&pairs, pairs.left); left > 0; left--) {
+        const char *name = wire_get_text(&pairs), *value = wire_get_text(&pairs);
+        if (strcmp(name, key) == 0)
+            return value;
+    }
+    return NULL;
+}
+
 /* Runs in the new process. */
 static void check_step(bool succeeded, const char *step, const char *object)
 {

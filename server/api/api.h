@@ -7,11 +7,13 @@
 
 struct core;
 struct http_request;
+struct net;
 
 #define VIEW_KEY_LENGTH 45
 
 struct api {
     struct core *core;
+    struct net *net;    /* while it serves sandboxes */
     const char *engine; /* its name */
     const char *key;
     char view_key[VIEW_KEY_LENGTH + 1]; /* opens only what changes nothing */
@@ -35,3 +37,7 @@ void api_forget_replays(struct api *api);
 
 /* An http_handler, whose context is a struct api. */
 void api_handle(struct http_request *request, void *context);
+
+/* Answers the programs inside sandboxes, with connections of this net. Given NULL it stops, which is due
+ * before net_close. */
+void api_serve_sandboxes(struct api *api, struct net *net);

@@ -24,6 +24,8 @@ static struct http_request *call_free(struct call *call)
     operation_cancel(call->operation);
     if (call->free_state)
         call->free_state(call->state);
+    if (call->local.sandbox)
+        sandbox_release(call->local.sandbox);
     cJSON_Delete(call->json);
     buffer_free(&call->body);
     buffer_free(&call->output[0]);
@@ -61,9 +63,10 @@ void call_fail(struct call *call, const struct error *failure)
     bool was_overtaken =
         failure->code == ERROR_SANDBOX_ENDED && call->id && sandbox_find_any(call->api->core, call->id);
     int status = was_overtaken ? 409 : error_status(failure);
-    if (status == 500 && call->http)
+    bool is_logged = status == 500 && !call->local.sandbox; /* which could flood the log */
+    if (is_logged && call->http)
         log_error("%s %s: %s", call->http->head.method, call->http->path, failure->message);
-    else if (status == 500)
+    else if (is_logged)
         log_error("%s: %s", call->route->pattern, failure->message);
     witness_outcome(call, status, NULL);
     call->dialect->send_error(call, status, failure);
@@ -123,7 +126,8 @@ void call_write(struct call *call, const void *bytes, size_t length)
 
 static int check_body_size(const struct call *call, uint64_t size, struct error *err)
 {
-    size_t limit = call->route->body == BODY_JSON ? SMALL_BODY_BYTES : LARGE_BODY_BYTES;
+    size_t limit =
+        call->route->body == BODY_JSON || call->local.sandbox ? SMALL_BODY_BYTES : LARGE_BODY_BYTES;
     if (size > limit)
         return error_set(err, E2BIG, "the request's body is larger than the limit of %zu MiB", limit / MIB);
     return 0;
@@ -152,8 +156,9 @@ static void on_woken(void *context, const struct error *failure)
 
 static int run_handler(struct call *call, struct error *err)
 {
-    struct sandbox *sandbox =
-        call->route->access == WAKING ? sandbox_find_any(call->api->core, call->id) : NULL;
+    /* A sandbox must not undo its own pause. */
+    bool wakes = call->route->access == WAKING && !call->local.sandbox;
+    struct sandbox *sandbox = wakes ? sandbox_find_any(call->api->core, call->id) : NULL;
     const struct sandbox_info *info = sandbox ? sandbox_info(sandbox) : NULL;
     if (!info || !(sandbox_is_changing(sandbox) || (info->paused && info->lifecycle.auto_resume)))
         return (call->around ? call->around : call->route->handler)(call, err);
@@ -231,7 +236,8 @@ static int dispatch(struct call *call, struct error *err)
     return 0;
 }
 
-void call_start(struct api *api, const struct dialect *dialect, struct http_request *request, char *id)
+static void start(struct api *api, const struct dialect *dialect, struct http_request *request, char *id,
+                  struct port_client local)
 {
     static const struct http_events events = {on_body, on_body_end, on_drained, call_on_gone};
     struct call *call = xcalloc(1, sizeof *call);
@@ -239,12 +245,25 @@ void call_start(struct api *api, const struct dialect *dialect, struct http_requ
     call->dialect = dialect;
     call->http = request;
     call->id = id;
+    call->local = local;
     call->witness.peer = request->peer;
     http_watch(request, &events, call);
 
     struct error err;
     if (dispatch(call, &err) < 0)
         call_fail(call, &err);
+}
+
+void call_start(struct api *api, const struct dialect *dialect, struct http_request *request, char *id)
+{
+    start(api, dialect, request, id, (struct port_client){0});
+}
+
+void call_start_local(struct api *api, const struct dialect *dialect, struct http_request *request,
+                      const struct port_client *client)
+{
+    sandbox_hold(client->sandbox);
+    start(api, dialect, request, xstrdup(sandbox_info(client->sandbox)->id), *client);
 }
 
 struct fields call_fields(struct call *call, struct error *err)
@@ -256,7 +275,11 @@ struct fields call_fields(struct call *call, struct error *err)
 
 struct sandbox *call_any_sandbox(struct call *call, struct error *err)
 {
-    struct sandbox *sandbox = sandbox_find_any(call->api->core, call->id);
+    struct sandbox *sandbox = call->local.sandbox;
+    if (!sandbox)
+        sandbox = sandbox_find_any(call->api->core, call->id);
+    else if (!sandbox_is_running(sandbox))
+        sandbox = NULL;
     if (!sandbox)
         error_describe(err, ERROR_SANDBOX_ENDED, "sandbox \"%.100s\" was not found", call->id);
     return sandbox;

@@ -4,7 +4,7 @@
 #include "api/api.h"
 #include "api/fields.h"
 #include "api/witness.h"
-#include "coppice/sandbox.h"
+#include "coppice/ports.h"
 #include "net/http.h"
 
 /* Failures of the API's own, in codes that the core does not use. */
@@ -28,7 +28,7 @@ typedef int call_handler(struct call *call, struct error *err);
 enum body_kind {
     BODY_NONE,       /* or one that the handler streams */
     BODY_JSON,       /* up to SMALL_BODY_BYTES; an empty body is {} */
-    BODY_LARGE_JSON, /* up to LARGE_BODY_BYTES */
+    BODY_LARGE_JSON, /* up to LARGE_BODY_BYTES, unless it comes from inside a sandbox */
     BODY_ENVELOPE,   /* the same, in one frame of a Connect stream */
 };
 
@@ -65,6 +65,7 @@ struct call {
     struct http_request *http; /* NULL if the call came over a WebSocket */
     bool view_only;            /* it came with the view-only key */
     char *id;                  /* of the sandbox or snapshot that the request names */
+    struct port_client local;  /* if it came from inside a sandbox, which it holds and alone acts on */
     struct witness witness;
     struct buffer body;
     cJSON *json;
@@ -81,6 +82,8 @@ struct call {
 
 /* Takes `id`, which may be NULL. */
 void call_start(struct api *api, const struct dialect *dialect, struct http_request *request, char *id);
+void call_start_local(struct api *api, const struct dialect *dialect, struct http_request *request,
+                      const struct port_client *client);
 /* Runs the handler of a call that its dialect has put together, with a route and JSON but no request. */
 void call_run(struct call *call);
 bool dialect_has_path(const struct dialect *dialect, const char *path);

@@ -105,7 +105,8 @@ void witness_outcome(struct call *call, int status, const cJSON *reply)
     struct witness *witness = &call->witness;
     bool was_recorded = witness->is_recorded;
     witness->is_recorded = true;
-    if (was_recorded || !call->route || (is_routine(call) && !is_denied(call, status)))
+    /* What a sandbox does to itself is not recorded, or it could push everything else out of the trail. */
+    if (was_recorded || call->local.sandbox || !call->route || (is_routine(call) && !is_denied(call, status)))
         return;
 
     char action[128], target[AUDIT_MAX_TARGET_BYTES + 1];

@@ -124,6 +124,7 @@ static int serve_clients(struct server *server, const struct settings *settings,
     scoped(tls_identity_free) struct tls_identity *identity = NULL;
     int r = domain_open(settings, net_authority(server->net), &identity, err);
     net_offer_tls(server->net, identity);
+    api_serve_sandboxes(&server->api, server->net);
     if (r == 0)
         r = announce(server, settings, err);
     if (r == 0)
@@ -133,6 +134,7 @@ static int serve_clients(struct server *server, const struct settings *settings,
 
     scoped_free char *url_file = xasprintf("%s/%s", settings->data_dir, URL_FILE);
     unlink(url_file);
+    api_serve_sandboxes(&server->api, NULL);
     net_close(server->net);
     api_forget_replays(&server->api);
     server->api.key = NULL;

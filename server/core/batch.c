@@ -135,7 +135,6 @@ static void start_child(struct child *child)
     info->from_pool = child->started.from_pool;
     info->ingress = batch->ingress;
     egress_rules_copy(&info->egress, &batch->egress);
-    tokens_derive(core, info);
     pairs_merge(&info->metadata, &batch->metadata);
     pairs_merge(&info->env, &batch->env);
     if (batch->timeout_ms)

@@ -68,6 +68,7 @@ static void keep_up(uv_timer_t *timer)
     retention_apply_if_due(timer->data);
     recovery_expire(timer->data);
     paused_keep_up(timer->data);
+    ports_keep_up(timer->data);
     usage_start_round(timer->data);
 }
 

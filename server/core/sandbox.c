@@ -188,7 +188,7 @@ int sandbox_restore(struct engine_snapshot *snapshot, struct started_sandbox *st
 
 struct sandbox *sandbox_adopt(struct core *core, const struct started_sandbox *started, struct error *err)
 {
-    static const struct channel_handler handler = {on_channel_broken, on_channel_closed};
+    static const struct channel_handler handler = {on_channel_broken, on_channel_closed, ports_on_knock};
     struct sandbox *sandbox = xcalloc(1, sizeof *sandbox);
     memcpy(sandbox->id, started->id, sizeof sandbox->id);
     sandbox->core = core;
@@ -197,6 +197,7 @@ struct sandbox *sandbox_adopt(struct core *core, const struct started_sandbox *s
     sandbox->info.size = started->size;
     sandbox->info.fork_us = started->took_us;
     sandbox->info.host_pid = engine_sandbox_pid(started->engine);
+    tokens_derive(core, &sandbox->info);
     list_init(&sandbox->commands);
     list_init(&sandbox->ended_commands);
     list_init(&sandbox->interpreter.contexts);
@@ -290,6 +291,11 @@ struct sandbox *sandbox_next(struct sandbox *sandbox)
 const struct sandbox_info *sandbox_info(const struct sandbox *sandbox)
 {
     return &sandbox->info;
+}
+
+bool sandbox_is_running(const struct sandbox *sandbox)
+{
+    return !sandbox->end_reason && !sandbox->info.paused;
 }
 
 const char *sandbox_name(const struct sandbox *sandbox)

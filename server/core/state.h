@@ -5,6 +5,7 @@
 #include "coppice/engine.h"
 #include "coppice/events.h"
 #include "coppice/metrics.h"
+#include "coppice/ports.h"
 #include "coppice/samples.h"
 #include "coppice/sandbox.h"
 #include "coppice/snapshot.h"
@@ -100,6 +101,9 @@ struct core {
     int64_t retention_days;
     uint64_t prune_at_ms; /* on the loop's clock */
     struct totals totals;
+
+    const struct port_server *port_server; /* may be NULL */
+    void *port_server_context;
 
     struct builds *builds;
     char *image_dir; /* of the stock templates */
@@ -247,6 +251,8 @@ struct sandbox {
     size_t ended_count;
     size_t pending_input_bytes;
     struct interpreter interpreter;
+    bool knocks[WIRE_LOCAL_PORT_COUNT]; /* not yet answered */
+    size_t accepted_count;
 
     struct {
         int64_t at_us, due_us; /* monotonic */
@@ -294,8 +300,6 @@ void sandbox_succeed(struct sandbox *old, struct sandbox *next, const char *reas
 void sandbox_arm_deadline(struct sandbox *sandbox);
 /* Destroys the engine's sandbox if it has ended and no capture is using it. */
 void sandbox_tear_down(struct sandbox *sandbox);
-void sandbox_hold(struct sandbox *sandbox);
-void sandbox_release(struct sandbox *sandbox);
 
 /* inspect/diff.c */
 
@@ -377,6 +381,12 @@ struct command *command_start_interpreter(struct sandbox *sandbox, const struct 
 /* command_watch with no checks, for a command that has not ended. One that has started gets no on_start. */
 struct operation *command_attach(struct command *command, const struct command_watcher *watcher,
                                  void *context);
+
+/* agent/ports.c */
+
+bool ports_on_knock(struct channel *channel, struct wire_reader *payload);
+/* Answers the knocks that came while a channel was congested. */
+void ports_keep_up(struct core *core);
 
 /* capture.c */
 

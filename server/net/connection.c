@@ -22,6 +22,7 @@ struct connection {
     struct list link; /* in net->waiting */
     struct net *net;
     struct socket *socket; /* NULL once hijacked */
+    struct connection_owner owner;
     struct peer peer;
     struct parser *parser;
     struct http_request *request;
@@ -30,7 +31,6 @@ struct connection {
     size_t step_bytes; /* of the body, since waiting_seconds was 0 */
     bool in_head;
     bool is_new; /* it has yet to make a request */
-    bool is_surplus;
     bool advancing;
     bool refused;
 };
@@ -59,6 +59,8 @@ static void connection_free(void *owner)
     list_remove(&connection->link);
     parser_free(connection->parser);
     buffer_free(&connection->unread);
+    if (connection->owner.on_closed)
+        connection->owner.on_closed(connection->owner.context);
     free(connection);
 }
 
@@ -80,16 +82,12 @@ static void start_request(struct connection *connection, struct http_head *head)
     connection->request = request;
     connection->in_head = connection->is_new = false;
     restart_wait(connection);
-    if (connection->is_surplus) {
-        http_refuse(request, 503, "the server is at its limit of connections, which follows `ulimit -n`");
-        return;
-    }
 
     const char *query = strchr(request->head.target, '?');
     struct error err;
     if (query && query_parse(query + 1, &request->query, &err) < 0)
         request->query_problem = xstrdup(err.message);
-    connection->net->handler(request, connection->net->context);
+    connection->owner.handle(request, connection->owner.context);
 }
 
 static void deliver(struct connection *connection, const struct parser_event *event)
@@ -216,21 +214,22 @@ static struct peer peer_of(int fd)
     return peer;
 }
 
-void connection_open(struct net *net, int fd, bool surplus)
+struct connection *connection_open(struct net *net, int fd, struct connection_owner owner)
 {
     static const struct socket_events events = {on_received, on_drained, on_tick, connection_free};
     struct connection *connection = xcalloc(1, sizeof *connection);
     connection->net = net;
     connection->is_new = true;
-    connection->is_surplus = surplus;
     connection->peer = peer_of(fd);
     connection->parser = parser_new();
     restart_wait(connection);
     connection->socket = socket_adopt(net, fd, &events, connection);
-    if (connection->socket)
-        socket_offer_tls(connection->socket, net->tls);
-    else
+    if (!connection->socket) {
         connection_free(connection);
+        return NULL;
+    }
+    connection->owner = owner;
+    return connection;
 }
 
 bool connection_close_idlest(struct net *net)

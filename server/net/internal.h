@@ -16,6 +16,7 @@ struct net {
     struct list sockets;
     size_t socket_count;
     size_t max_sockets;
+    size_t tunnel_count;
     struct list waiting; /* connections without a request; the first has waited longest */
     int listen_fd;
     uv_poll_t listener;
@@ -30,8 +31,13 @@ struct net {
 int listen_on(const char *address, int *ret_fd, char **ret_authority, struct error *err);
 
 /* connection.c */
-/* One that is `surplus` has its request refused. */
-void connection_open(struct net *net, int fd, bool surplus);
+struct connection_owner {
+    http_handler *handle;
+    void (*on_closed)(void *context); /* optional */
+    void *context;
+};
+/* Takes the descriptor, even on failure, which is NULL. */
+struct connection *connection_open(struct net *net, int fd, struct connection_owner owner);
 /* Closes the connection that has gone longest without a request, unless that is only a moment. */
 bool connection_close_idlest(struct net *net);
 /* Has the connection look at its request and input again, from the loop. */

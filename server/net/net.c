@@ -10,6 +10,22 @@
 #define SURPLUS_SOCKETS 128
 #define ACCEPTS_PER_TURN 64
 
+static void refuse_surplus(struct http_request *request, void *context)
+{
+    (void)context;
+    http_refuse(request, 503, "the server is at its limit of connections, which follows `ulimit -n`");
+}
+
+static void admit(struct net *net, int fd)
+{
+    bool is_surplus = net->socket_count >= net->max_sockets && !connection_close_idlest(net);
+    struct connection_owner owner = {.handle = is_surplus ? refuse_surplus : net->handler,
+                                     .context = net->context};
+    struct connection *connection = connection_open(net, fd, owner);
+    if (connection)
+        socket_offer_tls(connection_socket(connection), net->tls);
+}
+
 static void on_acceptable(uv_poll_t *listener, int status, int events)
 {
     (void)status, (void)events;
@@ -23,7 +39,7 @@ static void on_acceptable(uv_poll_t *listener, int status, int events)
                 uv_poll_stop(listener);
             return;
         }
-        connection_open(net, fd, net->socket_count >= net->max_sockets && !connection_close_idlest(net));
+        admit(net, fd);
     }
 }
 

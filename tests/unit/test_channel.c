@@ -39,7 +39,7 @@ static void on_failure(struct exchange *which, const struct error *why)
 
 static void set_up(void)
 {
-    static const struct channel_handler handler = {on_broken, on_closed};
+    static const struct channel_handler handler = {.on_broken = on_broken, .on_closed = on_closed};
     static const struct exchange_type type = {on_frame, on_failure};
     int ends[2];
     cr_assert_eq(socketpair(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK, 0, ends), 0);

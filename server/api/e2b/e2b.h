@@ -55,6 +55,8 @@ void e2b_read_lifecycle(struct fields *fields, struct lifecycle *lifecycle);
 /* 0 if the request names no valid port. */
 uint16_t e2b_addressed_port(const struct api *api, const struct http_request *request);
 const struct dialect *e2b_dialect_of_port(uint16_t port);
+/* For a program inside the sandbox: the interpreter's or envd's, and never another. */
+const struct dialect *e2b_local_dialect(uint16_t port);
 /* Finishes the call and returns true, if the failure is that its sandbox is gone or paused. */
 bool e2b_report_missing_sandbox(struct call *call, const struct error *failure);
 

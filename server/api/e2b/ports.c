@@ -68,6 +68,15 @@ static int get_health(struct call *call, struct error *err)
     return 0;
 }
 
+/* The SDKs' wait_for_url takes no status but 200. */
+static int get_interpreter_health(struct call *call, struct error *err)
+{
+    if (!call_sandbox(call, err))
+        return error_result(err);
+    call_reply_bytes(call, 200, "application/json", "\"OK\"", strlen("\"OK\""));
+    return 0;
+}
+
 static void send_envd_error(struct call *call, int status, const struct error *failure)
 {
     if (e2b_report_missing_sandbox(call, failure))
@@ -122,7 +131,7 @@ static void send_interpreter_error(struct call *call, int status, const struct e
 
 static const struct route interpreter_routes[] = {
     {"POST", "/execute", interpreter_execute, BODY_LARGE_JSON, WAKING},
-    {"GET", "/health", get_health, BODY_NONE, PUBLIC},
+    {"GET", "/health", get_interpreter_health, BODY_NONE, PUBLIC},
     {"POST", "/contexts", interpreter_create_context, BODY_JSON, WAKING},
     {"GET", "/contexts", interpreter_list_contexts, BODY_NONE, WAKING},
     {"POST", "/contexts/?/restart", interpreter_restart_context, BODY_JSON, WAKING},
@@ -141,4 +150,28 @@ const struct dialect *e2b_dialect_of_port(uint16_t port)
     if (port == E2B_ENVD_PORT)
         return &envd;
     return port == INTERPRETER_PORT ? &interpreter : &e2b_proxy_dialect;
+}
+
+/* From inside, a client needs no token for what it could do anyway. envd acts as any user that it is told to,
+ * so for most of it that is root alone. */
+static int check_local_envd_client(struct call *call, struct error *err)
+{
+    bool only_describes = call->route->handler == get_environment || call->route->handler == envd_get_metrics;
+    enum wire_client least = only_describes ? WIRE_CLIENT_DEFAULT_USER : WIRE_CLIENT_ROOT;
+    return call->local.user >= least ? 0 : check_access_token(call, err);
+}
+
+/* Code runs as the default user. */
+static int check_local_interpreter_client(struct call *call, struct error *err)
+{
+    return call->local.user >= WIRE_CLIENT_DEFAULT_USER ? 0 : check_any_secret(call, err);
+}
+
+const struct dialect *e2b_local_dialect(uint16_t port)
+{
+    static const struct dialect envd = {envd_routes, check_local_envd_client, send_envd_error,
+                                        .ignores_unknown_fields = true};
+    static const struct dialect interpreter = {interpreter_routes, check_local_interpreter_client,
+                                               send_interpreter_error, .ignores_unknown_fields = true};
+    return port == INTERPRETER_PORT ? &interpreter : &envd;
 }

@@ -115,6 +115,7 @@ int process_start(struct call *call, struct error *err)
         connect_read_deadline(call, &config.timeout_ms, err) < 0)
         return error_result(err);
     config.user = user.data;
+    config.is_unrecorded = call->local.sandbox; /* which could otherwise fill the database by itself */
 
     struct sandbox *sandbox = call_sandbox(call, err);
     return call_await(call, sandbox ? command_start(sandbox, &config, watcher_for(&config), call, err) : NULL,

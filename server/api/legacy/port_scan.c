@@ -38,6 +38,12 @@ static void add_listener(cJSON *ports, char *row)
         local[digits] != ':' || strspn(local + digits + 1, HEX_DIGITS) != PORT_DIGITS)
         return;
 
+    /* The agent listens on these, and from outside they lead to no program of the sandbox's anyway. */
+    long number = strtol(local + digits + 1, NULL, 16);
+    for (size_t i = 0; i < WIRE_LOCAL_PORT_COUNT; i++)
+        if (number == wire_local_port(i))
+            return;
+
     uint32_t words[4];
     for (size_t i = 0; i < digits / WORD_DIGITS; i++) {
         char word[WORD_DIGITS + 1] = {0};
@@ -48,7 +54,7 @@ static void add_listener(cJSON *ports, char *row)
     cJSON *port = cJSON_CreateObject();
     json_add_text(port, "Ip",
                   inet_ntop(digits == WORD_DIGITS ? AF_INET : AF_INET6, words, address, sizeof address));
-    json_add_integer(port, "Port", strtol(local + digits + 1, NULL, 16));
+    json_add_integer(port, "Port", number);
     json_add_text(port, "State", "LISTEN");
     cJSON_AddItemToArray(ports, port);
 }

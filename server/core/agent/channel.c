@@ -43,6 +43,8 @@ static bool deliver_failure(struct exchange *exchange, struct wire_reader *paylo
 
 static bool deliver(struct channel *channel, struct wire_frame *frame)
 {
+    if (frame->type == WIRE_KNOCK && !frame->id)
+        return channel->handler->on_knock(channel, &frame->payload);
     if (frame->type < WIRE_REPLY || frame->type > WIRE_WRITTEN || !frame->id || frame->id > channel->last_id)
         return false;
     list_for_each (struct exchange, exchange, &channel->exchanges, link)

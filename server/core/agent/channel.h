@@ -32,6 +32,8 @@ struct channel_handler {
     void (*on_broken)(struct channel *channel, const char *reason);
     /* Last, after every exchange has failed. */
     void (*on_closed)(struct channel *channel);
+    /* WIRE_KNOCK. Returns false if it is malformed. */
+    bool (*on_knock)(struct channel *channel, struct wire_reader *payload);
 };
 
 struct channel {

@@ -60,7 +60,7 @@ static void publish(struct command *command, struct event *event)
 
 static void publish_start(struct command *command, bool inherited)
 {
-    if (command->is_interpreter || !command->sandbox->entry)
+    if (command->is_interpreter || command->is_unrecorded || !command->sandbox->entry)
         return;
     command->inherited = inherited;
     struct event event = {.kind = EVENT_COMMAND_STARTED};
@@ -335,6 +335,7 @@ struct operation *command_start(struct sandbox *sandbox, const struct command_co
         return NULL;
     unsigned flags = (config->open_stdin ? WIRE_OPEN_STDIN : 0) | (config->has_terminal ? WIRE_TERMINAL : 0);
     struct command *command = send_start(sandbox, config, flags);
+    command->is_unrecorded = config->is_unrecorded;
     return &new_watcher(command, watcher, context)->operation;
 }
 

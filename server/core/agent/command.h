@@ -10,6 +10,7 @@ struct command {
     struct exchange exchange;
     struct list watchers;
     bool is_interpreter;
+    bool is_unrecorded;
     bool inherited;
     uint64_t lineage_id;
     int64_t started_at_ms;

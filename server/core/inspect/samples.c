@@ -6,7 +6,8 @@
 
 const struct sample *sandbox_samples(const struct sandbox *sandbox, size_t *ret_count)
 {
-    const struct buffer *samples = &sandbox->entry->samples;
+    static const struct buffer none; /* a template's builder has no node to keep them in */
+    const struct buffer *samples = sandbox->entry ? &sandbox->entry->samples : &none;
     *ret_count = samples->length / sizeof(struct sample);
     return (const void *)samples->data;
 }

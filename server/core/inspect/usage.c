@@ -24,7 +24,7 @@ static void finish(struct inquiry *inquiry, bool wanted, const struct error *fai
     if (!failure) {
         store_record_usage(inquiry->operation.core->store, inquiry->sandbox->id, &job->usage);
         inquiry->sandbox->disk_bytes = job->usage.disk_bytes;
-        if (job->is_sample)
+        if (job->is_sample && inquiry->sandbox->entry)
             samples_add(inquiry->sandbox, &job->usage);
     }
     if (wanted)
