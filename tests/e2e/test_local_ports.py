@@ -22,7 +22,14 @@ def request(port, line, body=None, headers=None, address="127.0.0.1"):
     method, path = line.split()
     if isinstance(body, dict):
         body, headers = json.dumps(body), JSON_TYPE | (headers or {})
-    return dict(port=port, address=address, method=method, path=path, body=body, headers=headers)
+    return {
+        "port": port,
+        "address": address,
+        "method": method,
+        "path": path,
+        "body": body,
+        "headers": headers,
+    }
 
 
 def execute(code, **options):
@@ -152,7 +159,11 @@ def test_a_request_acts_on_its_own_sandbox_whatever_it_carries(server):
             sandbox,
             request(ENVD, "GET /files?path=/tmp/name", headers=headers),
             execute("name", headers=headers),
-            *(request(port, f"GET {to}", headers=headers) for port in (ENVD, INTERPRETER) for to in elsewhere),
+            *(
+                request(port, f"GET {to}", headers=headers)
+                for port in (ENVD, INTERPRETER)
+                for to in elsewhere
+            ),
             user="root",
         )
         assert (file, result_of(name)) == ([200, "own"], "own")
@@ -236,7 +247,7 @@ def test_busy_clients_neither_fail_a_capture_nor_undo_a_pause(server):
 
 def test_a_build_can_wait_for_the_interpreter_and_use_it(server):
     fetch = "curl -sf localhost:49983"
-    warm = "curl -sf localhost:49999/execute -d '{\"code\": \"warmed = 7\"}'"
+    warm = 'curl -sf localhost:49999/execute -d \'{"code": "warmed = 7"}\''
     template = (
         Template()
         .from_template("python")
@@ -256,7 +267,9 @@ def test_a_template_can_keep_a_port_for_its_own_server(server):
         .from_template("python")
         .set_envs({"COPPICE_OWN_PORTS": "8000,49999"})
         .run_cmd("mkdir /tmp/site && printf mine > /tmp/site/health")
-        .set_start_cmd("python3 -m http.server 49999 -d /tmp/site", wait_for_url("http://localhost:49999/health"))
+        .set_start_cmd(
+            "python3 -m http.server 49999 -d /tmp/site", wait_for_url("http://localhost:49999/health")
+        )
     )
     child = fork_one(Sandbox.create(build(template).name))
     replies = ask(child, request(INTERPRETER, "GET /health"), request(ENVD, "GET /health"))
