@@ -17,6 +17,7 @@ COMMANDS = [
     "serve",
     "env",
     "doctor",
+    "prefetch",
     "demo",
     "ls",
     "tree",

@@ -45,7 +45,7 @@ def assert_cold_booted(sandbox):
     assert sandbox.commands.list() == []
     assert output_of(sandbox, "cat /proc/[0-9]*/comm | grep -c 'sleep\\|python' || true") == "0\n"
     assert output_of(sandbox, "cat note; echo $GIVEN") == "writtenat creation\n"
-    assert sandbox.run_code("numpy.ones(2).sum(), 'kept' in globals()").text == "(2.0, False)"
+    assert sandbox.run_code("float(numpy.ones(2).sum()), 'kept' in globals()").text == "(2.0, False)"
 
 
 def test_a_paused_sandbox_resumes_where_it_was(server):

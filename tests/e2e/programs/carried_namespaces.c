@@ -116,6 +116,25 @@ static void as_root_several_users_in_a_user_namespace(void)
     CHECK(exits_well(child));
 }
 
+/* The folder's owner is not mapped, so no process inside could enter it again. */
+static void as_root_a_working_folder_that_is_closed_to_it(void)
+{
+    prepare();
+    CHECK(mkdir("closed", 0700) == 0 && chown("closed", 1000, 1000) == 0 && chdir("closed") == 0);
+    pid_t child = fork();
+    if (child == 0) {
+        nest(CLONE_NEWPID);
+        CHECK(chdir(".") < 0 && errno == EACCES);
+        go_on_in_child();
+        CHECK(fork() >= 0);
+        stay_the_same(NULL);
+        CHECK(strcmp(strrchr(getcwd(NULL, 0), '/'), "/closed") == 0);
+        _exit(wait(NULL) < 0 && getpid() == 1);
+    }
+    fork_point_of(2);
+    CHECK(exits_well(child));
+}
+
 /* The outer init is in a group from outside, and the inner one lies in a further user namespace. */
 static void pid_namespaces_two_deep(void)
 {
@@ -369,7 +388,8 @@ static void a_root_in_the_proc_of_a_process_that_ended(void)
 }
 
 SCENARIOS(SCENARIO(threads_in_a_user_namespace), SCENARIO(a_user_namespace_that_is_mapped_afterwards),
-          SCENARIO(as_root_several_users_in_a_user_namespace), SCENARIO(pid_namespaces_two_deep),
+          SCENARIO(as_root_several_users_in_a_user_namespace),
+          SCENARIO(as_root_a_working_folder_that_is_closed_to_it), SCENARIO(pid_namespaces_two_deep),
           SCENARIO(orphans_and_zombies_of_a_nested_init), SCENARIO(a_parent_that_forks_into_a_pid_namespace),
           SCENARIO(files_in_a_tmpfs), SCENARIO(a_root_of_binds), SCENARIO(the_same_addresses_in_two_networks),
           SCENARIO(sockets_in_a_tmpfs_and_behind_a_bind), SCENARIO(a_host_name),

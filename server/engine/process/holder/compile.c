@@ -53,7 +53,8 @@ static int compile_folders(struct compiler *compiler, struct buffer *steps)
     }
     if (process->working_folder >= compiler->state->files.count)
         return error_set(compiler->err, EBADMSG, "it has no working folder");
-    add_step(steps, SYS_fchdir, (uint64_t)compiler->holder->file_fds[process->working_folder]);
+    if (!process_takes_folder_along(compiler->state, process))
+        add_step(steps, SYS_fchdir, (uint64_t)compiler->holder->file_fds[process->working_folder]);
     return 0;
 }
 

@@ -2,12 +2,14 @@
  * so it does that as late as it can. */
 #include "engine/process/holder/nesting.h"
 
+#include <fcntl.h>
 #include <linux/securebits.h>
 #include <sched.h>
 #include <string.h>
 #include <sys/param.h>
 #include <sys/pidfd.h>
 #include <sys/prctl.h>
+#include <sys/stat.h>
 
 /* PID 1 shares this with its lane, and never changes it. */
 static struct {
@@ -108,6 +110,21 @@ static struct saved_credentials ids_of(const struct state *state, const struct s
                                       .groups = here.groups};
 }
 
+static int working_folder_fd(const struct holder *holder, const struct saved_process *process)
+{
+    return process->working_folder < holder->state.files.count ? holder->file_fds[process->working_folder]
+                                                               : -1;
+}
+
+/* Below, it has no rights over a folder whose owner is not mapped, and so it takes its own along. */
+static int go_down(const struct holder *holder, const struct saved_process *process, uint32_t user_namespace,
+                   struct error *err)
+{
+    syscall(SYS_fchdir, working_folder_fd(holder, process)); /* process_enter_folder makes sure */
+    struct saved_credentials ids = ids_of(&holder->state, process);
+    return become_member(holder, &ids, user_namespace, err);
+}
+
 int gate_enter(const struct holder *holder, const struct saved_process *init, struct error *err)
 {
     const struct state *state = &holder->state;
@@ -119,8 +136,7 @@ int gate_enter(const struct holder *holder, const struct saved_process *init, st
             join(holder, kind, init->namespaces[kind], err) < 0)
             return error_result(err);
     }
-    struct saved_credentials ids = ids_of(state, init);
-    return become_member(holder, &ids, owner, err);
+    return go_down(holder, init, owner, err);
 }
 
 int init_settle(const struct holder *holder, const struct saved_process *init, struct error *err)
@@ -152,6 +168,27 @@ int process_enter_user_namespace(const struct holder *holder, const struct saved
     uint32_t ns = process->namespaces[NAMESPACE_USER];
     if (process->state == PROCESS_ZOMBIE || (!ns && !here.namespaces[NAMESPACE_USER]))
         return 0;
-    struct saved_credentials ids = ids_of(&holder->state, process);
-    return become_member(holder, &ids, ns, err);
+    return go_down(holder, process, ns, err);
+}
+
+static bool is_working_folder(int fd)
+{
+    struct statx ours, wanted;
+    return statx(AT_FDCWD, "", AT_EMPTY_PATH, STATX_INO | STATX_MNT_ID, &ours) == 0 &&
+           statx(fd, "", AT_EMPTY_PATH, STATX_INO | STATX_MNT_ID, &wanted) == 0 &&
+           ours.stx_ino == wanted.stx_ino && ours.stx_mnt_id == wanted.stx_mnt_id;
+}
+
+bool process_takes_folder_along(const struct state *state, const struct saved_process *process)
+{
+    return process->namespaces[NAMESPACE_USER] && process->state != PROCESS_ZOMBIE &&
+           process->root_folder >= state->files.count;
+}
+
+int process_enter_folder(const struct holder *holder, const struct saved_process *process, struct error *err)
+{
+    int fd = working_folder_fd(holder, process);
+    if (process_takes_folder_along(&holder->state, process) && !is_working_folder(fd) && fchdir(fd) < 0)
+        return error_errno(err, "enter its working folder");
+    return 0;
 }

@@ -35,6 +35,10 @@ int process_join_namespaces(const struct holder *holder, const struct saved_proc
                             struct error *err);
 int process_enter_user_namespace(const struct holder *holder, const struct saved_process *process,
                                  struct error *err);
+/* Such a process enters its working folder last of all, unless it is there, and its script leaves that out.
+ */
+bool process_takes_folder_along(const struct state *state, const struct saved_process *process);
+int process_enter_folder(const struct holder *holder, const struct saved_process *process, struct error *err);
 
 /* mounts.c */
 /* Returns a detached mount of the caller's PID namespace's proc, like open. */

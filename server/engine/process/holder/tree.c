@@ -148,9 +148,10 @@ static int take_place(const struct holder *holder, const struct birth *birth,
                                                             process->oom_score_adjustment, err)) < 0))
         return r;
     meet_the_others(holder, 2);
-    if ((r = settle_children(holder, birth, process, err)) < 0)
+    if ((r = settle_children(holder, birth, process, err)) < 0 ||
+        (r = process_enter_user_namespace(holder, process, err)) < 0)
         return r;
-    return process_enter_user_namespace(holder, process, err);
+    return process_enter_folder(holder, process, err);
 }
 
 /* Its group may be founded by a process that is yet to get that far. */
