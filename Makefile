@@ -35,7 +35,7 @@ INIT_SHARES := $(call sources,server/engine/overlay)
 # So is the one that answers users' SQL, which shares the host's SQLite.
 ANSWERER := $(call sources,server/store/answerer)
 # And a library for the OpenSSL of sandboxes.
-PROVIDER := server/core/generators/provider.c
+PROVIDER := server/core/runtimes/provider.c
 SERVER := $(filter-out $(PROVIDER) $(AGENT) $(HOLDER) $(DEPUTY) $(FILES) $(INIT) $(ANSWERER),$(call sources,server))
 UNIT := $(call sources,tests/unit) $(filter-out server/cli/main.c,$(SERVER))
 
@@ -108,8 +108,8 @@ $(call embedder,server/engine/process/programs.c): $(addprefix $(BUILD)/coppice-
 $(call embedder,server/engine/microvm/assets.c): $(BUILD)/coppice-init server/engine/microvm/assets.sh
 $(call embedder,server/image/bootstrap.c server/image/recipe.c): $(wildcard server/image/stock/*.*)
 $(call embedder,server/core/build/script.c): server/core/build/steps.sh
-$(call embedder,server/core/generators/generators.c): $(BUILD)/openssl-random.so \
-	$(wildcard $(addprefix server/core/generators/*.,sh cjs))
+$(call embedder,server/core/runtimes/runtimes.c): $(BUILD)/openssl-random.so \
+	$(wildcard $(addprefix server/core/runtimes/*.,sh cjs))
 $(call embedder,server/api/e2b/logs.c): server/api/e2b/logs.sql
 $(call embedder,server/api/page/page.c): $(WEB)
 $(call embedder,server/store/query.c): $(BUILD)/coppice-query

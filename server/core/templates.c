@@ -5,7 +5,7 @@
 #include "coppice/memory.h"
 #include "coppice/template.h"
 #include "coppice/text.h"
-#include "core/generators/generators.h"
+#include "core/runtimes/runtimes.h"
 #include "core/state.h"
 
 #define BUILD_DEADLINE_MS 600000 /* enough for an emulated machine */
@@ -241,7 +241,7 @@ static void on_booted(void *job)
     if (build->recipe->prelude)
         build->builder->interpreter.prelude = xstrdup(build->recipe->prelude);
     static const struct command_watcher watcher = {on_hook_start, on_run_output, on_hooked};
-    if (!generators_hook(build->builder, &watcher, build, &build->failure))
+    if (!runtimes_prepare(build->builder, &watcher, build, &build->failure))
         finish(build, &build->failure);
 }
 

@@ -6,7 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 
 import pytest
-from e2b import Sandbox, SandboxException
+from e2b import Sandbox, ServiceBusyException
 
 from harness import AS_ROOT, CACHE
 from stored_data import image_of
@@ -183,7 +183,7 @@ def test_a_client_is_told_when_its_template_is_still_being_built(scratch, cache,
                 asking = pool.submit(Sandbox.create, "desktop", retries=0)
                 wait_until(lambda asking=asking: server.leap(10) or asking.done(), "the answer")
                 with pytest.raises(
-                    SandboxException, match=r"desktop is being built.*waiting for another build"
+                    ServiceBusyException, match=r"desktop is being built.*waiting for another build"
                 ):
                     asking.result()
         assert server.log().count("waiting for another build") == 1

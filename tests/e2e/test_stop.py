@@ -198,9 +198,7 @@ def test_recovered_files_are_exact_whatever_the_sandbox_started_from(server):
         rescued = recovered(sandbox)
         assert rescued.commands.list() == []
         assert output_of(fork_one(rescued), LISTING) == listing
-        assert (
-            rescued.run_code("import os; os.environ['INHERITED'], numpy.ones(2).sum()").text == "('yes', 2.0)"
-        )
+        assert rescued.run_code("import os; os.environ['INHERITED'], numpy.size([])").text == "('yes', 0)"
     assert not stored(server, "remains")
 
 

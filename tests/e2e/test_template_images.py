@@ -12,6 +12,8 @@ from harness import fork_through_sdk, wait_until
 from images import Image, busybox_layer, entry, folder, hard_link, symlink, tar
 from support import point_sdks_at
 
+NO_SUDO = "The image lacks sudo, and it could not be installed"
+
 
 @pytest.fixture
 def puller(registry_server, monkeypatch):
@@ -181,3 +183,20 @@ def test_an_image_is_kept_exactly_while_something_stands_on_it(puller, registry)
     puller.restart()
     wait_until(lambda: len(list(images.iterdir())) == 1, "the unused images to go")
     assert output(paused.connect(), "echo $WHICH") == "kept"
+
+
+def test_a_template_gets_e2bs_finishing(puller, registry):
+    installer = b"#!/bin/sh\n[ \"$*\" = 'add --no-cache sudo' ] && ln -s id /bin/sudo\n"
+    image = Image(busybox_layer(), tar(entry("bin/apk", installer)))
+    template = Template().from_image(registry.publish("unfinished", image))
+    built = build(template.run_cmd("mkdir -p /usr/local/lib /home/user/app", user="root"))
+    assert NO_SUDO not in built.log
+    script = "for at in /usr/local/lib /code; do :>$at/new; done; stat -c %U ~/app; readlink /bin/sudo"
+    sandbox = Sandbox.create(built.name)
+    assert output(sandbox, f"set -e; {script}").split() == ["user", "id"]
+    assert "user ALL=(ALL:ALL) NOPASSWD: ALL" in output(sandbox, "cat /etc/sudoers.d/*", user="root")
+
+
+def test_the_log_says_when_sudo_cannot_be_installed(puller, registry):
+    template = Template().from_image(registry.publish("no-sudo", Image(busybox_layer())))
+    assert NO_SUDO in build(template.skip_cache()).log

@@ -139,7 +139,7 @@ struct operation *script_start(struct build *build, const struct script *script,
 const struct error *script_failure(struct build *build, const struct command_exit *exit,
                                    const struct error *failure, struct error *room);
 void script_run(struct build *build, const struct script *script, build_function *next);
-void script_hook_generators(struct build *build, build_function *next);
+void script_prepare_runtimes(struct build *build, build_function *next);
 /* Runs a function of steps.sh as root, with the template's user and working folder before its arguments. */
 void script_ask(struct build *build, const char *function, const char *first, const char *second,
                 build_function *next);

@@ -299,7 +299,7 @@ static void finalize(struct build *build)
 
 static void on_finished(struct build *build)
 {
-    script_hook_generators(build, finalize);
+    script_prepare_runtimes(build, finalize);
 }
 
 static int open_layer(struct build *build, struct error *err)
