@@ -209,7 +209,7 @@ static void on_hooked(void *context, const struct command_exit *exit, const stru
 {
     struct build *build = context;
     if (!failure && exit->code)
-        error_describe(&build->failure, EIO, "hook its random generators: %s", build->last_output);
+        error_describe(&build->failure, EIO, "prepare its runtimes: %s", build->last_output);
     if (failure || exit->code)
         finish(build, failure ? failure : &build->failure);
     else

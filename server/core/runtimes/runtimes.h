@@ -1,4 +1,4 @@
-/* Keeps the children of a sandbox from sharing secrets. See hook.sh. */
+/* Prepares the runtimes of a template: mainly so that its children share no secrets. See hook.sh. */
 #pragma once
 
 #include "coppice/command.h"
