@@ -19,6 +19,9 @@ enum language {
     LANGUAGE_PYTHON,
     LANGUAGE_JAVASCRIPT,
     LANGUAGE_BASH,
+    LANGUAGE_TYPESCRIPT,
+    LANGUAGE_R,
+    LANGUAGE_JAVA,
     LANGUAGE_COUNT,
 };
 
@@ -71,7 +74,8 @@ struct operation *code_run(struct sandbox *sandbox, const char *code, const stru
 
 /* A default context always exists, and costs nothing until code runs in it. */
 struct code_context *code_context_default(struct sandbox *sandbox, enum language language);
-/* NULL if there is none, and at the end. */
+/* NULL if there is none, and at the end. The walk has the default contexts of Python and JavaScript, and the
+ * other defaults once they have been asked for. */
 struct code_context *code_context_find(struct sandbox *sandbox, const char *id);
 struct code_context *code_context_first(struct sandbox *sandbox);
 struct code_context *code_context_next(struct code_context *context);

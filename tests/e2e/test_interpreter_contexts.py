@@ -56,7 +56,7 @@ def process_count(sandbox):
 
 def test_contexts_are_listed_separate_restartable_and_removable(sandbox):
     defaults = listed(sandbox)
-    assert defaults == {language: (language, "/home/user") for language in SNIPPETS}
+    assert defaults == {language: (language, "/home/user") for language in ("python", "javascript")}
     context = sandbox.create_code_context(cwd="/tmp")
     assert listed(sandbox) == defaults | {context.id: ("python", "/tmp")}
     sandbox.run_code("x = 1")
@@ -80,6 +80,7 @@ def test_contexts_are_listed_separate_restartable_and_removable(sandbox):
 def test_contexts_of_every_language_survive_forks_and_pauses(sandbox):
     for language in SNIPPETS:
         sandbox.create_code_context(language=language)
+        sandbox.run_code("", language=language)
     contexts = sandbox.list_code_contexts()
     for number, context in enumerate(contexts):
         set_x(sandbox, context, number)
@@ -132,6 +133,7 @@ def test_a_busy_context_blocks_no_other_and_can_be_stopped(sandbox, language, ve
     ],
 )
 def test_a_client_that_leaves_interrupts_its_run_and_keeps_the_variables(sandbox, language, code):
+    sandbox.run_code("", language=language)
     [context] = [each for each in sandbox.list_code_contexts() if each.language == language]
     set_x(sandbox, context, 1)
     for _ in range(2):
@@ -159,7 +161,7 @@ def test_a_long_message_is_whole_up_to_the_limit_and_then_marked(sandbox, langua
 
 def test_what_cannot_be_had_is_refused_by_name_and_leaves_nothing(sandbox):
     before = listed(sandbox)
-    for language in ("r", "java", "ts"):
+    for language in ("ruby", "jav"):
         with pytest.raises(SandboxException, match=f'"{language}" is not supported'):
             sandbox.run_code("1", language=language)
         with pytest.raises(SandboxException, match=f'"{language}" is not supported'):

@@ -136,7 +136,7 @@ Test(manifest, a_context_in_an_unknown_language_is_refused)
         manifest_encode(&encoded, &(struct pairs){0}, (struct defaults){0}, NULL,
                         (struct wire_reader){contexts.data, contexts.length, false}, manifest_empty_table());
         cr_assert_eq(manifest_decode(encoded.data, encoded.length, &(struct manifest){0}, &err),
-                     language == LANGUAGE_BASH ? 0 : -EBADMSG);
+                     language < LANGUAGE_COUNT ? 0 : -EBADMSG);
     }
 }
 

@@ -13,6 +13,11 @@ EMBED_FILE(notebook_source, "server/core/code/kernels/coppice_notebook.py");
 EMBED_FILE(charts_source, "server/core/code/kernels/coppice_charts.py");
 EMBED_FILE(bash_source, "server/core/code/kernels/coppice_bash.py");
 EMBED_FILE(javascript_source, "server/core/code/kernels/javascript.js");
+EMBED_FILE(driver_source, "server/core/code/kernels/coppice_driver.py");
+EMBED_FILE(r_driver_source, "server/core/code/kernels/coppice_r.py");
+EMBED_FILE(r_source, "server/core/code/kernels/kernel.R");
+EMBED_FILE(java_driver_source, "server/core/code/kernels/coppice_java.py");
+EMBED_FILE(java_source, "server/core/code/kernels/Kernel.java");
 
 /* Sources travel in variables, to keep them out of process listings; the arguments name them. The working
  * folder is left off the path until the imports are done, since a file there could shadow one of them. */
@@ -22,27 +27,33 @@ EMBED_FILE(javascript_source, "server/core/code/kernels/javascript.js");
     "exec(compile(os.environ.pop(name), '<coppice>', 'exec'), vars(module))\n" \
     "module.Kernel().serve(os.environ.pop('COPPICE_PRELUDE', ''))"
 
-static const char *const language_names[LANGUAGE_COUNT] = {
-    [LANGUAGE_PYTHON] = "python",
-    [LANGUAGE_JAVASCRIPT] = "javascript",
-    [LANGUAGE_BASH] = "bash",
+static const struct {
+    const char *name;
+    const char *alias;
+} languages[LANGUAGE_COUNT] = {
+    [LANGUAGE_PYTHON] = {"python", NULL}, [LANGUAGE_JAVASCRIPT] = {"javascript", "js"},
+    [LANGUAGE_BASH] = {"bash", NULL},     [LANGUAGE_TYPESCRIPT] = {"typescript", "ts"},
+    [LANGUAGE_R] = {"r", NULL},           [LANGUAGE_JAVA] = {"java", NULL},
 };
 
 const char *language_name(enum language language)
 {
-    return language_names[language];
+    return languages[language].name;
 }
 
 int language_parse(const char *name, enum language *ret, struct error *err)
 {
     for (enum language language = 0; language < LANGUAGE_COUNT; language++) {
-        if (strcasecmp(strcasecmp(name, "js") == 0 ? "javascript" : name, language_names[language]) == 0) {
+        const char *alias = languages[language].alias;
+        if (strcasecmp(name, language_name(language)) == 0 || (alias && strcasecmp(name, alias) == 0)) {
             *ret = language;
             return 0;
         }
     }
-    return error_set(err, EINVAL, "the language \"%.100s\" is not supported: use python, javascript or bash",
-                     name);
+    return error_set(
+        err, EINVAL,
+        "the language \"%.100s\" is not supported: use python, javascript, typescript, bash, r or java",
+        name);
 }
 
 static struct code_context *new_context(struct sandbox *sandbox, const char *id, enum language language,
@@ -71,6 +82,13 @@ static bool is_default(const struct code_context *context)
     return text_equal(context->info.id, language_name(context->info.language));
 }
 
+/* E2B lists these two from the start, ahead of any that are created. */
+static void add_listed_defaults(struct sandbox *sandbox)
+{
+    code_context_default(sandbox, LANGUAGE_PYTHON);
+    code_context_default(sandbox, LANGUAGE_JAVASCRIPT);
+}
+
 struct code_context *context_add(struct sandbox *sandbox, enum language language, const char *cwd,
                                  struct error *err)
 {
@@ -86,6 +104,7 @@ struct code_context *context_add(struct sandbox *sandbox, enum language language
         error_describe(err, EINVAL, "cwd is longer than %d bytes", PATH_MAX - 1);
         return NULL;
     }
+    add_listed_defaults(sandbox);
     char id[ID_LENGTH + 1];
     make_id('c', id);
     return new_context(sandbox, id, language, cwd && *cwd ? cwd : NULL);
@@ -117,8 +136,7 @@ struct code_context *code_context_default(struct sandbox *sandbox, enum language
 
 struct code_context *code_context_first(struct sandbox *sandbox)
 {
-    for (enum language language = 0; language < LANGUAGE_COUNT; language++)
-        code_context_default(sandbox, language);
+    add_listed_defaults(sandbox);
     return list_first(&sandbox->interpreter.contexts, struct code_context, link);
 }
 
@@ -159,17 +177,26 @@ void context_start_kernel(struct code_context *context)
     const char *argv[6] = {"python3", "-c", PYTHON_BOOTSTRAP};
     size_t argc = 3;
     scoped_pairs struct pairs sources = {0};
-    if (context->info.language == LANGUAGE_JAVASCRIPT) {
+    enum language language = context->info.language;
+    if (language == LANGUAGE_JAVASCRIPT || language == LANGUAGE_TYPESCRIPT) {
         argv[0] = "node";
         argv[1] = "-e";
         argv[2] = "eval(process.env.coppice_javascript)";
         pairs_set(&sources, "coppice_javascript", javascript_source);
+        pairs_set(&sources, "coppice_language", language_name(language));
     } else {
         pairs_set(&sources, argv[argc++] = "coppice_python", python_source);
     }
-    if (context->info.language == LANGUAGE_BASH)
+    if (language == LANGUAGE_BASH)
         pairs_set(&sources, argv[argc++] = "coppice_bash", bash_source);
-    if (context->info.language == LANGUAGE_PYTHON && prelude) {
+    if (language == LANGUAGE_R || language == LANGUAGE_JAVA) {
+        bool is_r = language == LANGUAGE_R;
+        pairs_set(&sources, argv[argc++] = "coppice_driver", driver_source);
+        pairs_set(&sources, argv[argc++] = is_r ? "coppice_r" : "coppice_java",
+                  is_r ? r_driver_source : java_driver_source);
+        pairs_set(&sources, "COPPICE_DRIVEN", is_r ? r_source : java_source);
+    }
+    if (language == LANGUAGE_PYTHON && prelude) {
         if (is_notebook(context->sandbox)) {
             pairs_set(&sources, argv[argc++] = "coppice_charts", charts_source);
             pairs_set(&sources, argv[argc++] = "coppice_notebook", notebook_source);

@@ -61,7 +61,10 @@ static void end_current(struct code_context *context, const struct code_outcome 
     struct run *run = take_pointer(&context->current);
     if (context->watch)
         operation_resume(context->watch);
-    if (run->is_creation && !context->kernel && !context->queued)
+    /* A kernel whose language is missing says so and lives on. */
+    bool has_failed = !context->kernel || (outcome && outcome->exception);
+    if (run->is_creation && has_failed && !context->queued &&
+        context_kill_kernel(context, &(struct error){0}) == 0)
         context_drop(context);
     end_run(run, outcome, failure);
     send_next(context);

@@ -1,13 +1,16 @@
-// The JavaScript kernel. coppice_python.py describes the messages.
+// The JavaScript and TypeScript kernel. coppice_python.py describes the messages.
 //
 // Cells run in V8's REPL mode, as in a browser's console: await works at the top level, and a later cell
 // may declare a name again. The inspector session is inside this process, and opens no port.
 (() => {
   const { randomFillSync } = require("node:crypto");
-  const { writeSync } = require("node:fs");
+  const { existsSync, realpathSync, writeSync } = require("node:fs");
   const { Session } = require("node:inspector");
+  const Module = require("node:module");
   const { Socket } = require("node:net");
+  const { basename, join } = require("node:path");
   const { createInterface } = require("node:readline");
+  const { pathToFileURL } = require("node:url");
   const { inspect, types } = require("node:util");
   const vm = require("node:vm");
 
@@ -16,10 +19,12 @@
   const IMPORT = /\bimport\s*(?:([\w$*{][\w$\s,*{}]*?)\s*from\s*)?("[^"\n]*"|'[^'\n]*')|\bimport(?=\s*\()/g;
   const AsyncFunction = (async () => {}).constructor;
 
+  const isTypeScript = process.env.coppice_language === "typescript";
+  const sourceMaps = new Map(); // By cell, for TypeScript's tracebacks.
   const control = new Socket({ fd: 3 });
   const session = new Session();
   // What rewritten cells and the inspector call. A cell cannot import by itself, having no file.
-  const hooks = { import: (name, options) => import(name, options), step: null, value: undefined };
+  const hooks = { import: importAnywhere, step: null, value: undefined };
   let count = 0;
   let sandboxEnv = {};
   let interrupt = () => {};
@@ -73,6 +78,24 @@
     }
   }
 
+  // Node's own import does not look in the global folders, where require finds what `npm install -g` put.
+  async function importAnywhere(name, options) {
+    try {
+      return await import(name, options);
+    } catch (error) {
+      const wanted = error?.code === "ERR_MODULE_NOT_FOUND" && String(name).match(/^(@[^/]+\/)?\w[^/]*/)?.[0];
+      const holds = (folder) => existsSync(join(folder, wanted));
+      const found = wanted && !module.paths.some(holds) && Module.globalPaths.find(holds);
+      if (!found) throw error;
+      const folder = realpathSync(found);
+      if (basename(folder) !== "node_modules") return import(pathToFileURL(require.resolve(name)), options);
+      // A module in that folder gets what the package exports to importers, which require may not see.
+      const neighbour = new Module(join(folder, "cell.cjs"));
+      neighbour._compile("module.exports = (name, options) => import(name, options)", neighbour.id);
+      return neighbour.exports(name, options);
+    }
+  }
+
   function importAsCall(statement, clause, name) {
     if (!name) return "__coppice.import";
     const load = `await __coppice.import(${name})`;
@@ -97,6 +120,27 @@
     );
   }
 
+  function withoutTypes(code) {
+    if (!Module.stripTypeScriptTypes)
+      throw new Error(`TypeScript needs Node 22.13 or later, and this sandbox has ${process.version}`);
+    const { emitWarning } = process;
+    process.emitWarning = () => {}; // That the function is experimental.
+    try {
+      const output = Module.stripTypeScriptTypes(code, { mode: "transform", sourceMap: true });
+      const map = Buffer.from(output.slice(output.lastIndexOf(",") + 1), "base64");
+      sourceMaps.set(`cell-${count}`, map.toString());
+      return output.slice(0, output.lastIndexOf("//# sourceMappingURL="));
+    } finally {
+      process.emitWarning = emitWarning;
+    }
+  }
+
+  function placeAsWritten(place, cell, line, column) {
+    if (!sourceMaps.has(cell)) return place;
+    const entry = new Module.SourceMap(JSON.parse(sourceMaps.get(cell))).findEntry(line - 1, column - 1);
+    return "originalLine" in entry ? `${cell}:${entry.originalLine + 1}:${entry.originalColumn + 1}` : place;
+  }
+
   function localValue({ objectId, unserializableValue, value }) {
     session.post("Runtime.evaluate", { expression: "__coppice", objectGroup: "cell" }, (_, { result }) =>
       session.post("Runtime.callFunctionOn", {
@@ -112,7 +156,14 @@
   function evaluate(id, code) {
     return new Promise((resolve, reject) => {
       interrupt = () => reject(Object.assign(new Error("interrupted"), { name: "KeyboardInterrupt" }));
-      const expression = `${rewriteImports(code)}\n//# sourceURL=cell-${count}`;
+      let expression;
+      try {
+        const script = isTypeScript ? withoutTypes(code) : code;
+        expression = `${rewriteImports(script)}\n//# sourceURL=cell-${count}`;
+      } catch (error) {
+        send({ id, type: "start", count });
+        throw error;
+      }
       const settle = (failure, answer) => {
         if (failure) interrupt();
         else if (answer.exceptionDetails) reject(localValue(answer.exceptionDetails.exception ?? {}));
@@ -140,7 +191,14 @@
     const value = isError ? String(error.message) : inspect(error);
     const name = isError ? String(error.name) : "Error";
     const frames = isError ? String(error.stack).match(/^ +at .*\bcell-\d+:.*$/gm) : null;
-    const traceback = [`${name}: ${value}`, ...(frames ?? [])].join("\n");
+    const places = frames?.map((frame) => frame.replace(/\b(cell-\d+):(\d+):(\d+)/, placeAsWritten));
+    // The stack of a syntax error in TypeScript begins with the line at fault.
+    const excerpt =
+      error?.code === "ERR_INVALID_TYPESCRIPT_SYNTAX" && error.stack.match(/^(:\d+\n.*?)\n\nSyntaxError/s);
+    const traceback = [
+      `${name}: ${value}`,
+      ...(excerpt ? [`cell-${count}${excerpt[1]}`] : (places ?? [])),
+    ].join("\n");
     return { name: printable(name), value: printable(value, true), traceback: printable(traceback) };
   }
 
@@ -187,6 +245,7 @@
   }
 
   delete process.env.coppice_javascript;
+  delete process.env.coppice_language;
   Object.defineProperty(globalThis, "__coppice", { value: hooks });
   process.on("SIGINT", () => interrupt());
   process.on("uncaughtException", (error) => console.error("Uncaught", error));
