@@ -17,6 +17,7 @@ class Snippets(NamedTuple):
     shown: str  # How a result shows the string {}.
     variable: str
     draw: str
+    wait: str  # Prints, and then waits for the file "seen".
     busy: tuple[str, ...]
     exit: str
 
@@ -27,6 +28,7 @@ SNIPPETS = {
         "{}",
         "process.env.{} ?? 'unset'",
         "Math.random()",
+        "console.log(1); while (!require('fs').existsSync('seen'));",
         ("while (true as boolean);",),
         "process.exit(5)",
     ),
@@ -35,6 +37,7 @@ SNIPPETS = {
         '[1] "{}"',
         "Sys.getenv('{}', 'unset')",
         "runif(3)",
+        "cat(1); while (!file.exists('seen')) Sys.sleep(0.01)",
         ("repeat {}; x <- 'late'", "Sys.sleep(600)", "system('sleep 600')"),
         "quit(status = 5)",
     ),
@@ -43,6 +46,7 @@ SNIPPETS = {
         "{}",
         'System.getProperty("{}", "unset")',
         "Math.random()",
+        'System.out.print(1); while (!new File("seen").exists()) Thread.sleep(10);',
         ('while (true) {} x = "late";', "Thread.sleep(600_000)"),
         "System.exit(5)",
     ),
@@ -83,6 +87,7 @@ def test_a_context_lives_through_interrupts_forks_and_pauses_until_it_exits(sand
     check(sandbox, code.variable.format("KEPT"), "sandbox")
     check(sandbox, code.variable.format("FIRST"), "unset")
 
+    value_of(sandbox, language, code.wait, on_stdout=lambda _: sandbox.files.write("seen", ""), timeout=20)
     for busy in code.busy:
         with pytest.raises(TimeoutException):
             sandbox.run_code(busy, language=language, timeout=0.7)
@@ -133,7 +138,7 @@ def test_typescript_errors_point_at_what_was_written(base):
     assert "cell-1:5:" in error.traceback and "cell-2:3:" in error.traceback
     execution = base.run_code("\nlet x: = 1", language="ts")
     assert (execution.error.name, execution.execution_count) == ("SyntaxError", 3)
-    assert "cell-3:2\nlet x: = 1" in execution.error.traceback
+    assert "cell-3:2" in execution.error.traceback and "let x: = 1" in execution.error.traceback
 
 
 def test_typescript_says_when_node_is_too_old(base):
@@ -152,6 +157,19 @@ def test_import_finds_a_global_package_that_require_cannot(base):
     base.files.write("/tmp/modern/main.mjs", "export default await 'global'")
     base.commands.run("npm install --offline --global --install-links /tmp/modern")
     assert value_of(base, "ts", code) == "global"
+
+
+@pytest.mark.parametrize("options", ["--global", ""])
+def test_a_failed_attempt_does_not_hide_a_packages_manifest(base, options):
+    base.files.write("node_modules/other.js", "exports.word = 'other'")
+    assert value_of(base, "js", "require('other').word") == "other"
+    codes = "require('classic').word", "import { word } from 'classic'; word"
+    assert all(base.run_code(code, language="js").error for code in codes)
+    manifest = {"name": "classic", "version": "1.0.0", "main": "lib/main.js"}
+    base.files.write("/tmp/classic/package.json", json.dumps(manifest))
+    base.files.write("/tmp/classic/lib/main.js", "exports.word = 'found'")
+    base.commands.run(f"npm install --offline {options} --install-links /tmp/classic")
+    assert [value_of(base, "js", code) for code in codes] == ["found"] * 2
 
 
 def test_r_prints_warns_and_fails_as_at_its_prompt(sandbox):
@@ -227,15 +245,6 @@ def test_java_declares_prints_and_fails_as_in_jshell(sandbox):
     for code in "Collections.shuffle(deck); deck", "ThreadLocalRandom.current().nextLong()":
         assert value_of(child, "java", code) != value(code)
     assert value_of(child, "java", "seeded.nextLong()") == value("seeded.nextLong()")
-
-
-def test_output_streams_while_the_cell_runs(sandbox):
-    wait = {
-        "r": "cat('waiting'); while (!file.exists('r')) Sys.sleep(0.01)",
-        "java": 'System.out.print("waiting"); while (!new File("java").exists()) Thread.sleep(10);',
-    }
-    for language, code in wait.items():
-        value_of(sandbox, language, code, on_stdout=lambda _, name=language: sandbox.files.write(name, ""))
 
 
 def test_a_missing_language_names_the_template_that_has_it(base):

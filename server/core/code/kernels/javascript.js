@@ -21,6 +21,8 @@
 
   const isTypeScript = process.env.coppice_language === "typescript";
   const sourceMaps = new Map(); // By cell, for TypeScript's tracebacks.
+  const { resolve: findFile } = require;
+  const localFolders = module.paths;
   const control = new Socket({ fd: 3 });
   const session = new Session();
   // What rewritten cells and the inspector call. A cell cannot import by itself, having no file.
@@ -78,17 +80,29 @@
     }
   }
 
+  const packageOf = (name) => String(name).match(/^(@[^/]+\/)?\w[^/]*/)?.[0];
+
+  // Node remembers for good that a package.json was missing, which would hide a package that is installed
+  // after a failed require. So it is sent only to folders that have something of that name.
+  const findPath = Module._findPath;
+  Module._findPath = (name, folders, ...rest) => {
+    const wanted = packageOf(name);
+    const endings = ["", ...Object.keys(Module._extensions)];
+    const holds = (folder) => endings.some((ending) => existsSync(join(folder, wanted + ending)));
+    return findPath(name, wanted ? folders?.filter(holds) : folders, ...rest);
+  };
+
   // Node's own import does not look in the global folders, where require finds what `npm install -g` put.
   async function importAnywhere(name, options) {
     try {
       return await import(name, options);
     } catch (error) {
-      const wanted = error?.code === "ERR_MODULE_NOT_FOUND" && String(name).match(/^(@[^/]+\/)?\w[^/]*/)?.[0];
+      const wanted = error?.code === "ERR_MODULE_NOT_FOUND" && packageOf(name);
       const holds = (folder) => existsSync(join(folder, wanted));
-      const found = wanted && !module.paths.some(holds) && Module.globalPaths.find(holds);
+      const found = wanted && !localFolders.some(holds) && Module.globalPaths.find(holds);
       if (!found) throw error;
       const folder = realpathSync(found);
-      if (basename(folder) !== "node_modules") return import(pathToFileURL(require.resolve(name)), options);
+      if (basename(folder) !== "node_modules") return import(pathToFileURL(findFile(name)), options);
       // A module in that folder gets what the package exports to importers, which require may not see.
       const neighbour = new Module(join(folder, "cell.cjs"));
       neighbour._compile("module.exports = (name, options) => import(name, options)", neighbour.id);
