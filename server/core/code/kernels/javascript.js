@@ -9,7 +9,6 @@
   const Module = require("node:module");
   const { Socket } = require("node:net");
   const { basename, join } = require("node:path");
-  const { createInterface } = require("node:readline");
   const { pathToFileURL } = require("node:url");
   const { inspect, types } = require("node:util");
   const vm = require("node:vm");
@@ -245,8 +244,19 @@
     send({ id, type: "end", ...outcome });
   }
 
+  // Node's readline would also end a line at U+2028, which JSON leaves as it is.
+  async function* linesOf(stream) {
+    let rest = "";
+    for await (const chunk of stream.setEncoding("utf8")) {
+      const lines = chunk.split("\n");
+      lines[0] = rest + lines[0];
+      rest = lines.pop();
+      yield* lines;
+    }
+  }
+
   async function serve() {
-    for await (const line of createInterface({ input: control })) {
+    for await (const line of linesOf(control)) {
       let request;
       try {
         request = JSON.parse(line);
