@@ -141,6 +141,13 @@ def test_typescript_errors_point_at_what_was_written(base):
     assert "cell-3:2" in execution.error.traceback and "let x: = 1" in execution.error.traceback
 
 
+def test_a_cell_that_never_finishes_outlives_a_garbage_collection(base):
+    value_of(base, "js", "require('v8').setFlagsFromString('--expose-gc')")
+    with pytest.raises(TimeoutException):
+        base.run_code("await new Promise(() => {})", language="js", timeout=0.5)
+    assert value_of(base, "js", "require('vm').runInNewContext('gc')(); 1") == "1"
+
+
 def test_typescript_says_when_node_is_too_old(base):
     base.files.write("/tmp/old.cjs", "delete require('module').stripTypeScriptTypes")
     wrapper = '#!/bin/sh\nexec /opt/node/bin/node --require /tmp/old.cjs "$@"'

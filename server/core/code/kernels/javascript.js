@@ -11,6 +11,7 @@
   const { basename, join } = require("node:path");
   const { pathToFileURL } = require("node:url");
   const { inspect, types } = require("node:util");
+  const { promiseHooks } = require("node:v8");
   const vm = require("node:vm");
 
   const MAX_TEXT_BYTES = 16 * 1024 * 1024;
@@ -22,6 +23,8 @@
   const sourceMaps = new Map(); // By cell, for TypeScript's tracebacks.
   const { resolve: findFile } = require;
   const localFolders = module.paths;
+  // Collecting an unfinished cell's promise makes the inspector call back mid-collection, fatally.
+  const unfinished = new Map();
   const control = new Socket({ fd: 3 });
   const session = new Session();
   // What rewritten cells and the inspector call. A cell cannot import by itself, having no file.
@@ -178,6 +181,7 @@
         throw error;
       }
       const settle = (failure, answer) => {
+        unfinished.delete(id);
         if (failure) interrupt();
         else if (answer.exceptionDetails) reject(localValue(answer.exceptionDetails.exception ?? {}));
         else resolve(localValue(answer.result));
@@ -190,12 +194,18 @@
           (failure, answer) => setImmediate(settle, failure, answer),
         );
       };
+      // The first promise to be made is the cell's own.
+      const stopWatching = promiseHooks?.onInit((promise) => {
+        unfinished.set(id, promise);
+        stopWatching();
+      });
       try {
         // A handler cannot run while the cell is busy, but this can stop it, up to its first await.
         vm.runInThisContext("__coppice.step()", { breakOnSigint: true });
       } catch {
         interrupt();
       }
+      stopWatching?.();
     });
   }
 
