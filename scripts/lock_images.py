@@ -2,11 +2,12 @@
 
 import json
 import subprocess
-import sys
+import tempfile
 from pathlib import Path
 from typing import Any
 
 STOCK = Path(__file__).parent.parent / "server/image/stock"
+CREATE = ("micromamba", "create", "--json", "--yes", "--channel", "conda-forge")
 NODE = "nodejs=24"
 # Those of the images' Debian release.
 PYTHON, GLIBC_MINOR = "3.13", 41
@@ -16,13 +17,13 @@ def answer_of(*command: str | Path) -> Any:
     return json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout)
 
 
-def lock_wheels(wanted: Path) -> list[str]:
+def lock_wheels(python: Path, wanted: Path) -> list[str]:
     platforms = [f"manylinux_2_{minor}" for minor in range(GLIBC_MINOR, 4, -1)] + ["manylinux2014"]
     report = answer_of(
-        *(sys.executable, "-m", "pip", "install", "--quiet", "--dry-run", "--ignore-installed"),
+        *(python, "-m", "pip", "install", "--quiet", "--dry-run", "--ignore-installed"),
         *("--report", "-", "--target", "/nonexistent", "--only-binary", ":all:"),
         *(f"--platform={platform}_x86_64" for platform in platforms),
-        *("--python-version", PYTHON, "--requirement", wanted),
+        *("--requirement", wanted),
     )
     return [
         f"{wheel['metadata']['name'].lower()}=={wheel['metadata']['version']} "
@@ -32,7 +33,7 @@ def lock_wheels(wanted: Path) -> list[str]:
 
 
 def lock_node() -> list[str]:
-    plan = answer_of("micromamba", "create", "--dry-run", "--json", "-yn", "node", "-c", "conda-forge", NODE)
+    plan = answer_of(*CREATE, "--dry-run", "--name", "node", NODE)
     return [f"{each['subdir']}/{each['fn']} {each['sha256']}" for each in plan["actions"]["LINK"]]
 
 
@@ -41,6 +42,9 @@ def write(name: str, lines: list[str]) -> None:
 
 
 if __name__ == "__main__":
-    for wanted in STOCK.glob("*.in"):
-        write(wanted.stem, lock_wheels(wanted))
+    # pip judges a requirement's conditions by the Python that runs it.
+    with tempfile.TemporaryDirectory() as folder:
+        answer_of(*CREATE, "--prefix", f"{folder}/env", f"python={PYTHON}", "pip")
+        for wanted in STOCK.glob("*.in"):
+            write(wanted.stem, lock_wheels(Path(folder, "env/bin/python"), wanted))
     write("node", lock_node())

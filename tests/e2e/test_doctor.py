@@ -10,6 +10,7 @@ import pytest
 
 from command_line import LOCAL, coppice
 from support import BINARY
+from test_image import HIDE_BOOTSTRAPPERS
 from wildcard import resolver
 
 AS_NOBODY = "setpriv --reuid 65534 --regid 65534 --clear-groups"
@@ -70,8 +71,7 @@ def test_every_problem_is_shown_with_its_remedy(tmp_path):
         ("mount --bind /dev/null /etc/subgid", AS_NOBODY, "", "subordinate-ids", "usermod --add-subuids"),
         ("mount --bind /dev/null /usr/bin/newuidmap", AS_NOBODY, "", "uidmap", "install the uidmap package"),
         (":", "setpriv --bounding-set -sys_admin", "", "namespaces", "--privileged"),
-        ("mount --bind /dev/null /usr/bin/mmdebstrap", "", "", "image", "apt-get install mmdebstrap"),
-        ("mount -t tmpfs none /var/lib/apt/lists", "", "", "image", "apt-get update"),
+        (HIDE_BOOTSTRAPPERS, "", "", "image", "apt-get install mmdebstrap"),
         ("mkdir -m 755 cache", AS_NOBODY, "", "cache-folder", "change its owner"),
         (
             "mkdir a b c; mount -t overlay -o lowerdir=/etc,upperdir=a,workdir=b none c",

@@ -33,6 +33,7 @@ def output_of(sandbox, command):
     ("command", "expected"),
     [
         ('echo "$(id -un) $(id -u) $HOME"', "user 1000 /home/user"),
+        ("stat -c %a ~", "755"),
         ("sudo id -u", "0"),
         ("git init -q -b main repo && git -C repo branch --show-current", "main"),
         ("curl -s file:///etc/hostname", "coppice"),

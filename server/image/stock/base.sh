@@ -49,7 +49,7 @@ for home in /etc/skel /root; do
     mkdir -p $home/.local/bin "$(HOME=$home python3 -m site --user-site)"
 done
 cp /etc/skel/.profile /root
-useradd --uid 1000 --user-group --groups sudo --create-home --shell /bin/bash user
+useradd --uid 1000 --user-group --groups sudo --create-home --key HOME_MODE=0755 --shell /bin/bash user
 echo 'user ALL=(ALL:ALL) NOPASSWD: ALL' >/etc/sudoers.d/user
 chmod 0440 /etc/sudoers.d/user
 mkdir -m 777 /code
