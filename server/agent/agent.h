@@ -113,10 +113,23 @@ void commands_restore(struct wire_reader table);
 /* dials.c */
 
 void dials_open(struct wire_frame *frame);
+/* Carries on an accepted connection as a dial. Takes the descriptor; false if it has sent a failure. */
+bool dials_adopt(uint64_t id, int fd);
 void dials_send(struct wire_frame *frame);
 void dials_credit(struct wire_frame *frame);
 void dials_hang_up(struct wire_frame *frame);
 void dials_reset_on_close(void);
+
+/* listeners.c */
+
+/* Only the first call for a service counts. A program that has the port already keeps it. */
+void listeners_open(enum wire_local_service service);
+void listeners_accept(struct wire_frame *frame);
+
+/* clients.c */
+
+/* The owner of the socket at the other end of an accepted connection. False once that is closed. */
+bool client_find_user(int fd, uid_t *ret);
 
 /* files/: the only work that has threads of its own */
 

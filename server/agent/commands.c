@@ -182,7 +182,10 @@ static void adopt(const struct wire_command *entry)
     command->wait_status = entry->wait_status;
     command->deadline_ms = entry->remaining_ms ? now_ms() + entry->remaining_ms : 0;
     command->credit_bytes = WIRE_OUTPUT_WINDOW_BYTES;
-    if (!(entry->flags & WIRE_INTERPRETER))
+    /* As on E2B, that port is free in a sandbox that has no interpreter. */
+    if (entry->flags & WIRE_INTERPRETER)
+        listeners_open(WIRE_LOCAL_INTERPRETER);
+    else
         buffer_append(&command->config, entry->config.next, entry->config.left);
     for (int port = 0; port < WIRE_PORT_COUNT; port++)
         command->ports[port] = (struct port){{.fd = entry->fds[port], .on_ready = on_port_ready}, command};
