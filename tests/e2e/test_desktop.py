@@ -185,7 +185,15 @@ def test_a_stream_keeps_its_password_across_a_pause_and_can_be_restarted(server)
         wait_for_stream(viewer, GREEN)
 
     desktop.stream.stop()
-    wait_until(lambda: not output_of(desktop, "pgrep -x x11vnc; netstat -tln | grep :6080; true"), "its end")
     desktop.stream.start(port=6081, require_auth=True)
     with rfb.view(server, desktop, desktop.stream.get_auth_key(), port=6081) as viewer:
         wait_for_stream(viewer, GREEN)
+
+
+def test_a_child_starts_a_stream_with_commands(server, desktop):
+    assert not hasattr(desktop, "stream"), "the SDK has changed: update docs/desktop.md"
+    desktop.commands.run("x11vnc -bg -forever -shared -nopw 2>/dev/null")
+    desktop.commands.run("/opt/noVNC/utils/novnc_proxy --listen 6080", background=True, timeout=0)
+    wait_until(lambda: fetch(server, desktop, port=6080).status == 200, "noVNC")
+    with rfb.view(server, desktop) as viewer:
+        assert viewer.size == SIZE

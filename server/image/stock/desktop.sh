@@ -57,6 +57,15 @@ write /usr/local/bin/xdg-open 755 <<'END'
 exec /usr/bin/xdg-open "$@" >>"$HOME/.xsession-errors" 2>&1
 END
 
+# This is how the SDKs stop a stream. x11vnc's handler for SIGTERM deadlocks if it interrupts a call to the
+# X server, and a new stream is refused until the old one has gone.
+write /usr/local/bin/pkill 755 <<'END'
+#!/bin/sh
+[ "$*" = x11vnc ] || exec /usr/bin/pkill "$@"
+/usr/bin/pkill -INT x11vnc || exit
+timeout 10 pidwait x11vnc || /usr/bin/pkill -KILL x11vnc || true
+END
+
 write /usr/local/bin/xdotool 755 <<'END'
 #!/bin/sh
 [ "$# $1 $2 $4" != "5 type --delay --" ] || exec /usr/bin/python3 -IS /usr/lib/coppice/type-text "$3" "$5"
