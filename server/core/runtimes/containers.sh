@@ -20,6 +20,10 @@ cgroups = "disabled"
 [engine.runtimes]
 crun = ["/usr/lib/coppice/crun"]
 END
+    # podman 5 gives up where overlays are refused.
+    [ -e /etc/containers/storage.conf ] ||
+        printf '%s\n' '[storage]' 'driver = "vfs"' 'runroot = "/run/containers/storage"' \
+            'graphroot = "/var/lib/containers/storage"' >/etc/containers/storage.conf
 fi
 if [ -x /usr/bin/crun ]; then
     cat >/usr/lib/coppice/crun <<'END'
