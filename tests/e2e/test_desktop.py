@@ -1,7 +1,6 @@
 """The desktop template, through the e2b-desktop SDK."""
 
 import io
-import subprocess
 
 import pytest
 from e2b import CommandExitException
@@ -11,8 +10,8 @@ from websockets.exceptions import ConnectionClosed
 
 import rfb
 from forking import fork_one, output_of
-from harness import CACHE
-from support import BINARY, fork_through_sdk, wait_until
+from harness import prefetch
+from support import fork_through_sdk, wait_until
 from web import fetch
 
 SIZE = (1000, 700)
@@ -64,7 +63,7 @@ def open_terminal(desktop):
 @pytest.fixture(scope="module", autouse=True)
 def image():
     """Its first build takes longer than a request may wait."""
-    subprocess.run([BINARY, "prefetch", "--cache", CACHE, "desktop"], check=True)
+    prefetch("desktop")
 
 
 @pytest.fixture(scope="module")

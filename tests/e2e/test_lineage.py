@@ -132,7 +132,7 @@ def test_a_snapshot_outlives_the_server_and_its_source_does_not(private_server, 
     assert post(server, child, "exec", args=["printenv", "CARRIED"])["stdout"] == "yes\n"
     query = "SELECT ancestor_id FROM ancestry WHERE descendant_id = ? ORDER BY distance"
     assert rows(server, query, child) == [(snapshot,), (source,), ("tpython",)]
-    assert server.sql("SELECT count(*) FROM nodes WHERE kind = 'template'") == [(3,)]
+    assert server.sql("SELECT count(*) FROM nodes WHERE kind = 'template'") == [(4,)]
 
 
 def test_a_snapshot_that_is_damaged_is_refused_and_can_be_deleted(private_server):

@@ -27,7 +27,7 @@ def test_metrics_count_what_happened(private_server):
         ("coppice_ready",): 1,
         ("coppice_sandboxes", "running"): 2,
         ("coppice_sandboxes", "paused"): 1,
-        ("coppice_snapshots",): 4,
+        ("coppice_snapshots",): 5,
         ("coppice_sandboxes_started_total",): 4,
         ("coppice_sandbox_start_failures_total",): 0,
         ("coppice_commands_started_total",): 2,
@@ -36,7 +36,7 @@ def test_metrics_count_what_happened(private_server):
         ("coppice_fork_duration_seconds_count",): 4,
         ("coppice_pause_duration_seconds_bucket", "+Inf"): 2,
         ("forkd_sandboxes_active",): 2,
-        ("forkd_snapshots_total",): 4,
+        ("forkd_snapshots_total",): 5,
         ("forkd_build_info", server.call("GET", "/version")["version"]): 1,
     }
     assert {key: values.get(key) for key in expected} == expected

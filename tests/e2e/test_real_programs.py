@@ -34,7 +34,7 @@ def conversations_in_family(running):
 
 
 def test_any_spelling_of_the_packages_finds_the_same_image(tool_server, start_server):
-    respelled = ",".join([*reversed(TOOL_PACKAGES.split(",")), "make"])
+    respelled = ",".join([*reversed(TOOL_PACKAGES.split(",")), "gdb"])
     assert "image:" not in start_server(env={"COPPICE_PACKAGES": respelled}).log()
     assert output_of(Sandbox.create(), "sqlite3 :memory: 'SELECT 6 * 7'") == "42\n"
 

@@ -41,7 +41,7 @@ def test_old_branches_go_whole_and_ancestors_of_what_is_kept_stay(private_server
         UPDATE node SET ended_at_ms = ended_at_ms - {DAY_MS} * iif(id = '{recent}', 6, 8);""",
     )
     server.start()
-    assert query(server, "SELECT count(*) FROM nodes")["rows"] == [[20_013]], "nothing is pruned by default"
+    assert query(server, "SELECT count(*) FROM nodes")["rows"] == [[20_014]], "nothing is pruned by default"
     server.stop()
 
     server.env["COPPICE_RETENTION_DAYS"] = "7"

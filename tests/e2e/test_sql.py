@@ -202,7 +202,7 @@ def test_rows_and_bytes_are_cut_off_and_marked(server):
 
 def test_memory_is_limited(server):
     assert "memory limit of 256 MiB" in refusal(server, "SELECT length(randomblob(300000000))")
-    assert "memory limit" in refusal(server, COUNTING + "SELECT hex(zeroblob(500000)) FROM n ORDER BY -i")
+    assert "memory limit" in refusal(server, COUNTING + "SELECT zeroblob(1000000) FROM n ORDER BY -i")
 
 
 def test_time_is_limited_even_inside_one_function_and_forks_go_on(server):

@@ -42,6 +42,7 @@ make_minimal_tree() {
         set --
         while read -r mirror; do set -- "$@" "$mirror"; done <sources.list
         TMPDIR=$PWD mmdebstrap --mode=unshare --variant=minbase --aptopt="$PWD/host/apt.conf" \
+            --keyring=/usr/share/keyrings/debian-archive-keyring.gpg \
             --aptopt="Dir::Etc::netrcparts \"$PWD/host/netrc.d\"" "$release" root "$@" </dev/null
         rm root/etc/apt/apt.conf.d/99mmdebstrap
     elif command -v debootstrap >/dev/null; then

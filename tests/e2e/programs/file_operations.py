@@ -29,7 +29,7 @@ SIZES = [0, 1, 100, 4095, 4096, 4097, 20_000, 70_000, 300_000]
 MAX_HELD, MAX_MAPPINGS, MAX_LISTINGS, MAX_DEPTH = 8, 6, 3, 6
 LOCKED_BYTES = 6
 LONG_AGO_NS = 10**18  # only `set_times` gives earlier ones
-IMAGE_FOLDERS = ["/etc/apt", "/usr", "/usr/bin", "/usr/lib/python3.11/json"]
+IMAGE_FOLDERS = ["/etc/apt", "/usr", "/usr/bin", os.path.dirname(json.__file__)]
 FILE, FOLDER, LINK, FIFO = stat.S_IFREG, stat.S_IFDIR, stat.S_IFLNK, stat.S_IFIFO
 
 AT_FDCWD, AT_SYMLINK_NOFOLLOW, AT_SYMLINK_FOLLOW, STATX_BTIME = -100, 0x100, 0x400, 0x800
