@@ -62,10 +62,6 @@ enter='mount -t tmpfs -o mode=755 none root/dev && mount -t tmpfs none root/tmp 
         : >root/dev/$device && mount --bind /dev/$device root/dev/$device
     done
     ln -s /proc/self/fd root/dev/fd && mkdir -m 1777 root/dev/shm && cp -r host recipe root/tmp
-    for file in hosts resolv.conf; do
-        [ -e root/etc/$file ] || : >root/etc/$file
-        [ ! -e /etc/$file ] || mount --bind /etc/$file root/etc/$file
-    done
     chroot root /bin/sh /tmp/recipe/layer.sh "$1"'
 
 copy_network_settings
@@ -74,11 +70,13 @@ if [ $# = 2 ]; then
     mkdir root && tar -x -p --numeric-owner -f "$2" -C root
 else
     make_minimal_tree
-    rm -f root/etc/resolv.conf root/etc/hostname
 fi
+cp -L --remove-destination /etc/hosts /etc/resolv.conf root/etc || true
 unshare --mount --pid --fork --kill-child sh -euc "$enter" enter "$1" || fail "$1 failed; the server's log has its output"
 
-# sudo complains unless the hostname resolves.
+# Replace what came from the host. sudo complains unless the hostname resolves.
+rm -f root/etc/hostname root/etc/hosts root/etc/resolv.conf
+: >root/etc/resolv.conf
 echo coppice >root/etc/hostname
 printf '127.0.0.1\tlocalhost\n127.0.1.1\tcoppice\n::1\tlocalhost ip6-localhost ip6-loopback\n' >root/etc/hosts
 echo "packing the image"
