@@ -161,7 +161,7 @@ static int check_local_envd_client(struct call *call, struct error *err)
     return call->local.user >= least ? 0 : check_access_token(call, err);
 }
 
-/* Code runs as the default user. */
+/* As on E2B, the default user may run code even where cells are root's. */
 static int check_local_interpreter_client(struct call *call, struct error *err)
 {
     return call->local.user >= WIRE_CLIENT_DEFAULT_USER ? 0 : check_any_secret(call, err);
