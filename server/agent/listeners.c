@@ -59,7 +59,7 @@ static enum wire_client classify_client(int fd)
 void listeners_accept(struct wire_frame *frame)
 {
     struct watch *listener = &listeners[wire_get_number(&frame->payload, WIRE_LOCAL_PORT_COUNT - 1)];
-    require(wire_is_complete(&frame->payload));
+    require(wire_is_complete(&frame->payload) && listener->on_ready);
     watch_set(listener, EPOLLIN);
     scoped_fd int fd = accept4(listener->fd, NULL, NULL, SOCK_NONBLOCK | SOCK_CLOEXEC);
     if (fd < 0 || setsockopt(fd, IPPROTO_TCP, TCP_NODELAY, &(int){1}, sizeof(int)) < 0) {

@@ -132,7 +132,7 @@ static void check_answers(int fd)
     for (ssize_t length; (length = read(fd, packet, sizeof packet)) > 0 || (length < 0 && errno == EINTR);) {
         struct wire_reader in = {.next = packet, .left = length < 0 ? 0 : (size_t)length};
         for (struct wire_frame frame; wire_get_frame(&in, WIRE_MAX_ANSWER_BYTES, &frame) > 0;)
-            assert(frame.type >= WIRE_REPLY && frame.type <= WIRE_WRITTEN);
+            assert(frame.type >= WIRE_REPLY && frame.type <= WIRE_KNOCK);
         assert(in.left <= 1); /* the bare byte of WIRE_RENEW */
     }
 }

@@ -83,7 +83,7 @@ static void connect_anew(void)
     current = (current + 1) % CONNECTIONS;
     close_fd(&clients[current]);
     clients[current] = ends[0];
-    connection_open(net, ends[1], false);
+    connection_open(net, ends[1], (struct connection_owner){.handle = api_handle, .context = &api});
 }
 
 static void append_last_value(struct buffer *out, const char *name, size_t length)
