@@ -1,4 +1,5 @@
 import os
+import shutil
 import signal
 from contextlib import ExitStack
 from http.client import HTTPException
@@ -6,9 +7,9 @@ from http.client import HTTPException
 import e2b_code_interpreter
 import pytest
 
-from harness import BROWSER_PACKAGES, TOOL_PACKAGES, Server, e2b_variables, prefetch, scratch_folder
+from harness import BROWSER_PACKAGES, CACHE, TOOL_PACKAGES, Server, e2b_variables, prefetch, scratch_folder
 from images import Registry
-from support import point_sdks_at, server_with
+from support import NOBODY, point_sdks_at, server_with
 
 pytest_plugins = ["browsing", "engines"]
 
@@ -45,6 +46,21 @@ def keep_the_usual_device_number(request):
 def interpreter_image():
     """For a server that cannot build it, and so that no test's time limit has to cover that."""
     prefetch("code-interpreter-v1")
+
+
+@pytest.fixture(scope="session")
+def ordinary_cache(server):
+    """A cache of `nobody`'s, with what the shared server has fetched, since a test's network cannot."""
+    if os.geteuid() != 0:
+        yield CACHE
+        return
+    with scratch_folder() as folder:
+        shutil.copytree(CACHE / "tarballs", folder / "tarballs", ignore=shutil.ignore_patterns("*+*"))
+        if (CACHE / "microvm").exists():
+            shutil.copytree(CACHE / "microvm", folder / "microvm")
+        for path in folder, *folder.rglob("*"):
+            os.chown(path, NOBODY, NOBODY)
+        yield folder
 
 
 @pytest.fixture(scope="module")

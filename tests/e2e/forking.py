@@ -1,5 +1,6 @@
 """Runs the C programs in programs/ inside sandboxes, across forks."""
 
+import fcntl
 import os
 import subprocess
 from functools import cache
@@ -21,10 +22,12 @@ def compiled(name):
     """Static, so that it runs whatever the image's C library is."""
     target = BINARY.parent / "programs" / name
     inputs = [SOURCES / f"{name}.c", *SOURCES.glob("*.h")]
-    if not target.exists() or target.stat().st_mtime < max(path.stat().st_mtime for path in inputs):
-        target.parent.mkdir(exist_ok=True)
-        flags = ["-std=c17", "-D_GNU_SOURCE", "-O1", "-Wall", "-Wextra", "-Werror", "-static", "-s"]
-        subprocess.run(["cc", *flags, "-o", target, inputs[0], "-lm"], check=True)
+    flags = ["-std=c17", "-D_GNU_SOURCE", "-O1", "-Wall", "-Wextra", "-Werror", "-static", "-s"]
+    with inputs[0].open() as lock:  # Tests run side by side.
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not target.exists() or target.stat().st_mtime < max(path.stat().st_mtime for path in inputs):
+            target.parent.mkdir(exist_ok=True)
+            subprocess.run(["cc", *flags, "-o", target, inputs[0], "-lm"], check=True)
     return target
 
 

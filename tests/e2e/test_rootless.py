@@ -4,7 +4,6 @@ import os
 import re
 import shutil
 import stat
-import subprocess
 
 import pytest
 from e2b import SandboxException, Template
@@ -12,19 +11,16 @@ from e2b_code_interpreter import Sandbox
 
 from building import build
 from forking import Conversation, carried_scenarios, fork_one, install, output_of, start_scenario
-from harness import CACHE
 from images import Image, busybox_layer
-from support import BINARY
+from support import BINARY, NOBODY
 from test_diff import check_random_edits
 from test_nesting import start_counting
 from test_stored_files import check_branches_in_motion, check_generations
 from web import fetch, start_web_server
 
-NOBODY = 65534
-
 
 @pytest.fixture
-def start_as_ordinary_user(server, scratch, start_server):
+def start_as_ordinary_user(ordinary_cache, scratch, start_server):
     """Under root, becomes `nobody`, with ID ranges and a /dev/fuse of a private mount namespace."""
 
     def start(
@@ -33,11 +29,9 @@ def start_as_ordinary_user(server, scratch, start_server):
         if os.geteuid() != 0:
             return start_server(env=variables)
         home = scratch / "home"
-        shutil.copytree(CACHE / "tarballs", home / "cache/tarballs", ignore=shutil.ignore_patterns("*+*"))
-        if prefix and (CACHE / "microvm").exists():  # The kernel cannot be fetched from a test's network.
-            subprocess.run(["cp", "-a", CACHE / "microvm", home / "cache"], check=True)
+        home.mkdir()
         (scratch / "ranges").write_text(id_ranges)
-        for path in (scratch, home, *home.rglob("*")):
+        for path in (scratch, home):
             os.chown(path, NOBODY, NOBODY)
         os.mknod(scratch / "fuse", stat.S_IFCHR, os.stat("/dev/fuse").st_rdev)
         (scratch / "fuse").chmod(fuse_mode)
@@ -50,7 +44,7 @@ def start_as_ordinary_user(server, scratch, start_server):
             home / "data",
             listen=listen,
             binary=shutil.copy(BINARY, scratch),
-            env={"COPPICE_CACHE": str(home / "cache")} | variables,
+            env={"COPPICE_CACHE": str(ordinary_cache)} | variables,
             prefix=[*prefix, "unshare", "--mount", "sh", "-c", become_nobody, "sh"],
         )
 
