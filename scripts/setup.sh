@@ -5,7 +5,8 @@ set -eu
 group=${1:-}
 case $group in
 build)
-    packages='gcc libc6-dev pkgconf ca-certificates mmdebstrap skopeo uidmap libarchive-dev libcjson-dev libgit2-dev
+    packages='gcc libc6-dev pkgconf ca-certificates mmdebstrap debian-archive-keyring skopeo uidmap
+        libarchive-dev libcjson-dev libgit2-dev
         libhttp-parser-dev libseccomp-dev libslirp-dev libsqlite3-dev libssl-dev libuv1-dev libwebsockets-dev zlib1g-dev'
     # Node from elsewhere is welcome, and may conflict with Debian's.
     command -v npm >/dev/null || packages="$packages nodejs npm"
