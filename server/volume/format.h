@@ -78,7 +78,11 @@ struct inode {
     int64_t seconds[TIME_KINDS];
     uint32_t nanoseconds[TIME_KINDS];
     uint32_t mode, device;
-    uint32_t names, subfolders;
+    uint32_t names;
+    union {
+        uint32_t subfolders;
+        uint32_t was_linked_in; /* of a file that was made without a name */
+    };
     uint32_t xattr_bytes;
     uint16_t uid, gid;
 };

@@ -130,7 +130,7 @@ test("the default interpreter gives rich results, contexts and languages, in a f
   assert.match(table.html, /<table/);
   assert.deepEqual([figure.png.slice(0, 5), figure.chart.type], ["iVBOR", "bar"]);
   assert.deepEqual((await child.runCode("echo hi", { language: "bash" })).logs.stdout, ["hi\n"]);
-  await assert.rejects(child.runCode("1", { language: "r" }), /"r" is not supported/);
+  await assert.rejects(child.runCode("1", { language: "cobol" }), /"cobol" is not supported/);
 
   await assert.rejects(child.runCode("for (;;);", { context, timeoutMs: 500 }), { name: "TimeoutError" });
   assert.equal((await child.runCode("x", { context })).text, "/tmp");

@@ -117,7 +117,13 @@ int serve_link(struct request *request)
     if (in->oldnodeid >> INODE_BITS != request->served->number)
         return -EXDEV;
     int r = inode_load(volume, node_inode(in->oldnodeid), &file);
-    if (r < 0 || (r = name_add(volume, &request->inode, (const char *)(in + 1), &file)) < 0)
+    if (r < 0)
+        return r;
+    /* A file of O_TMPFILE can be linked in only once. The kernel knows that, but not after a restore. */
+    if (!file.names && file.was_linked_in)
+        return -ENOENT;
+    file.was_linked_in |= !file.names;
+    if ((r = name_add(volume, &request->inode, (const char *)(in + 1), &file)) < 0)
         return r;
     return answer_entry(request, &file);
 }

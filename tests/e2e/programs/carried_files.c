@@ -139,6 +139,26 @@ static void an_unnamed_file_can_still_be_given_a_name(void)
            gives(open("final", O_RDONLY), "draft")));
 }
 
+static int link_in(int fd, const char *name)
+{
+    char path[32];
+    snprintf(path, sizeof path, "/proc/self/fd/%d", fd);
+    return linkat(AT_FDCWD, path, AT_FDCWD, name, AT_SYMLINK_FOLLOW) < 0 ? errno : 0;
+}
+
+static void an_unnamed_file_is_linked_in_once_wherever_it_was_made(void)
+{
+    CHECK(mkdir("gone", 0700) == 0);
+    int fresh = open("gone", O_TMPFILE | O_RDWR, 0600), named = open(".", O_TMPFILE | O_RDWR, 0600),
+        spent = open(".", O_TMPFILE | O_RDWR, 0600);
+    bool supported = fresh >= 0 || errno != EOPNOTSUPP;
+    CHECK(!supported || (rmdir("gone") == 0 && link_in(named, "named") == 0 && link_in(spent, "spent") == 0 &&
+                         unlink("spent") == 0));
+    fork_point();
+    CHECK(!supported || (link_in(fresh, "fresh") == 0 && link_in(spent, "spent") == ENOENT &&
+                         unlink("named") == 0 && link_in(named, "named") == ENOENT));
+}
+
 static void memfds_keep_contents_mappings_and_seals(void)
 {
     int fd = memfd_create("notes", MFD_ALLOW_SEALING);
@@ -255,6 +275,7 @@ static void a_program_in_an_open_memfd_runs_on(void)
 SCENARIOS(SCENARIO(offsets_and_flags_stay_and_are_shared_as_before),
           SCENARIO(renamed_files_and_folders_are_followed), SCENARIO(a_listing_in_progress_misses_nothing),
           SCENARIO(deleted_files_keep_their_contents),
+          SCENARIO(an_unnamed_file_is_linked_in_once_wherever_it_was_made),
           SCENARIO(a_deleted_program_in_a_deleted_folder_runs_on),
           SCENARIO(memfds_keep_contents_mappings_and_seals), SCENARIO(named_semaphores_stay_one),
           SCENARIO(pipes_keep_unread_bytes_sizes_and_closed_ends), SCENARIO(fifos_keep_unread_bytes),

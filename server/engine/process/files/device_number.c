@@ -9,12 +9,14 @@
 
 #include <fcntl.h>
 #include <stdio.h>
+#include <sys/file.h>
 #include <sys/mount.h>
 #include <sys/stat.h>
 #include <sys/sysmacros.h>
 
 /* Others take and give up numbers meanwhile. */
 #define MAX_ATTEMPTS 200
+#define MAX_TURN_WAIT_MS 3000
 
 /* They are stacked on one folder, inside a mount that takes them all with it. Holding each by a descriptor
  * would exceed a low limit on those. */
@@ -96,8 +98,29 @@ int mount_as_any_device(int *ret_connection_fd, dev_t *ret_device, struct error 
     return mount_fd;
 }
 
+/* Another server's fillers would look like the number's owner, so servers take turns. Anyone can hold this
+ * lock, which is therefore not waited for long. */
+static int await_turn(void)
+{
+    int fd = open("/dev", O_RDONLY | O_CLOEXEC);
+    for (unsigned waited_ms = 0; waited_ms < MAX_TURN_WAIT_MS; waited_ms++) {
+        if (flock(fd, LOCK_EX | LOCK_NB) == 0 || errno != EWOULDBLOCK)
+            break;
+        usleep(1000);
+    }
+    return fd;
+}
+
+/* A fork of another thread may have the descriptor too. */
+static void end_turn(int *fd)
+{
+    flock(*fd, LOCK_UN);
+    close_fd(fd);
+}
+
 int mount_as_device(const char *mounts_dir, dev_t device, int *ret_connection_fd, struct error *err)
 {
+    scoped(end_turn) int turn_fd = await_turn();
     scoped(fillers_close) struct fillers fillers = {.top_fd = -1};
     if (fillers_open(mounts_dir, &fillers) < 0)
         return error_errno(err, "mount %s", fillers.dir);

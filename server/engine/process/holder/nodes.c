@@ -25,9 +25,10 @@ static int create_deleted(const char *path, bool folder)
     const char *slash = strrchr(path, '/');
     snprintf(parent, sizeof parent, "%.*s/", slash ? (int)(slash - path) : 0, path);
     /* A file of O_TMPFILE, which alone can be linked in later, is called "/", or on an overlay "#INODE". */
-    int fd = !folder && slash && (!slash[1] || slash[1] == '#')
-                 ? open(parent, O_TMPFILE | O_RDWR | O_CLOEXEC, 0600)
-                 : -1;
+    bool is_linkable = !folder && slash && (!slash[1] || slash[1] == '#');
+    int fd = is_linkable ? open(parent, O_TMPFILE | O_RDWR | O_CLOEXEC, 0600) : -1;
+    if (fd < 0 && is_linkable)
+        fd = open("/", O_TMPFILE | O_RDWR | O_CLOEXEC, 0600);
     if (fd < 0 && (fd = create_at(path, folder)) < 0 && errno == EEXIST &&
         renameat2(AT_FDCWD, path, AT_FDCWD, SPARE_PATH, RENAME_NOREPLACE) == 0) {
         fd = create_at(path, folder);
