@@ -28,18 +28,24 @@ def pytest_configure():
 
 
 @pytest.fixture(scope="session")
-def server():
-    """The shared server, which the E2B variables point to."""
+def shared_server():
+    """The E2B variables point to it."""
     with scratch_folder() as folder, Server(folder / "data") as shared:
         os.environ.update(shared.e2b_env)
         yield shared
+
+
+@pytest.fixture(scope="session")
+def server(shared_server):
+    """Some modules put a server of their own in its place."""
+    return shared_server
 
 
 @pytest.fixture(scope="session", autouse=True)
 def keep_the_usual_device_number(request):
     """Side by side, a server that restarts could otherwise lose that number to another test's."""
     if hasattr(request.config, "workerinput") and request.config.getoption("engine") == "process":
-        request.getfixturevalue("server")
+        request.getfixturevalue("shared_server")
 
 
 @pytest.fixture(scope="session")
@@ -49,7 +55,7 @@ def interpreter_image():
 
 
 @pytest.fixture(scope="session")
-def ordinary_cache(server):
+def ordinary_cache(shared_server):
     """A cache of `nobody`'s, with what the shared server has fetched, since a test's network cannot."""
     if os.geteuid() != 0:
         yield CACHE
