@@ -64,7 +64,8 @@ def test_each_end_has_its_reason(server):
     assert ending(server, expired) == ("ended", "timed out")
 
 
-def test_commands_output_and_events_are_recorded_without_secrets(server):
+def test_commands_output_and_events_are_recorded_without_secrets(private_server):
+    server = private_server  # other tests put the shared one's key into their commands
     sandbox = create(server, env={"HIDDEN": "sandbox-secret"})
     args = ["sh", "-c", "echo out; echo err >&2; exit 3"]
     post(server, sandbox, "exec", args=args, env={"ALSO_HIDDEN": "command-secret"})

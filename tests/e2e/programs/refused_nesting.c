@@ -179,10 +179,13 @@ static void diversion_by_a_restartable_sequence(void)
     volatile struct rseq *own = (void *)((char *)__builtin_thread_pointer() + __rseq_offset);
     pthread_t thread;
     CHECK(pthread_create(&thread, NULL, pass_fork_point, NULL) == 0);
-    while (!has_passed) {
-        own->rseq_cs = (uintptr_t)&section;
-        is_spinning = true;
-    }
+    /* The registers that a system call changes must come through the refusal as they were. */
+    uint64_t rax = 1, rcx = 2;
+    __asm__ volatile("1: mov %[section], %[current]; movb $1, %[is_spinning]; cmpb $0, %[has_passed]; je 1b"
+                     : "+a"(rax), "+c"(rcx), [current] "=m"(own->rseq_cs), [is_spinning] "=m"(is_spinning)
+                     : [section] "r"(&section), [has_passed] "m"(has_passed)
+                     : "cc", "memory");
+    CHECK(rax == 1 && rcx == 2);
     CHECK(access("escaped", F_OK) < 0);
 }
 

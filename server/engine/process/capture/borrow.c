@@ -49,10 +49,15 @@ static int take_over(struct task *task, const struct registers *registers, struc
     return 0;
 }
 
-static int run_with(struct capture *capture, struct task *task, const struct registers *registers, int stop,
-                    struct error *err)
+/* Takes a task from the entry of a call to the exit of this one instead. It must never be let go at an entry,
+ * where the kernel would still write a result over its registers. */
+static int finish_with_call(struct capture *capture, struct task *task, const uint64_t call[7],
+                            struct error *err)
 {
-    return take_over(task, registers, err) < 0 ? error_result(err) : run_until(capture, task, stop, err);
+    struct registers registers = task->registers;
+    registers_replace_call(&registers, call);
+    int r = take_over(task, &registers, err);
+    return r < 0 ? r : run_until(capture, task, SYSCALL_STOP, err);
 }
 
 /* Stops a task at the entry of its next call, which must be this one. A restartable sequence can lead it back
@@ -66,10 +71,12 @@ static int run_to_call(struct capture *capture, struct task *task, const uint64_
         if (ptrace(PTRACE_GET_SYSCALL_INFO, task->tid, sizeof info, &info) < 0)
             return error_errno(err, "read its system call");
     }
-    if (info.arch != AUDIT_ARCH_X86_64 || info.entry.nr != call[0] ||
-        memcmp(info.entry.args, call + 1, sizeof info.entry.args) != 0)
-        return refuse(err, "it ran code of its own during the capture");
-    return 0;
+    if (info.arch == AUDIT_ARCH_X86_64 && info.entry.nr == call[0] &&
+        memcmp(info.entry.args, call + 1, sizeof info.entry.args) == 0)
+        return 0;
+    /* No call has this number, under either of the processor's conventions. */
+    int r = finish_with_call(capture, task, (uint64_t[7]){UINT64_MAX}, err);
+    return r < 0 ? r : refuse(err, "it ran code of its own during the capture");
 }
 
 static int map(struct capture *capture, struct task *task, bool has_filters, uint64_t vdso_address,
@@ -134,14 +141,6 @@ int loan_install(struct loan *loan, struct error *err)
     return 0;
 }
 
-/* A script ends at the entry of a call, and a thread must not be let go there. */
-static int finish_with_call(struct loan *loan, struct task *task, const uint64_t call[7], struct error *err)
-{
-    struct registers registers = task->registers;
-    registers_replace_call(&registers, call);
-    return run_with(loan->capture, task, &registers, SYSCALL_STOP, err);
-}
-
 /* With no filter to end the script, it is followed call by call. */
 static int step_through(struct loan *loan, struct task *task, uint64_t steps, struct error *err)
 {
@@ -162,7 +161,7 @@ int loan_run(struct loan *loan, struct task *task, uint64_t steps, struct error 
         r = loan->subject->has_filters ? step_through(loan, task, steps, err)
                                        : run_until(loan->capture, task, SECCOMP_STOP, err);
     if (task != loan->subject->tasks.rows[0])
-        return r < 0 ? r : finish_with_call(loan, task, (uint64_t[7]){SYS_getpid}, err);
+        return r < 0 ? r : finish_with_call(loan->capture, task, (uint64_t[7]){SYS_getpid}, err);
     /* The first thread's last call is the unmapping. */
     loan->is_at_end = r == 0;
     return r;
@@ -189,7 +188,8 @@ int loan_end(struct loan *loan, struct error *err)
             r = loan_run(loan, leader, steps, err);
     }
     script_free(&loan->script);
-    return r < 0 ? r : finish_with_call(loan, leader, (uint64_t[7]){SYS_munmap, base, loan->size}, err);
+    return r < 0 ? r
+                 : finish_with_call(loan->capture, leader, (uint64_t[7]){SYS_munmap, base, loan->size}, err);
 }
 
 static int run_out_of(struct capture *capture, struct task *task, const struct maps_line *restorer,
