@@ -1,6 +1,8 @@
 """The desktop template, through the e2b-desktop SDK."""
 
 import io
+import subprocess
+from pathlib import Path
 
 import pytest
 from e2b import CommandExitException
@@ -11,7 +13,7 @@ from websockets.exceptions import ConnectionClosed
 import rfb
 from forking import fork_one, output_of
 from harness import prefetch
-from support import fork_through_sdk, wait_until
+from support import NODE_22, fork_through_sdk, wait_until
 from web import fetch
 
 SIZE = (1000, 700)
@@ -187,6 +189,14 @@ def test_a_stream_keeps_its_password_across_a_pause_and_can_be_restarted(server)
     desktop.stream.start(port=6081, require_auth=True)
     with rfb.view(server, desktop, desktop.stream.get_auth_key(), port=6081) as viewer:
         wait_for_stream(viewer, GREEN)
+
+
+def test_the_js_sdk_clicks_types_looks_and_streams(server):
+    command = [NODE_22, Path(__file__).parent / "clients/desktop.js"]
+    sandbox_id, *seen = subprocess.check_output(command, env=server.e2b_env, text=True).split()
+    assert seen == ["typed", "200", "150", "800", "600"]
+    with rfb.view(server, Sandbox.connect(sandbox_id)) as viewer:
+        assert viewer.size == (800, 600)
 
 
 def test_a_child_starts_a_stream_with_commands(server, desktop):

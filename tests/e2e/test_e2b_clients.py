@@ -10,11 +10,12 @@ import pytest
 from e2b import Sandbox, Template
 
 from support import NODE_22
-from wildcard import resolver
+from wildcard import resolver, run_client
 
 HERE = Path(__file__).parent
 CLI = HERE / "node_modules/@e2b/cli/dist/index.js"
-PYTHONS = {"2.68.0": sys.executable, "2.45.0": Path(sys.prefix).parent / "clients/python-2.45/bin/python"}
+CLIENTS = Path(sys.prefix).parent / "clients"
+PYTHONS = {"2.68.0": sys.executable, "2.45.0": CLIENTS / "python-2.45/bin/python"}
 
 
 @pytest.fixture
@@ -39,6 +40,18 @@ def test_python(run, release, kind):
 @pytest.mark.parametrize("package", ["e2b", "e2b-2.45"])
 def test_javascript(run, package):
     assert run(NODE_22, HERE / "clients/tour.js", package) == "done\n"
+
+
+def test_the_interpreters_first_javascript_sdk(server):
+    printed = run_client(server, NODE_22, HERE / "clients/first_interpreter.js")
+    assert printed.split() == ["42", "NameError", "ok"]
+
+
+@pytest.mark.usefixtures("interpreter_image")
+def test_e2bs_mcp_server(server):
+    code = "import pandas; print(pandas.Series([40, 2]).sum())"
+    answer = run_client(server, CLIENTS / "python-1.11/bin/python", HERE / "clients/mcp_call.py", code)
+    assert json.loads(answer) == {"stdout": ["42\n"], "stderr": []}
 
 
 def test_cli_drives_a_sandbox(server, run):
