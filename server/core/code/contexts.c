@@ -27,13 +27,28 @@ EMBED_FILE(java_source, "server/core/code/kernels/Kernel.java");
     "exec(compile(os.environ.pop(name), '<coppice>', 'exec'), vars(module))\n" \
     "module.Kernel().serve(os.environ.pop('COPPICE_PRELUDE', ''))"
 
+#define MAX_MODULES 2
+
+struct module {
+    const char *name, *source;
+};
+
 static const struct {
     const char *name;
     const char *alias;
+    struct module modules[MAX_MODULES]; /* what Python loads after coppice_python */
+    const char *driven;                 /* the program that those drive */
+    bool runs_in_node;
 } languages[LANGUAGE_COUNT] = {
-    [LANGUAGE_PYTHON] = {"python", NULL}, [LANGUAGE_JAVASCRIPT] = {"javascript", "js"},
-    [LANGUAGE_BASH] = {"bash", NULL},     [LANGUAGE_TYPESCRIPT] = {"typescript", "ts"},
-    [LANGUAGE_R] = {"r", NULL},           [LANGUAGE_JAVA] = {"java", NULL},
+    [LANGUAGE_PYTHON] = {"python"},
+    [LANGUAGE_JAVASCRIPT] = {"javascript", "js", .runs_in_node = true},
+    [LANGUAGE_TYPESCRIPT] = {"typescript", "ts", .runs_in_node = true},
+    [LANGUAGE_BASH] = {"bash", .modules = {{"coppice_bash", bash_source}}},
+    [LANGUAGE_R] = {"r", .modules = {{"coppice_driver", driver_source}, {"coppice_r", r_driver_source}},
+                    .driven = r_source},
+    [LANGUAGE_JAVA] = {"java",
+                       .modules = {{"coppice_driver", driver_source}, {"coppice_java", java_driver_source}},
+                       .driven = java_source},
 };
 
 const char *language_name(enum language language)
@@ -174,11 +189,11 @@ static void attach(struct code_context *context, struct command *kernel)
 void context_start_kernel(struct code_context *context)
 {
     const char *prelude = context->sandbox->interpreter.prelude;
-    const char *argv[6] = {"python3", "-c", PYTHON_BOOTSTRAP};
+    const char *argv[4 + MAX_MODULES] = {"python3", "-c", PYTHON_BOOTSTRAP};
     size_t argc = 3;
     scoped_pairs struct pairs sources = {0};
     enum language language = context->info.language;
-    if (language == LANGUAGE_JAVASCRIPT || language == LANGUAGE_TYPESCRIPT) {
+    if (languages[language].runs_in_node) {
         argv[0] = "node";
         argv[1] = "-e";
         argv[2] = "eval(process.env.coppice_javascript)";
@@ -187,15 +202,11 @@ void context_start_kernel(struct code_context *context)
     } else {
         pairs_set(&sources, argv[argc++] = "coppice_python", python_source);
     }
-    if (language == LANGUAGE_BASH)
-        pairs_set(&sources, argv[argc++] = "coppice_bash", bash_source);
-    if (language == LANGUAGE_R || language == LANGUAGE_JAVA) {
-        bool is_r = language == LANGUAGE_R;
-        pairs_set(&sources, argv[argc++] = "coppice_driver", driver_source);
-        pairs_set(&sources, argv[argc++] = is_r ? "coppice_r" : "coppice_java",
-                  is_r ? r_driver_source : java_driver_source);
-        pairs_set(&sources, "COPPICE_DRIVEN", is_r ? r_source : java_source);
-    }
+    const struct module *modules = languages[language].modules;
+    for (size_t i = 0; i < MAX_MODULES && modules[i].name; i++)
+        pairs_set(&sources, argv[argc++] = modules[i].name, modules[i].source);
+    if (languages[language].driven)
+        pairs_set(&sources, "COPPICE_DRIVEN", languages[language].driven);
     if (language == LANGUAGE_PYTHON && prelude) {
         if (is_notebook(context->sandbox)) {
             pairs_set(&sources, argv[argc++] = "coppice_charts", charts_source);

@@ -77,11 +77,6 @@ static void attach(const struct state *state, const struct saved_mapping *mappin
             add_step(steps, SYS_shmctl, mapping->source, IPC_RMID);
 }
 
-static uint64_t file_fd(const struct compiler *compiler, uint32_t file)
-{
-    return (uint64_t)(file < compiler->state->files.count ? compiler->holder->file_fds[file] : -1);
-}
-
 static uint64_t add_region(struct compiler *compiler, uint64_t start, uint64_t size)
 {
     return script_add(&compiler->script, &(struct iovec){(void *)start, size}, sizeof(struct iovec));
@@ -127,7 +122,7 @@ static void map_private_file(struct compiler *compiler, const struct saved_mappi
     add_step(steps, SYS_mmap, mapping->start, mapping->size,
              staged_at ? PROT_READ | PROT_WRITE : mapping->protection,
              MAP_PRIVATE | MAP_FIXED | (mapping->flags & MAPPING_NO_RESERVE ? MAP_NORESERVE : 0),
-             file_fd(compiler, mapping->source), mapping->file_offset);
+             (uint64_t)file_fd(compiler->holder, mapping->source), mapping->file_offset);
     if (!staged_at)
         return;
     range_for_each (extent, compiler->state->extents, mapping->extents)
@@ -158,7 +153,7 @@ static void set_layout(struct compiler *compiler, struct buffer *steps)
     struct prctl_mm_map layout = {
         .auxv = (__u64 *)compile_span(compiler, process->auxiliary_vector),
         .auxv_size = process->auxiliary_vector.size,
-        .exe_fd = (uint32_t)file_fd(compiler, process->executable),
+        .exe_fd = (uint32_t)(uint64_t)file_fd(compiler->holder, process->executable),
     };
     memcpy(&layout, process->layout, sizeof process->layout);
     add_step(steps, SYS_prctl, PR_SET_MM, PR_SET_MM_MAP,
@@ -195,7 +190,8 @@ int compile_memory(struct compiler *compiler, struct buffer *steps)
             break;
         case MAPPING_SHARED_FILE:
             add_step(steps, SYS_mmap, mapping->start, mapping->size, mapping->protection,
-                     MAP_SHARED | MAP_FIXED, file_fd(compiler, mapping->source), mapping->file_offset);
+                     MAP_SHARED | MAP_FIXED, (uint64_t)file_fd(compiler->holder, mapping->source),
+                     mapping->file_offset);
             break;
         case MAPPING_KERNEL:
             if (!is_same_kernel) {
@@ -216,7 +212,8 @@ int compile_memory(struct compiler *compiler, struct buffer *steps)
     }
     table_for_each (node, state->nodes)
         if (node->sealing_pid == compiler->process->pid)
-            add_step(steps, SYS_fcntl, file_fd(compiler, node->sealing_file), F_ADD_SEALS, node->seals);
+            add_step(steps, SYS_fcntl, (uint64_t)file_fd(compiler->holder, node->sealing_file), F_ADD_SEALS,
+                     node->seals);
     set_layout(compiler, steps);
     return 0;
 }

@@ -114,6 +114,12 @@ static inline bool lies_within(uint64_t start, uint64_t size, uint64_t outer_sta
     return start - outer_start <= outer_size && size <= outer_size - (start - outer_start);
 }
 
+/* -1 for a row that the state lacks. */
+static inline int file_fd(const struct holder *holder, uint32_t file)
+{
+    return file < holder->state.files.count ? holder->file_fds[file] : -1;
+}
+
 /* The new process is the server's child too. */
 static inline pid_t fork_sibling(void)
 {

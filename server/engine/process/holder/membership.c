@@ -110,17 +110,11 @@ static struct saved_credentials ids_of(const struct state *state, const struct s
                                       .groups = here.groups};
 }
 
-static int working_folder_fd(const struct holder *holder, const struct saved_process *process)
-{
-    return process->working_folder < holder->state.files.count ? holder->file_fds[process->working_folder]
-                                                               : -1;
-}
-
 /* Below, it has no rights over a folder whose owner is not mapped, and so it takes its own along. */
 static int go_down(const struct holder *holder, const struct saved_process *process, uint32_t user_namespace,
                    struct error *err)
 {
-    syscall(SYS_fchdir, working_folder_fd(holder, process)); /* process_enter_folder makes sure */
+    syscall(SYS_fchdir, file_fd(holder, process->working_folder)); /* process_enter_folder makes sure */
     struct saved_credentials ids = ids_of(&holder->state, process);
     return become_member(holder, &ids, user_namespace, err);
 }
@@ -187,7 +181,7 @@ bool process_takes_folder_along(const struct state *state, const struct saved_pr
 
 int process_enter_folder(const struct holder *holder, const struct saved_process *process, struct error *err)
 {
-    int fd = working_folder_fd(holder, process);
+    int fd = file_fd(holder, process->working_folder);
     if (process_takes_folder_along(&holder->state, process) && !is_working_folder(fd) && fchdir(fd) < 0)
         return error_errno(err, "enter its working folder");
     return 0;

@@ -32,6 +32,7 @@ struct stager {
     int view_fd;
     uint32_t open_node;
     int open_node_fd;
+    bool may_patch;
 };
 
 static void stager_done(struct stager *stager)
@@ -210,9 +211,8 @@ static bool share_mapping(struct stager *stager, const struct saved_mapping *map
 static bool patch_mapping(struct stager *stager, const struct saved_mapping *mapping, uint32_t birth)
 {
     struct holder *holder = stager->holder;
-    /* The search for those keys reads every staged page. */
     if (mapping->kind != MAPPING_ANONYMOUS || mapping_staged_bytes(holder, mapping) < PATCH_FROM_BYTES ||
-        sqlite_keys_may_be_stale(&holder->state))
+        !stager->may_patch)
         return false;
     table_for_each (placed, stager->placed) {
         const struct saved_mapping *base = placed->mapping;
@@ -271,6 +271,7 @@ int stage_memory(struct holder *holder, const struct holder *donor, int view_fd,
     const struct state *state = &holder->state;
     scoped(stager_done) struct stager stager = {
         .holder = holder, .view_fd = view_fd, .open_node = NO_ROW, .open_node_fd = -1};
+    stager.may_patch = !sqlite_keys_may_be_stale(state); /* the search for those reads every staged page */
     holder->staged_at = xcalloc(state->mappings.count, sizeof *holder->staged_at);
     holder->patches = xcalloc(state->mappings.count, sizeof(struct patch *));
     holder->plans = xcalloc(state->processes.count, sizeof *holder->plans);
