@@ -5,9 +5,10 @@ import signal
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
+import pytest
 from e2b_code_interpreter import Sandbox
 
-from forking import fork_one
+from forking import Conversation, fork_one
 from harness import wait_until
 from storage import name_of, processes_of, stored
 
@@ -56,6 +57,19 @@ def test_the_memory_file_is_finished_without_the_source_and_is_shared_by_later_s
     assert snapshot["stored_bytes"] >> 20 < HELD_MIB / 8
     assert child.run_code("checksum()").text == checksum
     assert checksum_after_restart(private_server, snapshot) == checksum
+
+
+HOLD_AND_ANSWER = "import os, zlib; held = os.urandom(66 << 20)\nwhile input(): print(zlib.crc32(held))"
+
+
+@pytest.mark.parametrize("template", ["base", "python"])
+def test_more_large_programs_than_can_be_written_late(server, template):
+    source = Sandbox.create(template)
+    programs = [Conversation.start(source, f"exec python3 -uc '{HOLD_AND_ANSWER}'") for _ in range(10)]
+    checksums = [each.ask("?") for each in programs]
+    child = fork_one(source)
+    for descendant in child, fork_one(child):
+        assert [each.within(descendant).ask("?") for each in programs] == checksums
 
 
 def kill_writer(server):

@@ -45,13 +45,14 @@ static int take_order(struct holder *holder, const struct holder *donor, const c
     holder->allows_nesting = order->allows_nesting;
     scoped_fd int view_fd = fds[ORDER_VIEW_FD];
     int r;
-    if ((r = deferred_receive(holder, order->deferred_count, err)) < 0 ||
-        (r = load_state(holder, fds[ORDER_STATE_FD], err)) < 0 ||
+    /* The deferred files' descriptors come after the vestibule's, whose fixed number they could take. */
+    if ((r = load_state(holder, fds[ORDER_STATE_FD], err)) < 0 ||
         (r = births_plan(&holder->state, &holder->births, err)) < 0 || (r = resume_prepare(err)) < 0 ||
         (r = clocks_catch_up(holder->state.sandbox.rows, err)) < 0 ||
         (!donor && (r = jail_enter(holder, engine_dir, err)) < 0) ||
-        (!donor && (r = vestibule_create(holder, err)) < 0) || (r = contents_open(holder, err)) < 0 ||
-        (r = files_plan(holder, err)) < 0)
+        (!donor && (r = vestibule_create(holder, err)) < 0) ||
+        (r = deferred_receive(holder, order->deferred_count, err)) < 0 ||
+        (r = contents_open(holder, err)) < 0 || (r = files_plan(holder, err)) < 0)
         return r;
     return stage_memory(holder, donor, view_fd, err);
 }
