@@ -9,8 +9,6 @@
 
 #include <cjson/cJSON.h>
 
-#define STOP_PAUSE_LIFE_MS ((int64_t)7 * 24 * 3600 * 1000)
-
 struct pause {
     struct change change;
     bool files_only;
@@ -90,10 +88,7 @@ static void on_synced(void *job)
     }
     pause->paused_at_ms = unix_time_ms();
     const struct sandbox_info *info = &change->sandbox->info;
-    /* Its owner counts on a deadline to clear it away, and may never come back. */
-    bool expires = change->is_for_stop && info->ends_at_ms && !info->lifecycle.auto_pause;
-    int64_t life_ms =
-        info->lifecycle.retention_ms || !expires ? info->lifecycle.retention_ms : STOP_PAUSE_LIFE_MS;
+    int64_t life_ms = info->lifecycle.retention_ms;
     pause->expires_at_ms = life_ms ? pause->paused_at_ms + life_ms : 0;
     char *resumption = paused_describe(info, pause->saved_id, pause->paused_at_ms, pause->expires_at_ms,
                                        pause->refusal.code ? pause->refusal.message : NULL);

@@ -99,7 +99,6 @@ static bool list_paused(struct core *core, struct tree_node *entry, const cJSON 
 
     struct sandbox *sandbox = paused_new(core, saved_id, get_milliseconds(record, "paused_at_ms"));
     memcpy(sandbox->id, entry->node.id, sizeof sandbox->id);
-    sandbox->info.expires_at_ms = get_milliseconds(record, "expires_at_ms");
     sandbox->entry = entry;
     entry->owner = sandbox;
     list_append(&core->sandboxes, &sandbox->link);
@@ -119,6 +118,8 @@ static bool list_paused(struct core *core, struct tree_node *entry, const cJSON 
         .auto_resume = cJSON_IsTrue(cJSON_GetObjectItem(record, "auto_resume")),
         .retention_ms = get_milliseconds(record, "retention_ms"),
     };
+    /* The last release also wrote this for the pauses of a stop, which nobody asked to expire. */
+    info->expires_at_ms = info->lifecycle.retention_ms ? get_milliseconds(record, "expires_at_ms") : 0;
     read_ingress(cJSON_GetObjectItem(record, "ingress"), &info->ingress);
     egress_rules_copy(&info->egress,
                       &(struct egress_rules){cJSON_IsTrue(cJSON_GetObjectItem(record, "no_internet")),

@@ -68,7 +68,9 @@ void recovery_expire(struct core *core)
 {
     int64_t cutoff_ms = unix_time_ms() - core->recovery_hours * HOUR_MS;
     list_for_each (struct snapshot, snapshot, &core->snapshots, link) {
-        if (snapshot->info.created_at_ms > cutoff_ms || !is_recovered(&snapshot->entry->node))
+        /* What a stop could not pause is kept as long as what it could. */
+        if (snapshot->info.created_at_ms > cutoff_ms || !is_recovered(&snapshot->entry->node) ||
+            !text_equal(snapshot->entry->parent->node.end_reason, CRASH_REASON))
             continue;
         tree_end(core, snapshot->entry, NODE_DELETED, "expired");
         snapshot_delete(snapshot, &(struct error){0});

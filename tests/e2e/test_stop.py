@@ -1,6 +1,5 @@
 """What a stop or a crash of the server does to running sandboxes, with the product's own settings."""
 
-import json
 import os
 import shutil
 import signal
@@ -88,29 +87,24 @@ def test_a_stop_pauses_running_sandboxes_and_connect_resumes_them(server):
         assert output_of(sandbox, "cat note; echo $GIVEN") == f"{sandbox.sandbox_id}kept\n"
 
 
-def test_a_stop_pauses_more_than_it_takes_at_once_and_those_with_a_deadline_expire(server):
+def test_a_stop_pauses_more_than_it_takes_at_once_and_none_expires(server):
     mortal = Sandbox.create(timeout=1000)
-    children = fork_through_sdk(mortal, 19, 1000)
-    lasting = Sandbox.create(timeout=1000, lifecycle={"on_timeout": "pause"})
-    by_hand = Sandbox.create(timeout=1000)
-    by_hand.pause()
+    fork_through_sdk(mortal, 19, 1000)
+    retained = Sandbox.create(timeout=1000)
     server.stop()
-    records = dict(server.sql("SELECT id, resumption FROM node WHERE state = 'paused'"))
-    lives_ms = {
-        key: record["expires_at_ms"] and record["expires_at_ms"] - record["paused_at_ms"]
-        for key, record in zip(records, map(json.loads, records.values()), strict=True)
-    }
-    assert lives_ms == {each.sandbox_id: 7 * 24 * HOUR_MS for each in [mortal, *children]} | {
-        lasting.sandbox_id: 0,
-        by_hand.sandbox_id: 0,
-    }
+    expiries = server.sql("SELECT resumption ->> 'expires_at_ms' FROM node WHERE state = 'paused'")
+    assert expiries == [(0,)] * 21
 
-    aging = "UPDATE node SET resumption = json_set(resumption, '$.expires_at_ms', 1) WHERE id = ?"
-    edit_lineage(server, aging, mortal.sandbox_id)
+    # As the last release's stop left one, and as a client asks with pausedRetentionSeconds.
+    aging = """UPDATE node SET resumption = json_set(resumption, '$.expires_at_ms', 1, '$.retention_ms', ?)
+        WHERE id = ?"""
+    edit_lineage(server, aging, 0, mortal.sandbox_id)
+    edit_lineage(server, aging, 1000, retained.sandbox_id)
     server.start()
-    wait_until(lambda: ending(server, mortal) == ("ended", "timed out"))
-    assert len(server.sandbox_ids()) == 21
-    wait_until(lambda: len(stored(server, "snapshots")) == 21)
+    wait_until(lambda: ending(server, retained) == ("ended", "timed out"))
+    assert ending(server, mortal) == ("paused", None)
+    assert len(server.sandbox_ids()) == 20
+    wait_until(lambda: len(stored(server, "snapshots")) == 20)
 
 
 def test_one_that_cannot_be_captured_keeps_its_files_and_says_why(server):
@@ -133,6 +127,22 @@ def test_those_that_miss_the_deadline_keep_their_files(start_server):
     server.restart()
     assert ending(server, sandbox)[1].endswith("could not pause it: its 1 s were over")
     assert recovered(sandbox).files.read("note") == "written"
+
+
+def test_those_that_miss_a_stop_keep_their_files_longer_than_those_of_a_crash(start_server):
+    server = start_server(env=PRODUCT_DEFAULTS | {"COPPICE_STOP_SECONDS": "1"})
+    stopped = with_note(Sandbox.create(), "written")
+    stall(server, stopped)
+    server.restart()
+    Sandbox.create()
+    crash(server)
+    assert len(recovered_names(server)) == 2
+    server.stop()
+
+    edit_lineage(server, "UPDATE node SET created_at_ms = created_at_ms - ?", 1000 * HOUR_MS)
+    server.start()
+    wait_until(lambda: recovered_names(server) == {f"recovered-{stopped.sandbox_id}"})
+    assert recovered(stopped).files.read("note") == "written"
 
 
 def test_a_second_signal_exits_at_once_and_loses_no_file(server):
