@@ -114,7 +114,7 @@ static const struct flag {
      "COPPICE_ENGINE", DEFAULT_ENGINE},
     {"firecracker", "FILE", "The monitor for microvm; default the one on PATH, else QEMU", FLAG_TEXT,
      FIELD(firecracker), "COPPICE_FIRECRACKER"},
-    {"accel", "kvm|tcg", "Insist on KVM, or on emulation; default KVM if it works", FLAG_TEXT,
+    {"accel", "kvm|tcg", "Emulation (tcg) is slow and no boundary; default kvm", FLAG_TEXT,
      FIELD(accelerator), "COPPICE_ACCEL"},
     {"domain", "NAME[:PORT]", "Sandboxes are PORT-ID.NAME; default " DEFAULT_DOMAIN, FLAG_TEXT, FIELD(domain),
      "COPPICE_DOMAIN", DEFAULT_DOMAIN},

@@ -297,10 +297,12 @@ def test_doctor_names_the_monitor_and_the_accelerator(server):
 @pytest.mark.skipif(os.geteuid() != 0, reason="only root can hide /dev/kvm")
 def test_a_kvm_that_opens_but_cannot_boot_is_not_used(server, scratch):
     broken = "[ ! -e /dev/kvm ] || mount --bind /dev/null /dev/kvm"
-    assert re.match("qemu under emulation .* QEMU cannot use KVM", doctor(before=broken)["problem"])
+    found = doctor(before=broken)
+    assert found["status"] == "failed" and "QEMU cannot use KVM" in found["problem"]
+    assert "--accel tcg" in found["remedy"]
     insisting = Server(
         scratch / "data",
-        env={"COPPICE_ACCEL": "kvm"},
+        env={"COPPICE_ACCEL": ""},
         prefix=["unshare", "--mount", "sh", "-ec", f'{broken}; exec "$@"', "sh"],
     )
     with pytest.raises(ServerError, match=r"the microvm engine cannot start: .*QEMU cannot use KVM"):

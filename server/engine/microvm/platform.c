@@ -105,17 +105,17 @@ static int choose(struct platform *platform, const char *dir, struct buffer *rea
                          "%s" QEMU_PROGRAM
                          " is missing; install it with: sudo apt-get install qemu-system-x86",
                          may_use_kvm ? reason->data : "");
-    if (may_use_kvm && try_kvm(platform, &qemu_driver, qemu, dir, err) == 0) {
+    if (!may_use_kvm) {
+        take(platform, &qemu_driver, qemu, false);
+        return 0;
+    }
+    if (try_kvm(platform, &qemu_driver, qemu, dir, err) == 0) {
         buffer_append_text(reason, "QEMU booted a guest on KVM");
         return 0;
     }
-    if (may_use_kvm)
-        buffer_printf(reason, "QEMU cannot use KVM (%s)", err->message);
-    if (text_equal(options->accelerator, "kvm"))
-        return error_set(err, ENOTSUP, "%s; use a host with KVM, or --accel tcg to try the engine without",
-                         reason->data);
-    take(platform, &qemu_driver, qemu, false);
-    return 0;
+    buffer_printf(reason, "QEMU cannot use KVM (%s)", err->message);
+    return error_set(err, ENOTSUP, "%s; use a host with KVM, or --accel tcg to try the engine without",
+                     reason->data);
 }
 
 int platform_choose(const char *dir, struct platform *out, struct error *err)
