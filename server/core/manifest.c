@@ -3,7 +3,6 @@
 #include "coppice/memory.h"
 #include "coppice/sandbox.h"
 
-/* Version 1 has no defaults, and the size came with version 4. */
 #define MANIFEST_VERSION 4
 /* Linux refuses to pass a longer argument or variable to a program. */
 #define MAX_EXEC_TEXT_BYTES (128 * KIB - 1)
@@ -198,26 +197,17 @@ static bool table_is_valid(struct wire_reader table)
 int manifest_decode(const void *bytes, size_t length, struct manifest *ret, struct error *err)
 {
     struct wire_reader in = {.next = bytes, .left = length};
-    uint64_t version = wire_get_number(&in, MANIFEST_VERSION);
-    if (!version)
+    if (wire_get_number(&in, UINT64_MAX) != MANIFEST_VERSION)
         return error_set(err, EBADMSG, "its manifest is damaged, or from a newer Coppice");
     struct manifest manifest = {0};
     manifest.env = wire_get_blob(&in);
     manifest.prelude = get_optional_text(&in);
-    if (version > 2)
-        manifest.contexts = wire_get_blob(&in);
-    else
-        manifest.only_context = (struct saved_context){
-            {"python", LANGUAGE_PYTHON, NULL}, get_optional_text(&in), ANY_INTERPRETER};
+    manifest.contexts = wire_get_blob(&in);
     manifest.table = wire_get_blob(&in);
-    if (version > 1) {
-        manifest.defaults.user = get_optional_text(&in);
-        manifest.defaults.workdir = get_optional_text(&in);
-    }
-    if (version > 3) {
-        manifest.defaults.size.memory_mib = (uint32_t)wire_get_number(&in, LIMIT_MAX_MEMORY_MIB);
-        manifest.defaults.size.cpus = (uint32_t)wire_get_number(&in, LIMIT_MAX_CPUS);
-    }
+    manifest.defaults.user = get_optional_text(&in);
+    manifest.defaults.workdir = get_optional_text(&in);
+    manifest.defaults.size.memory_mib = (uint32_t)wire_get_number(&in, LIMIT_MAX_MEMORY_MIB);
+    manifest.defaults.size.cpus = (uint32_t)wire_get_number(&in, LIMIT_MAX_CPUS);
 
     struct wire_reader encoded_env = manifest.env;
     scoped_pairs struct pairs env = {0};

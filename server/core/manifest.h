@@ -13,8 +13,6 @@ struct defaults {
     struct sandbox_size size; /* of its children; a running sandbox has its own in its info */
 };
 
-#define ANY_INTERPRETER UINT64_MAX
-
 struct saved_context {
     struct code_context_info info;
     const char *loss;    /* how its kernel died, if nobody has been told yet */
@@ -26,7 +24,6 @@ struct manifest {
     struct wire_reader env;            /* pairs */
     const char *prelude;               /* Python that a new interpreter runs first */
     struct wire_reader contexts;       /* for manifest_get_context */
-    struct saved_context only_context; /* instead, before version 3; its ID is NULL otherwise */
     struct wire_reader table;          /* the agent's own */
     struct defaults defaults;
 };

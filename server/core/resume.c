@@ -31,7 +31,6 @@ static int open_saved(struct revival *revival, struct error *err)
     if (files_only) {
         revival->manifest.table = manifest_empty_table();
         revival->manifest.contexts = (struct wire_reader){0};
-        revival->manifest.only_context = (struct saved_context){0};
     }
     return 0;
 }

@@ -38,7 +38,12 @@ store_task history_read_page; /* of a struct history_read */
 /* Describes the connection's latest failure. */
 int sql_failure(sqlite3 *connection, struct error *err);
 int sql_run(sqlite3 *connection, const char *statements, struct error *err);
+struct migration {
+    int version; /* that it leads to; the first leads there from an empty database */
+    const char *script;
+};
+
 /* Brings the schema up to date, unless it is newer than this program. */
 int sql_migrate(sqlite3 *connection, struct error *err);
 /* The same for another database than the lineage. */
-int sql_apply_migrations(sqlite3 *connection, const char *const *scripts, int latest, struct error *err);
+int sql_apply_migrations(sqlite3 *connection, const struct migration *migrations, size_t count, struct error *err);

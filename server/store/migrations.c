@@ -1,4 +1,4 @@
-/* The schema's version is PRAGMA user_version: how many of the files in db/ have been applied. */
+/* The schema's version is PRAGMA user_version: the number of the last file in db/ that was applied. */
 #include "store/database.h"
 
 #include "coppice/embed.h"
@@ -7,12 +7,9 @@
 
 #include <sys/stat.h>
 
-EMBED_FILE(migration_001, "db/001_lineage.sql");
-EMBED_FILE(migration_002, "db/002_pause.sql");
-EMBED_FILE(migration_003, "db/003_usage_and_retention.sql");
-EMBED_FILE(migration_004, "db/004_branch_point.sql");
+EMBED_FILE(migration_004, "db/004_lineage.sql");
 
-static const char *const migrations[] = {migration_001, migration_002, migration_003, migration_004};
+static const struct migration lineage_migrations[] = {{4, migration_004}};
 
 int sql_failure(sqlite3 *connection, struct error *err)
 {
@@ -47,9 +44,9 @@ static bool has_log(sqlite3 *connection)
            status.st_size;
 }
 
-int sql_apply_migrations(sqlite3 *connection, const char *const *scripts, int latest, struct error *err)
+int sql_apply_migrations(sqlite3 *connection, const struct migration *migrations, size_t count, struct error *err)
 {
-    int version = 0;
+    int version = 0, latest = migrations[count - 1].version;
     if (read_version(connection, &version, err) < 0)
         return error_result(err);
     if (version < 0 || version > latest) {
@@ -59,19 +56,21 @@ int sql_apply_migrations(sqlite3 *connection, const char *const *scripts, int la
                          "its schema is version %d, and this program knows up to %d; use a newer Coppice",
                          version, latest);
     }
+    if (version && version < migrations->version)
+        return error_set(err, ENOTSUP, "its schema is version %d, which no release has had", version);
     if (sql_run(connection, "PRAGMA journal_mode = WAL", err) < 0)
         return error_result(err);
 
-    for (; version < latest; version++) {
+    for (const struct migration *next = migrations; next < migrations + count; next++) {
         scoped_free char *script =
-            xasprintf("BEGIN IMMEDIATE; %s; PRAGMA user_version = %d; COMMIT", scripts[version], version + 1);
-        if (sql_run(connection, script, err) < 0)
-            return error_wrap(err, "migrate to version %d", version + 1);
+            xasprintf("BEGIN IMMEDIATE; %s; PRAGMA user_version = %d; COMMIT", next->script, next->version);
+        if (next->version > version && sql_run(connection, script, err) < 0)
+            return error_wrap(err, "migrate to version %d", next->version);
     }
     return 0;
 }
 
 int sql_migrate(sqlite3 *connection, struct error *err)
 {
-    return sql_apply_migrations(connection, migrations, ARRAY_LENGTH(migrations), err);
+    return sql_apply_migrations(connection, lineage_migrations, ARRAY_LENGTH(lineage_migrations), err);
 }

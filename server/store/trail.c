@@ -229,7 +229,7 @@ const char *trail_path(const struct trail *trail)
 
 static int connect_to(const char *path, sqlite3 **connection, struct error *err)
 {
-    static const char *const migrations[] = {audit_migration_001};
+    static const struct migration migrations[] = {{1, audit_migration_001}};
     int flags = SQLITE_OPEN_READWRITE | SQLITE_OPEN_CREATE | SQLITE_OPEN_NOMUTEX;
     (void)mknod(path, S_IFREG | 0600, 0); /* SQLite would let everybody read it */
     if (sqlite3_open_v2(path, connection, flags, NULL) != SQLITE_OK)

@@ -59,7 +59,7 @@ def current_versions(engine, sources=REPOSITORY):
     text = "".join(
         file.read_text() for top in ("server", "include") for file in (sources / top).rglob("*.[ch]")
     )
-    versions = [f"lineage{len(list(sources.glob('db/[0-9]*.sql')))}"]
+    versions = [f"lineage{max(int(file.name[:3]) for file in sources.glob('db/[0-9]*.sql'))}"]
     for name, macro in (FORMATS[engine] | FORMATS["any"]).items():
         versions += [name + number for number in re.findall(rf"#define {macro} (\d+)", text)]
     return versions
@@ -161,8 +161,8 @@ def start_reciter(server, sandbox_id):
     wait_until(lambda: run(server, sandbox_id, "cat out") == "before\n")
 
 
-def fill(server, engine, versions):
-    """Leaves out what the server is too old for. A virtual machine's memory would be too large."""
+def fill(server, engine):
+    """A virtual machine's memory would be too large."""
     has_memory = engine == "process"
     base, script = ("small", DESCRIBE_IN_BUSYBOX) if has_memory else ("base", DESCRIBE)
     if has_memory:
@@ -181,19 +181,17 @@ def fill(server, engine, versions):
     server.call("POST", f"/v1/sandboxes/{child['id']}/branch", branch)
     server.call("DELETE", f"/v1/sandboxes/{first}")
 
-    if has_memory and "lineage1" not in versions:
+    if has_memory:
         paused = wire.create(server, "kept", metadata={"state": "paused"}, autoPause=True)
         server.call("POST", f"/v1/sandboxes/{paused['sandboxID']}/pause")
         noted["paused"] = {name: paused[name] for name in ("sandboxID", "envdAccessToken")}
-    if has_memory and "manifest1" not in versions:
         steps = [
             {"type": "RUN", "args": ["; ".join(CHANGES)]},
             {"type": "ENV", "args": ["GIVEN", "inherited"]},
         ]
         assert build_directly(server, {"fromTemplate": base, "steps": steps}, "built:v1")["status"] == "ready"
         noted["tags"].append("built:v1")
-    if any(version.startswith("origin") for version in versions):
-        noted["tags"].append(f"recovered-{child['id']}")
+    noted["tags"].append(f"recovered-{child['id']}")
     wait_until(lambda: server.sql("SELECT ended_at FROM nodes WHERE id = ?", first)[0][0])
     return noted
 
@@ -207,7 +205,7 @@ def make(engine, sources):
     with scratch_folder() as folder:
         env = PRODUCT_DEFAULTS | (MICROVM if engine == "microvm" else {"COPPICE_ARCHIVES": str(folder)})
         with Server(folder / "data", env=env, binary=sources / "build/coppice") as server:
-            noted = fill(server, engine, versions)
+            noted = fill(server, engine)
             server.kill()
             server.start()
         noted["history"] = {query: server.sql(query) for query in HISTORY}

@@ -1,11 +1,11 @@
-"""Old history is pruned, and an earlier release's database is migrated."""
+"""Old history is pruned."""
 
 import sqlite3
 from contextlib import closing
 
 import pytest
 
-from support import REPOSITORY, ServerError, wait_until
+from support import ServerError, wait_until
 from test_lineage import create, post
 from test_sql import query
 
@@ -78,21 +78,3 @@ def test_pruning_never_lets_a_sequence_number_repeat(private_server):
 def test_a_bad_retention_is_refused(start_server, days):
     with pytest.raises(ServerError, match=r"(?i)retention.days"):
         start_server(env={"COPPICE_RETENTION_DAYS": days})
-
-
-def test_a_database_from_before_these_columns_keeps_its_rows(scratch, start_server):
-    (scratch / "data").mkdir()
-    with closing(sqlite3.connect(scratch / "data/lineage.db")) as database:
-        for migration in sorted((REPOSITORY / "db").glob("00[12]_*.sql")):
-            database.executescript(migration.read_text())
-        database.executescript(
-            """PRAGMA user_version = 2;
-            INSERT INTO node (id, kind, root_id, depth, state, kept, created_at_ms, ended_at_ms, metadata)
-            VALUES ('iold', 'sandbox', 'iold', 0, 'ended', 0, 1000, 4000, '{"a":"b"}');
-            INSERT INTO command VALUES (1, 'iold', 2, '["true"]', 'user', 0, 1500, 1750, 0, NULL);"""
-        )
-    server = start_server(scratch / "data")
-    sql = (
-        "SELECT metadata ->> 'a', lifetime_ms, duration_ms FROM nodes JOIN commands ON sandbox_id = nodes.id"
-    )
-    assert query(server, sql)["rows"] == [["b", 3000, 250]]

@@ -45,7 +45,6 @@ Test(manifest, carries_the_environment_and_the_commands)
     cr_assert_eq(manifest_decode(encoded.data, encoded.length, &manifest, &err), 0);
     cr_assert_str_eq(manifest.prelude, "import numpy");
     cr_assert(manifest.defaults.size.memory_mib == 512 && manifest.defaults.size.cpus == 1);
-    cr_assert_null(manifest.only_context.info.id);
     scoped_pairs struct pairs env = {0};
     pairs_decode(&manifest.env, &env);
     cr_assert_str_eq(pairs_get(&env, "KEY"), "value");
@@ -110,22 +109,6 @@ Test(manifest, a_table_has_a_bounded_number_of_interpreters)
     cr_assert(is_accepted(&table));
     add_command(&table, WIRE_MAX_INTERPRETERS + 1, WIRE_INTERPRETER);
     cr_assert_not(is_accepted(&table));
-}
-
-Test(manifest, version_1_has_no_defaults_and_one_context)
-{
-    scoped_buffer struct buffer encoded = {0};
-    wire_put_number(&encoded, 1);
-    wire_put_blob(&encoded, &(uint64_t){0}, sizeof(uint64_t));
-    wire_put_text(&encoded, "import numpy");
-    wire_put_text(&encoded, "exited with status 5");
-    wire_put_blob(&encoded, manifest_empty_table().next, manifest_empty_table().left);
-    struct manifest manifest;
-    cr_assert_eq(manifest_decode(encoded.data, encoded.length, &manifest, &err), 0);
-    cr_assert_str_eq(manifest.only_context.info.id, "python");
-    cr_assert_str_eq(manifest.only_context.loss, "exited with status 5");
-    cr_assert_eq(manifest.only_context.command_id, ANY_INTERPRETER);
-    cr_assert(!manifest.defaults.user && !manifest.defaults.workdir);
 }
 
 Test(manifest, a_context_in_an_unknown_language_is_refused)

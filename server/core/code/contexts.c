@@ -256,18 +256,15 @@ static void inherit(struct sandbox *sandbox, const struct saved_context *saved)
     struct code_context *context =
         new_context(sandbox, saved->info.id, saved->info.language, saved->info.cwd);
     context->loss = saved->loss ? xstrdup(saved->loss) : NULL;
-    list_for_each (struct command, command, &sandbox->commands, link) {
-        bool is_its_own = saved->command_id == command->exchange.id || saved->command_id == ANY_INTERPRETER;
-        if (is_its_own && command->is_interpreter && !context->kernel && list_is_empty(&command->watchers))
+    list_for_each (struct command, command, &sandbox->commands, link)
+        if (saved->command_id == command->exchange.id && command->is_interpreter &&
+            list_is_empty(&command->watchers))
             attach(context, command);
-    }
 }
 
 void contexts_inherit(struct sandbox *sandbox, const struct manifest *manifest)
 {
     sandbox->interpreter.prelude = manifest->prelude ? xstrdup(manifest->prelude) : NULL;
-    if (manifest->only_context.info.id)
-        inherit(sandbox, &manifest->only_context);
     struct wire_reader in = manifest->contexts;
     for (struct saved_context saved; manifest_get_context(&in, &saved);)
         inherit(sandbox, &saved);
