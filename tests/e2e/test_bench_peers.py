@@ -28,10 +28,9 @@ def test_absent_and_broken_peers_each_get_one_line(server, tmp_path, monkeypatch
 @pytest.mark.parametrize("name", ["runsc", "criu"])
 def test_a_real_peer_is_named_and_its_answers_are_checked(server, monkeypatch, name):
     monkeypatch.setattr(peers, "PROBE_RESTORES", 1)
-    try:
-        peer = peers.probe(name, baselines.find_image(server))
-    except BenchError as error:
-        pytest.skip(f"{name}: {error}")
+    if not shutil.which(name):
+        pytest.skip(f"{name} is not on the PATH")
+    peer = peers.probe(name, baselines.find_image(server))
     assert peer.label().removeprefix(f"{name} ")[0] in "0123456789r"  # or release-DATE
 
     monkeypatch.setattr(peers, "CODE", "numpy.ones(1).tolist()")
