@@ -20,23 +20,18 @@ instrumented = $(patsubst %.c,$(BUILD)/instrumented/%.o,$(1))
 # The objects of a source file that embeds other files, in every build.
 embedder = $(call objects,$(1)) $(call sanitized,$(1)) $(call instrumented,$(1))
 
-# The agent, the holder, the deputy, the files' daemon and a guest's init are static programs of their own, carried inside the server.
+# Each folder of server/programs is a program that the server carries inside itself. All but the query's are static.
+PROCESS_SHARED := server/engine/process/shared
 BASE := $(addprefix server/base/,buffer.c descriptors.c error.c fs.c memory.c pairs.c table.c)
-AGENT := $(call sources,server/agent)
-HOLDER := $(call sources,server/engine/process/holder)
-HOLDER_SHARES := $(call sources,server/engine/process/shared) server/base/index.c server/volume/version.c
-FILES := $(call sources,server/volume/daemon)
-FILES_SHARES := $(wildcard server/volume/*.c) $(addprefix server/engine/process/,shared/maps.c capture/procfs.c)
-DEPUTY := $(call sources,server/engine/process/deputy)
-DEPUTY_SHARES := $(addprefix server/engine/process/,capture/procfs.c shared/landlock.c shared/loopback.c shared/outermost.c) \
-	server/base/text.c
-INIT := $(call sources,server/engine/microvm/guest)
-INIT_SHARES := $(call sources,server/engine/overlay)
-# So is the one that answers users' SQL, which shares the host's SQLite.
-ANSWERER := $(call sources,server/store/answerer)
-# And a library for the OpenSSL of sandboxes.
-PROVIDER := server/core/runtimes/provider.c
-SERVER := $(filter-out $(PROVIDER) $(AGENT) $(HOLDER) $(DEPUTY) $(FILES) $(INIT) $(ANSWERER),$(call sources,server))
+AGENT := $(call sources,server/programs/agent)
+ZYGOTE_SHARES := $(call sources,$(PROCESS_SHARED)) server/base/index.c server/volume/version.c
+ZYGOTE := $(call sources,server/programs/zygote) $(ZYGOTE_SHARES)
+FILES := $(call sources,server/programs/files server/volume) $(addprefix $(PROCESS_SHARED)/kernel/,maps.c procfs.c)
+DEPUTY := $(call sources,server/programs/deputy) server/base/text.c \
+	$(addprefix $(PROCESS_SHARED)/kernel/,procfs.c landlock.c loopback.c outermost.c)
+INIT := $(call sources,server/programs/init server/engine/overlay)
+QUERY := $(call sources,server/programs/query) server/base/json_text.c server/base/text.c
+SERVER := $(filter-out server/programs/%,$(call sources,server))
 UNIT := $(call sources,tests/unit) $(filter-out server/cli/main.c,$(SERVER))
 
 WEB := $(addprefix $(BUILD)/web/,index.html app.js app.css)
@@ -55,27 +50,27 @@ $(BUILD)/coppice-agent: $(call objects,$(AGENT) $(BASE))
 	@echo "LD $@"
 	@$(CC) -static -s -Wl,--gc-sections -o $@ $^
 
-$(BUILD)/coppice-init: $(call objects,$(INIT) $(INIT_SHARES) $(BASE))
+$(BUILD)/coppice-init: $(call objects,$(INIT) $(BASE))
 	@echo "LD $@"
 	@$(CC) -static -s -Wl,--gc-sections -o $@ $^
 
-$(BUILD)/coppice-holder: $(call objects,$(HOLDER) $(HOLDER_SHARES) $(BASE))
+$(BUILD)/coppice-zygote: $(call objects,$(ZYGOTE) $(BASE))
 	@echo "LD $@"
 	@$(CC) -static-pie -Wl,--gc-sections,--strip-debug -o $@ $^ -lz
 
-$(BUILD)/coppice-deputy: $(call objects,$(DEPUTY) $(DEPUTY_SHARES) $(BASE))
+$(BUILD)/coppice-deputy: $(call objects,$(DEPUTY) $(BASE))
 	@echo "LD $@"
 	@$(CC) -static-pie -s -Wl,--gc-sections -o $@ $^
 
-$(BUILD)/coppice-files: $(call objects,$(FILES) $(FILES_SHARES) $(BASE))
+$(BUILD)/coppice-files: $(call objects,$(FILES) $(BASE))
 	@echo "LD $@"
 	@$(CC) -static-pie -Wl,--gc-sections,--strip-debug -o $@ $^ -lz -pthread
 
-$(BUILD)/coppice-query: $(call objects,$(ANSWERER) $(sort $(BASE) server/base/json_text.c server/base/text.c))
+$(BUILD)/coppice-query: $(call objects,$(QUERY) $(BASE))
 	@echo "LD $@"
 	@$(CC) $(CFLAGS) $(LDFLAGS) -pie -s -Wl,--gc-sections -o $@ $^ $(shell pkg-config --libs sqlite3 libcjson)
 
-$(BUILD)/openssl-random.so: $(PROVIDER) | $(SETUP)/build
+$(BUILD)/openssl-random.so: server/programs/openssl_random/provider.c | $(SETUP)/build
 	@echo "LD $@"
 	@$(CC) $(LANGUAGE) $(WARNINGS) -Os -fPIC -ffreestanding -fno-stack-protector -shared -nostdlib -s \
 		-Wl,-z,noseparate-code,-z,norelro,-z,defs -o $@ $<
@@ -104,13 +99,13 @@ $(BUILD)/web/app.js $(BUILD)/web/app.css &: web/build.mjs $(shell find web/src d
 $(BUILD)/web/index.html: web/index.html
 	@install -D -m 644 $< $@
 
-$(call embedder,server/engine/process/programs.c): $(addprefix $(BUILD)/coppice-,agent holder deputy files)
-$(call embedder,server/engine/microvm/assets.c): $(BUILD)/coppice-init server/engine/microvm/assets.sh
+$(call embedder,server/engine/process/programs.c): $(addprefix $(BUILD)/coppice-,agent zygote deputy files)
+$(call embedder,server/engine/microvm/machine/assets.c): $(BUILD)/coppice-init server/engine/microvm/machine/assets.sh
 $(call embedder,server/image/bootstrap.c server/image/recipe.c): $(wildcard server/image/stock/*.*)
 $(call embedder,server/core/build/script.c): server/core/build/steps.sh
 $(call embedder,server/core/runtimes/runtimes.c): $(BUILD)/openssl-random.so \
 	$(wildcard $(addprefix server/core/runtimes/*.,sh cjs))
-$(call embedder,server/api/e2b/logs.c): server/api/e2b/logs.sql
+$(call embedder,server/api/e2b/control/logs.c): server/api/e2b/control/logs.sql
 $(call embedder,server/api/page/page.c): $(WEB)
 $(call embedder,server/store/query.c): $(BUILD)/coppice-query
 $(call embedder,server/store/migrations.c): $(wildcard db/*.sql)

@@ -10,7 +10,7 @@ from harness import Server, wait_until
 
 Footprint = dict[str, int]
 
-# Longer than the server waits before it makes berths ahead, on a busy host too.
+# Longer than the server waits before it makes slots ahead, on a busy host too.
 REST_S = 2.2
 FILE_SERVER = "coppice-files"
 
@@ -59,7 +59,7 @@ def _footprint(server: Server) -> Footprint | None:
 
 
 def footprint_at_rest(server: Server) -> Footprint:
-    """Of the server and all below it, once it has cleared away what ended and restocked its berths."""
+    """Of the server and all below it, once it has cleared away what ended and restocked its slots."""
 
     def unchanged() -> Footprint | None:
         if server.metric('coppice_jobs{kind="teardown"}'):

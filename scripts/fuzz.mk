@@ -4,11 +4,11 @@ FUZZ_TARGETS ?= $(basename $(notdir $(wildcard tests/fuzz/targets/*.c)))
 FUZZ_SANITIZE := $(SANITIZE) -fsanitize=fuzzer-no-link
 
 # A target takes what it needs from one archive, which leaves out whatever would start a sandbox or reach a network.
-FUZZED := $(filter-out server/cli/% server/engine/% server/image/%,$(SERVER)) $(HOLDER_SHARES) \
-	server/cli/display.c $(addprefix server/cli/dockerfile/,commands.c copies.c stages.c syntax.c variables.c) \
+FUZZED := $(filter-out server/cli/% server/engine/% server/host/egress/% server/image/%,$(SERVER)) $(ZYGOTE_SHARES) \
+	server/cli/client/display.c $(addprefix server/cli/dockerfile/,commands.c copies.c stages.c syntax.c variables.c) \
 	$(addprefix server/image/,archives.c cancel.c repack.c sources.c) \
-	$(wildcard server/engine/*.c) server/engine/process/capture/procfs.c \
-	$(addprefix server/engine/egress/,names.c packet.c policy.c resolver.c) \
+	$(wildcard server/engine/*.c) \
+	$(addprefix server/host/egress/,names.c packet.c policy.c resolver.c) \
 	$(addprefix tests/fuzz/support/,confine.c input.c)
 
 .PHONY: fuzz fuzz-briefly
@@ -27,7 +27,7 @@ $(BUILD)/fuzz/bundle: $(call instrumented,$(call sources,server/engine/overlay) 
 	$(addprefix server/engine/process/,files/attributes.c migration/entries.c migration/unpack.c))
 $(BUILD)/fuzz/agent: $(call instrumented,$(AGENT))
 $(BUILD)/fuzz/agent: private FUZZ_LDFLAGS := -Wl,--wrap=_exit,--wrap=pthread_create,--wrap=__sanitizer_cov_8bit_counters_init
-$(call instrumented,server/agent/main.c): private FUZZ_CFLAGS := -Dmain=agent_main -Wno-missing-prototypes
+$(call instrumented,server/programs/agent/main.c): private FUZZ_CFLAGS := -Dmain=agent_main -Wno-missing-prototypes
 
 $(FUZZ_TARGETS:%=$(BUILD)/fuzz/%): $(BUILD)/fuzz/%: $(call instrumented,tests/fuzz/targets/%.c) $(BUILD)/fuzz/fuzzed.a
 	@echo "LD $@"

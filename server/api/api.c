@@ -1,4 +1,4 @@
-#include "api/callers.h"
+#include "api/common/callers.h"
 #include "api/dialects.h"
 #include "coppice/text.h"
 

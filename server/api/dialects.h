@@ -1,6 +1,6 @@
 #pragma once
 
-#include "api/call.h"
+#include "api/common/call.h"
 
 extern const struct dialect e2b_control_dialect;
 extern const struct dialect e2b_signed_dialect; /* /files, where the request names no sandbox */

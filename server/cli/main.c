@@ -1,6 +1,6 @@
 #include "cli/cli.h"
-#include "cli/client.h"
-#include "cli/display.h"
+#include "cli/client/client.h"
+#include "cli/client/display.h"
 #include "cli/manual.h"
 #include "coppice/egress.h"
 #include "coppice/text.h"

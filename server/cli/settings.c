@@ -1,8 +1,8 @@
 /* Flags and their variables. A new one is a field of struct settings, a row here, and its name in the rows of
  * main.c that take it. */
-#include "api/callers.h"
+#include "api/common/callers.h"
 #include "cli/cli.h"
-#include "cli/domain.h"
+#include "cli/operator/domain.h"
 #include "cli/manual.h"
 #include "coppice/demo.h"
 #include "coppice/engine.h"

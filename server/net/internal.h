@@ -3,7 +3,7 @@
 
 #include "coppice/buffer.h"
 #include "coppice/list.h"
-#include "net/http.h"
+#include "net/http/http.h"
 #include "net/net.h"
 
 struct socket;

@@ -7,7 +7,7 @@
 
 #include "coppice/memory.h"
 #include "net/internal.h"
-#include "net/tls.h"
+#include "net/tls/tls.h"
 
 #include <libwebsockets.h>
 #include <sys/socket.h>

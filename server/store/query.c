@@ -1,5 +1,5 @@
 /* The server's side of a query: it starts the process, and ends it if it takes too long. */
-#include "store/answerer/answerer.h"
+#include "store/query_protocol.h"
 
 #include "coppice/clock.h"
 #include "coppice/embed.h"

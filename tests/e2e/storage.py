@@ -18,12 +18,12 @@ def name_of(pid):
 
 
 def processes_of(server):
-    """The PIDs of the server's lasting children: an agent for each sandbox, and the holders."""
+    """The PIDs of the server's lasting children: an agent for each sandbox, and the zygotes."""
     pids = set()
     for children in Path(f"/proc/{server.pid}/task").glob("*/children"):
         with suppress(FileNotFoundError, ProcessLookupError):
             pids.update(children.read_text().split())
-    return {pid for pid in pids if name_of(pid) not in {"berths", "coppice-files", None}}
+    return {pid for pid in pids if name_of(pid) not in {"slots", "coppice-files", None}}
 
 
 def engine_folder(server):

@@ -10,7 +10,7 @@ from e2b import Sandbox
 from forking import Conversation, fork_one, install, output_of
 from support import fork_through_sdk, wait_until
 
-BERTHS_IN_STOCK = 128
+SLOTS_IN_STOCK = 128
 
 
 def test_a_counter_in_memory_continues_everywhere_then_diverges(server):
@@ -144,8 +144,8 @@ def footprint(server):
             "processes": descendants(server.pid),
             "descriptors": Counter(os.readlink(fd).partition(":")[0] for fd in descriptors.iterdir()),
             "mounts": set(Path(f"/proc/{server.pid}/mountinfo").read_text().splitlines()),
-            "files": {path for path in engine.glob("*/*") if path.parent.name != "berths"},
-            "berths": Counter(path.parent for path in engine.glob("berths/*")),
+            "files": {path for path in engine.glob("*/*") if path.parent.name != "slots"},
+            "slots": Counter(path.parent for path in engine.glob("slots/*")),
             "cgroups": Counter(path.parent.parent for path in cgroup_folders(descriptors)),
         }
     except (FileNotFoundError, ProcessLookupError):
@@ -170,7 +170,7 @@ def test_nothing_is_left_after_all_are_killed(private_server):
 
     Sandbox.create("python").kill()  # a template makes some things once, for its first child
     wait_until(holds_no_sandbox, "it and the template builders to go")
-    wait_until(lambda: footprint(server)["descriptors"]["net"] == BERTHS_IN_STOCK, "the berths to be made")
+    wait_until(lambda: footprint(server)["descriptors"]["net"] == SLOTS_IN_STOCK, "the slots to be made")
     before = footprint(server)
     assert before["cgroups"] or "not enforced" in server.log()
     started = use_and_kill() - before["processes"]

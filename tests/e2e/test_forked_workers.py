@@ -22,9 +22,9 @@ def start_workers(held_mib):
     return running
 
 
-def largest_holder_mib(server):
-    holders = [pid for pid in processes_of(server) if name_of(pid) == "coppice-holder"]
-    sizes = [re.search(r"RssAnon:\s*(\d+)", Path(f"/proc/{pid}/status").read_text())[1] for pid in holders]
+def largest_zygote_mib(server):
+    zygotes = [pid for pid in processes_of(server) if name_of(pid) == "coppice-zygote"]
+    sizes = [re.search(r"RssAnon:\s*(\d+)", Path(f"/proc/{pid}/status").read_text())[1] for pid in zygotes]
     return max(map(int, sizes)) >> 10
 
 
@@ -35,7 +35,7 @@ def test_shared_pages_are_stored_and_loaded_once(private_server, held_mib):
         "SELECT stored_bytes FROM nodes WHERE kind = 'snapshot' AND parent_id = ?", source.sandbox_id
     )
     assert held_mib < stored_bytes >> 20 < held_mib + 30
-    assert held_mib < largest_holder_mib(private_server) < held_mib + 45
+    assert held_mib < largest_zygote_mib(private_server) < held_mib + 45
 
 
 @pytest.mark.usefixtures("server")

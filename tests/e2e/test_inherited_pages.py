@@ -1,4 +1,4 @@
-"""A holder keeps the pages that it has in common with a warm relative's, and no others."""
+"""A zygote keeps the pages that it has in common with a warm relative's, and no others."""
 
 import os
 import random
@@ -50,8 +50,8 @@ def value_of(sandbox, code):
     return execution.text
 
 
-def seeds_of(server):
-    return [int(pid) for pid in processes_of(server) if name_of(pid) == "coppice-seed"]
+def spawners_of(server):
+    return [int(pid) for pid in processes_of(server) if name_of(pid) == "coppice-spawner"]
 
 
 @pytest.mark.parametrize("restart", [False, True], ids=["parents first", "in any order after a restart"])
@@ -79,7 +79,7 @@ def test_generations_share_the_pages_of_their_template(server):
     child = fork_one(Sandbox.create())
     [pid] = Path(f"/proc/{(agent := pid_of(server, child))}/task/{agent}/children").read_text().split()
     kib = dict(re.findall(r"(\w+): +(\d+)", Path(f"/proc/{pid}/smaps_rollup").read_text()))
-    # A page that its own holder had loaded would be shared with no one else: half its own, or all.
+    # A page that its own zygote had loaded would be shared with no one else: half its own, or all.
     assert int(kib["Pss_Anon"]) < 0.4 * int(kib["Anonymous"])
 
 
@@ -87,11 +87,11 @@ def pid_of(server, sandbox):
     return server.call("GET", f"/v1/sandboxes/{sandbox.sandbox_id}")["pid"]
 
 
-def test_a_fork_does_without_a_seed_that_was_killed(private_server):
+def test_a_fork_does_without_a_spawner_that_was_killed(private_server):
     source = Sandbox.create()
     value_of(source, "kept = 41")
-    seeds = seeds_of(private_server)
-    assert seeds
-    for seed in seeds:
-        os.kill(seed, signal.SIGKILL)
+    spawners = spawners_of(private_server)
+    assert spawners
+    for spawner in spawners:
+        os.kill(spawner, signal.SIGKILL)
     assert value_of(fork_one(source), "kept + 1") == "42"

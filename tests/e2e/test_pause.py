@@ -100,7 +100,7 @@ def test_a_paused_sandbox_has_no_process_and_killing_it_frees_its_space(private_
     sandbox.connect()
     wait_until(lambda: not stored(server, "snapshots"), "the first pause to be discarded")
     sandbox.pause()
-    wait_until(lambda: processes_of(server) == processes, "its processes and holders to go")
+    wait_until(lambda: processes_of(server) == processes, "its processes and zygotes to go")
     assert stored(server, "objects") > objects
 
     assert sandbox.kill()

@@ -140,6 +140,6 @@ def test_stored_objects_are_those_that_are_reachable_and_all_space_returns(run):
     run.act_on_all("kill", RUNNING)
     assert_balanced(server, run.stock)
     assert stored(server, "objects") == run.stock
-    wait_until(lambda: processes_of(server) == processes, "the holders to go")
+    wait_until(lambda: processes_of(server) == processes, "the zygotes to go")
     server.stop()
     assert list(server.data_dir.glob("engine/*/*")) == []

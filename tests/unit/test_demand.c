@@ -1,4 +1,4 @@
-#include "engine/process/demand.h"
+#include "engine/process/slots/demand.h"
 
 #include <criterion/criterion.h>
 

@@ -1,6 +1,6 @@
 #include "coppice/scope.h"
-#include "engine/egress/names.h"
-#include "engine/egress/packet.h"
+#include "host/egress/names.h"
+#include "host/egress/packet.h"
 
 #include <arpa/inet.h>
 #include <criterion/criterion.h>

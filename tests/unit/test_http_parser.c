@@ -1,5 +1,5 @@
 #include "coppice/buffer.h"
-#include "net/parser.h"
+#include "net/http/parser.h"
 
 #include <criterion/criterion.h>
 #include <string.h>

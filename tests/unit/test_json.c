@@ -1,5 +1,5 @@
-#include "api/envelope.h"
-#include "api/fields.h"
+#include "api/common/envelope.h"
+#include "api/common/fields.h"
 #include "coppice/json_text.h"
 
 #include <criterion/criterion.h>

@@ -1,5 +1,5 @@
 #include "coppice/memory.h"
-#include "core/manifest.h"
+#include "core/snapshot/manifest.h"
 
 #include <criterion/criterion.h>
 

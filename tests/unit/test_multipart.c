@@ -1,4 +1,4 @@
-#include "net/multipart.h"
+#include "net/http/multipart.h"
 
 #include <criterion/criterion.h>
 #include <string.h>

@@ -1,6 +1,6 @@
 #include "engine/process/shared/births.h"
-#include "engine/process/shared/maps.h"
-#include "engine/process/shared/state.h"
+#include "engine/process/shared/kernel/maps.h"
+#include "engine/process/shared/state/state.h"
 
 #include <criterion/criterion.h>
 #include <string.h>

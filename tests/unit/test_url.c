@@ -1,4 +1,4 @@
-#include "api/route.h"
+#include "api/common/route.h"
 
 #include <criterion/criterion.h>
 

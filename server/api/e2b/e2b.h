@@ -1,7 +1,7 @@
 /* E2B's protocols: the control plane, and the two daemons that its SDKs expect inside a sandbox. */
 #pragma once
 
-#include "api/call.h"
+#include "api/common/call.h"
 #include "coppice/template.h"
 
 #define E2B_LEGACY_PORT 49982

@@ -1,7 +1,7 @@
 /* Connections that a sandbox's own programs make to envd's port and to the interpreter's. The connection
  * alone decides the sandbox and the dialect: these requests never pass through api_handle, which reads
  * addresses. */
-#include "api/callers.h"
+#include "api/common/callers.h"
 #include "api/e2b/e2b.h"
 #include "coppice/memory.h"
 #include "net/tunnel.h"

@@ -4,7 +4,7 @@
 #include "coppice/memory.h"
 #include "coppice/ports.h"
 #include "coppice/text.h"
-#include "net/forward.h"
+#include "net/proxy/forward.h"
 
 #include <string.h>
 #include <strings.h>

@@ -1,7 +1,7 @@
 /* The native REST API, which is wire-compatible with forkd's controller. */
 #pragma once
 
-#include "api/call.h"
+#include "api/common/call.h"
 #include "coppice/command.h"
 
 /* sandboxes.c */

@@ -2,10 +2,10 @@
  * without HTTP, so most methods of /v1/ws are the handlers of the native REST API. */
 #pragma once
 
-#include "api/call.h"
+#include "api/common/call.h"
 #include "coppice/command.h"
 #include "coppice/list.h"
-#include "net/websocket.h"
+#include "net/http/websocket.h"
 
 #define MAX_POSITIONS 6
 

@@ -1,5 +1,5 @@
 /* The tree and sandboxes' output, pushed to a session. Nothing here can hold a sandbox back. */
-#include "api/tree.h"
+#include "api/common/tree.h"
 #include "api/ws/session.h"
 #include "coppice/feed.h"
 #include "coppice/memory.h"

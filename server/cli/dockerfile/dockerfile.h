@@ -1,7 +1,7 @@
 /* From a Dockerfile and its folder to the requests of builds. */
 #pragma once
 
-#include "api/json.h"
+#include "api/common/json.h"
 #include "coppice/pairs.h"
 #include "image/sources.h"
 

@@ -1,6 +1,6 @@
 /* What ADD takes from a URL. The host's own curl and git fetch it, with their usual proxies and credentials.
  */
-#include "cli/client.h"
+#include "cli/client/client.h"
 #include "cli/dockerfile/dockerfile.h"
 #include "coppice/memory.h"
 #include "coppice/text.h"

@@ -4,7 +4,7 @@
 #include "coppice/memory.h"
 #include "coppice/text.h"
 #include "core/build/build.h"
-#include "core/size.h"
+#include "core/sandbox/size.h"
 
 #include <cjson/cJSON.h>
 #include <openssl/sha.h>
@@ -171,8 +171,8 @@ int template_check_free(struct core *core, const struct template_info *template,
         return error_set(err, EEXIST, "'%s' is already an ID", template->name);
     for (size_t i = 0; i < template->tags.count; i++) {
         scoped_free char *name = tagged_name(template->name, template->tags.items[i].key);
-        const struct snapshot *holder = snapshot_find(core, name);
-        if (holder && !holder->template)
+        const struct snapshot *owner = snapshot_find(core, name);
+        if (owner && !owner->template)
             return error_set(err, EEXIST, "a snapshot named '%s' already exists", name);
     }
     return 0;

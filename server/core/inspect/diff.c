@@ -3,7 +3,7 @@
 #include "coppice/clock.h"
 #include "coppice/log.h"
 #include "coppice/memory.h"
-#include "core/change.h"
+#include "core/sandbox/change.h"
 #include "core/inspect/text_diff.h"
 
 struct diff_job {

@@ -11,12 +11,12 @@
 #pragma once
 
 #include "coppice/wire.h"
-#include "engine/cgroups.h"
+#include "host/cgroups/cgroups.h"
 #include "engine/engines.h"
 #include "engine/microvm/disk/fuse.h"
 #include "engine/microvm/disk/stored.h"
 #include "engine/microvm/guest_protocol.h"
-#include "engine/microvm/monitor.h"
+#include "engine/microvm/machine/monitor.h"
 #include "engine/microvm/sparse.h"
 #include "engine/remains.h"
 

@@ -2,7 +2,7 @@
 
 #include "coppice/fs.h"
 #include "coppice/memory.h"
-#include "engine/microvm/monitor.h"
+#include "engine/microvm/machine/monitor.h"
 
 #include <fcntl.h>
 #include <linux/fs.h>

@@ -4,7 +4,7 @@
 #include "engine/overlay/view.h"
 #include "engine/process/files/attributes.h"
 #include "engine/process/migration/migration.h"
-#include "engine/process/shared/processor.h"
+#include "engine/process/shared/kernel/processor.h"
 
 #include <fcntl.h>
 #include <string.h>
@@ -23,9 +23,11 @@ static int open_folders(struct engine *engine, const char *data_dir, struct erro
 {
     scoped_free char *dir = xasprintf("%s/engine", data_dir);
     scoped_free char *jail = xasprintf("%s/jail", dir);
-    scoped_free char *berths = xasprintf("%s/berths", dir);
+    scoped_free char *slots = xasprintf("%s/slots", dir);
+    scoped_free char *released_slots = xasprintf("%s/berths", dir);
     int r;
-    if ((r = make_directories(jail, 0700, err)) < 0 || (r = remove_tree_at(AT_FDCWD, berths, err)) < 0)
+    if ((r = make_directories(jail, 0700, err)) < 0 || (r = remove_tree_at(AT_FDCWD, slots, err)) < 0 ||
+        (r = remove_tree_at(AT_FDCWD, released_slots, err)) < 0)
         return r;
     if (!(engine->dir = realpath(dir, NULL)))
         return error_errno(err, "resolve %s", dir);
@@ -34,7 +36,7 @@ static int open_folders(struct engine *engine, const char *data_dir, struct erro
         (r = remains_open(dir, &engine->remains, err)) < 0 ||
         (r = open_folder(engine, "objects", &engine->objects_fd, err)) < 0 ||
         (r = open_folder(engine, "baselines", &engine->baselines_fd, err)) < 0 ||
-        (r = open_folder(engine, "berths", &engine->berths_fd, err)) < 0 ||
+        (r = open_folder(engine, "slots", &engine->slots_fd, err)) < 0 ||
         (r = open_folder(engine, "snapshots", &engine->snapshots_fd, err)) < 0)
         return r;
     return open_folder(engine, "sandboxes", &engine->sandboxes_fd, err);
@@ -44,30 +46,30 @@ int process_engine_open(const char *data_dir, const struct limits *limits, struc
                         struct error *err)
 {
     struct engine *engine = xcalloc(1, sizeof *engine);
-    engine->objects_fd = engine->snapshots_fd = engine->baselines_fd = engine->berths_fd =
+    engine->objects_fd = engine->snapshots_fd = engine->baselines_fd = engine->slots_fd =
         engine->sandboxes_fd = -1;
-    engine->agent_program_fd = engine->holder_program_fd = engine->filter_fd = engine->nesting_filter_fd = -1;
+    engine->agent_program_fd = engine->zygote_program_fd = engine->filter_fd = engine->nesting_filter_fd = -1;
     marks_use_prefix(overlay_prefix());
-    /* A lane spends part of each restore waiting for the kernel, so two of them keep a processor busy. */
-    engine->lanes = (unsigned)MIN(2 * processor_count(), HOLDER_MAX_LANES);
+    /* A forkserver spends part of each restore waiting for the kernel, so two of them keep a processor busy. */
+    engine->forkservers = (unsigned)MIN(2 * processor_count(), ZYGOTE_MAX_FORKSERVERS);
     engine->remains = REMAINS_CLOSED;
     engine->cgroups = cgroups_open(limits);
     pthread_mutex_init(&engine->objects_lock, NULL);
-    pthread_mutex_init(&engine->donors_lock, NULL);
+    pthread_mutex_init(&engine->bases_lock, NULL);
     pthread_mutex_init(&engine->baselines_lock, NULL);
     engine->migration_lock = (pthread_mutex_t)PTHREAD_RECURSIVE_MUTEX_INITIALIZER_NP;
-    list_init(&engine->donors);
+    list_init(&engine->bases);
     engine->disk_bytes = limits->disk_bytes;
     engine->reserve_bytes = limits->reserve_bytes;
 
     int r;
     if ((r = open_folders(engine, data_dir, err)) < 0 ||
         (r = engine->agent_program_fd = program_open_agent(err)) < 0 ||
-        (r = engine->holder_program_fd = program_open_holder(err)) < 0 ||
+        (r = engine->zygote_program_fd = program_open_zygote(err)) < 0 ||
         (!engine_options()->forbids_nesting && (r = supervisor_start(&engine->supervisor, err)) < 0) ||
         (r = filters_compile(engine, err)) < 0 || (r = snapshots_scan(engine, err)) < 0 ||
         (r = baselines_scan(engine, err)) < 0 || (r = remains_scan(engine, err)) < 0 ||
-        (r = objects_remove_unused(engine, err)) < 0 || (r = berths_open(engine, &engine->berths, err)) < 0 ||
+        (r = objects_remove_unused(engine, err)) < 0 || (r = slots_open(engine, &engine->slots, err)) < 0 ||
         (r = memory_watch_start(engine, &engine->memory_watch, err)) < 0) {
         engine_close(engine);
         return r;
@@ -97,21 +99,21 @@ bool process_engine_can_shrink(const struct engine *engine)
 void process_engine_close(struct engine *engine)
 {
     memory_watch_stop(engine->memory_watch);
-    berths_close(engine->berths);
+    slots_close(engine->slots);
     supervisor_stop(engine->supervisor);
     files_stop(engine->files);
     cgroups_close(engine->cgroups);
     conversions_forget(engine);
     objects_forget(engine);
     pthread_mutex_destroy(&engine->objects_lock);
-    pthread_mutex_destroy(&engine->donors_lock);
+    pthread_mutex_destroy(&engine->bases_lock);
     close_fd(&engine->objects_fd);
     close_fd(&engine->snapshots_fd);
     close_fd(&engine->baselines_fd);
-    close_fd(&engine->berths_fd);
+    close_fd(&engine->slots_fd);
     close_fd(&engine->sandboxes_fd);
     close_fd(&engine->agent_program_fd);
-    close_fd(&engine->holder_program_fd);
+    close_fd(&engine->zygote_program_fd);
     close_fd(&engine->filter_fd);
     close_fd(&engine->nesting_filter_fd);
     remains_close(&engine->remains);

@@ -4,7 +4,7 @@
  *   objects/NAME.memory     immutable pages
  *   snapshots/ID/           only for durable snapshots: `state`, and `uses`, which lists its objects
  *   baselines/ID            the files that a paused or rolled-back sandbox started with
- *   berths/SERIAL/          an empty folder for a sandbox to come
+ *   slots/SERIAL/          an empty folder for a sandbox to come
  *   sandboxes/ID.SERIAL/    the segments that a running sandbox has made, and its last commit
  *   mounts/                 the mounts of coppice-files, which only the server sees
  *   origins/, remains/      see engine/remains.h
@@ -14,13 +14,13 @@
 
 #include "coppice/engine.h"
 #include "coppice/list.h"
-#include "engine/cgroups.h"
+#include "host/cgroups/cgroups.h"
 #include "engine/engines.h"
-#include "engine/process/berths.h"
+#include "engine/process/slots/slots.h"
 #include "engine/process/files/files.h"
-#include "engine/process/memory_watch.h"
-#include "engine/process/shared/holder_protocol.h"
-#include "engine/process/shared/state.h"
+#include "engine/process/confinement/memory_watch.h"
+#include "engine/process/shared/zygote_protocol.h"
+#include "engine/process/shared/state/state.h"
 #include "engine/remains.h"
 
 #include <pthread.h>
@@ -28,25 +28,25 @@
 
 struct engine {
     char *dir;
-    int objects_fd, snapshots_fd, baselines_fd, berths_fd, sandboxes_fd;
-    int agent_program_fd, holder_program_fd, filter_fd, nesting_filter_fd;
+    int objects_fd, snapshots_fd, baselines_fd, slots_fd, sandboxes_fd;
+    int agent_program_fd, zygote_program_fd, filter_fd, nesting_filter_fd;
     struct supervisor *supervisor; /* NULL if nesting is off */
-    uint64_t cookie;               /* see holder/filters.c */
-    unsigned lanes;
+    uint64_t cookie;               /* see zygote/filters.c */
+    unsigned forkservers;
     bool makes_links;
     atomic_uint sandbox_serial;
     struct cgroups *cgroups;
     struct memory_watch *memory_watch; /* may be NULL */
     struct files *files;
     uint64_t disk_bytes, reserve_bytes;
-    struct berths *berths;
+    struct slots *slots;
     struct remains remains;
 
     pthread_mutex_t objects_lock;
     void *objects; /* a tsearch tree */
 
-    pthread_mutex_t donors_lock;
-    struct list donors;
+    pthread_mutex_t bases_lock;
+    struct list bases;
 
     pthread_mutex_t baselines_lock;
     pthread_mutex_t migration_lock; /* recursive */
@@ -65,19 +65,19 @@ struct engine_snapshot {
     char origin_name[24];           /* in origins/, once it has had a child */
     struct code_view *_Atomic view; /* NULL until it is offered or needs one */
 
-    pthread_mutex_t holder_lock;
+    pthread_mutex_t zygote_lock;
     size_t known_children; /* 0 unless it serves a single fork */
-    int holder_fd;         /* -1 while cold */
-    pid_t holder_pids[HOLDER_MAX_LANES + 1];
-    unsigned generation; /* how many holders its own descends from */
-    int seed_fd;         /* -1 unless it is a donor */
-    struct list donor_link;
+    int zygote_fd;         /* -1 while cold */
+    pid_t zygote_pids[ZYGOTE_MAX_FORKSERVERS + 1];
+    unsigned generation; /* how many zygotes its own descends from */
+    int spawner_fd;         /* -1 unless it is a base */
+    struct list base_link;
 };
 
 struct engine_sandbox {
     struct engine *engine;
     char id[SANDBOX_FOLDER_SIZE]; /* ID.SERIAL, since the caller's IDs may repeat */
-    char cgroup[BERTH_NAME_SIZE];
+    char cgroup[SLOT_NAME_SIZE];
     struct mark mark;
     struct sandbox_size size;
     pid_t pid;
@@ -101,7 +101,7 @@ int host_check(const struct engine *engine, struct error *err);
 
 /* programs.c: each returns a sealed memfd. */
 int program_open_agent(struct error *err);
-int program_open_holder(struct error *err);
+int program_open_zygote(struct error *err);
 int program_open_files(struct error *err);
 int program_open_deputy(struct error *err);
 /* Runs the last of `fds` in a session of its own, with all of them from 3 on. Returns like fork. */
@@ -112,7 +112,7 @@ int filters_compile(struct engine *engine, struct error *err);
 
 /* supervisor.c */
 int supervisor_start(struct supervisor **ret, struct error *err);
-/* Takes the listener of a holder's filter, and answers it until the last process under that filter has gone.
+/* Takes the listener of a zygote's filter, and answers it until the last process under that filter has gone.
  */
 int supervisor_listen(struct supervisor *supervisor, int listener_fd, struct error *err);
 /* Accepts NULL. */
@@ -187,11 +187,11 @@ char *sandbox_dir(const struct engine *engine, const char *folder);
 /* inspect/baselines.c: adds the references that baselines hold. */
 int baselines_scan(struct engine *engine, struct error *err);
 
-/* donors.c: under the snapshot's holder_lock. */
-void donor_add(struct engine_snapshot *snapshot);
-void donor_remove(struct engine_snapshot *snapshot);
-/* Starts its holder as the heir of the donor that has most in common with it; -1 if there is none. */
-pid_t donor_start_heir(struct engine_snapshot *snapshot, int *ret_holder_fd);
+/* bases.c: under the snapshot's zygote_lock. */
+void bases_add(struct engine_snapshot *snapshot);
+void bases_remove(struct engine_snapshot *snapshot);
+/* Starts its zygote from the base that has most in common with it; -1 if there is none. */
+pid_t bases_derive_zygote(struct engine_snapshot *snapshot, int *ret_zygote_fd);
 
 /* remains.c */
 /* Adds the references that remains hold. */
@@ -201,8 +201,8 @@ int sandbox_mark(struct engine_sandbox *sandbox, struct error *err);
 
 /* warm.c */
 /* Warms a snapshot that nobody else knows yet, and has its deferred files written in the background. */
-int holder_start_deferred(struct engine_snapshot *snapshot, const struct deferred_file *files, size_t count,
+int zygote_start_deferred(struct engine_snapshot *snapshot, const struct deferred_file *files, size_t count,
                           struct error *err);
-/* Has the snapshot's holder start a sandbox. Its PID is set whenever there is a process to reap. */
-int holder_start_child(struct engine_sandbox *sandbox, int channel_fd, int root_fd, int sys_fd,
+/* Has the snapshot's zygote start a sandbox. Its PID is set whenever there is a process to reap. */
+int zygote_start_child(struct engine_sandbox *sandbox, int channel_fd, int root_fd, int sys_fd,
                        struct error *err);

@@ -1,4 +1,4 @@
-/* The agent, the holder, the deputy and the files' daemon travel inside the server and run from memory. */
+/* The agent, the zygote, the deputy and the files' daemon travel inside the server and run from memory. */
 #include "coppice/embed.h"
 #include "engine/process/process_engine.h"
 
@@ -10,7 +10,7 @@
 #define MAX_GIVEN_FDS 5
 
 EMBED_FILE(agent_program, "coppice-agent");
-EMBED_FILE(holder_program, "coppice-holder");
+EMBED_FILE(zygote_program, "coppice-zygote");
 EMBED_FILE(files_program, "coppice-files");
 EMBED_FILE(deputy_program, "coppice-deputy");
 
@@ -25,9 +25,9 @@ int program_open_agent(struct error *err)
     return program_open("coppice-agent", agent_program, EMBEDDED_SIZE(agent_program), err);
 }
 
-int program_open_holder(struct error *err)
+int program_open_zygote(struct error *err)
 {
-    return program_open("coppice-holder", holder_program, EMBEDDED_SIZE(holder_program), err);
+    return program_open("coppice-zygote", zygote_program, EMBEDDED_SIZE(zygote_program), err);
 }
 
 int program_open_files(struct error *err)

@@ -1,7 +1,7 @@
 /* A sandbox's start and end. */
 #include "coppice/fs.h"
 #include "coppice/memory.h"
-#include "engine/process/capture/procfs.h"
+#include "engine/process/shared/kernel/procfs.h"
 #include "engine/process/process_engine.h"
 
 #include <signal.h>
@@ -43,17 +43,17 @@ int process_engine_restore(struct engine_snapshot *snapshot, const char *id, str
         return error_errno(err, "create the agent's channel");
     scoped_fd int channel_fd = ends[0], agent_fd = ends[1];
 
-    struct berth berth;
-    if ((r = berth_take(snapshot->engine->berths, id, &berth, err)) < 0)
+    struct slot slot;
+    if ((r = slot_take(snapshot->engine->slots, id, &slot, err)) < 0)
         return r;
 
     struct engine_sandbox *sandbox = xcalloc(1, sizeof *sandbox);
     sandbox->engine = snapshot->engine;
-    sandbox->network = berth.network;
+    sandbox->network = slot.network;
     sandbox->origin = snapshot_ref(snapshot);
     sandbox->latest = snapshot_ref(snapshot);
-    snprintf(sandbox->id, sizeof sandbox->id, "%s.%s", id, berth.name);
-    snprintf(sandbox->cgroup, sizeof sandbox->cgroup, "%s", berth.name);
+    snprintf(sandbox->id, sizeof sandbox->id, "%s.%s", id, slot.name);
+    snprintf(sandbox->cgroup, sizeof sandbox->cgroup, "%s", slot.name);
 
     sandbox->published = *state_files(&snapshot->state);
     version_ref(sandbox->engine, &sandbox->published);
@@ -61,17 +61,17 @@ int process_engine_restore(struct engine_snapshot *snapshot, const char *id, str
 
     scoped_fd int root_fd = open_files(sandbox, err);
     scoped_fd int sys_fd = r =
-        root_fd < 0 ? root_fd : sys_folder_mount(sandbox->engine->files, berth.name, err);
-    if (r < 0 || (r = holder_start_child(sandbox, agent_fd, root_fd, sys_fd, err)) < 0 ||
+        root_fd < 0 ? root_fd : sys_folder_mount(sandbox->engine->files, slot.name, err);
+    if (r < 0 || (r = zygote_start_child(sandbox, agent_fd, root_fd, sys_fd, err)) < 0 ||
         (!snapshot->is_trial && (r = sandbox_mark(sandbox, err)) < 0)) {
-        /* If its lane died, a process that nobody knows of may still be in there. */
+        /* If its forkserver died, a process that nobody knows of may still be in there. */
         network_close(&sandbox->network);
         close_fd(&root_fd);
         close_fd(&sys_fd);
         engine_sandbox_destroy(sandbox);
         return r;
     }
-    sandbox->watched = (struct watched_memory){.agent = sandbox->pid, .berth_name = sandbox->cgroup};
+    sandbox->watched = (struct watched_memory){.agent = sandbox->pid, .slot_name = sandbox->cgroup};
     memory_watch_add(sandbox->engine->memory_watch, &sandbox->watched, &snapshot->state);
     *ret = sandbox;
     *ret_channel_fd = take_fd(&channel_fd);
@@ -154,13 +154,13 @@ void process_engine_sandbox_destroy(struct engine_sandbox *sandbox)
         TEMP_FAILURE_RETRY(waitpid(sandbox->pid, NULL, 0));
 
     struct engine *engine = sandbox->engine;
-    berths_vacate(engine->berths, &sandbox->network);
+    slots_vacate(engine->slots, &sandbox->network);
     handle_close(&sandbox->volume, sandbox->mark.is_abandoned);
     bool files_may_go = mark_remove(&engine->remains, &sandbox->mark);
-    if (!files_may_go || !berths_retire(engine->berths, sandbox->id, sandbox->cgroup)) {
+    if (!files_may_go || !slots_retire(engine->slots, sandbox->id, sandbox->cgroup)) {
         if (files_may_go)
             folder_discard(engine->sandboxes_fd, sandbox->id);
-        berth_forget(engine, sandbox->cgroup);
+        slot_forget(engine, sandbox->cgroup);
     }
     snapshot_unref(sandbox->origin);
     snapshot_unref(sandbox->latest);

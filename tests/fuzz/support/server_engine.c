@@ -1,6 +1,6 @@
 #include "coppice/list.h"
 #include "coppice/memory.h"
-#include "core/manifest.h"
+#include "core/snapshot/manifest.h"
 #include "engine/engines.h"
 #include "server_parts.h"
 

@@ -1,7 +1,7 @@
 /* A DNS message, first as a sandbox's query and then as the answer to one. The resolver is given no name
  * server, so nothing is sent. */
 #include "../support/input.h"
-#include "engine/egress/gateway.h"
+#include "host/egress/gateway.h"
 
 #define ALLOWED_NAME "www.example.com"
 

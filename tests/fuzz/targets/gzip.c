@@ -1,5 +1,5 @@
 /* Compressed uploads: the input as a stream, and as what a stream must give back. */
-#include "net/gzip.h"
+#include "net/http/gzip.h"
 #include "../support/input.h"
 
 static bool unpack(struct buffer *out, const char *bytes, size_t size)

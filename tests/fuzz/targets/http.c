@@ -1,7 +1,7 @@
 /* HTTP messages, as requests and as replies. How the bytes are split must change nothing. */
 #include "../support/input.h"
-#include "net/negotiation.h"
-#include "net/parser.h"
+#include "net/http/negotiation.h"
+#include "net/http/parser.h"
 
 #define BODY_BYTES 1000
 

@@ -1,6 +1,6 @@
 /* JSON, bare or in a Connect frame. Whatever is taken must be written as JSON that is taken too. */
 #include "../support/input.h"
-#include "api/envelope.h"
+#include "api/common/envelope.h"
 
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
 {

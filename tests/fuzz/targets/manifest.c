@@ -1,5 +1,5 @@
 /* A snapshot's manifest, in the notation of input.h. What passes the check is then used without any. */
-#include "core/manifest.h"
+#include "core/snapshot/manifest.h"
 #include "../support/input.h"
 
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)

@@ -1,5 +1,5 @@
 /* The first line is a Content-Type, and the rest a body. How that is split must change nothing. */
-#include "net/multipart.h"
+#include "net/http/multipart.h"
 #include "../support/input.h"
 
 /* False unless the body was whole and well formed. */

@@ -1,5 +1,5 @@
 /* A frame from a sandbox's network, and those that a gateway makes of it. */
-#include "engine/egress/packet.h"
+#include "host/egress/packet.h"
 #include "../support/input.h"
 
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)

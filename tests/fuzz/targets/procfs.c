@@ -1,7 +1,7 @@
 /* The files of /proc/PID, in which a sandbox chooses the names. */
-#include "engine/process/capture/procfs.h"
+#include "engine/process/shared/kernel/procfs.h"
 #include "../support/input.h"
-#include "engine/process/shared/maps.h"
+#include "engine/process/shared/kernel/maps.h"
 
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
 {

@@ -1,6 +1,6 @@
 /* Lists of network rules. Whatever a sandbox's own list allows, the host stays out of its reach. */
 #include "../support/input.h"
-#include "engine/egress/policy.h"
+#include "host/egress/policy.h"
 
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
 {

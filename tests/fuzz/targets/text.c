@@ -1,7 +1,7 @@
 /* Numbers, times, base64 and UTF-8, and text on its way to JSON or a terminal. */
 #include "coppice/text.h"
 #include "../support/input.h"
-#include "cli/display.h"
+#include "cli/client/display.h"
 #include "coppice/wire_files.h"
 #include "core/lineage/last_line.h"
 

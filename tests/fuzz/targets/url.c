@@ -1,5 +1,5 @@
 /* Queries and percent-encoding. */
-#include "net/url.h"
+#include "net/http/url.h"
 #include "../support/input.h"
 #include "coppice/text.h"
 

@@ -1,9 +1,9 @@
 #include "engine/process/capture/borrow.h"
 
 #include "coppice/fs.h"
-#include "engine/process/capture/tracing.h"
-#include "engine/process/shared/maps.h"
-#include "engine/process/shared/vdso.h"
+#include "engine/process/capture/tracing/tracing.h"
+#include "engine/process/shared/kernel/maps.h"
+#include "engine/process/shared/kernel/vdso.h"
 
 #include <linux/audit.h>
 #include <signal.h>

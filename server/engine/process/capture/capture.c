@@ -3,13 +3,13 @@
 #include "coppice/clock.h"
 #include "coppice/fs.h"
 #include "coppice/memory.h"
-#include "engine/cgroup_freezer.h"
+#include "host/cgroups/cgroup_freezer.h"
 #include "engine/process/capture/continuations.h"
-#include "engine/process/capture/page_store.h"
-#include "engine/process/capture/tracing.h"
+#include "engine/process/capture/memory/page_store.h"
+#include "engine/process/capture/tracing/tracing.h"
 #include "engine/process/shared/births.h"
-#include "engine/process/shared/processor.h"
-#include "engine/process/shared/vdso.h"
+#include "engine/process/shared/kernel/processor.h"
+#include "engine/process/shared/kernel/vdso.h"
 
 #include <sched.h>
 #include <sys/param.h>
@@ -133,7 +133,7 @@ static int run_attempt(struct capture *capture, struct error *err)
     births_free(&births);
     if (r == 0)
         r = twins_save(capture, err);
-    /* Their memory is better freed at once, unless the holder is to read it. */
+    /* Their memory is better freed at once, unless the zygote is to read it. */
     size_t deferred_count;
     page_store_deferred(capture->pages, &deferred_count);
     if (!deferred_count)
@@ -201,7 +201,7 @@ static int make_snapshot(struct capture *capture, const char *id, struct engine_
     snapshot->known_children = capture->agent->children;
     size_t deferred_count;
     const struct deferred_file *deferred = page_store_deferred(capture->pages, &deferred_count);
-    if (deferred_count && holder_start_deferred(snapshot, deferred, deferred_count, err) < 0) {
+    if (deferred_count && zygote_start_deferred(snapshot, deferred, deferred_count, err) < 0) {
         snapshot_unref(snapshot);
         capture->is_last_attempt = true;
         return error_result(err);

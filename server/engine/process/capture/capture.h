@@ -11,10 +11,10 @@
 
 #include "engine/process/capture/freeze.h"
 #include "engine/process/capture/kcmp.h"
-#include "engine/process/capture/nesting.h"
-#include "engine/process/capture/procfs.h"
+#include "engine/process/capture/nesting/nesting.h"
+#include "engine/process/shared/kernel/procfs.h"
 #include "engine/process/process_engine.h"
-#include "engine/process/shared/clocks.h"
+#include "engine/process/shared/kernel/clocks.h"
 
 #include <sys/stat.h>
 
@@ -158,7 +158,7 @@ void mappings_finish(struct capture *capture);
 enum which_pages {
     PAGES_ALL,
     PAGES_OF_TWIN,
-    PAGES_OF_TWIN_OR_DEFERRED, /* a large twin's, which the holder may read for itself */
+    PAGES_OF_TWIN_OR_DEFERRED, /* a large twin's, which the zygote may read for itself */
     PAGES_NOT_INHERITED,       /* those that a twin lacks */
 };
 int memory_save(struct capture *capture, pid_t pid, uint32_t process, enum which_pages which,

@@ -1,9 +1,9 @@
 #include "engine/process/capture/continuations.h"
-#include "engine/process/shared/processor.h"
+#include "engine/process/shared/kernel/processor.h"
 
 #include "coppice/fs.h"
 #include "engine/process/capture/borrow.h"
-#include "engine/process/shared/maps.h"
+#include "engine/process/shared/kernel/maps.h"
 #include "engine/process/shared/socket_calls.h"
 
 #include <string.h>

@@ -2,7 +2,7 @@
 #include "coppice/memory.h"
 #include "engine/process/capture/capture.h"
 #include "engine/process/inspect/inspect.h"
-#include "engine/process/shared/paths.h"
+#include "engine/process/shared/kernel/paths.h"
 
 /* The pause checks the path of each mapped file. A sandbox has never looked up those that came with it. */
 static void look_up_ahead(const struct engine_sandbox *sandbox)

@@ -5,9 +5,9 @@
 
 #include "coppice/clock.h"
 #include "coppice/fs.h"
-#include "engine/process/capture/procfs.h"
+#include "engine/process/shared/kernel/procfs.h"
 #include "engine/process/capture/seize.h"
-#include "engine/process/shared/vdso.h"
+#include "engine/process/shared/kernel/vdso.h"
 
 #include <sched.h>
 #include <stdio.h>

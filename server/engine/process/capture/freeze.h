@@ -5,7 +5,7 @@
 #include "coppice/index.h"
 #include "engine/process/capture/registers.h"
 #include "engine/process/capture/sleeps.h"
-#include "engine/process/shared/state.h"
+#include "engine/process/shared/state/state.h"
 
 #include <pthread.h>
 #include <sys/types.h>

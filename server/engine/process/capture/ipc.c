@@ -2,7 +2,7 @@
  */
 #include "coppice/memory.h"
 #include "engine/process/capture/capture.h"
-#include "engine/process/capture/page_store.h"
+#include "engine/process/capture/memory/page_store.h"
 
 #include <sys/mman.h>
 #include <sys/msg.h>

@@ -1,7 +1,7 @@
 #include "engine/process/capture/kcmp.h"
 
 #include "coppice/memory.h"
-#include "engine/process/shared/state.h"
+#include "engine/process/shared/state/state.h"
 
 #include <search.h>
 #include <sys/syscall.h>

@@ -1,7 +1,7 @@
 /* What a capture does with a stopped thread's registers. */
 #pragma once
 
-#include "engine/process/shared/state.h"
+#include "engine/process/shared/state/state.h"
 
 #include <sys/types.h>
 #include <sys/user.h>

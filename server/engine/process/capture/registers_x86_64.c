@@ -1,8 +1,8 @@
 #include "engine/process/capture/registers.h"
-#include "engine/process/shared/processor.h"
+#include "engine/process/shared/kernel/processor.h"
 
 #include "coppice/fs.h"
-#include "engine/process/capture/tracing.h"
+#include "engine/process/capture/tracing/tracing.h"
 
 #include <elf.h>
 #include <string.h>

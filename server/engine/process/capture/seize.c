@@ -1,7 +1,7 @@
 #include "engine/process/capture/seize.h"
 
 #include "coppice/fs.h"
-#include "engine/process/capture/procfs.h"
+#include "engine/process/shared/kernel/procfs.h"
 
 #include <setjmp.h>
 #include <signal.h>

@@ -1,7 +1,7 @@
 #include "engine/process/capture/sleeps.h"
 
 #include "coppice/clock.h"
-#include "engine/process/capture/procfs.h"
+#include "engine/process/shared/kernel/procfs.h"
 #include "engine/process/capture/registers.h"
 
 #include <sched.h>

@@ -1,6 +1,6 @@
 /* Saves what ptrace and /proc show of one frozen thread. */
 #include "coppice/fs.h"
-#include "engine/process/capture/tracing.h"
+#include "engine/process/capture/tracing/tracing.h"
 
 #include <linux/rseq.h>
 #include <sched.h>

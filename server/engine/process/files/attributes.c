@@ -2,7 +2,7 @@
 
 #include "coppice/text.h"
 #include "engine/process/process_engine.h"
-#include "engine/process/shared/paths.h"
+#include "engine/process/shared/kernel/paths.h"
 #include "volume/inodes.h"
 
 #include <stdint.h>

@@ -1,9 +1,9 @@
-/* A holder maps programs and libraries once, for all its children, from a volume that nobody writes: a view.
+/* A zygote maps programs and libraries once, for all its children, from a volume that nobody writes: a view.
  * The page cache belongs to the volume, so a snapshot takes over its source's view for as long as none of
  * those files has changed. A whole family then shares one copy of them. */
 #include "coppice/memory.h"
 #include "engine/process/process_engine.h"
-#include "engine/process/shared/paths.h"
+#include "engine/process/shared/kernel/paths.h"
 
 #include <stdio.h>
 #include <sys/stat.h>

@@ -7,7 +7,7 @@
 #include "engine/overlay/view.h"
 #include "engine/process/files/attributes.h"
 #include "engine/process/files/files.h"
-#include "engine/process/shared/paths.h"
+#include "engine/process/shared/kernel/paths.h"
 #include "image/steps.h"
 #include "volume/inodes.h"
 

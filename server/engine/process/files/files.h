@@ -2,7 +2,7 @@
 #pragma once
 
 #include "coppice/error.h"
-#include "volume/daemon/protocol.h"
+#include "volume/daemon_protocol.h"
 
 #include <sys/types.h>
 
@@ -25,10 +25,10 @@ void files_stop(struct files *files);
 dev_t files_default_device(const struct files *files);
 /* The top folder of the mount with this device number, which is made if need be. Borrowed. */
 int files_mount(struct files *files, dev_t device, struct error *err);
-/* Likewise, of the mount that has each berth's /sys. */
+/* Likewise, of the mount that has each slot's /sys. */
 int files_sys_top(const struct files *files);
 
-/* sys_folders.c: each takes a berth's name. */
+/* sys_folders.c: each takes a slot's name. */
 void sys_folder_prepare(const struct files *files, const char *name);
 /* Returns a detached, read-only mount of it. */
 int sys_folder_mount(const struct files *files, const char *name, struct error *err);

@@ -1,4 +1,4 @@
-/* The folders that sandboxes get as /sys. See volume/daemon/sys_files.h. */
+/* The folders that sandboxes get as /sys. See programs/files/sys_files.h. */
 #include "coppice/memory.h"
 #include "engine/process/process_engine.h"
 

@@ -2,7 +2,7 @@
 #include "coppice/clock.h"
 #include "coppice/fs.h"
 #include "coppice/memory.h"
-#include "engine/process/capture/procfs.h"
+#include "engine/process/shared/kernel/procfs.h"
 #include "engine/process/inspect/inspect.h"
 
 #include <fcntl.h>

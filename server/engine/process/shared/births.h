@@ -9,7 +9,7 @@
  * own, a gate, which enters that one first. */
 #pragma once
 
-#include "engine/process/shared/state.h"
+#include "engine/process/shared/state/state.h"
 
 struct birth {
     int32_t pid;

@@ -1,7 +1,7 @@
 /* Questions about nested namespaces, which a capture and a restore both ask. None allocates. */
 #pragma once
 
-#include "engine/process/shared/state.h"
+#include "engine/process/shared/state/state.h"
 
 #include <stdbool.h>
 

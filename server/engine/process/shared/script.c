@@ -1,6 +1,6 @@
 #include "engine/process/shared/script.h"
 
-#include "engine/process/shared/processor.h"
+#include "engine/process/shared/kernel/processor.h"
 
 #include <string.h>
 

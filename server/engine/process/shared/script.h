@@ -1,6 +1,6 @@
 /* A script is a list of system calls that a few instructions carry out, with no C library and no stack. A
  * capture runs one inside each process to ask what only it can know. A restore runs one to turn a fork of the
- * holder into the saved process.
+ * zygote into the saved process.
  *
  * The stack pointer is the script's program counter. So a clone whose stack is a list of steps runs that
  * list, and rt_sigreturn finds its frame right after its own step. Every signal must be blocked meanwhile. */

@@ -2,7 +2,7 @@
  * fail returns like a system call. */
 #pragma once
 
-#include "engine/process/shared/state.h"
+#include "engine/process/shared/state/state.h"
 
 #include <netinet/in.h>
 #include <sys/socket.h>

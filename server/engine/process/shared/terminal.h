@@ -2,7 +2,7 @@
  * that a restore fills a child's. */
 #pragma once
 
-#include "engine/process/shared/state.h"
+#include "engine/process/shared/state/state.h"
 
 #include <asm/termbits.h>
 

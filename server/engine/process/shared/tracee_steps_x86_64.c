@@ -1,4 +1,4 @@
-#include "engine/process/shared/processor.h"
+#include "engine/process/shared/kernel/processor.h"
 #include "engine/process/shared/tracee_steps.h"
 
 #include <errno.h>

@@ -1,0 +1,214 @@
+/* coppice serve. It stops in the reverse order of starting: clients first, so that none is using the core. */
+#include "api/api.h"
+#include "cli/cli.h"
+#include "cli/client/display.h"
+#include "cli/operator/domain.h"
+#include "coppice/core.h"
+#include "coppice/demo.h"
+#include "coppice/engine.h"
+#include "coppice/fs.h"
+#include "coppice/host.h"
+#include "coppice/log.h"
+#include "coppice/memory.h"
+#include "coppice/text.h"
+#include "net/net.h"
+
+#include <fcntl.h>
+#include <signal.h>
+#include <stdio.h>
+#include <sys/param.h>
+#include <sys/resource.h>
+#include <sys/statvfs.h>
+
+/* libwebsockets allocates a table as large as the limit, and some containers allow a thousand million. */
+#define MAX_DESCRIPTORS (1 << 20)
+#define DESCRIPTORS_AHEAD 16384
+
+static const int stop_signals[] = {SIGTERM, SIGINT};
+
+struct server {
+    uv_loop_t loop;
+    uv_signal_t signals[ARRAY_LENGTH(stop_signals)];
+    struct api api;
+    struct net *net;
+    struct error failure; /* why it stopped by itself, if it did */
+};
+
+static int raise_descriptor_limit(struct error *err)
+{
+    struct rlimit limit;
+    if (getrlimit(RLIMIT_NOFILE, &limit) < 0)
+        return error_errno(err, "read the descriptor limit");
+    limit.rlim_cur = limit.rlim_max < MAX_DESCRIPTORS ? limit.rlim_max : MAX_DESCRIPTORS;
+    if (setrlimit(RLIMIT_NOFILE, &limit) < 0)
+        return error_errno(err, "raise the descriptor limit");
+    /* Once there are threads, each doubling of the kernel's table stalls them all for some 10 ms. */
+    scoped_fd int highest_fd =
+        fcntl(STDERR_FILENO, F_DUPFD_CLOEXEC, MIN(limit.rlim_cur, DESCRIPTORS_AHEAD) - 1);
+    return 0;
+}
+
+static int64_t within_limit(uint64_t size, uint64_t limit)
+{
+    return (int64_t)(limit && limit < size ? limit : size);
+}
+
+static void measure_machine(struct api *api, const char *data_dir)
+{
+    struct statvfs disk;
+    const struct limits *limits = core_limits(api->core);
+    unsigned processors = text_equal(api->engine, "microvm") ? 1 : uv_available_parallelism();
+    api->cpu_count = within_limit(processors, (limits->millicpus + 999ULL) / 1000);
+    api->memory_mib = within_limit(uv_get_total_memory(), limits->memory_bytes) / (int64_t)MIB;
+    uint64_t disk_bytes = statvfs(data_dir, &disk) < 0 ? 0 : disk.f_blocks * disk.f_frsize;
+    api->disk_mib = within_limit(disk_bytes, limits->disk_bytes) / (int64_t)MIB;
+}
+
+static void on_ready(void *context, const struct error *failure)
+{
+    struct server *server = context;
+    if (!failure) {
+        log_info("ready");
+        return;
+    }
+    server->failure = *failure;
+    uv_stop(&server->loop);
+}
+
+static void on_signal(uv_signal_t *handle, int number)
+{
+    (void)number;
+    uv_stop(handle->loop);
+}
+
+static int announce(const struct server *server, const struct settings *settings, struct error *err)
+{
+    scoped_free char *url = xasprintf("http://%s", net_authority(server->net));
+    int r = data_file_write(settings->data_dir, URL_FILE, url, err);
+    if (r < 0)
+        return r;
+    scoped_free char *dashboard = xasprintf("%s/#key=%s", url, server->api.key);
+    if (settings->json) {
+        scoped_json cJSON *json = cJSON_CreateObject();
+        json_add_text(json, "url", url);
+        json_add_text(json, "key", server->api.key);
+        json_add_text(json, "dashboard", dashboard);
+        print_json(json);
+    } else if (log_is_json() && !isatty(STDOUT_FILENO)) {
+        log_info("dashboard: %s", url);
+    } else {
+        /* Anything but a terminal is likely to be a log. */
+        printf("dashboard: %s\n", isatty(STDOUT_FILENO) ? dashboard : url);
+    }
+    fflush(stdout);
+    clearerr(stdout); /* nobody need be reading */
+    return 0;
+}
+
+/* The core has locked the data folder, so its files are ours. */
+static int serve_clients(struct server *server, const struct settings *settings, struct error *err)
+{
+    scoped_free char *key = NULL;
+    if (key_find(settings->data_dir, true, &key, err) < 0 ||
+        net_open(&server->loop, settings->listen, api_handle, &server->api, &server->net, err) < 0)
+        return error_result(err);
+    server->api.engine = settings->engine;
+    api_set_key(&server->api, key);
+    measure_machine(&server->api, settings->data_dir);
+
+    scoped_free char *domain = domain_name(settings->domain);
+    server->api.domain = domain;
+    scoped_free char *listen_name = domain_name(settings->listen);
+    scoped_free char *hosts = xasprintf("%s,%s", listen_name, settings->hosts ? settings->hosts : "");
+    server->api.hosts = hosts;
+    scoped(tls_identity_free) struct tls_identity *identity = NULL;
+    int r = domain_open(settings, net_authority(server->net), &identity, err);
+    net_offer_tls(server->net, identity);
+    api_serve_sandboxes(&server->api, server->net);
+    if (r == 0)
+        r = announce(server, settings, err);
+    if (r == 0)
+        uv_run(&server->loop, UV_RUN_DEFAULT);
+    if (server->failure.code)
+        r = error_set(err, server->failure.code, "%s", server->failure.message);
+
+    scoped_free char *url_file = xasprintf("%s/%s", settings->data_dir, URL_FILE);
+    unlink(url_file);
+    api_serve_sandboxes(&server->api, NULL);
+    net_close(server->net);
+    api_forget_replays(&server->api);
+    server->api.key = NULL;
+    return r;
+}
+
+static void on_core_closed(void *context, const struct error *failure)
+{
+    (void)failure;
+    struct server *server = context;
+    server->api.core = NULL;
+}
+
+static enum network_mode network_mode(const char *setting)
+{
+    if (!setting)
+        return NETWORK_IF_POSSIBLE;
+    return text_equal(setting, "on") ? NETWORK_ON : NETWORK_OFF;
+}
+
+int cli_serve(const struct settings *settings, struct client *client, struct error *err)
+{
+    (void)client;
+    if (text_equal(settings->log_format, "json"))
+        log_use_json();
+    host_claim_cgroup();
+    if (engine_enter(err) < 0 || raise_descriptor_limit(err) < 0 ||
+        make_directories(settings->data_dir, 0700, err) < 0 ||
+        make_directories(settings->cache_dir, 0700, err) < 0)
+        return error_result(err);
+    signal(SIGPIPE, SIG_IGN);
+
+    struct server server = {0};
+    int r = uv_loop_init(&server.loop);
+    if (r < 0)
+        return error_set(err, -r, "create the event loop: %s", uv_strerror(r));
+    for (size_t i = 0; i < ARRAY_LENGTH(stop_signals); i++) {
+        uv_signal_init(&server.loop, &server.signals[i]);
+        uv_signal_start(&server.signals[i], on_signal, stop_signals[i]);
+    }
+
+    struct core_config config = {
+        .data_dir = settings->data_dir,
+        .cache_dir = settings->cache_dir,
+        .packages = settings->packages,
+        .pools = settings->pools,
+        .network = {network_mode(settings->egress), settings->egress_allow, settings->egress_deny},
+        .limits = settings_limits(settings),
+        .max_sandboxes = (size_t)settings->max_sandboxes,
+        .storage_bytes = (uint64_t)settings->storage_mib * MIB,
+        .reserve_mib = settings->reserve_mib,
+        .on_ready = on_ready,
+        .context = &server,
+        .retention_days = settings->retention_days,
+        .stop_seconds = text_equal(settings->on_stop, "pause") ? settings->stop_seconds : 0,
+        .recovery_hours = settings->recovery_hours,
+        .audit_days = settings->audit_days,
+        .archive_dir = settings->archive_dir,
+    };
+    r = core_open(&server.loop, &config, &server.api.core, err);
+    if (r == 0) {
+        r = serve_clients(&server, settings, err);
+        demos_stop();
+        core_close(server.api.core, on_core_closed, &server);
+    }
+
+    /* From here on, a second signal ends the process at once. */
+    for (size_t i = 0; i < ARRAY_LENGTH(stop_signals); i++)
+        uv_close((uv_handle_t *)&server.signals[i], NULL);
+    while (server.api.core)
+        uv_run(&server.loop, UV_RUN_ONCE);
+    if (server.net)
+        net_free(server.net);
+    uv_run(&server.loop, UV_RUN_DEFAULT);
+    uv_loop_close(&server.loop);
+    return r;
+}

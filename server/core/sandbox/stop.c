@@ -1,0 +1,104 @@
+/* When the server stops, its running sandboxes are paused, oldest first and a few at a time. One that cannot
+ * be, or not before the deadline, is abandoned: it ends, and the next run recovers its files. */
+#include "coppice/log.h"
+#include "coppice/memory.h"
+#include "core/sandbox/change.h"
+
+/* More would only wait for a worker, parked, and all finish late. */
+#define PAUSES_AT_ONCE 8
+
+struct turn {
+    struct stop *stop;
+    struct tree_node *entry; /* held */
+};
+
+struct stop {
+    struct core *core;
+    uv_timer_t deadline;
+    size_t count, begun, finished;
+    struct turn turns[];
+};
+
+static struct sandbox *still_running(const struct turn *turn)
+{
+    struct sandbox *sandbox = turn->entry->owner;
+    return sandbox && !sandbox->info.paused ? sandbox : NULL;
+}
+
+static void give_up(const struct turn *turn, const char *cause)
+{
+    struct sandbox *sandbox = still_running(turn);
+    if (!sandbox)
+        return;
+    scoped_free char *reason = xasprintf("the server stopped, and could not pause it: %s", cause);
+    log_error("sandbox %s ended: %s", sandbox->id, reason);
+    recovery_abandon(sandbox, reason);
+}
+
+static void on_deadline(uv_timer_t *timer)
+{
+    struct stop *stop = timer->data;
+    scoped_free char *cause = xasprintf("its %lld s were over", (long long)stop->core->stop_seconds);
+    for (size_t i = 0; i < stop->count; i++)
+        give_up(&stop->turns[i], cause);
+}
+
+static void free_stop(uv_handle_t *timer)
+{
+    free(timer->data);
+}
+
+static void advance(struct stop *stop);
+
+static void on_paused(void *context, const struct error *failure)
+{
+    struct turn *turn = context;
+    if (failure)
+        give_up(turn, failure->message);
+    turn->stop->finished++;
+    advance(turn->stop);
+}
+
+static void advance(struct stop *stop)
+{
+    while (stop->begun < stop->count && stop->begun - stop->finished < PAUSES_AT_ONCE) {
+        struct turn *turn = &stop->turns[stop->begun++];
+        struct sandbox *sandbox = still_running(turn);
+        struct error err = {0};
+        struct operation *pause = sandbox ? sandbox_pause(sandbox, false, on_paused, turn, &err) : NULL;
+        if (pause) {
+            container_of(pause, struct change, operation)->is_for_stop = true;
+        } else {
+            give_up(turn, err.message);
+            stop->finished++;
+        }
+    }
+    if (stop->finished < stop->count)
+        return;
+    for (size_t i = 0; i < stop->count; i++)
+        tree_release(stop->core, stop->turns[i].entry);
+    uv_close((uv_handle_t *)&stop->deadline, free_stop);
+}
+
+void sandboxes_stop(struct core *core)
+{
+    struct stop *stop = xcalloc(1, sizeof *stop + core->sandbox_count * sizeof(struct turn));
+    stop->core = core;
+    list_for_each (struct sandbox, sandbox, &core->sandboxes, link) {
+        if (sandbox->info.paused)
+            continue;
+        if (!core->stop_seconds) {
+            sandbox_end(sandbox, NODE_ENDED, "the server stopped");
+            continue;
+        }
+        tree_hold(core, sandbox->entry);
+        stop->turns[stop->count++] = (struct turn){stop, sandbox->entry};
+    }
+    if (stop->count)
+        log_info("stopping: running sandboxes to pause within %lld s: %zu; a second signal exits at once",
+                 (long long)core->stop_seconds, stop->count);
+    uv_timer_init(core->loop, &stop->deadline);
+    stop->deadline.data = stop;
+    uv_timer_start(&stop->deadline, on_deadline, (uint64_t)core->stop_seconds * 1000, 0);
+    advance(stop);
+}
