@@ -36,7 +36,7 @@ UNIT := $(call sources,tests/unit) $(filter-out server/cli/main.c,$(SERVER))
 
 WEB := $(addprefix $(BUILD)/web/,index.html app.js app.css)
 
-.PHONY: all demo run test unit e2e e2e-sanitized fixtures soak bench install deb test-service clean
+.PHONY: all demo run test test-quick unit e2e e2e-sanitized fixtures soak bench install deb test-service clean
 .DELETE_ON_ERROR:
 all: $(BUILD)/coppice
 
@@ -147,6 +147,9 @@ test: unit
 	@$(MAKE) e2e-sanitized ARGS='$(SIDE_BY_SIDE) --core'
 	@$(MAKE) e2e-sanitized ARGS='$(SIDE_BY_SIDE) --engine microvm --core'
 
+test-quick: unit
+	@$(MAKE) e2e ARGS='$(SIDE_BY_SIDE) --core'
+
 unit: $(BUILD)/unit-tests
 	$(BUILD)/unit-tests
 
@@ -167,8 +170,8 @@ soak: $(BUILD)/coppice $(BUILD)/unit-tests $(VENV)/.dev $(E2E_MODULES)
 	VOLUME_ROUNDS=1000 $(BUILD)/unit-tests --filter 'volume/*'
 	@$(MAKE) fuzz FUZZ_TARGETS=volume FUZZ_SECONDS=120
 	PYTHONPATH=scripts $(PYTHON) tests/e2e/crashing.py $(ARGS)
-	STRESS_SEEDS=$${STRESS_SEEDS:-1-20} $(PYTHON) -m pytest tests/e2e/test_exact_files.py tests/e2e/test_forked_tools.py
-	SOAK=1 $(PYTHON) -m pytest tests/e2e/test_websocket.py -k ping_takes
+	STRESS_SEEDS=$${STRESS_SEEDS:-1-20} $(PYTHON) -m pytest tests/e2e/files/test_exact_files.py tests/e2e/files/test_forked_tools.py
+	SOAK=1 $(PYTHON) -m pytest tests/e2e/api/test_websocket.py -k ping_takes
 	PYTHONPATH=scripts $(PYTHON) tests/e2e/branching.py
 
 install: $(BUILD)/coppice

@@ -10,7 +10,7 @@ fill-cache: $(BUILD)/coppice $(VENV)/.dev | $(SETUP)/images $(SETUP)/microvm
 	PYTHONPATH=scripts $(PYTHON) scripts/nested/fill_cache.py
 
 e2e-nested: fill-cache
-	$(NESTED) -- env $(NESTED_PYTEST) $(or $(ARGS),tests/e2e/test_limits.py)
+	$(NESTED) -- env $(NESTED_PYTEST) $(or $(ARGS),tests/e2e/isolation/test_limits.py)
 
 test-kernels: fill-cache
 	@mkdir -p $(BUILD)/nested

@@ -1,0 +1,1 @@
+"""The server's own protocols, and who may use them."""

@@ -1,0 +1,1 @@
+"""Pauses, stops and crashes, and what is stored."""

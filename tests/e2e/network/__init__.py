@@ -1,0 +1,1 @@
+"""Traffic into and out of sandboxes."""

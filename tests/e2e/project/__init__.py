@@ -1,0 +1,1 @@
+"""The docs' examples, the benchmarks and the test set-up itself."""
