@@ -93,6 +93,8 @@ int engine_boot(struct engine *engine, const char *image_dir, const char *id, st
 int engine_restore(struct engine_snapshot *snapshot, const char *id, struct engine_sandbox **ret,
                    int *ret_channel_fd, struct error *err);
 
+/* Whether a sandbox's kernel counts the host's processors, and not its own. Does not block. */
+bool engine_shows_host_processors(void);
 /* Whether sandboxes can have lower limits than the engine's. Does not block. */
 bool engine_can_shrink(const struct engine *engine);
 /* Gives those to one that has just started; or does nothing, if the engine cannot. */

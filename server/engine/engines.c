@@ -16,7 +16,7 @@
 static const struct engine_type {
     const char *name;
     const char *folder; /* in the data folder; a stored snapshot is its snapshots/ID */
-    bool compares_captures;
+    bool runs_machines;
     ENGINE_CALLS(AS_MEMBER)
 } types[] = {
     {"process", "engine", false, ENGINE_CALLS(OF_PROCESS)},
@@ -278,9 +278,14 @@ void engine_baselines_keep_only(struct engine *engine, bool (*is_wanted)(void *c
     chosen->baselines_keep_only(engine, is_wanted, context);
 }
 
+bool engine_shows_host_processors(void)
+{
+    return !chosen->runs_machines;
+}
+
 bool engine_compares_captures(void)
 {
-    return chosen->compares_captures;
+    return chosen->runs_machines;
 }
 
 int engine_list_changes(const struct engine_comparison *comparison, change_visitor *visit, void *context,

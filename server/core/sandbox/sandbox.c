@@ -240,7 +240,7 @@ void sandbox_greet(struct sandbox *sandbox, const struct manifest *manifest)
 static void name_processor_count(const struct sandbox *sandbox, struct pairs *env)
 {
     unsigned count = (limits_for_size(sandbox->core->limits, sandbox->info.size).millicpus + 999) / 1000;
-    if (!count || count >= uv_available_parallelism())
+    if (!engine_shows_host_processors() || !count || count >= uv_available_parallelism())
         return;
     scoped_free char *text = xasprintf("%u", count);
     pairs_set(env, "OMP_NUM_THREADS", text);

@@ -105,6 +105,12 @@ def test_a_guest_has_its_own_kernel_and_emulation_is_announced(server):
     assert "slow and no security boundary" in server.log()
 
 
+def test_a_guest_has_the_processors_that_it_reports(server):
+    sandbox = Sandbox.create("base")
+    counts = output_of(sandbox, "nproc; grep -c ^processor /proc/cpuinfo").split()
+    assert counts == [str(sandbox.get_info().cpu_count)] * 2
+
+
 def test_an_idle_guest_stops_its_timer_tick(server):
     modes = output_of(Sandbox.create("base"), "grep nohz_mode /proc/timer_list", user="root")
     assert modes.split()[-1] != "0"
