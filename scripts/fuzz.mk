@@ -6,7 +6,7 @@ FUZZ_SANITIZE := $(SANITIZE) -fsanitize=fuzzer-no-link
 # A target takes what it needs from one archive, which leaves out whatever would start a sandbox or reach a network.
 FUZZED := $(filter-out server/cli/% server/engine/% server/host/egress/% server/image/%,$(SERVER)) $(ZYGOTE_SHARES) \
 	server/cli/client/display.c $(addprefix server/cli/dockerfile/,commands.c copies.c stages.c syntax.c variables.c) \
-	$(addprefix server/image/,archives.c cancel.c repack.c sources.c) \
+	$(addprefix server/image/,archives.c cancel.c modes.c repack.c sources.c) \
 	$(wildcard server/engine/*.c) \
 	$(addprefix server/host/egress/,names.c packet.c policy.c resolver.c) \
 	$(addprefix tests/fuzz/support/,confine.c input.c)

@@ -76,8 +76,12 @@ struct copy_plan {
     uid_t uid;
     gid_t gid;
     bool keeps_owners;
-    int mode; /* for every file and folder; -1 keeps theirs */
+    const char *mode; /* a change, for every file and folder */
 };
+
+/* A change is a mode in chmod's notation, or empty for none. Gives the new permissions, or -1 if it is not. */
+int copy_change_mode(const char *change, mode_t mode, bool is_folder);
+int copy_check_mode(const char *change, struct error *err);
 
 /* Rewrites a client's archive as a plain tar that holds nothing but files, folders and links, named from the
  * destination and unable to leave it. Says whether the source was one file. */

@@ -1,5 +1,6 @@
 /* COPY and ADD: a step for each source. */
 #include "cli/dockerfile/reading.h"
+#include "coppice/image.h"
 #include "coppice/memory.h"
 #include "coppice/template.h"
 #include "coppice/text.h"
@@ -120,8 +121,8 @@ static int read_either(struct reading *reading, const struct arguments *argument
     if (!expanded)
         return error_result(err);
     const char *owner = option_of(arguments, "chown"), *mode = option_of(arguments, "chmod");
-    if (mode && mode[strspn(mode, "01234567")])
-        return error_set(err, EINVAL, "--chmod must be an octal number, not '%.20s'", mode);
+    if (mode && copy_check_mode(mode, err) < 0)
+        return error_wrap(err, "--chmod");
     scoped_free char *path = xasprintf("%s%s", expanded, count > 2 ? "/" : "");
     scoped_free char *destination = for_builder(path), *whose = for_builder(owner ? owner : "");
     struct copying copying = {arguments, destination, whose, mode ? mode : "", .is_add = is_add};

@@ -69,7 +69,8 @@ static void on_located(struct build *build)
         scoped_free char *path =
             xasprintf("%s%s", answer[2], strrchr(answer[2], '/')[1] ? "" : build->args[0]);
         scoped_free char *owner = xasprintf("%s:%s", answer[0], answer[1]);
-        const char *args[] = {"write_text", path, owner, *mode ? mode : "644", optional_arg(build, 5), NULL};
+        scoped_free char *octal = xasprintf("%o", copy_change_mode(mode, 0644, false));
+        const char *args[] = {"write_text", path, owner, octal, optional_arg(build, 5), NULL};
         script_run(build, &(struct script){.user = "root", .args = args}, build_keep_step);
         return;
     }
@@ -87,7 +88,7 @@ static void on_located(struct build *build)
                                     (uid_t)uid,
                                     (gid_t)gid,
                                     text_equal(form, COPY_FORM_OWNED) && !*optional_arg(build, 2),
-                                    *mode ? (int)strtol(mode, NULL, 8) : -1};
+                                    mode};
     workers_submit(build->core->captures, repack_on_worker, on_repacked, copy);
 }
 

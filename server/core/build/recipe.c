@@ -34,9 +34,8 @@ static int check_length(size_t length, const char *what, struct error *err)
 
 static int check_copy(const struct build_step *step, struct error *err)
 {
-    const char *mode = step->arg_count > 3 ? step->args[3] : "";
-    if (mode[strspn(mode, "01234567")] || strtoul(mode, NULL, 8) > 07777)
-        return error_set(err, EINVAL, "the mode '%.20s' is not an octal number up to 7777", mode);
+    if (step->arg_count > 3 && copy_check_mode(step->args[3], err) < 0)
+        return error_result(err);
     if (!*step->args[1])
         return error_set(err, EINVAL, "the destination is empty");
     const char *form = step->arg_count > 4 ? step->args[4] : COPY_FORM_ARRANGED;

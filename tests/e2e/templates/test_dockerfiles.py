@@ -115,6 +115,21 @@ EOF
     assert built("stat -c '%a %U' new/two e") == "750 user\n644 root"
 
 
+def test_a_symbolic_mode_does_what_chmod_does(build, tmp_path):
+    write(tmp_path, "tree/plain", "tree/folder/program")
+    for path, mode in ("plain", 0o640), ("folder/program", 0o710), ("folder", 0o700):
+        (tmp_path / "tree" / path).chmod(mode)
+    modes = ["+x", "u=rwX,go=rX", "a-x,a+X", "g=u-w,o=g", "ug+s,+t", "go=", "=r"]
+    copies = [f"COPY --chmod={mode} tree ours{number}" for number, mode in enumerate(modes)]
+    built = build(BASE + "\n".join([*copies, "COPY tree tree", "COPY --chmod=g+w,o= <<EOF text\nEOF\n"]))
+
+    listing = "stat -c %a plain folder folder/program"
+    for number, mode in enumerate(modes):
+        expected = built(f"cd tree; umask 0; chmod -R {mode} .; {listing}")
+        assert built(f"cd ours{number}; {listing}") == expected, mode
+    assert built("stat -c %a text") == "660"
+
+
 def test_stages_are_inherited_copied_from_and_built_once(build, registry):
     tool = Image(tar(entry("tool", b"static", uid=7), folder("lib"), symlink("lib/link", "/tool")))
     text = f"""

@@ -359,7 +359,7 @@ def test_an_upload_needs_the_address_that_was_signed_for_it(server):
         ({"steps": [{"type": "ENV", "args": ["A", "1", "B"]}]}, "step 1: ENV takes names and values"),
         ({"steps": [{"type": "RUN"}]}, "step 1: RUN takes a command"),
         ({"steps": [{"type": "COPY", "args": ["a", "b"]}]}, "hexadecimal"),
-        ({"steps": [{"type": "COPY", "args": ["a", "b", "", "u+x"], "filesHash": "a"}]}, "octal"),
+        ({"steps": [{"type": "COPY", "args": ["a", "b", "", "u+q"], "filesHash": "a"}]}, "octal"),
         ({"steps": [{"type": "RUN", "args": ["true"]}] * 257}, "at most 256 steps"),
         ({"fromImage": "e2bdev/base", "fromTemplate": "base"}, "not from both"),
         ({"fromImage": "e2bdev/base", "fromImageRegistry": {"type": "aws"}}, "not supported"),

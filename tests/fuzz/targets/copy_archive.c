@@ -12,7 +12,7 @@
 
 static int repack(int archive_fd, const char *source, int out_fd, struct error *err)
 {
-    struct copy_plan plan = {.source = source, .mode = -1};
+    struct copy_plan plan = {.source = source, .mode = "go=u-w,a+X"};
     lseek(archive_fd, 0, SEEK_SET);
     return copy_repack(archive_fd, &plan, out_fd, &(bool){false}, err);
 }
