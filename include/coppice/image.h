@@ -79,7 +79,8 @@ struct copy_plan {
     const char *mode; /* a change, for every file and folder */
 };
 
-/* A change is a mode in chmod's notation, or empty for none. Gives the new permissions, or -1 if it is not. */
+/* A change is a mode in chmod's notation, or empty for none. Gives the new permissions, or -1 if it is not.
+ */
 int copy_change_mode(const char *change, mode_t mode, bool is_folder);
 int copy_check_mode(const char *change, struct error *err);
 

@@ -2,8 +2,8 @@
  * main.c that take it. */
 #include "api/common/callers.h"
 #include "cli/cli.h"
-#include "cli/operator/domain.h"
 #include "cli/manual.h"
+#include "cli/operator/domain.h"
 #include "coppice/demo.h"
 #include "coppice/engine.h"
 #include "coppice/image.h"

@@ -13,12 +13,12 @@
 #include "coppice/workers.h"
 #include "core/agent/channel.h"
 #include "core/code/message.h"
-#include "core/snapshot/disk.h"
 #include "core/inquiry.h"
 #include "core/lineage/last_line.h"
-#include "core/snapshot/manifest.h"
 #include "core/operation.h"
 #include "core/sandbox/pool.h"
+#include "core/snapshot/disk.h"
+#include "core/snapshot/manifest.h"
 
 #define ID_LENGTH 21
 #define TOKEN_SECRET_BYTES 32

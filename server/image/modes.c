@@ -37,8 +37,8 @@ int copy_change_mode(const char *change, mode_t mode, bool is_folder)
     if (!change[strspn(change, "01234567")])
         return strtoul(change, NULL, 8) <= ALLPERMS ? (int)strtoul(change, NULL, 8) : -1;
     for (;; change++) {
-        mode_t whose = take_letters(&change, "ugoa",
-                                    (mode_t[]){S_ISUID | S_IRWXU, S_ISGID | S_IRWXG, S_ISVTX | S_IRWXO, ALLPERMS});
+        mode_t whose = take_letters(
+            &change, "ugoa", (mode_t[]){S_ISUID | S_IRWXU, S_ISGID | S_IRWXG, S_ISVTX | S_IRWXO, ALLPERMS});
         whose = whose ? whose : ALLPERMS;
         if (!strspn(change, "+-="))
             return -1;
@@ -56,5 +56,6 @@ int copy_check_mode(const char *change, struct error *err)
 {
     if (copy_change_mode(change, 0, false) >= 0)
         return 0;
-    return error_set(err, EINVAL, "the mode '%.20s' is neither octal, up to 7777, nor symbolic, like u+x", change);
+    return error_set(err, EINVAL, "the mode '%.20s' is neither octal, up to 7777, nor symbolic, like u+x",
+                     change);
 }

@@ -79,7 +79,8 @@ static int write_entry(const struct repacking *job, struct archive *reader, stru
     archive_entry_set_uname(entry, NULL);
     archive_entry_set_gname(entry, NULL);
     bool is_folder = archive_entry_filetype(entry) == AE_IFDIR;
-    archive_entry_set_perm(entry, (mode_t)copy_change_mode(job->plan->mode, archive_entry_perm(entry), is_folder));
+    archive_entry_set_perm(entry,
+                           (mode_t)copy_change_mode(job->plan->mode, archive_entry_perm(entry), is_folder));
     if (archive_write_header(job->writer, entry) < ARCHIVE_WARN)
         return archive_failure(job->writer, "write it", err);
 

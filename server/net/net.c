@@ -1,7 +1,7 @@
 #include "coppice/memory.h"
+#include "net/http/websocket.h"
 #include "net/internal.h"
 #include "net/socket.h"
-#include "net/http/websocket.h"
 
 #include <libwebsockets.h>
 

@@ -46,4 +46,5 @@ struct migration {
 /* Brings the schema up to date, unless it is newer than this program. */
 int sql_migrate(sqlite3 *connection, struct error *err);
 /* The same for another database than the lineage. */
-int sql_apply_migrations(sqlite3 *connection, const struct migration *migrations, size_t count, struct error *err);
+int sql_apply_migrations(sqlite3 *connection, const struct migration *migrations, size_t count,
+                         struct error *err);

@@ -44,7 +44,8 @@ static bool has_log(sqlite3 *connection)
            status.st_size;
 }
 
-int sql_apply_migrations(sqlite3 *connection, const struct migration *migrations, size_t count, struct error *err)
+int sql_apply_migrations(sqlite3 *connection, const struct migration *migrations, size_t count,
+                         struct error *err)
 {
     int version = 0, latest = migrations[count - 1].version;
     if (read_version(connection, &version, err) < 0)

@@ -20,7 +20,7 @@ static size_t value_size(const union node_block *block, unsigned index)
 static size_t free_bytes(const union node_block *block)
 {
     return value_end(block, block->count) - offsetof(union node_block, slots) -
-           block->count * sizeof(struct slot);
+           block->count * sizeof(struct node_slot);
 }
 
 static struct block_address child_at(const union node_block *block, unsigned index)
@@ -39,7 +39,7 @@ static void insert_slot(union node_block *block, unsigned index, struct key key,
         block->slots[i] = block->slots[i - 1];
         block->slots[i].start -= (uint32_t)size;
     }
-    block->slots[index] = (struct slot){key.item, key.index, end - (uint32_t)size};
+    block->slots[index] = (struct node_slot){key.item, key.index, end - (uint32_t)size};
     memcpy(block->bytes + end - size, value, size);
 }
 
@@ -54,7 +54,7 @@ static void remove_slot(union node_block *block, unsigned index)
         block->slots[i] = block->slots[i + 1];
         block->slots[i].start += size;
     }
-    block->slots[block->count] = (struct slot){0};
+    block->slots[block->count] = (struct node_slot){0};
 }
 
 /* How many of its keys are not after this one. */
@@ -175,7 +175,7 @@ static unsigned split_point(const union node_block *block, unsigned index)
         return index;
     unsigned point = 1;
     while (point + 1 < block->count &&
-           BLOCK_BYTES - value_end(block, point) + point * sizeof(struct slot) < BLOCK_BYTES / 2)
+           BLOCK_BYTES - value_end(block, point) + point * sizeof(struct node_slot) < BLOCK_BYTES / 2)
         point++;
     return point;
 }
@@ -197,7 +197,7 @@ static int insert(struct volume *volume, struct path *path, int level, unsigned 
                   const void *value, size_t size)
 {
     union node_block *left = path->nodes[level]->block;
-    if (free_bytes(left) >= size + sizeof(struct slot)) {
+    if (free_bytes(left) >= size + sizeof(struct node_slot)) {
         insert_slot(left, index, key, value, size);
         return 0;
     }
@@ -223,7 +223,7 @@ static int insert(struct volume *volume, struct path *path, int level, unsigned 
                   sizeof sibling->address);
 }
 
-_Static_assert(BLOCK_BYTES / 2 + 2 * (MAX_VALUE_BYTES + sizeof(struct slot)) <=
+_Static_assert(BLOCK_BYTES / 2 + 2 * (MAX_VALUE_BYTES + sizeof(struct node_slot)) <=
                    BLOCK_BYTES - offsetof(union node_block, slots),
                "either half of a split has room for the new record");
 

@@ -101,7 +101,7 @@ struct stored_extent {
 /* Slots follow the header, in the order of their keys. Their values are packed from the end of the block
  * downwards, so each ends where the one before it starts. Above the leaves a value is a child's address, and
  * the first key is zero. */
-struct __attribute__((packed, aligned(4))) slot {
+struct __attribute__((packed, aligned(4))) node_slot {
     uint64_t item, index;
     uint32_t start;
 };
@@ -110,7 +110,7 @@ union node_block {
     struct {
         uint32_t checksum; /* CRC-32 of the rest, starting from the block's number */
         uint16_t level, count;
-        struct slot slots[(BLOCK_BYTES - 8) / sizeof(struct slot)];
+        struct node_slot slots[(BLOCK_BYTES - 8) / sizeof(struct node_slot)];
     };
     char bytes[BLOCK_BYTES];
 };

@@ -99,7 +99,7 @@ union node_block *sealed_node_find(struct sealed_name name);
 union node_block *sealed_node_add(struct sealed_name name, const union node_block *block);
 void sealed_node_release(union node_block *block);
 
-static inline struct key slot_key(const struct slot *slot)
+static inline struct key slot_key(const struct node_slot *slot)
 {
     return (struct key){slot->item, slot->index};
 }

@@ -60,7 +60,7 @@ static uint32_t checksum(const struct node *node)
 static bool value_is_valid(const struct node *node, unsigned index)
 {
     const union node_block *block = node->block;
-    const struct slot *slot = &block->slots[index];
+    const struct node_slot *slot = &block->slots[index];
     size_t size = value_end(block, index) - slot->start;
     if (!block->level && key_kind(slot_key(slot)) != RECORD_EXTENT)
         return size <= MAX_VALUE_BYTES;
@@ -80,7 +80,7 @@ static bool is_valid(const struct node *node)
         block->count > ARRAY_LENGTH(block->slots) ||
         (block->level && (block->slots[0].item || block->slots[0].index)))
         return false;
-    size_t slots_end = offsetof(union node_block, slots) + block->count * sizeof(struct slot);
+    size_t slots_end = offsetof(union node_block, slots) + block->count * sizeof(struct node_slot);
     for (unsigned i = 0; i < block->count; i++)
         if (block->slots[i].start < slots_end || block->slots[i].start > value_end(block, i) ||
             (i && !key_is_before(slot_key(&block->slots[i - 1]), slot_key(&block->slots[i]))) ||

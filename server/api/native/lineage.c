@@ -1,6 +1,6 @@
 #include "coppice/lineage.h"
-#include "api/native/native.h"
 #include "api/common/tree.h"
+#include "api/native/native.h"
 #include "coppice/audit.h"
 
 int native_update_node(struct call *call, struct error *err)

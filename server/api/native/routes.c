@@ -1,6 +1,6 @@
+#include "api/common/tree.h"
 #include "api/dialects.h"
 #include "api/native/native.h"
-#include "api/common/tree.h"
 #include "coppice/version.h"
 
 static int get_liveness(struct call *call, struct error *err)

@@ -3,8 +3,8 @@
 #include "coppice/clock.h"
 #include "coppice/log.h"
 #include "coppice/memory.h"
-#include "core/sandbox/change.h"
 #include "core/inspect/text_diff.h"
+#include "core/sandbox/change.h"
 
 struct diff_job {
     struct inquiry inquiry;

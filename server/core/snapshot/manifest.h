@@ -21,10 +21,10 @@ struct saved_context {
 
 /* Points into the encoded bytes. */
 struct manifest {
-    struct wire_reader env;            /* pairs */
-    const char *prelude;               /* Python that a new interpreter runs first */
-    struct wire_reader contexts;       /* for manifest_get_context */
-    struct wire_reader table;          /* the agent's own */
+    struct wire_reader env;      /* pairs */
+    const char *prelude;         /* Python that a new interpreter runs first */
+    struct wire_reader contexts; /* for manifest_get_context */
+    struct wire_reader table;    /* the agent's own */
     struct defaults defaults;
 };
 

@@ -11,7 +11,6 @@
 #pragma once
 
 #include "coppice/wire.h"
-#include "host/cgroups/cgroups.h"
 #include "engine/engines.h"
 #include "engine/microvm/disk/fuse.h"
 #include "engine/microvm/disk/stored.h"
@@ -19,6 +18,7 @@
 #include "engine/microvm/machine/monitor.h"
 #include "engine/microvm/sparse.h"
 #include "engine/remains.h"
+#include "host/cgroups/cgroups.h"
 
 #include <pthread.h>
 #include <stdatomic.h>

@@ -50,7 +50,8 @@ int process_engine_open(const char *data_dir, const struct limits *limits, struc
         engine->sandboxes_fd = -1;
     engine->agent_program_fd = engine->zygote_program_fd = engine->filter_fd = engine->nesting_filter_fd = -1;
     marks_use_prefix(overlay_prefix());
-    /* A forkserver spends part of each restore waiting for the kernel, so two of them keep a processor busy. */
+    /* A forkserver spends part of each restore waiting for the kernel, so two of them keep a processor busy.
+     */
     engine->forkservers = (unsigned)MIN(2 * processor_count(), ZYGOTE_MAX_FORKSERVERS);
     engine->remains = REMAINS_CLOSED;
     engine->cgroups = cgroups_open(limits);

@@ -14,14 +14,14 @@
 
 #include "coppice/engine.h"
 #include "coppice/list.h"
-#include "host/cgroups/cgroups.h"
 #include "engine/engines.h"
-#include "engine/process/slots/slots.h"
-#include "engine/process/files/files.h"
 #include "engine/process/confinement/memory_watch.h"
-#include "engine/process/shared/zygote_protocol.h"
+#include "engine/process/files/files.h"
 #include "engine/process/shared/state/state.h"
+#include "engine/process/shared/zygote_protocol.h"
+#include "engine/process/slots/slots.h"
 #include "engine/remains.h"
+#include "host/cgroups/cgroups.h"
 
 #include <pthread.h>
 #include <stdatomic.h>
@@ -70,7 +70,7 @@ struct engine_snapshot {
     int zygote_fd;         /* -1 while cold */
     pid_t zygote_pids[ZYGOTE_MAX_FORKSERVERS + 1];
     unsigned generation; /* how many zygotes its own descends from */
-    int spawner_fd;         /* -1 unless it is a base */
+    int spawner_fd;      /* -1 unless it is a base */
     struct list base_link;
 };
 

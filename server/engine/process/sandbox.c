@@ -1,8 +1,8 @@
 /* A sandbox's start and end. */
 #include "coppice/fs.h"
 #include "coppice/memory.h"
-#include "engine/process/shared/kernel/procfs.h"
 #include "engine/process/process_engine.h"
+#include "engine/process/shared/kernel/procfs.h"
 
 #include <signal.h>
 #include <stdio.h>

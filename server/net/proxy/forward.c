@@ -2,8 +2,8 @@
  * The request's body flows in the first two. While TUNNELLING, there is a socket instead of a request. */
 #include "coppice/memory.h"
 #include "coppice/text.h"
-#include "net/proxy/forward_head.h"
 #include "net/internal.h"
+#include "net/proxy/forward_head.h"
 #include "net/socket.h"
 #include "net/tls/tls.h"
 

@@ -3,10 +3,10 @@
  * which nobody may change anything: questions are answered, and changes are refused by the kernel. The one
  * change that sandboxing programs insist on, bringing the loopback up, is made by the deputy. */
 #include "coppice/fs.h"
-#include "engine/process/shared/kernel/procfs.h"
-#include "programs/deputy/deputy.h"
 #include "engine/process/shared/kernel/loopback.h"
 #include "engine/process/shared/kernel/outermost.h"
+#include "engine/process/shared/kernel/procfs.h"
+#include "programs/deputy/deputy.h"
 
 #include <fcntl.h>
 #include <linux/rtnetlink.h>

@@ -1,8 +1,8 @@
 /* In a guest that runs no sandbox: compares the files on its two disks. */
 #include "engine/overlay/compare.h"
 #include "coppice/clock.h"
-#include "programs/init/guest.h"
 #include "engine/microvm/guest_protocol.h"
+#include "programs/init/guest.h"
 
 #include <fcntl.h>
 

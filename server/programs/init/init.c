@@ -4,8 +4,8 @@
 
 #include "coppice/fs.h"
 #include "coppice/wire.h"
-#include "programs/init/guest.h"
 #include "engine/microvm/guest_protocol.h"
+#include "programs/init/guest.h"
 
 #include <fcntl.h>
 #include <linux/random.h>

@@ -2,8 +2,8 @@
  * it needs no pivot_root, which visits every thread of the host. No path leads under a root so mounted, and
  * nothing is there either: only a /proc without processes, since the kernel lets a user namespace mount proc
  * only where one is already present, and the devices that a rootless sandbox binds. */
-#include "programs/zygote/zygote.h"
 #include "programs/zygote/sys_mounts.h"
+#include "programs/zygote/zygote.h"
 
 #include <fcntl.h>
 #include <sys/mount.h>
@@ -32,8 +32,7 @@ static int add_devices(void)
 /* In new mount and PID namespaces, with the zygote's descriptors. */
 static int furnish(bool rootless)
 {
-    if (mount("bare", "/root", "tmpfs", 0, "mode=755") < 0 || chdir("/root") < 0 ||
-        mkdir("proc", 0555) < 0 ||
+    if (mount("bare", "/root", "tmpfs", 0, "mode=755") < 0 || chdir("/root") < 0 || mkdir("proc", 0555) < 0 ||
         mount("proc", "proc", "proc", MS_NOSUID | MS_NODEV | MS_NOEXEC, NULL) < 0 ||
         (rootless && add_devices() < 0) || syscall(SYS_pivot_root, ".", ".") < 0 ||
         umount2(".", MNT_DETACH) < 0)

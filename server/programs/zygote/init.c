@@ -1,8 +1,8 @@
 /* PID 1 of a new sandbox, from the clone until it becomes the agent. It has every capability within the new
  * namespaces and none outside them. */
 #include "coppice/fs.h"
-#include "programs/zygote/zygote.h"
 #include "programs/zygote/sys_mounts.h"
+#include "programs/zygote/zygote.h"
 
 #include <fcntl.h>
 #include <linux/capability.h>

@@ -45,7 +45,8 @@ static int take_order(struct zygote *zygote, const struct zygote *base, const ch
     zygote->allows_nesting = order->allows_nesting;
     scoped_fd int view_fd = fds[ORDER_VIEW_FD];
     int r;
-    /* The deferred files' descriptors come after the bare mount namespace's, whose fixed number they could take. */
+    /* The deferred files' descriptors come after the bare mount namespace's, whose fixed number they could
+     * take. */
     if ((r = load_state(zygote, fds[ORDER_STATE_FD], err)) < 0 ||
         (r = births_plan(&zygote->state, &zygote->births, err)) < 0 || (r = resume_prepare(err)) < 0 ||
         (r = clocks_catch_up(zygote->state.sandbox.rows, err)) < 0 ||
@@ -77,7 +78,8 @@ static void hold(struct zygote *zygote, const struct zygote *base, const char *e
     struct zygote_reply reply = {0};
     int fds[MESSAGE_MAX_FDS], listener_fd = -1;
     int r = take_order(zygote, base, engine_dir, &order, fds, &reply.error);
-    if (r == 0 && fds[ORDER_SPAWNER_FD] >= 0 && (reply.pids[0] = spawner_start(zygote, fds[ORDER_SPAWNER_FD])) == 0)
+    if (r == 0 && fds[ORDER_SPAWNER_FD] >= 0 &&
+        (reply.pids[0] = spawner_start(zygote, fds[ORDER_SPAWNER_FD])) == 0)
         return;
     if (r == 0 && (r = get_ready(zygote, order.cookie, &reply, &listener_fd)) == 0)
         reply.error.code = 0;

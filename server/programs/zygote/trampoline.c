@@ -1,8 +1,9 @@
-/* A forkserver cannot enter a slot, since it could never leave. So a short-lived trampoline enters, and clones PID 1
- * there. Both share the forkserver's memory, which saves copies of the page tables that they would only throw away.
+/* A forkserver cannot enter a slot, since it could never leave. So a short-lived trampoline enters, and
+ * clones PID 1 there. Both share the forkserver's memory, which saves copies of the page tables that they
+ * would only throw away.
  */
-#include "programs/zygote/zygote.h"
 #include "engine/process/shared/kernel/processor.h"
+#include "programs/zygote/zygote.h"
 
 #include <linux/nsfs.h>
 #include <linux/sched.h>
@@ -13,7 +14,8 @@
 
 #define OTHER_NAMESPACES (CLONE_NEWPID | CLONE_NEWNS | CLONE_NEWIPC | CLONE_NEWUTS | CLONE_NEWCGROUP)
 
-/* The trampoline is past its last call by the time that the forkserver goes on, and PID 1 by the next request. */
+/* The trampoline is past its last call by the time that the forkserver goes on, and PID 1 by the next
+ * request. */
 static alignas(16) char trampoline_stack[32 * KIB], init_stack[MIB];
 
 struct errand {
@@ -51,7 +53,7 @@ static int run_errand(void *opaque)
 }
 
 int trampoline_start_init(const struct zygote_request *request, const int fds[MESSAGE_MAX_FDS],
-                     struct init_arguments *arguments, struct zygote_reply *reply)
+                          struct init_arguments *arguments, struct zygote_reply *reply)
 {
     struct errand errand = {.task_fds = fds + REQUEST_CGROUP_FDS + request->has_unified_cgroup,
                             .task_fds_end = fds + MESSAGE_MAX_FDS,
@@ -60,8 +62,8 @@ int trampoline_start_init(const struct zygote_request *request, const int fds[ME
                             .init_pid = &reply->pids[0],
                             .err = &reply->error};
     struct clone_args trampoline = {.flags = CLONE_VM | CLONE_FILES | CLONE_VFORK | CLONE_PARENT,
-                               .stack = (uintptr_t)trampoline_stack,
-                               .stack_size = sizeof trampoline_stack};
+                                    .stack = (uintptr_t)trampoline_stack,
+                                    .stack_size = sizeof trampoline_stack};
     if (request->has_unified_cgroup) {
         trampoline.flags |= CLONE_INTO_CGROUP;
         trampoline.cgroup = (uint64_t)fds[REQUEST_CGROUP_FDS];

@@ -1,6 +1,6 @@
 /* Forks the saved processes under their own PIDs and puts each into its session and group. */
-#include "programs/zygote/nesting/nesting.h"
 #include "engine/process/shared/kernel/processor.h"
+#include "programs/zygote/nesting/nesting.h"
 
 #include <limits.h>
 #include <linux/futex.h>

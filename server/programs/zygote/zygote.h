@@ -19,9 +19,9 @@
 #pragma once
 
 #include "engine/process/shared/births.h"
-#include "engine/process/shared/zygote_protocol.h"
 #include "engine/process/shared/script.h"
 #include "engine/process/shared/state/state.h"
+#include "engine/process/shared/zygote_protocol.h"
 
 #include <sched.h>
 #include <signal.h>
@@ -238,7 +238,7 @@ _Noreturn void forkserver_serve(struct zygote *zygote);
 /* trampoline.c: fills in the reply's PIDs, and returns a pidfd of PID 1. */
 struct init_arguments;
 int trampoline_start_init(const struct zygote_request *request, const int fds[MESSAGE_MAX_FDS],
-                     struct init_arguments *arguments, struct zygote_reply *reply);
+                          struct init_arguments *arguments, struct zygote_reply *reply);
 
 /* init.c */
 struct init_arguments {

@@ -1,6 +1,6 @@
 /* Lists of sandboxes and snapshots, with their filters. */
-#include "api/e2b/e2b.h"
 #include "api/e2b/control/paging.h"
+#include "api/e2b/e2b.h"
 #include "coppice/memory.h"
 #include "coppice/snapshot.h"
 #include "coppice/text.h"

@@ -1,6 +1,6 @@
 /* Replies in the Connect protocol, with the JSON codec that every E2B SDK uses. */
-#include "api/e2b/e2b.h"
 #include "api/common/envelope.h"
+#include "api/e2b/e2b.h"
 #include "coppice/memory.h"
 #include "coppice/text.h"
 

@@ -1,6 +1,6 @@
 /* The process service: a command's stdin. */
-#include "api/e2b/e2b.h"
 #include "api/common/envelope.h"
+#include "api/e2b/e2b.h"
 #include "coppice/command.h"
 #include "coppice/memory.h"
 #include "coppice/text.h"

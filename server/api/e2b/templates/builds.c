@@ -1,6 +1,6 @@
 /* Building a template: announce it, start it, and poll its status and log. */
-#include "api/e2b/e2b.h"
 #include "api/common/route.h"
+#include "api/e2b/e2b.h"
 #include "coppice/memory.h"
 #include "coppice/snapshot.h"
 #include "coppice/template.h"

@@ -1,6 +1,6 @@
 /* Describing a template's tags. Only a tag's present build is kept, so each has one assignment. */
-#include "api/e2b/e2b.h"
 #include "api/e2b/control/paging.h"
+#include "api/e2b/e2b.h"
 #include "coppice/memory.h"
 #include "coppice/snapshot.h"
 #include "coppice/template.h"

@@ -1,7 +1,7 @@
 /* Describing templates and their builds. A ready build is a snapshot; the others are known until a restart.
  */
-#include "api/e2b/e2b.h"
 #include "api/e2b/control/paging.h"
+#include "api/e2b/e2b.h"
 #include "coppice/memory.h"
 #include "coppice/snapshot.h"
 #include "coppice/template.h"

@@ -3,9 +3,9 @@
  * machine's files. It dies with the thread that started it. */
 #include "coppice/fs.h"
 #include "coppice/memory.h"
-#include "host/cgroups/cgroups.h"
 #include "engine/engines.h"
 #include "engine/microvm/machine/monitor.h"
+#include "host/cgroups/cgroups.h"
 
 #include <fcntl.h>
 #include <linux/filter.h>

@@ -3,13 +3,13 @@
 #include "coppice/clock.h"
 #include "coppice/fs.h"
 #include "coppice/memory.h"
-#include "host/cgroups/cgroup_freezer.h"
 #include "engine/process/capture/continuations.h"
 #include "engine/process/capture/memory/page_store.h"
 #include "engine/process/capture/tracing/tracing.h"
 #include "engine/process/shared/births.h"
 #include "engine/process/shared/kernel/processor.h"
 #include "engine/process/shared/kernel/vdso.h"
+#include "host/cgroups/cgroup_freezer.h"
 
 #include <sched.h>
 #include <sys/param.h>

@@ -12,9 +12,9 @@
 #include "engine/process/capture/freeze.h"
 #include "engine/process/capture/kcmp.h"
 #include "engine/process/capture/nesting/nesting.h"
-#include "engine/process/shared/kernel/procfs.h"
 #include "engine/process/process_engine.h"
 #include "engine/process/shared/kernel/clocks.h"
+#include "engine/process/shared/kernel/procfs.h"
 
 #include <sys/stat.h>
 

@@ -5,8 +5,8 @@
 
 #include "coppice/clock.h"
 #include "coppice/fs.h"
-#include "engine/process/shared/kernel/procfs.h"
 #include "engine/process/capture/seize.h"
+#include "engine/process/shared/kernel/procfs.h"
 #include "engine/process/shared/kernel/vdso.h"
 
 #include <sched.h>

@@ -1,8 +1,8 @@
 #include "engine/process/capture/sleeps.h"
 
 #include "coppice/clock.h"
-#include "engine/process/shared/kernel/procfs.h"
 #include "engine/process/capture/registers.h"
+#include "engine/process/shared/kernel/procfs.h"
 
 #include <sched.h>
 #include <string.h>

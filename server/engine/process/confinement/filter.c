@@ -3,8 +3,8 @@
  * namespaces that clone makes are refused by a sandbox's lack of CAP_SYS_ADMIN instead. A nested user
  * namespace has that and every other capability, so a second filter then keeps most of what they would reach
  * shut. */
-#include "engine/process/shared/deputy_protocol.h"
 #include "engine/process/process_engine.h"
+#include "engine/process/shared/deputy_protocol.h"
 #include "engine/process/shared/script.h"
 
 #include <linux/netlink.h>

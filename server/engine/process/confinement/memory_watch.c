@@ -4,8 +4,8 @@
 #include "coppice/fs.h"
 #include "coppice/memory.h"
 #include "coppice/text.h"
-#include "engine/process/shared/kernel/procfs.h"
 #include "engine/process/process_engine.h"
+#include "engine/process/shared/kernel/procfs.h"
 
 #include <ctype.h>
 #include <signal.h>

@@ -7,10 +7,10 @@
 #include "coppice/fs.h"
 #include "coppice/list.h"
 #include "coppice/memory.h"
-#include "engine/process/shared/kernel/procfs.h"
 #include "engine/process/process_engine.h"
 #include "engine/process/shared/kernel/landlock.h"
 #include "engine/process/shared/kernel/outermost.h"
+#include "engine/process/shared/kernel/procfs.h"
 
 #include <fcntl.h>
 #include <linux/nsfs.h>

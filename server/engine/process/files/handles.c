@@ -1,7 +1,7 @@
 #include "coppice/log.h"
-#include "engine/process/shared/kernel/procfs.h"
 #include "engine/process/files/files.h"
 #include "engine/process/shared/kernel/maps.h"
+#include "engine/process/shared/kernel/procfs.h"
 
 #include <fcntl.h>
 #include <inttypes.h>

@@ -2,8 +2,8 @@
 #include "coppice/clock.h"
 #include "coppice/fs.h"
 #include "coppice/memory.h"
-#include "engine/process/shared/kernel/procfs.h"
 #include "engine/process/inspect/inspect.h"
+#include "engine/process/shared/kernel/procfs.h"
 
 #include <fcntl.h>
 #include <string.h>

@@ -2,8 +2,8 @@
  * them after borrowing the tracee, and a restore has the child's take them after attaching. */
 #pragma once
 
-#include "engine/process/shared/state/saved_tracing.h"
 #include "engine/process/shared/script.h"
+#include "engine/process/shared/state/saved_tracing.h"
 
 #include <sys/user.h>
 

@@ -2,7 +2,8 @@
  *
  *   coppice-zygote ENGINE_DIR FIRST_ID
  *
- * Or it sends one byte to a spawner, with a socket, on which the spawner answers with the PID of a new zygote.
+ * Or it sends one byte to a spawner, with a socket, on which the spawner answers with the PID of a new
+ * zygote.
  */
 #pragma once
 
@@ -30,7 +31,7 @@ enum {
 /* The descriptors that come with an order. */
 enum {
     ORDER_STATE_FD,
-    ORDER_VIEW_FD, /* a mount of the files from which it maps code */
+    ORDER_VIEW_FD,    /* a mount of the files from which it maps code */
     ORDER_SPAWNER_FD, /* optional, and never with deferred files: where its spawner is to take requests */
 };
 
@@ -76,8 +77,8 @@ struct zygote_request {
 
 /* Every process named here is a child of the server, which must reap it. */
 struct zygote_reply {
-    pid_t pids[ZYGOTE_MAX_FORKSERVERS]; /* PID 1 and its trampoline, even after a failure; or the other forkservers and the
-                                     spawner */
+    pid_t pids[ZYGOTE_MAX_FORKSERVERS]; /* PID 1 and its trampoline, even after a failure; or the other
+                                     forkservers and the spawner */
     pid_t writers[ZYGOTE_MAX_DEFERRED]; /* one for each deferred file, which exits 0 once that is whole */
     struct error error;                 /* its code is 0 on success */
 };

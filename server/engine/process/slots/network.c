@@ -3,9 +3,9 @@
 #include "coppice/fs.h"
 #include "coppice/memory.h"
 #include "coppice/text.h"
-#include "host/egress/tap.h"
-#include "engine/process/slots/namespace_limits.h"
 #include "engine/process/shared/zygote_protocol.h"
+#include "engine/process/slots/namespace_limits.h"
+#include "host/egress/tap.h"
 
 #include <fcntl.h>
 #include <net/if.h>

@@ -3,9 +3,9 @@
 #include "coppice/clock.h"
 #include "coppice/fs.h"
 #include "coppice/memory.h"
-#include "host/cgroups/cgroups.h"
-#include "engine/process/slots/demand.h"
 #include "engine/process/process_engine.h"
+#include "engine/process/slots/demand.h"
+#include "host/cgroups/cgroups.h"
 
 #include <fcntl.h>
 #include <stdio.h>
@@ -215,9 +215,9 @@ int slots_open(struct engine *engine, struct slots **ret, struct error *err)
     scoped_free struct slots *slots = xcalloc(1, sizeof *slots);
     /* Nothing is made before the first sandbox. */
     *slots = (struct slots){.engine = engine,
-                              .lock = PTHREAD_MUTEX_INITIALIZER,
-                              .changed = PTHREAD_COND_INITIALIZER,
-                              .stuck = true};
+                            .lock = PTHREAD_MUTEX_INITIALIZER,
+                            .changed = PTHREAD_COND_INITIALIZER,
+                            .stuck = true};
     if ((errno = pthread_create(&slots->stocker, NULL, keep_stocked, slots)))
         return error_errno(err, "start a thread");
     *ret = take_pointer(&slots);

@@ -1,4 +1,5 @@
-/* The warm snapshots that have a spawner, from which a new zygote can inherit pages. See zygote/memory/spawner.c. */
+/* The warm snapshots that have a spawner, from which a new zygote can inherit pages. See
+ * zygote/memory/spawner.c. */
 #include "coppice/fs.h"
 #include "engine/process/process_engine.h"
 
@@ -8,8 +9,9 @@
 
 /* With less in common, a new program starts as quickly. */
 #define WORTH_INHERITING_BYTES MIB
-/* What a sandbox has mapped since its start lies where its zygote's program did, and so where a derived one's does.
- * Each child must move that into place, which a large snapshot should not pay for a few shared pages. */
+/* What a sandbox has mapped since its start lies where its zygote's program did, and so where a derived one's
+ * does. Each child must move that into place, which a large snapshot should not pay for a few shared pages.
+ */
 #define WORTH_INHERITING_ONE_IN 16
 
 void bases_add(struct engine_snapshot *snapshot)
@@ -70,7 +72,8 @@ pid_t bases_derive_zygote(struct engine_snapshot *snapshot, int *ret_zygote_fd)
     close(zygotes_end);
 
     pid_t derived;
-    if (!asked || TEMP_FAILURE_RETRY(recv(zygote_fd, &derived, sizeof derived, 0)) != sizeof derived || derived < 0)
+    if (!asked || TEMP_FAILURE_RETRY(recv(zygote_fd, &derived, sizeof derived, 0)) != sizeof derived ||
+        derived < 0)
         return -1;
     *ret_zygote_fd = take_fd(&zygote_fd);
     return derived;

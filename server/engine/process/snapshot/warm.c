@@ -64,7 +64,8 @@ static int send_order(struct engine_snapshot *snapshot, size_t deferred_count, s
 {
     size_t children = snapshot->known_children;
     unsigned forkservers = snapshot->engine->forkservers;
-    struct zygote_order order = {.forkservers = children && children < forkservers ? (unsigned)children : forkservers,
+    struct zygote_order order = {.forkservers =
+                                     children && children < forkservers ? (unsigned)children : forkservers,
                                  .deferred_count = deferred_count,
                                  .cookie = snapshot->engine->cookie,
                                  .allows_nesting = snapshot->engine->supervisor,

@@ -2,10 +2,10 @@
  * a job on another thread. None of it is in the table: it belongs to requests, and children drop those. */
 #pragma once
 
-#include "programs/agent/agent.h"
 #include "coppice/list.h"
 #include "coppice/pairs.h"
 #include "coppice/wire_files.h"
+#include "programs/agent/agent.h"
 
 #include <sys/stat.h>
 

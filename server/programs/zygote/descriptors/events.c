@@ -1,6 +1,6 @@
 /* eventfd, timerfd, signalfd, inotify and epoll. */
-#include "programs/zygote/zygote.h"
 #include "engine/process/shared/kernel/paths.h"
+#include "programs/zygote/zygote.h"
 
 #include <fcntl.h>
 #include <string.h>

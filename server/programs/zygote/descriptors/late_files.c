@@ -1,8 +1,8 @@
 /* What each process does for its own descriptors once the tree exists. Files that name a process could not be
  * opened earlier. An epoll instance is filled by its first zygote, since a signalfd in it wakes whoever added
  * it. */
-#include "programs/zygote/nesting/nesting.h"
 #include "engine/process/shared/kernel/paths.h"
+#include "programs/zygote/nesting/nesting.h"
 
 #include <linux/sched.h>
 #include <sys/pidfd.h>

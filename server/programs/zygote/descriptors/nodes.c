@@ -1,7 +1,7 @@
 /* Files and folders: those with a name are in the volume already, a deleted one gets its name back for a
  * moment, and the rest are made anew. No time changes meanwhile. */
-#include "programs/zygote/zygote.h"
 #include "engine/process/shared/kernel/paths.h"
+#include "programs/zygote/zygote.h"
 
 #include <stdio.h>
 #include <string.h>

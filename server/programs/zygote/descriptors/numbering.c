@@ -2,9 +2,9 @@
  * one limit, so a file has the number of its first descriptor unless a process has another file there, and a
  * socket or a pipe's end is made under its file's. */
 #include "coppice/memory.h"
-#include "programs/zygote/zygote.h"
 #include "engine/process/shared/kernel/processor.h"
 #include "engine/process/shared/terminal.h"
+#include "programs/zygote/zygote.h"
 
 #include <fcntl.h>
 #include <sys/param.h>

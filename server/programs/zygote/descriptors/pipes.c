@@ -1,8 +1,8 @@
 /* Pipes and FIFOs, with their unread bytes. */
 #include "coppice/fs.h"
-#include "programs/zygote/zygote.h"
 #include "engine/process/shared/kernel/paths.h"
 #include "engine/process/shared/kernel/processor.h"
+#include "programs/zygote/zygote.h"
 
 /* The kernel charges a pipe's buffer to the real user who made it, across all sandboxes, and shrinks the
  * pipes of a user who has about a thousand. So children take turns among these otherwise unused IDs. */

@@ -1,8 +1,8 @@
 /* The files of Unix sockets. Only bind ties a file to a socket, and it makes the file itself, at the name
  * that the socket reports ever after. Where that name does not lead to the file's present place, the socket
  * is bound inside a scratch root and the file moved from there. */
-#include "programs/zygote/descriptors/sockets.h"
 #include "engine/process/shared/kernel/paths.h"
+#include "programs/zygote/descriptors/sockets.h"
 
 #include <stdio.h>
 #include <string.h>

@@ -3,8 +3,8 @@
  * Everything here returns like a system call. */
 #pragma once
 
-#include "programs/zygote/zygote.h"
 #include "engine/process/shared/socket_calls.h"
+#include "programs/zygote/zygote.h"
 
 typedef int socket_step(const struct zygote *zygote, const struct saved_socket *socket);
 

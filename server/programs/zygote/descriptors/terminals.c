@@ -1,6 +1,6 @@
 /* Pseudo-terminals, and the sessions that they control. */
-#include "programs/zygote/nesting/nesting.h"
 #include "engine/process/shared/terminal.h"
+#include "programs/zygote/nesting/nesting.h"
 
 #include <fcntl.h>
 #include <sys/ioctl.h>

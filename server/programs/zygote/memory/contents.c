@@ -1,8 +1,8 @@
 /* Copies saved pages out of the snapshot's memory files, or out of the twins that still have them. */
 #include "coppice/fs.h"
 #include "coppice/memory.h"
-#include "programs/zygote/zygote.h"
 #include "engine/process/shared/kernel/processor.h"
+#include "programs/zygote/zygote.h"
 
 #include <fcntl.h>
 #include <sched.h>

@@ -4,8 +4,8 @@
 
 #include <sys/mman.h>
 
-/* The births whose mappings a fork of this process would get. PID 1 changes this in the forkserver's memory, and
- * may be killed meanwhile. */
+/* The births whose mappings a fork of this process would get. PID 1 changes this in the forkserver's memory,
+ * and may be killed meanwhile. */
 static volatile struct {
     uint32_t first, end;
     bool is_changing;

@@ -1,5 +1,5 @@
-/* A spawner is a fork of a zygote that keeps only its anonymous memory. The zygote of a related snapshot starts
- * as a fork of the spawner, and keeps the pages that both snapshots take from the same place in the
+/* A spawner is a fork of a zygote that keeps only its anonymous memory. The zygote of a related snapshot
+ * starts as a fork of the spawner, and keeps the pages that both snapshots take from the same place in the
  * same memory file. That spares loading them, and the two then share them. */
 #include "coppice/fs.h"
 #include "coppice/memory.h"
@@ -121,15 +121,17 @@ static bool is_taken(const struct inheritance *inheritance, const struct saved_m
     return false;
 }
 
-/* Gives the derived zygote its mappings that lie within one of the base's, and unmaps what is left of that. */
-static int divide_mapping(struct zygote *derived, struct inheritance *inheritance, const struct saved_mapping *old)
+/* Gives the derived zygote its mappings that lie within one of the base's, and unmaps what is left of that.
+ */
+static int divide_mapping(struct zygote *derived, struct inheritance *inheritance,
+                          const struct saved_mapping *old)
 {
     int r = 0;
     inheritance->kept.count = 0;
     table_for_each (mapping, derived->state.mappings) {
         if (mapping->kind != MAPPING_ANONYMOUS || (mapping->flags ^ old->flags) & FIXED_FLAGS ||
-            !lies_within(mapping->start, mapping->size, old->start, old->size) || is_taken(inheritance, mapping) ||
-            !mark_extents(derived, inheritance, mapping, old))
+            !lies_within(mapping->start, mapping->size, old->start, old->size) ||
+            is_taken(inheritance, mapping) || !mark_extents(derived, inheritance, mapping, old))
             continue;
         r |= clear_around_extents(derived, mapping);
         derived->staged_at[table_index(derived->state.mappings, mapping)] = mapping->start;

@@ -4,10 +4,10 @@
 #include "coppice/fs.h"
 #include "coppice/index.h"
 #include "coppice/memory.h"
-#include "programs/zygote/zygote.h"
 #include "engine/process/shared/kernel/maps.h"
 #include "engine/process/shared/kernel/paths.h"
 #include "engine/process/shared/kernel/processor.h"
+#include "programs/zygote/zygote.h"
 
 #include <string.h>
 #include <sys/mman.h>

@@ -1,7 +1,7 @@
 /* Builds the mounts of nested namespaces. Each is cloned in the workshop, a copy of the sandbox's mount
  * namespace with the new file systems added, and then attached where it belongs. */
-#include "programs/zygote/nesting/nesting.h"
 #include "engine/process/shared/kernel/paths.h"
+#include "programs/zygote/nesting/nesting.h"
 
 #include <fcntl.h>
 #include <sched.h>

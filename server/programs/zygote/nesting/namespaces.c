@@ -1,7 +1,7 @@
 /* Makes every nested namespace but those of PIDs, which begin with their init. */
 #include "coppice/fs.h"
-#include "programs/zygote/nesting/nesting.h"
 #include "engine/process/shared/kernel/loopback.h"
+#include "programs/zygote/nesting/nesting.h"
 
 #include <fcntl.h>
 #include <sched.h>

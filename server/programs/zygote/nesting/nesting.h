@@ -8,8 +8,8 @@
  * Like the rest of a restore, none of this allocates. */
 #pragma once
 
-#include "programs/zygote/zygote.h"
 #include "engine/process/shared/nesting.h"
+#include "programs/zygote/zygote.h"
 
 /* namespaces.c */
 int namespace_fd(const struct zygote *zygote, enum namespace_kind kind, uint32_t ns);

@@ -3,8 +3,8 @@
  * those the next ones to be given out. One asks at a time. The registrar ends once nobody can ask any more.
  */
 #include "coppice/fs.h"
-#include "programs/zygote/nesting/nesting.h"
 #include "engine/process/shared/kernel/processor.h"
+#include "programs/zygote/nesting/nesting.h"
 
 #include <fcntl.h>
 #include <linux/sched.h>

@@ -1,7 +1,7 @@
 /* The steps that install a thread's seccomp filters. See shared/seccomp.h. */
-#include "programs/zygote/zygote.h"
 #include "engine/process/shared/kernel/processor.h"
 #include "engine/process/shared/seccomp.h"
+#include "programs/zygote/zygote.h"
 
 #include <linux/seccomp.h>
 #include <sys/param.h>

@@ -1,7 +1,7 @@
 /* The steps that turn the zygote's address space into the saved process's. */
-#include "programs/zygote/zygote.h"
 #include "engine/process/shared/kernel/processor.h"
 #include "engine/process/shared/kernel/vdso.h"
+#include "programs/zygote/zygote.h"
 
 #include <fcntl.h>
 #include <string.h>

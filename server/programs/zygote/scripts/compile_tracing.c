@@ -1,7 +1,7 @@
 /* How the scripts end in a sandbox with tracers: see tracing.h. */
-#include "programs/zygote/scripts/tracing.h"
 #include "engine/process/shared/kernel/processor.h"
 #include "engine/process/shared/tracee_steps.h"
+#include "programs/zygote/scripts/tracing.h"
 
 #include <fcntl.h>
 #include <poll.h>

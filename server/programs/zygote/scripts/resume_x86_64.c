@@ -1,8 +1,8 @@
 /* A thread returns into its program as from a signal handler: rt_sigreturn sets the registers, the signal
  * mask and the signal stack in one step. */
 #include "coppice/memory.h"
-#include "programs/zygote/scripts/tracing.h"
 #include "engine/process/shared/kernel/processor.h"
+#include "programs/zygote/scripts/tracing.h"
 
 #include <asm/prctl.h>
 #include <signal.h>

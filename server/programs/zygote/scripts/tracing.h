@@ -1,9 +1,9 @@
 /* A sandbox with tracers is released in two stages, through a socket in the place of the release pipe:
  *
  *   reported   Every task has given up the restore's capabilities. Each tracee is parked in its script.
- *   attaching  On a byte from the forkserver, each tracer attaches, brings its tracees to their stops and reports.
- *   released   The forkserver hangs up. Tracers resume the tracees that were running, and all return to their
- * programs.
+ *   attaching  On a byte from the forkserver, each tracer attaches, brings its tracees to their stops and
+ * reports. released   The forkserver hangs up. Tracers resume the tracees that were running, and all return
+ * to their programs.
  *
  * So a tracer has no more power over a task than its program would, and no program meets a tracee half made.
  */

@@ -1,7 +1,7 @@
 /* The old image stays whole, since the dynamic linker reads its symbols and a stack may return into it. Its
  * data pages are zeros, which tell the functions that are left alone to make a system call instead. */
-#include "programs/zygote/zygote.h"
 #include "engine/process/shared/kernel/vdso.h"
+#include "programs/zygote/zygote.h"
 
 #include <elf.h>
 #include <string.h>

@@ -2,8 +2,8 @@
  * that holds a tap without an address, and the link is a packet socket on the tap's other side. */
 #include "coppice/egress.h"
 #include "coppice/scope.h"
-#include "host/egress/tap.h"
 #include "engine/microvm/machine/firecracker/firecracker.h"
+#include "host/egress/tap.h"
 
 #include <arpa/inet.h>
 #include <fcntl.h>

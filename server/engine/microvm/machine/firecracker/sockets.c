@@ -1,8 +1,8 @@
 /* Firecracker's two sockets: its HTTP API, and the one that leads to the guest's vsock ports. */
 #include "coppice/clock.h"
 #include "coppice/memory.h"
-#include "engine/microvm/machine/firecracker/firecracker.h"
 #include "engine/microvm/guest_protocol.h"
+#include "engine/microvm/machine/firecracker/firecracker.h"
 
 #include <cjson/cJSON.h>
 #include <fcntl.h>

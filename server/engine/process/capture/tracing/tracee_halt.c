@@ -5,8 +5,8 @@
  * One that was not seized can be stopped only by a signal, which its tracer would see if it ran into fork or
  * exec first. So the signal is sent while a cgroup freezer holds it. */
 #include "coppice/clock.h"
-#include "host/cgroups/cgroup_freezer.h"
 #include "engine/process/capture/tracing/tracee.h"
+#include "host/cgroups/cgroup_freezer.h"
 
 #include <stdlib.h>
 
