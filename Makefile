@@ -27,7 +27,7 @@ AGENT := $(call sources,server/programs/agent)
 ZYGOTE_SHARES := $(call sources,$(PROCESS_SHARED)) server/base/index.c server/volume/version.c
 ZYGOTE := $(call sources,server/programs/zygote) $(ZYGOTE_SHARES)
 FILES := $(call sources,server/programs/files server/volume) $(addprefix $(PROCESS_SHARED)/kernel/,maps.c procfs.c)
-DEPUTY := $(call sources,server/programs/deputy) server/base/text.c \
+SUPERVISOR := $(call sources,server/programs/supervisor) server/base/text.c \
 	$(addprefix $(PROCESS_SHARED)/kernel/,procfs.c landlock.c loopback.c outermost.c)
 INIT := $(call sources,server/programs/init server/engine/overlay)
 QUERY := $(call sources,server/programs/query) server/base/json_text.c server/base/text.c
@@ -58,7 +58,7 @@ $(BUILD)/coppice-zygote: $(call objects,$(ZYGOTE) $(BASE))
 	@echo "LD $@"
 	@$(CC) -static-pie -Wl,--gc-sections,--strip-debug -o $@ $^ -lz
 
-$(BUILD)/coppice-deputy: $(call objects,$(DEPUTY) $(BASE))
+$(BUILD)/coppice-supervisor: $(call objects,$(SUPERVISOR) $(BASE))
 	@echo "LD $@"
 	@$(CC) -static-pie -s -Wl,--gc-sections -o $@ $^
 
@@ -99,12 +99,12 @@ $(BUILD)/web/app.js $(BUILD)/web/app.css &: web/build.mjs $(shell find web/src d
 $(BUILD)/web/index.html: web/index.html
 	@install -D -m 644 $< $@
 
-$(call embedder,server/engine/process/programs.c): $(addprefix $(BUILD)/coppice-,agent zygote deputy files)
+$(call embedder,server/engine/process/programs.c): $(addprefix $(BUILD)/coppice-,agent zygote supervisor files)
 $(call embedder,server/engine/microvm/machine/assets.c): $(BUILD)/coppice-init server/engine/microvm/machine/assets.sh
 $(call embedder,server/image/bootstrap.c server/image/recipe.c): $(wildcard server/image/stock/*.*)
 $(call embedder,server/core/build/script.c): server/core/build/steps.sh
-$(call embedder,server/core/runtimes/runtimes.c): $(BUILD)/openssl-random.so \
-	$(wildcard $(addprefix server/core/runtimes/*.,sh cjs))
+$(call embedder,server/core/hooks/hooks.c): $(BUILD)/openssl-random.so \
+	$(wildcard $(addprefix server/core/hooks/*.,sh cjs))
 $(call embedder,server/api/e2b/control/logs.c): server/api/e2b/control/logs.sql
 $(call embedder,server/api/page/page.c): $(WEB)
 $(call embedder,server/store/query.c): $(BUILD)/coppice-query
@@ -170,6 +170,7 @@ soak: $(BUILD)/coppice $(BUILD)/unit-tests $(VENV)/.dev $(E2E_MODULES)
 	VOLUME_ROUNDS=1000 $(BUILD)/unit-tests --filter 'volume/*'
 	@$(MAKE) fuzz FUZZ_TARGETS=volume FUZZ_SECONDS=120
 	PYTHONPATH=scripts $(PYTHON) tests/e2e/crashing.py $(ARGS)
+	PYTHONPATH=scripts $(PYTHON) tests/e2e/restarting.py
 	STRESS_SEEDS=$${STRESS_SEEDS:-1-20} $(PYTHON) -m pytest tests/e2e/files/test_exact_files.py tests/e2e/files/test_forked_tools.py
 	SOAK=1 $(PYTHON) -m pytest tests/e2e/api/test_websocket.py -k ping_takes
 	PYTHONPATH=scripts $(PYTHON) tests/e2e/branching.py

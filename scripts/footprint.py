@@ -12,7 +12,6 @@ Footprint = dict[str, int]
 
 # Longer than the server waits before it makes slots ahead, on a busy host too.
 REST_S = 2.2
-FILE_SERVER = "coppice-files"
 
 
 def resident_mib(pid: int) -> float:
@@ -22,13 +21,19 @@ def resident_mib(pid: int) -> float:
 
 
 def server_mib(server: Server) -> float:
-    """The resident memory of the server and of the process that serves its sandboxes' files."""
-    total = resident_mib(server.pid)
-    for child in _children(server.pid):
-        with suppress(FileNotFoundError, ProcessLookupError):  # a sandbox that has just ended
-            if Path(f"/proc/{child}/comm").read_text().strip() == FILE_SERVER:
-                total += resident_mib(child)
-    return total
+    """The resident memory of the server and of the processes that serve its sandboxes."""
+    return sum(map(resident_mib, [server.pid, *helpers(server)]))
+
+
+def helpers(server: Server) -> list[int]:
+    """They may outlast a server, so they need not be its children."""
+    mounts, found = os.readlink(f"/proc/{server.pid}/ns/mnt"), []
+    for folder in Path("/proc").glob("[0-9]*"):
+        with suppress(OSError):
+            name = (folder / "comm").read_text().strip()
+            if name in {"coppice-files", "coppice-seccomp"} and os.readlink(folder / "ns/mnt") == mounts:
+                found.append(int(folder.name))
+    return found
 
 
 def _children(pid: int) -> list[int]:
@@ -44,7 +49,7 @@ def _descendants(pid: int) -> list[int]:
 def _footprint(server: Server) -> Footprint | None:
     """None if something went while it was being counted."""
     try:
-        processes = [server.pid, *_descendants(server.pid)]
+        processes = [server.pid, *{*_descendants(server.pid), *helpers(server)}]
         descriptors = {pid: list(Path(f"/proc/{pid}/fd").iterdir()) for pid in processes}
         cgroup_trees = [fd for fd in descriptors[server.pid] if "/coppice." in os.readlink(fd)]
         return {

@@ -1,10 +1,12 @@
 """Runs a real server, for the tests, the demo and the benchmarks."""
 
+import fcntl
 import http.client
 import json
 import os
 import re
 import shutil
+import signal
 import sqlite3
 import subprocess
 import tempfile
@@ -74,6 +76,29 @@ def e2b_variables(url: str, key: str) -> dict[str, str]:
 
 def prefetch(*arguments: str) -> None:
     subprocess.run([BINARY, "prefetch", "--cache", CACHE, *arguments], check=True)
+
+
+def is_locked(path: Path) -> bool:
+    with suppress(FileNotFoundError), path.open() as file:
+        try:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return True
+    return False
+
+
+def end_sandboxes_without_server(data_dir: Path) -> None:
+    """They last as long as coppice-files, whose lock has its PID."""
+    lock = data_dir / "engine/files.lock"
+
+    def have_ended() -> bool:
+        if not is_locked(lock):
+            return True
+        with suppress(ProcessLookupError, IndexError):
+            os.kill(int(lock.read_text().split()[0]), signal.SIGTERM)
+        return False
+
+    wait_until(have_ended, "the sandboxes to end")
 
 
 @dataclass
@@ -189,6 +214,7 @@ class Server:
     def stop(self) -> None:
         """Sends SIGTERM and insists on a clean exit."""
         if not self.process:
+            self.kill()
             return
         try:
             self.process.terminate()
@@ -204,12 +230,35 @@ class Server:
             self.process.wait(timeout_s)
         return self.process.returncode is not None
 
-    def kill(self) -> None:
+    def crash(self) -> None:
+        """Kills the server alone, so its sandboxes run on."""
         if self.process:
             self.process.kill()
             self.process.wait()
         self.process = None
         self.check_log()
+
+    def kill(self) -> None:
+        """Kills the server and ends its sandboxes, whose files are left to be recovered."""
+        try:
+            self.crash()
+        finally:
+            if not self._has_other_server():
+                end_sandboxes_without_server(self.data_dir)
+
+    def _has_other_server(self) -> bool:
+        """A child that a killed server was starting has its lock for a moment longer."""
+        with suppress(TimeoutError):
+            return not wait_until(lambda: not is_locked(self.data_dir / "lock"), timeout_s=1)
+        return True
+
+    def reload(self) -> None:
+        """Has it restart in place."""
+        assert self.process
+        url = self.data_dir / "url"
+        url.unlink()
+        self.process.send_signal(signal.SIGUSR2)
+        self.wait_until_ready()
 
     def restart(self) -> None:
         self.stop()

@@ -55,17 +55,19 @@ struct core_config {
     done_callback *on_ready;
     void *context;
     int64_t retention_days;  /* for the history of ended nodes; 0 keeps it for ever */
+    uint64_t lineage_bytes;  /* beyond this, the oldest output of ended sandboxes goes; 0 for no limit */
     int64_t audit_days;      /* for the audit trail; 0 records nothing */
     const char *archive_dir; /* image archives that builds may name; NULL allows none */
     struct network_config network;
     int64_t stop_seconds;   /* how long core_close may take to pause the running sandboxes; 0 ends them */
-    int64_t recovery_hours; /* how long the files of a sandbox that died with the server are kept */
+    int64_t recovery_hours; /* how long the files of a sandbox that could not be adopted are kept */
 };
 
 int core_check_pools(const char *sizes, struct error *err);
 
-/* Locks the data folder and opens the engine and the lineage, then prepares the templates in the background.
- * engine_enter must have been called, SIGPIPE must be ignored and the descriptor limit raised. */
+/* Locks the data folder, opens the engine and the lineage, and runs the loop to adopt what is running. It
+ * then prepares the templates in the background. engine_enter must have been called, SIGPIPE must be ignored
+ * and the descriptor limit raised. */
 int core_open(uv_loop_t *loop, const struct core_config *config, struct core **ret, struct error *err);
 /* Until this holds there are no templates, and nothing can be created. */
 bool core_is_ready(const struct core *core);
@@ -77,11 +79,14 @@ bool core_can_size_sandboxes(const struct core *core);
 uv_loop_t *core_loop(struct core *core);
 /* Pauses or ends every running sandbox, lets operations end, writes out the lineage, closes the core's
  * handles and frees it. The loop must run on until `done`, which may be NULL. Only operation_cancel is
- * allowed after this. */
-void core_close(struct core *core, done_callback *done, void *context);
+ * allowed after this. Before a restart, sandboxes that can outlast the server are left running. */
+void core_close(struct core *core, bool is_restarting, done_callback *done, void *context);
 
 /* Something under way for a caller. The handle is valid until its last callback begins or it is cancelled. */
 struct operation;
+
+/* Removes cached build steps, uploads and unused images. */
+struct operation *core_prune(struct core *core, done_callback *done, void *context, struct error *err);
 
 /* No callback follows. Allowed inside any of its callbacks but the last. Accepts NULL. */
 void operation_cancel(struct operation *operation);

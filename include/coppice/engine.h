@@ -7,7 +7,10 @@
  * The agent starts as PID 1 and root, with every signal blocked, /dev/null on descriptors 0 to 2 and its
  * channel on ENGINE_AGENT_CHANNEL_FD. In a restored sandbox it is a fresh process that also holds the
  * descriptors it listed when it parked, under the same numbers and not close-on-exec. Its children are back,
- * already running or waiting to be reaped. When it exits, the sandbox ends. */
+ * already running or waiting to be reaped. When it exits, the sandbox ends.
+ *
+ * An agent that outlasts its server offers the end of a new channel as ENGINE_AGENT_OFFER_FD, and exits if
+ * its files go before the next server comes. */
 #pragma once
 
 #include "coppice/buffer.h"
@@ -21,6 +24,7 @@
 #include <sys/types.h>
 
 #define ENGINE_AGENT_CHANNEL_FD 3
+#define ENGINE_AGENT_OFFER_FD 0
 /* Sandbox and snapshot IDs name folders: lowercase letters and digits, at most this many. */
 #define ENGINE_MAX_ID_LENGTH 31
 
@@ -55,8 +59,9 @@ struct engine_options {
     const char *name;
     bool forbids_nesting; /* the process engine's sandboxes get no namespaces, seccomp or Landlock */
 
-    /* For the microvm engine. */
     const char *cache_dir;
+
+    /* For the microvm engine. */
     const char *firecracker; /* the program; NULL looks on PATH */
     const char *accelerator; /* "kvm" or "tcg"; NULL takes KVM if it works */
 };
@@ -67,13 +72,21 @@ int engine_choose(const struct engine_options *options, struct error *err);
 /* Gains the privileges that the engine needs. Call it first, while the process has one thread. An ordinary
  * user becomes root of a user namespace here. A failure names what is missing and the remedy. */
 int engine_enter(struct error *err);
+/* The same for a server, which joins the namespaces of any sandboxes that still run in its folder. */
+int engine_enter_folder(const char *data_dir, struct error *err);
+/* Call it before the server executes a new server in its own place. */
+void engine_prepare_exec(void);
+/* Whether sandboxes run on without a server. Does not block. */
+bool engine_outlasts_server(void);
+/* Has them end with this server all the same. A signal handler may call it. */
+void engine_end_with_server(void);
 
 /* The owner, as this process sees it, of files that belong to root inside a sandbox. 65,536 IDs start here.
  */
 uid_t engine_first_id(void);
 
 /* Checks the kernel's features, naming any that is missing and the remedy, and clears away what an earlier
- * run left in data_dir, except its snapshots and remains. */
+ * run left in data_dir, except its snapshots, remains and survivors. */
 int engine_open(const char *data_dir, const struct limits *limits, struct engine **ret, struct error *err);
 /* The limits that this host cannot enforce, with the remedy; or NULL. Does not block. */
 const char *engine_shortfall(const struct engine *engine);
@@ -81,7 +94,12 @@ const char *engine_shortfall(const struct engine *engine);
 uint64_t engine_measure_storage(void);
 /* Gives every sandbox an Ethernet link, set up as coppice/egress.h says. Call it before the first starts. */
 int engine_enable_links(struct engine *engine, struct error *err);
-/* Every sandbox must have been destroyed, and every snapshot closed or deleted. */
+/* The next sandbox that an earlier server left running, as if it had been restored; NULL after the last.
+ * Follows engine_enable_links. */
+struct engine_sandbox *engine_take_survivor(struct engine *engine, char *id, size_t id_size,
+                                            int *ret_channel_fd);
+/* Every snapshot must have been closed or deleted. Sandboxes that were not destroyed are left for the next
+ * server, in which case this process must soon exit or exec. */
 void engine_close(struct engine *engine);
 
 /* Starts a sandbox that runs only the agent. On success the caller owns *ret_channel_fd, a stream socket to
@@ -146,7 +164,10 @@ void engine_snapshot_discard(struct engine *engine, const char *id);
 /* Removes every stored snapshot but these, which it sorts. None may be open. */
 void engine_snapshots_keep_only(struct engine *engine, const char **ids, size_t count);
 
-/* Remains are the files of a sandbox that died with an earlier run, or that it abandoned. */
+/* Removes the data folder's stock images that neither stored state nor this run has a use for. */
+void engine_remove_unused_images(void);
+
+/* Remains are the files of a sandbox that no server could adopt, or that one abandoned. */
 
 /* Has engine_sandbox_destroy leave its files for the next run. Does not block. */
 void engine_sandbox_abandon(struct engine_sandbox *sandbox);

@@ -13,8 +13,9 @@
 #define TREE_MAX_METADATA_BYTES ((size_t)16 << 20)
 /* A sandbox this deep cannot be branched (EINVAL). A generation is two levels. */
 #define TREE_MAX_DEPTH 10000
-/* The first bytes of each sandbox's output are stored. A chunk counts as at least 64. */
+/* The first bytes of each sandbox's output are stored. A smaller chunk counts as the minimum. */
 #define OUTPUT_MAX_STORED_BYTES ((size_t)1 << 20)
+#define OUTPUT_MIN_CHUNK_BYTES 64
 /* JSON numbers are exact up to here. */
 #define EVENTS_MAX_SEQUENCE ((int64_t)1 << 53)
 
@@ -49,7 +50,7 @@ struct node {
     int64_t ended_at_ms;    /* 0 until then */
     const char *end_reason; /* NULL until then */
     const char *metadata;   /* a JSON object */
-    const char *resumption; /* the core's own JSON, for a paused sandbox or a built template */
+    const char *resumption; /* the core's own JSON, for a sandbox or a built template */
     int64_t fork_us;        /* sandboxes */
     int64_t pause_us;       /* snapshots and templates, as are the next two */
     uint64_t memory_bytes;
@@ -67,6 +68,7 @@ enum event_kind {
 
 struct event {
     uint64_t sequence; /* grows with each event, across restarts too */
+    uint64_t ordinal;  /* how much of its sandbox's journal had been taken: see wire.h */
     int64_t time_ms;
     enum event_kind kind;
     const char *node_id;
@@ -105,5 +107,9 @@ void tree_visit(struct core *core, const char *root_id, node_visitor *visit, voi
 uint64_t events_last_sequence(const struct core *core);
 /* False for a sequence that is yet to come, or whose event may have been lost in a crash. */
 bool events_can_resume(const struct core *core, uint64_t sequence);
+
+/* Answers once a crash of the server can no longer undo what has happened so far, or at once while the
+ * lineage cannot be written. It never fails. */
+struct operation *events_await_store(struct core *core, done_callback *done, void *context);
 
 typedef void event_callback(void *context, const struct event *event);

@@ -33,6 +33,8 @@ DIR *open_dir_at(int dir_fd, const char *path);
 /* The next entry other than "." and "..". At the end it is NULL and errno is 0. */
 struct dirent *next_entry(DIR *dir);
 
+typedef bool name_filter(void *context, const char *name);
+
 /* Like rm -rf, at any depth, following no links. A missing path succeeds. */
 int remove_tree_at(int dir_fd, const char *path, struct error *err);
 /* The same, calling `between` before each name. */

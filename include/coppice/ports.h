@@ -29,6 +29,7 @@ void port_close(struct operation *connection);
 
 struct port_client {
     struct sandbox *sandbox; /* perhaps a template's builder, which no ID finds; valid until on_end */
+    uint64_t epoch;          /* its own at the time */
     uint16_t port;
     enum wire_client user; /* as the agent says, which only the sandbox's root could make lie */
 };

@@ -41,40 +41,59 @@ struct ingress {
     size_t tls_port_count;
 };
 
-struct sandbox_info {
-    const char *id;            /* "i" and 20 lowercase letters or digits */
-    const char *parent_id;     /* the template or snapshot that it was restored from */
-    const char *template_id;   /* what it was created from; a fork inherits its source's */
+/* What a sandbox was asked to be. It is stored once, and a fork has its source's but for the first two. */
+struct sandbox_spec {
+    int64_t timeout_ms; /* 0 for no deadline */
+    struct sandbox_size
+        size;                /* in a request, 0 for the snapshot's; any other needs core_can_size_sandboxes */
+    const char *template_id; /* what it was created from; the core fills in this and the next */
     const char *template_name; /* the name that template_id had then, or NULL */
+    struct lifecycle lifecycle;
+    struct ingress ingress;
+    struct egress_rules egress;
+};
+
+enum sandbox_state {
+    SANDBOX_STARTING,
+    SANDBOX_RUNNING,
+    SANDBOX_PAUSING, /* it still runs */
+    SANDBOX_PAUSED,
+    SANDBOX_RESUMING,     /* it is still paused */
+    SANDBOX_ROLLING_BACK, /* it still runs as it was */
+    SANDBOX_ENDED,
+    SANDBOX_STATES,
+};
+
+struct sandbox_info {
+    const char *id;        /* "i" and 20 lowercase letters or digits */
+    const char *parent_id; /* the template or snapshot that it was restored from */
+    struct sandbox_spec spec;
+    enum sandbox_state state;
+    uint64_t epoch; /* changes whenever it gains or loses its processes */
     char access_token[SANDBOX_TOKEN_LENGTH + 1];
     char traffic_token[SANDBOX_TOKEN_LENGTH + 1];
     struct pairs metadata;
     struct pairs env;
     uint64_t serial; /* grows in the order of sandbox_next; suits a paging cursor */
     int64_t created_at_ms;
-    int64_t ends_at_ms;    /* 0 if it has no deadline; if it is paused, when that happened */
-    int64_t expires_at_ms; /* if it is paused: when it is killed, or 0 */
-    int64_t timeout_ms;    /* as it was created */
-    int64_t fork_us;       /* how long its restore took */
-    pid_t host_pid;        /* 0 if it is paused */
-    struct sandbox_size size;
-    struct lifecycle lifecycle;
-    struct ingress ingress;
-    struct egress_rules egress;
-    bool paused;
+    int64_t ends_at_ms;      /* 0 if it has no deadline; if it is paused, when that happened */
+    int64_t expires_at_ms;   /* if it is paused: when it is killed, or 0 */
     const char *pause_error; /* why its auto-pause could keep only its files, or NULL */
+    int64_t fork_us;         /* how long its restore took */
+    pid_t host_pid;          /* 0 if it is paused */
     bool from_pool;          /* it was restored ahead of its request */
 };
 
+static inline bool sandbox_is_paused(const struct sandbox_info *info)
+{
+    return info->state == SANDBOX_PAUSED || info->state == SANDBOX_RESUMING;
+}
+
 struct sandbox_options {
-    size_t count;               /* 1 to SANDBOX_MAX_BATCH */
-    int64_t timeout_ms;         /* 0 for no deadline */
-    struct pairs metadata;      /* laid over the source's in a fork */
-    struct pairs env;           /* laid over the snapshot's or the source's */
-    struct sandbox_size size;   /* 0 for the snapshot's or the source's; needs core_can_size_sandboxes */
-    struct lifecycle lifecycle; /* a fork has its source's instead */
-    struct ingress ingress;     /* likewise */
-    struct egress_rules egress; /* likewise */
+    size_t count; /* 1 to SANDBOX_MAX_BATCH */
+    struct sandbox_spec spec;
+    struct pairs metadata; /* laid over the source's in a fork */
+    struct pairs env;      /* laid over the snapshot's or the source's */
 };
 
 /* Exactly one of the two is set. */
@@ -106,11 +125,9 @@ struct sandbox *sandbox_find_any(struct core *core, const char *id);
 /* Running and paused sandboxes, oldest first; NULL at the end. */
 struct sandbox *sandbox_first(struct core *core);
 struct sandbox *sandbox_next(struct sandbox *sandbox);
-/* Keeps a pointer valid, for a caller that means this very run of a sandbox and not whatever has its ID after
- * a resume or a rollback. Once that run is over, the pointer suits only sandbox_is_running and a release. */
+/* Keeps a pointer valid. Once the sandbox has ended, it suits only sandbox_info and a release. */
 void sandbox_hold(struct sandbox *sandbox);
 void sandbox_release(struct sandbox *sandbox);
-bool sandbox_is_running(const struct sandbox *sandbox);
 const struct sandbox_info *sandbox_info(const struct sandbox *sandbox);
 /* Fills an empty *ret with info.env and the variables that say which sandbox this is. */
 void sandbox_full_env(const struct sandbox *sandbox, struct pairs *ret);
@@ -149,7 +166,7 @@ struct operation *sandbox_resume(struct sandbox *sandbox, const struct resume_op
 /* Makes it run from a snapshot that was taken of it. A running sandbox keeps its deadline. */
 struct operation *sandbox_roll_back(struct sandbox *sandbox, struct snapshot *to, done_callback *done,
                                     void *context, struct error *err);
-/* Sets lifecycle.retention_ms. For a paused sandbox it counts from now, and the answer is durable. */
+/* Sets lifecycle.retention_ms. For a paused sandbox it counts from now. The answer is durable. */
 struct operation *sandbox_set_retention(struct sandbox *sandbox, int64_t retention_ms, done_callback *done,
                                         void *context, struct error *err);
 /* Changes nothing, and answers in its turn. */

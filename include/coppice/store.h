@@ -1,5 +1,5 @@
 /* The lineage database, DIR/lineage.db. Events are written in batches, one transaction each, on a thread of
- * the store's own. Call everything from the loop thread; only store_open and store_load block. */
+ * the store's own. Call everything from the loop thread; only store_open and the loads block. */
 #pragma once
 
 #include "coppice/feed.h"
@@ -20,14 +20,32 @@ void store_close(struct store *store);
 int store_load(struct store *store, size_t recent, node_visitor *visit, void *context,
                uint64_t *ret_last_sequence, struct error *err);
 
+struct progress {
+    uint64_t ordinal; /* of its latest event */
+    size_t output_bytes;
+    bool is_truncated;
+};
+
+/* These two concern one sandbox, and likewise come before the loop runs. */
+int store_load_progress(struct store *store, const char *sandbox_id, struct progress *ret, struct error *err);
+/* Makes *out a list of event copies: the starts of the commands that have no end, oldest first. */
+int store_load_open_commands(struct store *store, const char *sandbox_id, struct list *out,
+                             struct error *err);
+
 /* Copies the event, to be written within STORE_BATCH_MS. A batch that meets a locked database or a full disk
  * is tried again until it gets through. */
 #define STORE_BATCH_MS 50
 void store_record(struct store *store, const struct event *event);
+/* The same for a change to a node that is no event. */
+void store_record_node(struct store *store, const struct node *node);
 /* Notes a measurement in the sandbox's row. */
 void store_record_usage(struct store *store, const char *sandbox_id, const struct usage *usage);
 /* Removes the nodes that ended before the cutoff and have no descendant left, with all their history. */
 void store_prune(struct store *store, int64_t cutoff_ms, done_callback *done, void *context);
+/* Drops the oldest output of ended sandboxes while the database holds more than this. Each keeps a marker. */
+void store_limit(struct store *store, uint64_t max_bytes);
+/* Whether its last write failed, and is to be tried again. */
+bool store_is_failing(const struct store *store);
 /* Whether so much is waiting that output should no longer be recorded. */
 bool store_is_backed_up(const struct store *store);
 /* Writes what has been recorded without waiting for more. */

@@ -2,8 +2,11 @@
  *
  * The server opens an exchange by sending a request under a new ID. Every later frame of that exchange, in
  * either direction, carries the same ID. The agent may end any exchange that it has not yet answered, and any
- * transfer, with WIRE_FAILURE. Frames that cross the end of their exchange are ignored. Only WIRE_KNOCK is
- * outside any exchange.
+ * transfer, with WIRE_FAILURE. Frames that cross the end of their exchange are ignored. Frames with an ID of
+ * 0 are outside any exchange.
+ *
+ * An agent that has a memo outlasts its server. Each WIRE_OUTPUT and WIRE_EXIT then has the next *ordinal*,
+ * which both ends count, and goes into a journal from which the next server gets what it lacks.
  *
  * A stored virtual machine keeps its agent, so the server may send a newer type of frame only when asked to.
  *
@@ -50,7 +53,7 @@ enum wire_type {
     WIRE_WRITE,        /* bytes -> WRITTEN */
     WIRE_CLOSE,        /* whether to publish a write, -> REPLY path; otherwise unanswered */
     WIRE_FILE_REQUEST, /* see wire_files.h -> DATA..., then REPLY */
-    WIRE_PARK,         /* -> REPLY last PID, table blob, descriptors. The next frame must be RESUME */
+    WIRE_PARK,         /* -> REPLY last PID, table blob, descriptors. Only THAWED may come before RESUME */
     WIRE_RESUME,
     WIRE_RESIZE, /* command ID, a terminal's size -> REPLY */
     WIRE_DIAL, /* TCP port, perhaps plus WIRE_DIAL_NOT_LOCALHOST -> REPLY, then DATA..., the last of which is
@@ -61,15 +64,23 @@ enum wire_type {
     WIRE_RENEW,  /* from a guest's init, to a parked agent: descriptors -> one bare byte, then a new agent
                     holds them */
     WIRE_ACCEPT, /* a local port's index, after its KNOCK -> REPLY enum wire_client, then as a dial */
+    WIRE_MEMO,   /* the last ordinal, which only the first memo sets; bytes to hand back; unanswered */
+    WIRE_STORED, /* an ordinal, up to which the journal is no longer needed; unanswered */
+    WIRE_THAWED, /* to a parked agent: the capture has let go of its processes; unanswered */
+    WIRE_REJOIN, /* the last ordinal stored; a next server's first -> COMMAND..., REJOINED, the journal's rest
+                  */
 
     /* From the agent. */
     WIRE_REPLY = 64,
-    WIRE_FAILURE, /* errno, message */
-    WIRE_OUTPUT,  /* port, bytes */
-    WIRE_EXIT,    /* wait status, whether it timed out */
-    WIRE_DATA,    /* bytes */
-    WIRE_WRITTEN, /* a number of bytes */
-    WIRE_KNOCK,   /* under ID 0: the index of a local port where a client waits; once until its ACCEPT */
+    WIRE_FAILURE,  /* errno, message */
+    WIRE_OUTPUT,   /* port, bytes */
+    WIRE_EXIT,     /* wait status, whether it timed out */
+    WIRE_DATA,     /* bytes */
+    WIRE_WRITTEN,  /* a number of bytes */
+    WIRE_KNOCK,    /* under ID 0: the index of a local port where a client waits; once until its ACCEPT */
+    WIRE_COMMAND,  /* under ID 0: an entry as in a table, of one that runs or whose end is to be repeated */
+    WIRE_REJOINED, /* under ID 0: the highest ID so far, the ordinal that it goes on from, whether frames
+                      before that are lost, the memo */
 };
 
 /* The local ports, on which the agent listens for the server: those of E2B's envd and interpreter. */

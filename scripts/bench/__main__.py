@@ -24,6 +24,7 @@ from bench import (
     ordinary_work,
     pause,
     peers,
+    restart,
     small_changes,
     streaming,
     transfers,
@@ -59,6 +60,7 @@ BENCHMARKS: dict[str, Callable[[Server, int], list[Row]]] = {
     "dashboard": dashboard.run,
     "load": load.run,
     "cycles": load.run_cycles,
+    "restart": restart.run,
 }
 # Under emulation these take many minutes.
 ON_REQUEST: dict[str, Callable[[Server, int], list[Row]]] = {

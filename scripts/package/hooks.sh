@@ -8,7 +8,13 @@ fi
 case $DPKG_MAINTSCRIPT_NAME:$1 in
 postinst:configure)
     systemctl daemon-reload
-    systemctl try-restart coppice.service
+    # SIGUSR2, which is bit 11, would kill a server of the last release.
+    caught=$(sed -n 's/^SigCgt:.*\(...\)$/\1/p' "/proc/$(systemctl show --value -p MainPID coppice.service)/status" 2>/dev/null) || true
+    if [ $((0x${caught:-0} & 0x800)) -ne 0 ]; then
+        systemctl reload coppice.service
+    else
+        systemctl try-restart coppice.service
+    fi
     ;;
 prerm:remove) systemctl disable --now coppice.service ;;
 postrm:remove) systemctl daemon-reload ;;

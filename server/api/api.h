@@ -19,7 +19,7 @@ struct api {
     char view_key[VIEW_KEY_LENGTH + 1]; /* opens only what changes nothing */
     const char *domain;                 /* of the sandboxes' host names, without a port */
     const char *hosts;                  /* further names that it answers to, as in --hosts; may be NULL */
-    struct replays *replays;            /* NULL until an Idempotency-Key is used */
+    struct replays *replays;            /* of requests with an Idempotency-Key */
     /* The size of a sandbox: its limits, or the machine's size where that is less. */
     int64_t cpu_count;
     int64_t memory_mib;
@@ -32,6 +32,8 @@ struct sandbox_size api_granted_size(const struct api *api, struct sandbox_size 
 /* Borrows the key, and derives the view-only key from it. */
 void api_set_key(struct api *api, const char *key);
 
+/* Reads the replies that earlier servers kept. Blocks. */
+void api_load_replays(struct api *api, const char *data_dir);
 /* Ends the requests that have outlived their clients. Due before core_close. */
 void api_forget_replays(struct api *api);
 

@@ -17,6 +17,7 @@
 /* Each comes from a flag, else from its COPPICE_ variable, else from its default. Folders are absolute. Text
  * that has no default may be NULL. */
 struct settings {
+    char **argv; /* all of the command line */
     char *listen;
     char *engine;
     char *firecracker, *accelerator;
@@ -24,7 +25,7 @@ struct settings {
     char *cache_dir;
     char *pools;
     char *packages;
-    int64_t retention_days;
+    int64_t retention_days, lineage_mib;
     char *on_stop;
     int64_t stop_seconds, recovery_hours;
     int64_t audit_days;
@@ -103,4 +104,4 @@ int data_file_write(const char *data_dir, const char *name, const char *line, st
 subcommand_handler cli_serve, cli_env, cli_doctor, cli_prefetch, cli_demo, cli_ls, cli_tree, cli_run,
     cli_exec, cli_shell;
 subcommand_handler cli_fork, cli_branch, cli_kill, cli_logs, cli_diff, cli_sql, cli_template;
-subcommand_handler cli_snapshot;
+subcommand_handler cli_snapshot, cli_backup, cli_df, cli_prune;

@@ -20,11 +20,12 @@
 #define SERVER_FLAGS \
     "listen data cache packages archives pool engine firecracker accel retention-days domain tls-cert " \
     "tls-key hosts egress nesting audit-days log-format " \
-    "on-stop stop-seconds recovery-hours " \
+    "lineage-mib on-stop stop-seconds recovery-hours " \
     "memory-mib cpus processes disk-mib storage-mib reserve-mib max-sandboxes egress-allow egress-deny"
 
 static const struct subcommand subcommands[] = {
-    {"serve", cli_serve, SUBCOMMAND_LOCAL, "", 0, 0, SERVER_FLAGS, "Run the server until SIGTERM or SIGINT",
+    {"serve", cli_serve, SUBCOMMAND_LOCAL, "", 0, 0, SERVER_FLAGS,
+     "Run the server until SIGTERM or SIGINT; SIGUSR2 restarts it in place",
      "coppice serve --packages golang-go,sqlite3"},
     {"env", cli_env, SUBCOMMAND_LOCAL, "", 0, 0, "data tls",
      "Print the variables that point the SDKs at the server", "eval \"$(coppice env)\""},
@@ -34,6 +35,13 @@ static const struct subcommand subcommands[] = {
     {"prefetch", cli_prefetch, SUBCOMMAND_LOCAL, "[TEMPLATE...]", 0, ANY, "cache packages",
      "Build the images of stock templates now, instead of on first use",
      "coppice prefetch code-interpreter-v1 desktop"},
+    {"backup", cli_backup, SUBCOMMAND_LOCAL, "FOLDER", 1, 1, "data",
+     "Copy the data folder to a new one, even while it is being served",
+     "coppice backup /mnt/backups/coppice-$(date +%F)"},
+    {"df", cli_df, SUBCOMMAND_LOCAL, "", 0, 0, "data cache", "Say what takes the disk's space",
+     "coppice df --data /var/lib/coppice"},
+    {"prune", cli_prune, SUBCOMMAND_CLIENT, "", 0, 0, "",
+     "Remove cached build steps, uploads and unused images", "coppice prune"},
     {"demo", cli_demo, SUBCOMMAND_CLIENT, "", 0, 0, "step-ms",
      "Watch a tree search repair a repository with failing tests", "coppice demo --step-ms 2000"},
     {"ls", cli_ls, SUBCOMMAND_CLIENT, "", 0, 0, "snapshots", "List the running and paused sandboxes",
@@ -121,7 +129,7 @@ static int finish(enum subcommand_kind kind, int status)
     return flush_output(&err) < 0 ? report(kind, &err) : status;
 }
 
-static int run(const struct subcommand *subcommand, int argc, char **argv)
+static int run(const struct subcommand *subcommand, int argc, char **argv, char **program_argv)
 {
     struct error err;
     scoped(settings_free) struct settings settings = {0};
@@ -130,6 +138,7 @@ static int run(const struct subcommand *subcommand, int argc, char **argv)
         error_describe(&usage, ERROR_USAGE, "%s (see coppice %s --help)", err.message, subcommand->name);
         return report(subcommand->kind, &usage);
     }
+    settings.argv = program_argv;
     if (settings.wants_help) {
         describe(subcommand);
         return finish(subcommand->kind, EXIT_SUCCESS);
@@ -181,7 +190,7 @@ int main(int argc, char **argv)
         if (!text_equal(name, subcommands[i].name))
             continue;
         if (!asks_for_help)
-            return run(&subcommands[i], argc - 1, argv + 1);
+            return run(&subcommands[i], argc - 1, argv + 1, argv);
         describe(&subcommands[i]);
         return finish(SUBCOMMAND_LOCAL, EXIT_SUCCESS);
     }

@@ -1,4 +1,6 @@
-#include "core/state.h"
+#include "core/inquiry.h"
+#include "coppice/memory.h"
+#include "core/sandbox/runtime.h"
 
 static const char *const pool_names[INQUIRY_KINDS] = {
     [INQUIRY_QUERY] = "queries",
@@ -8,6 +10,7 @@ static const char *const pool_names[INQUIRY_KINDS] = {
 
 void inquiries_open(struct core *core)
 {
+    core->inquiries = xcalloc(INQUIRY_KINDS, sizeof *core->inquiries);
     for (size_t i = 0; i < INQUIRY_KINDS; i++)
         core->inquiries[i].workers = workers_open(core->loop, pool_names[i], INQUIRY_THREADS);
 }
@@ -24,6 +27,7 @@ void inquiries_close(struct core *core)
 {
     for (size_t i = 0; i < INQUIRY_KINDS; i++)
         workers_close(core->inquiries[i].workers);
+    free(core->inquiries);
 }
 
 static void on_cancel(struct operation *operation)
@@ -51,7 +55,8 @@ void inquiry_aim(struct inquiry *inquiry, struct sandbox *sandbox)
 {
     sandbox_hold(sandbox);
     inquiry->sandbox = sandbox;
-    inquiry->probe = sandbox->info.paused ? NULL : engine_probe_open(sandbox->engine);
+    inquiry->epoch = sandbox->info.epoch;
+    inquiry->probe = sandbox->runtime ? engine_probe_open(sandbox->runtime->engine) : NULL;
 }
 
 static void run(void *job)
@@ -69,9 +74,10 @@ static void run(void *job)
 static void finish(void *job)
 {
     struct inquiry *inquiry = job;
+    const struct sandbox *sandbox = inquiry->sandbox;
     inquiry->pool->count--;
-    if (inquiry->sandbox && inquiry->sandbox->end_reason)
-        sandbox_describe_end(inquiry->sandbox, &inquiry->failure);
+    if (sandbox && (sandbox->end_reason || sandbox->info.epoch != inquiry->epoch))
+        sandbox_describe_end(sandbox, &inquiry->failure);
     bool wanted = operation_end(&inquiry->operation);
     inquiry->type->finish(inquiry, wanted, inquiry->failure.code ? &inquiry->failure : NULL);
     if (inquiry->sandbox)

@@ -37,6 +37,7 @@ struct inquiry {
     const struct inquiry_type *type;
     struct inquiry_pool *pool;
     struct sandbox *sandbox;    /* held; may be NULL */
+    uint64_t epoch;             /* its own at the time */
     struct engine_probe *probe; /* on that, unless it is paused */
     atomic_bool cancelled;
     struct error failure;
@@ -45,7 +46,7 @@ struct inquiry {
 /* Allocates a zeroed owner of this size, or refuses with NULL. inquiry_submit must follow, now or later. */
 void *inquiry_new(size_t size, struct core *core, enum inquiry_kind kind, const struct inquiry_type *type,
                   void *context, struct error *err);
-/* Makes it about a sandbox. It fails if that has ended or been succeeded by the time it is done. */
+/* Makes it about a sandbox. It fails if that has ended, paused or resumed by the time it is done. */
 void inquiry_aim(struct inquiry *inquiry, struct sandbox *sandbox);
 void inquiry_submit(struct inquiry *inquiry);
 

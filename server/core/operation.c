@@ -1,7 +1,9 @@
 #include "core/operation.h"
 
 #include "coppice/memory.h"
-#include "core/state.h"
+#include "core/parts.h"
+
+#include <stdlib.h>
 
 struct deferred {
     struct list link;
@@ -9,10 +11,42 @@ struct deferred {
     void *argument;
 };
 
+struct deferrals {
+    uv_idle_t idle;
+    struct list calls;
+};
+
+static void free_handle(uv_handle_t *handle)
+{
+    free(handle);
+}
+
+void close_and_free(void *handle)
+{
+    uv_close(handle, free_handle);
+}
+
+void deferrals_open(struct core *core)
+{
+    core->deferrals = xcalloc(1, sizeof *core->deferrals);
+    uv_idle_init(core->loop, &core->deferrals->idle);
+    list_init(&core->deferrals->calls);
+}
+
+bool deferrals_are_pending(const struct core *core)
+{
+    return !list_is_empty(&core->deferrals->calls);
+}
+
+void deferrals_close(struct core *core)
+{
+    close_and_free(core->deferrals);
+}
+
 static void run_deferred(uv_idle_t *idle)
 {
-    struct core *core = idle->data;
-    for (struct deferred *call; (call = list_pop(&core->deferred, struct deferred, link));) {
+    struct deferrals *deferrals = (struct deferrals *)idle;
+    for (struct deferred *call; (call = list_pop(&deferrals->calls, struct deferred, link));) {
         call->function(call->argument);
         free(call);
     }
@@ -23,8 +57,8 @@ void core_defer(struct core *core, void (*function)(void *argument), void *argum
 {
     struct deferred *call = xcalloc(1, sizeof *call);
     *call = (struct deferred){.function = function, .argument = argument};
-    list_append(&core->deferred, &call->link);
-    uv_idle_start(&core->run_deferred, run_deferred);
+    list_append(&core->deferrals->calls, &call->link);
+    uv_idle_start(&core->deferrals->idle, run_deferred);
 }
 
 void *operation_new(size_t size, struct core *core, const struct operation_type *type, void *context)

@@ -29,3 +29,9 @@ bool operation_end(struct operation *operation);
 
 /* Calls `function` soon, from the top of the loop. */
 void core_defer(struct core *core, void (*function)(void *argument), void *argument);
+void deferrals_open(struct core *core);
+bool deferrals_are_pending(const struct core *core);
+void deferrals_close(struct core *core);
+
+/* Closes a libuv handle that is the first member of an allocation, and then frees that. */
+void close_and_free(void *handle);

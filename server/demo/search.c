@@ -251,7 +251,7 @@ static void on_suggested(void *context, const struct command_exit *exit, const s
     leaf->operation = NULL;
     struct sandbox *sandbox = failure ? NULL : sandbox_find(demo->core, leaf->id);
     struct sandbox_options options = {.count = sandbox ? read_suggestions(leaf) : 0,
-                                      .timeout_ms = LIFETIME_MS};
+                                      .spec.timeout_ms = LIFETIME_MS};
     if (!options.count) {
         rest_then_choose(demo);
         return;
@@ -357,7 +357,7 @@ struct demo *demo_start(struct core *core, struct snapshot *base, int64_t step_m
     *demo =
         (struct demo){.core = core, .step_ms = step_ms, .started = started, .context = context, .count = 1};
     struct pair state = {"demo", "running"};
-    struct sandbox_options options = {.count = 1, .timeout_ms = LIFETIME_MS, .metadata = {&state, 1}};
+    struct sandbox_options options = {.count = 1, .spec.timeout_ms = LIFETIME_MS, .metadata = {&state, 1}};
     demo->attempts[0].demo = demo;
     if (!(demo->attempts[0].operation = sandbox_create(base, &options, on_root_created, demo, err))) {
         free(demo);

@@ -4,6 +4,7 @@
 #include "coppice/fs.h"
 #include "coppice/memory.h"
 #include "coppice/text.h"
+#include "volume/format.h"
 
 #include <fcntl.h>
 #include <fts.h>
@@ -16,11 +17,12 @@
 static const struct engine_type {
     const char *name;
     const char *folder; /* in the data folder; a stored snapshot is its snapshots/ID */
+    const char *image_part;
     bool runs_machines;
     ENGINE_CALLS(AS_MEMBER)
 } types[] = {
-    {"process", "engine", false, ENGINE_CALLS(OF_PROCESS)},
-    {"microvm", "microvm", true, ENGINE_CALLS(OF_MICROVM)},
+    {"process", "engine", IMAGE_SEGMENT_NAME, false, ENGINE_CALLS(OF_PROCESS)},
+    {"microvm", "microvm", ROOT_DISK, true, ENGINE_CALLS(OF_MICROVM)},
 };
 
 static const struct engine_type *chosen = types;
@@ -72,8 +74,27 @@ static int refuse_foreign(const char *id, struct error *err)
 int engine_open(const char *data_dir, const struct limits *limits, struct engine **ret, struct error *err)
 {
     free(data_folder);
-    data_folder = xstrdup(data_dir);
-    return chosen->open(data_dir, limits, ret, err);
+    if (!(data_folder = realpath(data_dir, NULL)))
+        return error_errno(err, "resolve %s", data_dir);
+    int r = chosen->open(data_dir, limits, ret, err);
+    if (r == 0 && chosen_options.cache_dir)
+        images_adopt_released();
+    return r;
+}
+
+const char *engine_data_dir(void)
+{
+    return data_folder;
+}
+
+const char *engine_image_part(void)
+{
+    return chosen->image_part;
+}
+
+int engine_prepare_image(const char *image_dir, struct error *err)
+{
+    return chosen->prepare_image(image_dir, err);
 }
 
 const char *engine_shortfall(const struct engine *engine)
@@ -100,6 +121,17 @@ int engine_enable_links(struct engine *engine, struct error *err)
     return chosen->enable_links(engine, err);
 }
 
+bool engine_outlasts_server(void)
+{
+    return !chosen->runs_machines;
+}
+
+struct engine_sandbox *engine_take_survivor(struct engine *engine, char *id, size_t id_size,
+                                            int *ret_channel_fd)
+{
+    return chosen->take_survivor(engine, id, id_size, ret_channel_fd);
+}
+
 void engine_close(struct engine *engine)
 {
     chosen->close(engine);
@@ -108,7 +140,10 @@ void engine_close(struct engine *engine)
 int engine_boot(struct engine *engine, const char *image_dir, const char *id, struct engine_sandbox **ret,
                 int *ret_channel_fd, struct error *err)
 {
-    return chosen->boot(engine, image_dir, id, ret, ret_channel_fd, err);
+    scoped_buffer struct buffer image_id = {0};
+    image_read_id(image_dir, &image_id, &(struct error){0});
+    scoped_free char *located_dir = image_locate(image_dir, image_id.length ? image_id.data : "");
+    return chosen->boot(engine, located_dir, id, ret, ret_channel_fd, err);
 }
 
 int engine_restore(struct engine_snapshot *snapshot, const char *id, struct engine_sandbox **ret,

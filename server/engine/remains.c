@@ -49,15 +49,18 @@ static int gather(const struct remains *remains, const char *engine_dir, const c
     return 0;
 }
 
-static int gather_latest_first(const struct remains *remains, const char *engine_dir, struct error *err)
+static int gather_latest_first(const struct remains *remains, const char *engine_dir, name_filter *is_running,
+                               void *context, struct error *err)
 {
     scoped_free struct dirent **marks = NULL;
     int count = scandirat(remains->origins_fd, ".", &marks, NULL, alphasort), r = 0;
     if (count < 0)
         return error_errno(err, "list the sandboxes of the last run");
     while (count--) {
-        if (r == 0 && (r = gather(remains, engine_dir, marks[count]->d_name, err)) == 0)
-            unlinkat(remains->origins_fd, marks[count]->d_name, 0);
+        const char *mark = marks[count]->d_name, *dot = strchr(mark, '.');
+        bool stays = is_running && dot && is_running(context, dot + 1);
+        if (r == 0 && !stays && (r = gather(remains, engine_dir, mark, err)) == 0)
+            unlinkat(remains->origins_fd, mark, 0);
         free(marks[count]);
     }
     return r;
@@ -72,14 +75,20 @@ static int open_folder(const char *engine_dir, const char *name, int *ret_fd, st
     return *ret_fd < 0 ? error_errno(err, "open %s", path) : 0;
 }
 
-int remains_open(const char *engine_dir, struct remains *out, struct error *err)
+int remains_open(const char *engine_dir, name_filter *is_running, void *context, struct remains *out,
+                 struct error *err)
 {
     scoped_free char *sandboxes = xasprintf("%s/sandboxes", engine_dir);
     if (open_folder(engine_dir, "origins", &out->origins_fd, err) < 0 ||
         open_folder(engine_dir, "remains", &out->remains_fd, err) < 0 ||
-        gather_latest_first(out, engine_dir, err) < 0)
+        gather_latest_first(out, engine_dir, is_running, context, err) < 0)
         return error_result(err);
-    return remove_persistently(AT_FDCWD, sandboxes, err);
+    scoped_dir DIR *dir = open_dir_at(AT_FDCWD, sandboxes);
+    for (struct dirent *entry; dir && (entry = next_entry(dir));)
+        if (!(is_running && is_running(context, entry->d_name)) &&
+            remove_persistently(dirfd(dir), entry->d_name, err) < 0)
+            return error_result(err);
+    return 0;
 }
 
 void remains_close(struct remains *remains)
@@ -171,6 +180,8 @@ int remains_store(struct engine *engine, const struct remains *remains, const ch
     if (r == 0) {
         if (edit(origin.table.next, origin.table.left, &table, err) < 0)
             return error_result(err);
+        scoped_free char *image_dir = image_locate(origin.image_dir, origin.image_id);
+        origin.image_dir = image_dir;
         origin.table = (struct wire_reader){.next = table.data, .left = table.length};
         if (store(engine, id, snapshot_id, &origin, err) < 0)
             return error_result(err);

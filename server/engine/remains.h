@@ -1,4 +1,4 @@
-/* What lets a sandbox's files outlast a crash of the server. In either engine's folder:
+/* What lets a sandbox's files outlast its processes. In either engine's folder:
  *
  *   origins/ORDER.FOLDER    a mark: sandboxes/FOLDER is whole, and lies over what this file describes
  *   remains/ID/             such a folder from an earlier run, with its mark as `origin`
@@ -8,6 +8,7 @@
 #pragma once
 
 #include "coppice/engine.h"
+#include "coppice/fs.h"
 #include "coppice/wire.h"
 
 struct remains {
@@ -30,8 +31,10 @@ struct origin {
         files; /* the process engine's struct version; empty in format 1, whose objects are layers */
 };
 
-/* Moves what is marked to remains/, and removes the rest of sandboxes/. Close *out whatever the outcome. */
-int remains_open(const char *engine_dir, struct remains *out, struct error *err);
+/* Moves what is marked to remains/, and removes the rest of sandboxes/, but for the folders that are still
+ * running. That filter may be NULL. Close *out whatever the outcome. */
+int remains_open(const char *engine_dir, name_filter *is_running, void *context, struct remains *out,
+                 struct error *err);
 void remains_close(struct remains *remains);
 
 /* Writes origins/NAME. */

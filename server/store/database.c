@@ -27,6 +27,8 @@ enum statement {
     ADD_CHUNK,
     GET_NODES,
     GET_LAST_SEQUENCE,
+    GET_PROGRESS,
+    GET_OPEN_COMMANDS,
     STATEMENT_COUNT,
 };
 
@@ -37,10 +39,10 @@ static const char *const sources[STATEMENT_COUNT] = {
         "ON CONFLICT (id) DO UPDATE SET name = ?6, state = ?7, kept = ?8, ended_at_ms = nullif(?10, 0),"
         " end_reason = ?11, pause_us = nullif(?14, 0), memory_bytes = ?15, stored_bytes = ?16,"
         " metadata = ?12, resumption = ?17",
-    [ADD_EVENT] = "INSERT INTO event VALUES (?, ?, ?, ?, ?, nullif(?, 0))",
+    [ADD_EVENT] = "INSERT INTO event VALUES (?, ?, ?, ?, ?, nullif(?, 0), ?)",
     [ADD_COMMAND] = "INSERT INTO command VALUES (?, ?, ?, ?, ?, ?, ?, NULL, NULL, NULL)",
     [END_COMMAND] = "UPDATE command SET ended_at_ms = ?, exit_code = ?, signal = nullif(?, 0) WHERE id = ?",
-    [ADD_CHUNK] = "INSERT INTO chunk VALUES (?, ?, nullif(?, 0), ?, ?, ?, ?)",
+    [ADD_CHUNK] = "INSERT INTO chunk VALUES (?, ?, nullif(?, 0), ?, ?, ?, ?, ?)",
     [GET_NODES] = "WITH RECURSIVE wanted (key) AS ("
                   " SELECT key FROM node WHERE ended_at_ms IS NULL"
                   " UNION SELECT key FROM (SELECT key FROM node ORDER BY key DESC LIMIT ?)"
@@ -49,6 +51,12 @@ static const char *const sources[STATEMENT_COUNT] = {
                   " WHERE key IN wanted ORDER BY key",
     [GET_LAST_SEQUENCE] = "SELECT max(coalesce((SELECT max(sequence) FROM event), 0),"
                           " coalesce((SELECT max(sequence) FROM chunk), 0), (SELECT sequence FROM pruned))",
+    [GET_PROGRESS] =
+        "SELECT max(coalesce(max(ordinal), 0),"
+        " (SELECT ordinal FROM event WHERE node_id = ?1 ORDER BY sequence DESC LIMIT 1)),"
+        " sum(max(length(bytes), ?2)), max(length(bytes) IS NULL) FROM chunk WHERE sandbox_id = ?1",
+    [GET_OPEN_COMMANDS] = "SELECT id, pid, argv, user, inherited, started_at_ms FROM command"
+                          " WHERE sandbox_id = ? AND ended_at_ms IS NULL ORDER BY id",
 };
 
 struct database {
@@ -170,7 +178,7 @@ static int write_chunk(struct database *database, const struct event *event, str
                    VALUES(number((int64_t)event->sequence), text(event->node_id),
                           number((int64_t)event->command.id), number(event->command.pid),
                           number(event->output.stream), number(event->time_ms),
-                          event->kind == EVENT_OUTPUT ? bytes : text(NULL)),
+                          event->kind == EVENT_OUTPUT ? bytes : text(NULL), number((int64_t)event->ordinal)),
                    err);
 }
 
@@ -201,12 +209,13 @@ static int write_event(struct database *database, const struct event *event, str
                          err);
         break;
     }
-    if (result < 0)
+    if (result < 0 || !event->sequence)
         return result;
     return execute(database, ADD_EVENT,
                    VALUES(number((int64_t)event->sequence), number(event->time_ms),
                           text(event_kind_name(event->kind)), text(event->node_id),
-                          text(event->node ? node_state_name(event->node->state) : NULL), command_id),
+                          text(event->node ? node_state_name(event->node->state) : NULL), command_id,
+                          number((int64_t)event->ordinal)),
                    err);
 }
 
@@ -288,4 +297,33 @@ int database_load(struct database *database, size_t recent, node_visitor *visit,
     }
     finish(last, err);
     return error_wrap(err, "read the lineage");
+}
+
+int database_load_progress(struct database *database, const char *sandbox_id, struct progress *ret,
+                           struct error *err)
+{
+    sqlite3_stmt *row =
+        bind_values(database, GET_PROGRESS, VALUES(text(sandbox_id), number(OUTPUT_MIN_CHUNK_BYTES)));
+    if (sqlite3_step(row) == SQLITE_ROW)
+        *ret = (struct progress){(uint64_t)sqlite3_column_int64(row, 0), (size_t)sqlite3_column_int64(row, 1),
+                                 sqlite3_column_int(row, 2)};
+    return finish(row, err) < 0 ? error_wrap(err, "read the lineage") : 0;
+}
+
+int database_load_open_commands(struct database *database, const char *sandbox_id, struct list *out,
+                                struct error *err)
+{
+    sqlite3_stmt *row = bind_values(database, GET_OPEN_COMMANDS, VALUES(text(sandbox_id)));
+    while (sqlite3_step(row) == SQLITE_ROW) {
+        struct event start = {.kind = EVENT_COMMAND_STARTED,
+                              .node_id = sandbox_id,
+                              .command = {.id = (uint64_t)sqlite3_column_int64(row, 0),
+                                          .pid = sqlite3_column_int(row, 1),
+                                          .argv = column_text(row, 2),
+                                          .user = column_text(row, 3),
+                                          .inherited = sqlite3_column_int(row, 4),
+                                          .started_at_ms = sqlite3_column_int64(row, 5)}};
+        list_append(out, &event_copy(&start)->link);
+    }
+    return finish(row, err) < 0 ? error_wrap(err, "read the lineage") : 0;
 }

@@ -12,11 +12,16 @@ int database_open(const char *path, struct database **ret, struct error *err);
 void database_close(struct database *database);
 sqlite3 *database_connection(const struct database *database);
 
-/* Writes a list of event copies: all of them or none. */
+/* Writes a list of event copies: all of them or none. One without a sequence changes only its node. */
 int database_write(struct database *database, const struct list *events, bool durably, struct error *err);
 
 int database_load(struct database *database, size_t recent, node_visitor *visit, void *context,
                   uint64_t *ret_last_sequence, struct error *err);
+
+int database_load_progress(struct database *database, const char *sandbox_id, struct progress *ret,
+                           struct error *err);
+int database_load_open_commands(struct database *database, const char *sandbox_id, struct list *out,
+                                struct error *err);
 
 /* The SELECT of the rows that sql_read_node reads, up to its WHERE. The node points into the row. */
 extern const char sql_select_nodes[];

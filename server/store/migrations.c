@@ -8,8 +8,9 @@
 #include <sys/stat.h>
 
 EMBED_FILE(migration_004, "db/004_lineage.sql");
+EMBED_FILE(migration_005, "db/005_ordinals.sql");
 
-static const struct migration lineage_migrations[] = {{4, migration_004}};
+static const struct migration lineage_migrations[] = {{4, migration_004}, {5, migration_005}};
 
 int sql_failure(sqlite3 *connection, struct error *err)
 {

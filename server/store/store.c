@@ -104,7 +104,7 @@ static void finish_batch(void *job)
     if (!retry) {
         list_for_each (struct event_copy, copy, &store->running.events, link) {
             store->unwritten_bytes -= copy->size_bytes;
-            if (store->failure.code)
+            if (store->failure.code && copy->event.sequence)
                 store->last_lost_sequence = copy->event.sequence;
         }
         event_copies_free(&store->running.events);
@@ -183,12 +183,33 @@ int store_load(struct store *store, size_t recent, node_visitor *visit, void *co
     return database_load(store->database, recent, visit, context, ret_last_sequence, err);
 }
 
+int store_load_progress(struct store *store, const char *sandbox_id, struct progress *ret, struct error *err)
+{
+    return database_load_progress(store->database, sandbox_id, ret, err);
+}
+
+int store_load_open_commands(struct store *store, const char *sandbox_id, struct list *out, struct error *err)
+{
+    list_init(out);
+    return database_load_open_commands(store->database, sandbox_id, out, err);
+}
+
 void store_record(struct store *store, const struct event *event)
 {
     struct event_copy *copy = event_copy(event);
     list_append(&store->waiting.events, &copy->link);
     store->unwritten_bytes += copy->size_bytes;
     schedule(store);
+}
+
+void store_record_node(struct store *store, const struct node *node)
+{
+    store_record(store, &(struct event){.kind = EVENT_NODE_CHANGED, .node_id = node->id, .node = node});
+}
+
+bool store_is_failing(const struct store *store)
+{
+    return store->failing;
 }
 
 bool store_is_backed_up(const struct store *store)

@@ -116,3 +116,62 @@ void store_prune(struct store *store, int64_t cutoff_ms, done_callback *done, vo
     *pruning = (struct pruning){store, cutoff_ms, INT64_MAX, done, context};
     store_run(store, prune_slice, on_slice_pruned, pruning);
 }
+
+struct limiting {
+    struct store *store;
+    int64_t max_bytes;
+    int64_t after_sequence; /* where it goes on; -1 at the end */
+};
+
+static const char find_oldest_output[] =
+    "SELECT sequence, sandbox_id FROM chunk CROSS JOIN node ON node.id = sandbox_id"
+    " WHERE sequence > ?1 AND length(bytes) IS NOT NULL AND ended_at_ms IS NOT NULL ORDER BY sequence"
+    " LIMIT (SELECT (page_count - freelist_count) * page_size > ?2"
+    "  FROM pragma_page_count, pragma_freelist_count, pragma_page_size)";
+
+/* Its last chunk becomes the marker, so that no sequence number is given out again. */
+static const char drop_output[] =
+    "PRAGMA synchronous = NORMAL; UPDATE chunk SET bytes = NULL WHERE sandbox_id = %Q"
+    " AND sequence = (SELECT max(sequence) FROM chunk WHERE sandbox_id = %Q);"
+    "UPDATE pruned SET sequence = max(sequence, (SELECT max(sequence) FROM chunk WHERE sandbox_id = %Q));"
+    "DELETE FROM chunk WHERE sandbox_id = %Q AND length(bytes) IS NOT NULL";
+
+static int limit_slice(sqlite3 *connection, void *context, struct error *err)
+{
+    struct limiting *limiting = context;
+    sqlite3_stmt *oldest = NULL;
+    if (sqlite3_prepare_v2(connection, find_oldest_output, -1, &oldest, NULL) != SQLITE_OK)
+        return sql_failure(connection, err);
+    sqlite3_bind_int64(oldest, 2, limiting->max_bytes);
+    int r = 0;
+    for (int64_t end_us = monotonic_us() + SLICE_US;
+         r == 0 && limiting->after_sequence >= 0 && monotonic_us() < end_us;) {
+        sqlite3_bind_int64(oldest, 1, limiting->after_sequence);
+        bool found = sqlite3_step(oldest) == SQLITE_ROW;
+        limiting->after_sequence = found ? sqlite3_column_int64(oldest, 0) : -1;
+        scoped_free char *id = found ? xstrdup((const char *)sqlite3_column_text(oldest, 1)) : NULL;
+        if (sqlite3_reset(oldest) != SQLITE_OK)
+            r = sql_failure(connection, err);
+        else if (id)
+            r = run_formatted(connection, sqlite3_mprintf(drop_output, id, id, id, id), err);
+    }
+    sqlite3_finalize(oldest);
+    return r;
+}
+
+/* After a failure, the next call tries again. */
+static void on_slice_limited(void *context, const struct error *failure)
+{
+    struct limiting *limiting = context;
+    if (!failure && limiting->after_sequence >= 0 && !store_is_draining(limiting->store))
+        store_run(limiting->store, limit_slice, on_slice_limited, limiting);
+    else
+        free(limiting);
+}
+
+void store_limit(struct store *store, uint64_t max_bytes)
+{
+    struct limiting *limiting = xcalloc(1, sizeof *limiting);
+    *limiting = (struct limiting){store, (int64_t)max_bytes, 0};
+    store_run(store, limit_slice, on_slice_limited, limiting);
+}

@@ -1,10 +1,11 @@
-/* How the server runs coppice-files, the FUSE daemon that serves every sandbox's volume. Both ends are one
- * build, so this has no version.
+/* How the server runs coppice-files, the FUSE daemon that serves every sandbox's volume. It outlasts its
+ * server and may meet the next release's, which must still speak every version of this that was released.
  *
  *   coppice-files WORKING_DIR SEALED_DIR MOUNTS_DIR FIRST_ID
  *
  * The server mounts, and sends each connection's descriptor as a message. When the server hangs up, the
- * daemon commits every volume and exits. The top folder of a mount has each volume's root under its number,
+ * daemon waits for the next, until no sandbox is left or it has had SIGTERM. It then commits every volume and
+ * exits. The top folder of a mount has each volume's root under its number,
  * and takes the calls below as ioctls. Sandboxes get only their own root, so they cannot reach it. */
 #pragma once
 
@@ -17,9 +18,13 @@
 /* The descriptors that it starts with. */
 enum {
     FILES_SERVER_FD = 3,
-    FILES_LOCK_FD, /* held until it exits, so that the next server waits for its last commits */
+    FILES_LOCK_FD, /* held until it exits, so that the next server waits for its last commits; has "PID
+                      VERSION" */
     FILES_PROGRAM_FD,
+    FILES_OFFER_FD = FILES_PROGRAM_FD, /* while it has no server: the other end of FILES_SERVER_FD */
 };
+
+#define FILES_PROTOCOL_VERSION 1
 
 enum files_operation {
     FILES_OPEN,    /* a version; gives the volume's number */
@@ -32,6 +37,7 @@ enum files_operation {
     FILES_MEASURE,
     FILES_SHOW, /* a regular file in the top folder too, as VOLUME.INODE */
     FILES_HIDE, /* once for each time that it was shown */
+    FILES_NEXT, /* gives the FILES_OPEN of the volume with the next higher number, or a number of 0 */
 };
 
 struct files_call {
@@ -47,6 +53,7 @@ struct files_call {
     char image_dir[1024];
     char own_dir[128];   /* empty if it is only read */
     char mark_path[128]; /* a file that must be durable for a commit to be found again */
+    char note[128];      /* for FILES_NEXT to hand back */
 };
 
 #define FILES_CALL _IOWR('C', 1, struct files_call)
@@ -57,11 +64,18 @@ struct files_call {
 #define FILES_REUSE_INODE _IOW('C', 2, uint64_t)
 #define FILES_END_RESTORE _IO('C', 3)
 
-/* The message that brings the connection of sys_files.h. The server's folders of cgroups follow that, where
- * it has them. A volumes' connection comes with a single byte. */
-struct sys_setup {
-    struct limits limits;
+enum files_message_type {
+    FILES_MOUNT,   /* with a connection for volumes */
+    FILES_SYS,     /* with that of sys_files.h, then the server's folders of cgroups where it has them */
+    FILES_DEPOSIT, /* with any descriptors, which are kept for the next server */
+    FILES_ATTACH,  /* a next server's first; answered with the last deposit */
+};
+
+struct files_message {
+    uint32_t type;
     bool has_memory_cgroups, has_pids_cgroups;
+    struct limits limits; /* with FILES_SYS and FILES_DEPOSIT */
+    char deposit[256];
 };
 
 #define SYS_NAME_SIZE 16

@@ -149,6 +149,11 @@ int volume_pin(struct volume *volume, struct version *ret)
     return 0;
 }
 
+void volume_unpin_all(struct volume *volume)
+{
+    volume->pins = 0;
+}
+
 void volume_unpin(struct volume *volume)
 {
     volume->pins -= volume->pins > 0;

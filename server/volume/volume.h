@@ -55,6 +55,7 @@ int volume_seal(struct volume *volume, struct version *ret);
 /* Keeps the present tree readable by others until volume_unpin. Files' contents may still change. */
 int volume_pin(struct volume *volume, struct version *ret);
 void volume_unpin(struct volume *volume);
+void volume_unpin_all(struct volume *volume);
 
 /* merge.c: moves what is left in small or mostly dead segments to the open one, so that they can go. */
 int volume_merge(struct volume *volume);

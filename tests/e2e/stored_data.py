@@ -126,7 +126,7 @@ def image_of(server):
     """The one that a stock template's children stand on."""
     sandbox_id = start_from(server, "base")
     origin = next(server.data_dir.glob(f"*/origins/*.{sandbox_id}.*")).read_bytes()
-    return Path(origin[origin.index(bytes(CACHE.resolve())) :].partition(b"\0")[0].decode())
+    return next(path.parent for path in CACHE.resolve().glob("images/*/id") if path.read_bytes() in origin)
 
 
 def blank_busybox(data_dir):
@@ -213,7 +213,9 @@ def make(engine, sources):
         rehome(server.data_dir, b"/image", b"none")
         blank_busybox(server.data_dir)
         FIXTURES.mkdir(exist_ok=True)
-        left_out = [f"--exclude=./{name}" for name in ("api-key", "tls", "lineage.db-*", "microvm/initrd")]
+        left_out = [
+            f"--exclude=./{name}" for name in ("api-key", "tls", "images", "lineage.db-*", "microvm/initrd")
+        ]
         left_out.append("--exclude=./builds/images/*/root")
         subprocess.run([*TAR, *left_out, "-cf", fixture, "-C", server.data_dir, "."], check=True)
     print(f"made {fixture.name}")

@@ -91,14 +91,16 @@ await_ready
 resume "$child"
 expect 3 count "$child"
 
-echo 'service: an upgrade restarts it'
-before=$(systemctl show --value -p MainPID coppice)
-dpkg --install "$package"
-[ "$(systemctl show --value -p MainPID coppice)" != "$before" ] || fail "the old server still runs"
-await_ready
-resume "$child"
+echo 'service: an upgrade and a reload restart it in place, and pause nothing'
 resume "$parent"
+server=$(systemctl show --value -p MainPID coppice)
+dpkg --install "$package"
+until [ "$(readlink "/proc/$server/exe")" = /usr/bin/coppice ]; do sleep 0.2; done
+await_ready
 expect 4 count "$child"
+systemctl reload coppice
+until [ "$(journalctl -o cat -u coppice | grep -c 'sandboxes adopted')" = 2 ]; do sleep 0.2; done
+await_ready
 expect 2 count "$parent"
 
 echo 'service: it comes back after a crash'
@@ -106,8 +108,12 @@ coppice exec "$child" sh -c 'echo unsynced >last'
 systemctl kill --kill-whom=main --signal=KILL coppice
 until [ "$(systemctl show --value -p NRestarts coppice)" = 1 ] && systemctl --quiet is-active coppice; do sleep 0.2; done
 await_ready
-expect 'the server stopped unexpectedly' recorded end_reason "$child"
-expect unsynced coppice exec "$(coppice run "recovered-$child")" cat last
+if [ -n "$(systemctl show --value -p DelegateSubgroup coppice)" ]; then
+    expect 5 count "$child"
+else
+    expect 'the server stopped unexpectedly' recorded end_reason "$child"
+    expect unsynced coppice exec "$(coppice run "recovered-$child")" cat last
+fi
 
 echo 'service: purging stops it and keeps the data'
 dpkg --purge coppice

@@ -1,7 +1,9 @@
 /* Feeds that replay what is in memory, on a core that has nothing else. */
 #include "coppice/feed.h"
 #include "coppice/memory.h"
-#include "core/state.h"
+#include "core/lineage/journal.h"
+#include "core/operation.h"
+#include "core/parts.h"
 
 #include <criterion/criterion.h>
 
@@ -35,10 +37,10 @@ static void on_caught_up(void *context)
 static void add_event(void)
 {
     static struct recent_event slots[2 * BACKLOG_EVENTS];
-    struct event event = {.kind = EVENT_OUTPUT, .sequence = ++core.last_sequence};
+    struct event event = {.kind = EVENT_OUTPUT, .sequence = ++core.journal->last_sequence};
     slots[event.sequence].copy = event_copy(&event);
-    core.recent.slots = slots;
-    core.recent.count++;
+    core.journal->recent.slots = slots;
+    core.journal->recent.count++;
 }
 
 static void subscribe(struct subscriber *subscriber, uint64_t after_sequence)
@@ -52,13 +54,8 @@ static void subscribe(struct subscriber *subscriber, uint64_t after_sequence)
 static void set_up(void)
 {
     core.loop = uv_default_loop();
-    list_init(&core.deferred);
-    list_init(&core.feeds);
-    list_init(&core.feed_turns);
-    list_init(&core.lagging_feeds);
-    uv_idle_init(core.loop, &core.run_deferred);
-    uv_idle_init(core.loop, &core.feed_catch_up);
-    core.run_deferred.data = core.feed_catch_up.data = &core;
+    deferrals_open(&core);
+    journal_open(&core);
     for (int i = 0; i < BACKLOG_EVENTS; i++)
         add_event();
     for (size_t i = 0; i < FEEDS; i++)

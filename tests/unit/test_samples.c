@@ -1,4 +1,4 @@
-#include "core/state.h"
+#include "core/sandbox/record.h"
 
 #include <criterion/criterion.h>
 
@@ -7,15 +7,14 @@
 /* As if the last sample had been taken two seconds ago. */
 static void add_later(struct sandbox *sandbox, struct usage usage)
 {
-    sandbox->sampled.at_us -= (int64_t)2 * SECOND_US;
-    samples_add(sandbox, &usage);
+    sandbox->samples.at_us -= (int64_t)2 * SECOND_US;
+    samples_add(&sandbox->samples, &usage);
 }
 
 Test(samples, a_long_life_keeps_few_in_order_and_the_latest)
 {
-    struct tree_node entry = {0};
-    struct sandbox sandbox = {.entry = &entry};
-    samples_begin(&sandbox);
+    struct sandbox sandbox = {0};
+    samples_begin(&sandbox.samples);
     for (uint64_t taken = 1; taken <= (uint64_t)10 * SAMPLES_MAX; taken++) {
         add_later(&sandbox, (struct usage){.disk_bytes = taken});
         size_t count;
@@ -25,19 +24,18 @@ Test(samples, a_long_life_keeps_few_in_order_and_the_latest)
         for (size_t i = 1; i < count; i++)
             cr_assert_lt(samples[i - 1].disk_bytes, samples[i].disk_bytes);
     }
-    buffer_free(&entry.samples);
+    buffer_free(&sandbox.samples.taken);
 }
 
 Test(samples, processor_time_that_falls_counts_as_idle)
 {
-    struct tree_node entry = {0};
-    struct sandbox sandbox = {.entry = &entry};
-    samples_begin(&sandbox);
+    struct sandbox sandbox = {0};
+    samples_begin(&sandbox.samples);
     add_later(&sandbox, (struct usage){.cpu_ms = 1000});
     add_later(&sandbox, (struct usage){.cpu_ms = 10});
     size_t count;
     const struct sample *samples = sandbox_samples(&sandbox, &count);
     cr_assert(count == 2 && samples[0].busy_cpus > 0 && samples[0].busy_cpus <= 0.5);
     cr_assert_eq(samples[1].busy_cpus, 0);
-    buffer_free(&entry.samples);
+    buffer_free(&sandbox.samples.taken);
 }

@@ -2,6 +2,7 @@
 
 #include "api/common/envelope.h"
 #include "api/common/route.h"
+#include "coppice/events.h"
 #include "coppice/log.h"
 #include "coppice/memory.h"
 #include "coppice/snapshot.h"
@@ -27,6 +28,7 @@ static struct http_request *call_free(struct call *call)
     if (call->local.sandbox)
         sandbox_release(call->local.sandbox);
     cJSON_Delete(call->json);
+    cJSON_Delete(call->held_reply);
     buffer_free(&call->body);
     buffer_free(&call->output[0]);
     buffer_free(&call->output[1]);
@@ -55,6 +57,21 @@ void call_reply(struct call *call, int status, cJSON *json)
     if (json)
         json_print(&text, json);
     call_reply_bytes(call, status, text.length ? "application/json" : NULL, text.data, text.length);
+}
+
+static void on_recorded(void *context, const struct error *failure)
+{
+    struct call *call = context;
+    if (call_settle(call, failure))
+        call_reply(call, call->held_status, take_pointer(&call->held_reply));
+}
+
+void call_reply_recorded(struct call *call, int status, cJSON *json)
+{
+    witness_outcome(call, status, json);
+    call->held_status = status;
+    call->held_reply = json;
+    call->operation = events_await_store(call->api->core, on_recorded, call);
 }
 
 void call_fail(struct call *call, const struct error *failure)
@@ -163,13 +180,14 @@ static int run_handler(struct call *call, struct error *err)
     bool wakes = call->route->access == WAKING && !call->local.sandbox;
     struct sandbox *sandbox = wakes ? sandbox_find_any(call->api->core, call->id) : NULL;
     const struct sandbox_info *info = sandbox ? sandbox_info(sandbox) : NULL;
-    if (!info || !(sandbox_is_changing(sandbox) || (info->paused && info->lifecycle.auto_resume)))
+    if (!info ||
+        !(sandbox_is_changing(sandbox) || (sandbox_is_paused(info) && info->spec.lifecycle.auto_resume)))
         return (call->around ? call->around : call->route->handler)(call, err);
-    if (!info->lifecycle.auto_resume)
+    if (!info->spec.lifecycle.auto_resume)
         return call_await(call, sandbox_await_changes(sandbox, on_woken, call, err), err);
 
     struct resume_options options = {0};
-    if (info->timeout_ms && info->timeout_ms < MIN_AUTO_RESUME_TIMEOUT_MS)
+    if (info->spec.timeout_ms && info->spec.timeout_ms < MIN_AUTO_RESUME_TIMEOUT_MS)
         options.timeout_ms = MIN_AUTO_RESUME_TIMEOUT_MS;
     return call_await(call, sandbox_resume(sandbox, &options, on_woken, call, err), err);
 }
@@ -281,7 +299,7 @@ struct sandbox *call_any_sandbox(struct call *call, struct error *err)
     struct sandbox *sandbox = call->local.sandbox;
     if (!sandbox)
         sandbox = sandbox_find_any(call->api->core, call->id);
-    else if (!sandbox_is_running(sandbox))
+    else if (sandbox_info(sandbox)->epoch != call->local.epoch)
         sandbox = NULL;
     if (!sandbox)
         error_describe(err, ERROR_SANDBOX_ENDED, "sandbox \"%.100s\" was not found", call->id);
@@ -291,7 +309,7 @@ struct sandbox *call_any_sandbox(struct call *call, struct error *err)
 struct sandbox *call_sandbox(struct call *call, struct error *err)
 {
     struct sandbox *sandbox = call_any_sandbox(call, err);
-    if (!sandbox || !sandbox_info(sandbox)->paused)
+    if (!sandbox || !sandbox_is_paused(sandbox_info(sandbox)))
         return sandbox;
     error_describe(err, ERROR_SANDBOX_PAUSED, "sandbox %s is paused", call->id);
     return NULL;
@@ -303,7 +321,7 @@ int route_kill_sandbox(struct call *call, struct error *err)
     if (!sandbox)
         return error_result(err);
     sandbox_kill(sandbox);
-    call_reply(call, 204, NULL);
+    call_reply_recorded(call, 204, NULL);
     return 0;
 }
 

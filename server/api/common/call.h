@@ -73,6 +73,8 @@ struct call {
     struct operation *operation;
     struct buffer output[2]; /* stdout and stderr, for handlers that hold some back */
     bool output_truncated;
+    int held_status; /* and the next: a reply that waits for the lineage */
+    cJSON *held_reply;
     void *state;
     void (*free_state)(void *state);
     call_handler *around; /* `authenticate` may set one, which decides whether the route's handler runs */
@@ -90,6 +92,8 @@ bool dialect_has_path(const struct dialect *dialect, const char *path);
 
 /* Each of these finishes the call and frees it. */
 void call_reply(struct call *call, int status, cJSON *json); /* takes the JSON; NULL for no body */
+/* The same, once a crash can no longer undo what the call has changed. */
+void call_reply_recorded(struct call *call, int status, cJSON *json);
 void call_reply_bytes(struct call *call, int status, const char *type, const void *bytes, size_t length);
 void call_fail(struct call *call, const struct error *failure);
 void call_fail_engine(struct call *call, const struct error *failure); /* see engine_failure */
@@ -140,5 +144,5 @@ static inline void sandbox_options_free(struct sandbox_options *options)
 {
     pairs_free(&options->metadata);
     pairs_free(&options->env);
-    egress_rules_free(&options->egress);
+    egress_rules_free(&options->spec.egress);
 }

@@ -132,9 +132,9 @@ static int start_proxy(struct call *call, struct error *err)
     struct proxy *proxy = call->state = xcalloc(1, sizeof *proxy);
     call->free_state = proxy_free;
     proxy->port = e2b_addressed_port(call->api, call->http);
-    proxy->host = host_for_server(call, info->ingress.host_mask, proxy->port);
-    for (size_t i = 0; i < info->ingress.tls_port_count; i++)
-        proxy->uses_tls |= info->ingress.tls_ports[i] == proxy->port;
+    proxy->host = host_for_server(call, info->spec.ingress.host_mask, proxy->port);
+    for (size_t i = 0; i < info->spec.ingress.tls_port_count; i++)
+        proxy->uses_tls |= info->spec.ingress.tls_ports[i] == proxy->port;
     memcpy(proxy->access_token, info->access_token, sizeof proxy->access_token);
     return call_await(call, port_connect(sandbox, proxy->port, &handler, call, err), err);
 }
@@ -148,7 +148,7 @@ static int admit(struct call *call, struct error *err)
     if (!sandbox)
         return error_result(err);
     const struct sandbox_info *info = sandbox_info(sandbox);
-    if (info->ingress.needs_token &&
+    if (info->spec.ingress.needs_token &&
         !secret_equal(http_header(call->http, TRAFFIC_TOKEN_HEADER), info->traffic_token))
         return error_set(err, EACCES, TRAFFIC_TOKEN_HEADER " is missing or not this sandbox's");
     return forward_check(call->http, err);

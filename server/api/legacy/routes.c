@@ -29,7 +29,7 @@ static int admit(struct call *call, struct error *err)
 static int open_socket(struct call *call, struct error *err)
 {
     struct sandbox *sandbox = call_any_sandbox(call, err);
-    if (!sandbox || (!sandbox_info(sandbox)->lifecycle.auto_resume && !call_sandbox(call, err)))
+    if (!sandbox || (!sandbox_info(sandbox)->spec.lifecycle.auto_resume && !call_sandbox(call, err)))
         return error_result(err);
     return legacy_open_session(call, err);
 }

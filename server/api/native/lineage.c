@@ -12,7 +12,7 @@ int native_update_node(struct call *call, struct error *err)
         fields_close(&fields) < 0 ? NULL : node_update_metadata(call->api->core, call->id, patch, err);
     if (!node)
         return error_result(err);
-    call_reply(call, 200, node_json(node));
+    call_reply_recorded(call, 200, node_json(node));
     return 0;
 }
 

@@ -34,6 +34,19 @@ static int get_tree(struct call *call, struct error *err)
     return 0;
 }
 
+static void on_pruned(void *context, const struct error *failure)
+{
+    if (call_settle(context, failure))
+        call_reply(context, 204, NULL);
+}
+
+static int prune(struct call *call, struct error *err)
+{
+    struct fields fields = call_fields(call, err);
+    return call_await(
+        call, fields_close(&fields) < 0 ? NULL : core_prune(call->api->core, on_pruned, call, err), err);
+}
+
 static int authenticate(struct call *call, struct error *err)
 {
     return call_check_key(call, call_authorization(call, "Bearer"), "as \"Authorization: Bearer KEY\"", err);
@@ -86,6 +99,7 @@ static const struct route routes[] = {
     {"POST", "/v1/audit", native_query_audit, BODY_JSON, GUARDED},
     {"PATCH", "/v1/nodes/*", native_update_node, BODY_JSON, GUARDED},
     {"POST", "/v1/demo", native_start_demo, BODY_JSON, GUARDED},
+    {"POST", "/v1/prune", prune, BODY_JSON, GUARDED},
     {"GET", "/metrics", native_metrics, BODY_NONE, VIEWING},
     {"GET", "/version", get_version, BODY_NONE, GUARDED},
     {"GET", "/healthz", get_liveness, BODY_NONE, PUBLIC},

@@ -6,29 +6,30 @@ static cJSON *sandbox_json(const struct api *api, const struct sandbox_info *san
     cJSON *json = cJSON_CreateObject();
     json_add_text(json, "id", sandbox->id);
     json_add_text(json, "snapshot_tag",
-                  sandbox->template_name ? sandbox->template_name : sandbox->template_id);
+                  sandbox->spec.template_name ? sandbox->spec.template_name : sandbox->spec.template_id);
     json_add_integer(json, "created_at_unix", sandbox->created_at_ms / 1000);
-    if (sandbox->paused)
+    if (sandbox_is_paused(sandbox))
         cJSON_AddNullToObject(json, "pid");
     else
         json_add_integer(json, "pid", sandbox->host_pid);
     /* forkd's clients expect these. A namespace has no name here but its path. */
-    scoped_free char *netns = sandbox->paused ? NULL : xasprintf("/proc/%d/ns/net", sandbox->host_pid);
+    scoped_free char *netns =
+        sandbox_is_paused(sandbox) ? NULL : xasprintf("/proc/%d/ns/net", sandbox->host_pid);
     scoped_free char *host = xasprintf("%s.%s", sandbox->id, api->domain);
     json_add_text(json, "netns", netns);
     json_add_text(json, "guest_addr", host);
-    if (sandbox->size.memory_mib)
-        json_add_integer(json, "memory_limit_mib", sandbox->size.memory_mib);
+    if (sandbox->spec.size.memory_mib)
+        json_add_integer(json, "memory_limit_mib", sandbox->spec.size.memory_mib);
     else
         cJSON_AddNullToObject(json, "memory_limit_mib");
 
-    json_add_text(json, "state", sandbox->paused ? "paused" : "running");
+    json_add_text(json, "state", sandbox_is_paused(sandbox) ? "paused" : "running");
     json_add_text(json, "pause_error", sandbox->pause_error);
     json_add_text(json, "parent_id", sandbox->parent_id);
     json_add_pairs(json, "metadata", &sandbox->metadata);
     json_add_milliseconds(json, "fork_ms", sandbox->fork_us);
     cJSON_AddBoolToObject(json, "from_pool", sandbox->from_pool);
-    if (sandbox->ends_at_ms && !sandbox->paused)
+    if (sandbox->ends_at_ms && !sandbox_is_paused(sandbox))
         json_add_integer(json, "ends_at_unix", sandbox->ends_at_ms / 1000);
     else
         cJSON_AddNullToObject(json, "ends_at_unix");
@@ -57,7 +58,7 @@ static void on_children(void *context, const struct batch_result *result, const 
 static int read_options(struct fields *fields, struct sandbox_options *options)
 {
     options->count = (size_t)fields_integer(fields, "n", 1, SANDBOX_MAX_BATCH, 1);
-    options->timeout_ms = 1000 * fields_integer(fields, "timeout_secs", 1, MAX_TIMEOUT_SECONDS, 0);
+    options->spec.timeout_ms = 1000 * fields_integer(fields, "timeout_secs", 1, MAX_TIMEOUT_SECONDS, 0);
     fields_pairs(fields, "metadata", &options->metadata);
     fields_pairs(fields, "env", &options->env);
     return fields_close(fields);
@@ -82,7 +83,7 @@ int native_create(struct call *call, struct error *err)
     /* Hints about speed, in matters that the engine decides for itself. */
     fields_boolean(&fields, "prewarm", true);
     fields_boolean(&fields, "hugepages", true);
-    scoped_options struct sandbox_options options = {.size = native_read_size(call, &fields)};
+    scoped_options struct sandbox_options options = {.spec.size = native_read_size(call, &fields)};
     if (read_options(&fields, &options) < 0)
         return error_result(err);
 

@@ -69,7 +69,8 @@ int native_branch(struct call *call, struct error *err)
 
     struct sandbox *source = call_sandbox(call, err);
     const struct sandbox_info *info = source ? sandbox_info(source) : NULL;
-    if (info && parent && !text_equal(parent, info->template_name) && !text_equal(parent, info->template_id))
+    if (info && parent && !text_equal(parent, info->spec.template_name) &&
+        !text_equal(parent, info->spec.template_id))
         return error_set(err, EINVAL, "\"parent_tag\" must be the sandbox's own \"snapshot_tag\"");
     return call_await(call, source ? sandbox_branch(source, &options, on_branched, call, err) : NULL, err);
 }
@@ -107,6 +108,6 @@ int native_delete_snapshot(struct call *call, struct error *err)
     struct snapshot *snapshot = call_snapshot(call, call->id, err);
     if (!snapshot || snapshot_delete(snapshot, err) < 0)
         return error_result(err);
-    call_reply(call, 204, NULL);
+    call_reply_recorded(call, 204, NULL);
     return 0;
 }

@@ -36,12 +36,14 @@ static cJSON *workspace_json(const struct sandbox *sandbox)
     cJSON *json = cJSON_CreateObject();
     json_add_text(json, "id", info->id);
     json_add_text(json, "name", sandbox_name(sandbox));
-    json_add_text(json, "source_snapshot_tag", info->template_name ? info->template_name : info->template_id);
-    json_add_text(json, "status", info->paused ? "suspended" : "running");
-    json_add_text(json, "live_sandbox_id", info->paused ? NULL : info->id);
+    json_add_text(json, "source_snapshot_tag",
+                  info->spec.template_name ? info->spec.template_name : info->spec.template_id);
+    json_add_text(json, "status", sandbox_is_paused(info) ? "suspended" : "running");
+    json_add_text(json, "live_sandbox_id", sandbox_is_paused(info) ? NULL : info->id);
     cJSON_AddNullToObject(json, "current_state_tag"); /* a pause is no snapshot to start from */
     json_add_integer(json, "created_at_unix", info->created_at_ms / 1000);
-    json_add_integer(json, "last_active_unix", (info->paused ? info->ends_at_ms : unix_time_ms()) / 1000);
+    json_add_integer(json, "last_active_unix",
+                     (sandbox_is_paused(info) ? info->ends_at_ms : unix_time_ms()) / 1000);
     return json;
 }
 
@@ -59,7 +61,7 @@ static void on_created(void *context, const struct batch_result *result, const s
         return;
     }
     sandbox_set_name(sandbox, call->state);
-    call_reply(call, 201, workspace_json(sandbox));
+    call_reply_recorded(call, 201, workspace_json(sandbox));
 }
 
 int native_create_workspace(struct call *call, struct error *err)
@@ -70,7 +72,7 @@ int native_create_workspace(struct call *call, struct error *err)
     if (!native_is_valid_tag(name))
         fields_reject(&fields, "name", TAG_RULE);
     fields_boolean(&fields, "per_child_netns", true);
-    struct sandbox_options options = {.count = 1, .size = native_read_size(call, &fields)};
+    struct sandbox_options options = {.count = 1, .spec.size = native_read_size(call, &fields)};
     if (fields_close(&fields) < 0 || check_name_is_free(call, name, err) < 0)
         return error_result(err);
     call->state = (void *)name;

@@ -33,7 +33,7 @@ static int kill_sandboxes(struct call *call, struct error *err)
         return error_result(err);
     cJSON *json = cJSON_CreateObject();
     json_add_integer(json, "killed", (int64_t)count);
-    call_reply(call, 200, json);
+    call_reply_recorded(call, 200, json);
     return 0;
 }
 

@@ -24,13 +24,19 @@
 #define MAX_DESCRIPTORS (1 << 20)
 #define DESCRIPTORS_AHEAD 16384
 
-static const int stop_signals[] = {SIGTERM, SIGINT};
+#define RESTART_SIGNAL SIGUSR2
+/* Set across a restart, which keeps a port that the kernel chose. */
+#define PORT_VARIABLE "COPPICE_RESTARTED_PORT"
+
+static const int stop_signals[] = {SIGTERM, SIGINT, SIGHUP, RESTART_SIGNAL};
 
 struct server {
     uv_loop_t loop;
     uv_signal_t signals[ARRAY_LENGTH(stop_signals)];
     struct api api;
     struct net *net;
+    bool is_stopping, is_restarting;
+    char port[8];         /* with its colon */
     struct error failure; /* why it stopped by itself, if it did */
 };
 
@@ -77,8 +83,62 @@ static void on_ready(void *context, const struct error *failure)
 
 static void on_signal(uv_signal_t *handle, int number)
 {
-    (void)number;
+    struct server *server = handle->data;
+    server->is_restarting = number == RESTART_SIGNAL && (server->is_restarting || !server->is_stopping);
+    server->is_stopping = true;
     uv_stop(handle->loop);
+}
+
+static bool is_ignored(int number)
+{
+    struct sigaction action;
+    return sigaction(number, NULL, &action) == 0 && action.sa_handler == SIG_IGN;
+}
+
+/* A closed terminal stops the server, except under nohup. */
+static void watch_signals(struct server *server)
+{
+    for (size_t i = 0; i < ARRAY_LENGTH(stop_signals); i++) {
+        uv_signal_init(&server->loop, &server->signals[i]);
+        server->signals[i].data = server;
+        if (stop_signals[i] != SIGHUP || !is_ignored(SIGHUP))
+            uv_signal_start(&server->signals[i], on_signal, stop_signals[i]);
+    }
+    sigset_t none;
+    sigemptyset(&none);
+    pthread_sigmask(SIG_SETMASK, &none, NULL);
+}
+
+static void on_second_signal(int number)
+{
+    engine_end_with_server();
+    raise(number);
+}
+
+/* During a restart, signals wait for the next server. During a stop, SIGTERM or SIGINT ends all at once. */
+static void unwatch_signals(struct server *server)
+{
+    sigset_t waiting;
+    sigemptyset(&waiting);
+    for (size_t i = 0; i < ARRAY_LENGTH(stop_signals); i++)
+        if (server->is_restarting || (stop_signals[i] != SIGTERM && stop_signals[i] != SIGINT))
+            sigaddset(&waiting, stop_signals[i]);
+    pthread_sigmask(SIG_BLOCK, &waiting, NULL);
+    for (size_t i = 0; i < ARRAY_LENGTH(stop_signals); i++)
+        uv_close((uv_handle_t *)&server->signals[i], NULL);
+    struct sigaction second = {.sa_handler = on_second_signal, .sa_flags = (int)SA_RESETHAND};
+    sigaction(SIGTERM, &second, NULL);
+    sigaction(SIGINT, &second, NULL);
+}
+
+/* Becomes whatever program is now where this one was, with the same PID. */
+static int restart(const struct server *server, const char *program, char *const *argv, struct error *err)
+{
+    log_info("restarting");
+    setenv(PORT_VARIABLE, server->port, true);
+    engine_prepare_exec();
+    execv(program, argv);
+    return error_errno(err, "restart as %s; the sandboxes run on", program);
 }
 
 static int announce(const struct server *server, const struct settings *settings, struct error *err)
@@ -105,15 +165,26 @@ static int announce(const struct server *server, const struct settings *settings
     return 0;
 }
 
+/* The caller frees it. */
+static char *listen_address(const struct settings *settings)
+{
+    const char *colon = strrchr(settings->listen, ':'), *port = getenv(PORT_VARIABLE);
+    return port && text_equal(colon, ":0")
+               ? xasprintf("%.*s%s", (int)(colon - settings->listen), settings->listen, port)
+               : xstrdup(settings->listen);
+}
+
 /* The core has locked the data folder, so its files are ours. */
 static int serve_clients(struct server *server, const struct settings *settings, struct error *err)
 {
-    scoped_free char *key = NULL;
+    scoped_free char *key = NULL, *address = listen_address(settings);
     if (key_find(settings->data_dir, true, &key, err) < 0 ||
-        net_open(&server->loop, settings->listen, api_handle, &server->api, &server->net, err) < 0)
+        net_open(&server->loop, address, api_handle, &server->api, &server->net, err) < 0)
         return error_result(err);
+    snprintf(server->port, sizeof server->port, "%s", strrchr(net_authority(server->net), ':'));
     server->api.engine = settings->engine;
     api_set_key(&server->api, key);
+    api_load_replays(&server->api, settings->data_dir);
     measure_machine(&server->api, settings->data_dir);
 
     scoped_free char *domain = domain_name(settings->domain);
@@ -127,7 +198,7 @@ static int serve_clients(struct server *server, const struct settings *settings,
     api_serve_sandboxes(&server->api, server->net);
     if (r == 0)
         r = announce(server, settings, err);
-    if (r == 0)
+    if (r == 0 && !server->is_stopping)
         uv_run(&server->loop, UV_RUN_DEFAULT);
     if (server->failure.code)
         r = error_set(err, server->failure.code, "%s", server->failure.message);
@@ -161,20 +232,18 @@ int cli_serve(const struct settings *settings, struct client *client, struct err
     if (text_equal(settings->log_format, "json"))
         log_use_json();
     host_claim_cgroup();
-    if (engine_enter(err) < 0 || raise_descriptor_limit(err) < 0 ||
+    if (engine_enter_folder(settings->data_dir, err) < 0 || raise_descriptor_limit(err) < 0 ||
         make_directories(settings->data_dir, 0700, err) < 0 ||
         make_directories(settings->cache_dir, 0700, err) < 0)
         return error_result(err);
     signal(SIGPIPE, SIG_IGN);
+    scoped_free char *program = realpath("/proc/self/exe", NULL);
 
     struct server server = {0};
     int r = uv_loop_init(&server.loop);
     if (r < 0)
         return error_set(err, -r, "create the event loop: %s", uv_strerror(r));
-    for (size_t i = 0; i < ARRAY_LENGTH(stop_signals); i++) {
-        uv_signal_init(&server.loop, &server.signals[i]);
-        uv_signal_start(&server.signals[i], on_signal, stop_signals[i]);
-    }
+    watch_signals(&server);
 
     struct core_config config = {
         .data_dir = settings->data_dir,
@@ -189,6 +258,7 @@ int cli_serve(const struct settings *settings, struct client *client, struct err
         .on_ready = on_ready,
         .context = &server,
         .retention_days = settings->retention_days,
+        .lineage_bytes = (uint64_t)settings->lineage_mib * MIB,
         .stop_seconds = text_equal(settings->on_stop, "pause") ? settings->stop_seconds : 0,
         .recovery_hours = settings->recovery_hours,
         .audit_days = settings->audit_days,
@@ -198,17 +268,18 @@ int cli_serve(const struct settings *settings, struct client *client, struct err
     if (r == 0) {
         r = serve_clients(&server, settings, err);
         demos_stop();
-        core_close(server.api.core, on_core_closed, &server);
+        /* One that could not start leaves what it has adopted as it found it. */
+        core_close(server.api.core, server.is_restarting || r < 0, on_core_closed, &server);
     }
 
-    /* From here on, a second signal ends the process at once. */
-    for (size_t i = 0; i < ARRAY_LENGTH(stop_signals); i++)
-        uv_close((uv_handle_t *)&server.signals[i], NULL);
+    unwatch_signals(&server);
     while (server.api.core)
         uv_run(&server.loop, UV_RUN_ONCE);
     if (server.net)
         net_free(server.net);
     uv_run(&server.loop, UV_RUN_DEFAULT);
     uv_loop_close(&server.loop);
-    return r;
+    return r == 0 && server.is_restarting
+               ? restart(&server, program ? program : "/proc/self/exe", settings->argv, err)
+               : r;
 }

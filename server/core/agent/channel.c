@@ -43,9 +43,9 @@ static bool deliver_failure(struct exchange *exchange, struct wire_reader *paylo
 
 static bool deliver(struct channel *channel, struct wire_frame *frame)
 {
-    if (frame->type == WIRE_KNOCK && !frame->id)
-        return channel->handler->on_knock(channel, &frame->payload);
-    if (frame->type < WIRE_REPLY || frame->type > WIRE_WRITTEN || !frame->id || frame->id > channel->last_id)
+    if (!frame->id)
+        return channel->handler->on_notice(channel, frame);
+    if (frame->type < WIRE_REPLY || frame->type > WIRE_WRITTEN || frame->id > channel->last_id)
         return false;
     list_for_each (struct exchange, exchange, &channel->exchanges, link)
         if (exchange->id == frame->id)
@@ -160,7 +160,7 @@ void channel_send(struct channel *channel)
     wire_end(destination(channel), channel->frame_start);
     if (channel->closing)
         buffer_free(destination(channel));
-    else if (!channel->holding && !channel->waiting_to_write)
+    else if (!channel->holding && !channel->is_corked && !channel->waiting_to_write)
         write_unsent(channel);
 }
 
@@ -200,10 +200,29 @@ void channel_send_empty(struct channel *channel, enum wire_type type, uint64_t i
     channel_send(channel);
 }
 
+void channel_cork(struct channel *channel, bool is_corked)
+{
+    channel->is_corked = is_corked;
+    if (!is_corked && !channel->waiting_to_write)
+        write_unsent(channel);
+}
+
+void channel_skip_ids(struct channel *channel, uint64_t last_id)
+{
+    if (last_id > channel->last_id)
+        channel->last_id = last_id;
+}
+
 void channel_park(struct channel *channel, uint64_t id)
 {
     channel_send_empty(channel, WIRE_PARK, id);
     channel->holding = true;
+}
+
+void channel_tell_thawed(struct channel *channel)
+{
+    wire_end(&channel->unsent, wire_begin(&channel->unsent, WIRE_THAWED, 0));
+    write_unsent(channel);
 }
 
 void channel_resume(struct channel *channel)

@@ -32,8 +32,8 @@ struct channel_handler {
     void (*on_broken)(struct channel *channel, const char *reason);
     /* Last, after every exchange has failed. */
     void (*on_closed)(struct channel *channel);
-    /* WIRE_KNOCK. Returns false if it is malformed. */
-    bool (*on_knock)(struct channel *channel, struct wire_reader *payload);
+    /* A frame outside any exchange. Returns false if it is malformed. */
+    bool (*on_notice)(struct channel *channel, struct wire_frame *frame);
 };
 
 struct channel {
@@ -42,7 +42,7 @@ struct channel {
     int fd;
     bool closing;
     bool waiting_to_write;
-    bool holding;
+    bool holding, is_corked;
     uint64_t last_id;
     struct list exchanges;
     size_t exchange_count;
@@ -70,8 +70,15 @@ void channel_send_in_chunks(struct channel *channel, enum wire_type type, uint64
                             size_t length, size_t chunk_bytes);
 void channel_send_empty(struct channel *channel, enum wire_type type, uint64_t id);
 
+/* Frames from channel_send then wait, and go out in one write. */
+void channel_cork(struct channel *channel, bool is_corked);
+/* For an agent that has had requests up to this ID from another server. Their answers are ignored. */
+void channel_skip_ids(struct channel *channel, uint64_t last_id);
+
 /* Sends WIRE_PARK and holds back every later frame, until channel_resume sends WIRE_RESUME and then those. */
 void channel_park(struct channel *channel, uint64_t id);
+/* Sends WIRE_THAWED ahead of those that are held back. */
+void channel_tell_thawed(struct channel *channel);
 void channel_resume(struct channel *channel);
 
 /* An `id` of 0 takes a new one; any other continues an exchange that began before a branch. */

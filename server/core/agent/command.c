@@ -7,6 +7,8 @@
 
 #include "coppice/json_text.h"
 #include "coppice/memory.h"
+#include "core/lineage/journal.h"
+#include "core/sandbox/adoption.h"
 
 #include <cjson/cJSON.h>
 #include <sys/param.h>
@@ -47,20 +49,20 @@ static void publish(struct command *command, struct event *event)
     scoped_buffer struct buffer argv = {0};
     json_write(&argv, array);
     cJSON_Delete(array);
-    event->node_id = command->sandbox->id;
+    event->node_id = command->runtime->sandbox->id;
     event->command.id = command->lineage_id;
     event->command.pid = command->info.pid;
     event->command.argv = argv.data;
-    const char *user = config->user ? config->user : command->sandbox->defaults.user;
+    const char *user = config->user ? config->user : command->runtime->sandbox->defaults.user;
     event->command.user = user ? user : "user";
     event->command.started_at_ms = command->started_at_ms;
     event->command.inherited = command->inherited;
-    events_publish(command->sandbox->core, event);
+    events_publish(command->runtime->core, event);
 }
 
 static void publish_start(struct command *command, bool inherited)
 {
-    if (command->is_interpreter || command->is_unrecorded || !command->sandbox->entry)
+    if (command->is_interpreter || command->is_unrecorded || !command->runtime->sandbox->entry)
         return;
     command->inherited = inherited;
     struct event event = {.kind = EVENT_COMMAND_STARTED};
@@ -120,7 +122,7 @@ static bool on_started(struct command *command, struct wire_reader *in)
     if (!pid || !wire_is_complete(in))
         return false;
     command->info.pid = pid;
-    command->earlier_memory_kills = engine_sandbox_memory_kills(command->sandbox->engine);
+    command->earlier_memory_kills = engine_sandbox_memory_kills(command->runtime->engine);
     publish_start(command, false);
     list_for_each (struct watcher, watcher, &command->watchers, operation.link)
         tell_start(watcher, pid);
@@ -134,8 +136,8 @@ static bool on_output(struct command *command, struct wire_reader *in)
     if (!stream || !in->left || command->uncredited_bytes > WIRE_MAX_UNCREDITED_BYTES)
         return false;
     if (!command->is_interpreter)
-        events_publish_output(command->sandbox, command->lineage_id, command->info.pid, stream, in->next,
-                              in->left);
+        runtime_publish_output(command->runtime, command->lineage_id, command->info.pid, stream, in->next,
+                               in->left);
     list_for_each (struct watcher, watcher, &command->watchers, operation.link)
         if (tell_start(watcher, command->info.pid))
             watcher->handler->on_output(watcher->operation.context, stream, in->next, in->left);
@@ -146,35 +148,35 @@ static bool on_output(struct command *command, struct wire_reader *in)
 static bool has_expired(const struct command *command)
 {
     return command->info.ended &&
-           uv_now(command->sandbox->core->loop) >= command->ended_at_ms + COMMAND_RETENTION_MS;
+           uv_now(command->runtime->core->loop) >= command->ended_at_ms + COMMAND_RETENTION_MS;
 }
 
 static void retain(struct command *command)
 {
-    struct sandbox *sandbox = command->sandbox;
-    command->ended_at_ms = uv_now(sandbox->core->loop);
-    list_append(&sandbox->ended_commands, &command->link);
-    sandbox->ended_count++;
-    list_for_each (struct command, old, &sandbox->ended_commands, link) {
-        if (sandbox->ended_count <= MAX_RETAINED && !has_expired(old))
+    struct runtime *runtime = command->runtime;
+    command->ended_at_ms = uv_now(runtime->core->loop);
+    list_append(&runtime->ended_commands, &command->link);
+    runtime->ended_count++;
+    list_for_each (struct command, old, &runtime->ended_commands, link) {
+        if (runtime->ended_count <= MAX_RETAINED && !has_expired(old))
             break;
         list_remove(&old->link);
-        sandbox->ended_count--;
-        core_defer(sandbox->core, free_command, old);
+        runtime->ended_count--;
+        core_defer(runtime->core, free_command, old);
     }
 }
 
 /* The kernel counts its kills, and does not say whom it chose. Each is blamed for one end at most. */
 static bool was_killed_for_memory(struct command *command)
 {
-    struct sandbox *sandbox = command->sandbox;
+    struct runtime *runtime = command->runtime;
     const struct command_exit *exit = &command->exit;
     if (exit->timed_out || (exit->signal != SIGKILL && exit->code != 128 + SIGKILL))
         return false;
-    uint64_t accounted = MAX(command->earlier_memory_kills, sandbox->blamed_memory_kills);
-    if (engine_sandbox_memory_kills(sandbox->engine) <= accounted)
+    uint64_t accounted = MAX(command->earlier_memory_kills, runtime->blamed_memory_kills);
+    if (engine_sandbox_memory_kills(runtime->engine) <= accounted)
         return false;
-    sandbox->blamed_memory_kills = accounted + 1;
+    runtime->blamed_memory_kills = accounted + 1;
     return true;
 }
 
@@ -194,7 +196,7 @@ static bool on_exited(struct command *command, struct wire_reader *in)
     exchange_close(&command->exchange);
     list_remove(&command->link);
 
-    struct core *core = command->sandbox->core;
+    struct core *core = command->runtime->core;
     if (command->is_interpreter)
         core_defer(core, free_command, command);
     else
@@ -209,6 +211,7 @@ static bool on_frame(struct exchange *exchange, struct wire_frame *frame)
     struct command *command = container_of(exchange, struct command, exchange);
     if (!command->info.pid)
         return frame->type == WIRE_REPLY && on_started(command, &frame->payload);
+    runtime_count_frame(command->runtime, sizeof(struct wire_header) + frame->payload.left);
     if (frame->type == WIRE_OUTPUT)
         return on_output(command, &frame->payload);
     return frame->type == WIRE_EXIT && on_exited(command, &frame->payload);
@@ -219,15 +222,15 @@ static void on_failure(struct exchange *exchange, const struct error *failure)
     struct command *command = container_of(exchange, struct command, exchange);
     command->info.ended = true;
     list_remove(&command->link);
-    core_defer(command->sandbox->core, free_command, command);
+    core_defer(command->runtime->core, free_command, command);
     tell_end(command, failure);
 }
 
-static struct command *new_command(struct sandbox *sandbox, const struct wire_command *entry)
+static struct command *new_command(struct runtime *runtime, const struct wire_command *entry)
 {
     static const struct exchange_type type = {on_frame, on_failure};
     struct command *command = xcalloc(1, sizeof *command);
-    command->sandbox = sandbox;
+    command->runtime = runtime;
     command->is_interpreter = entry->flags & WIRE_INTERPRETER;
     command->info.pid = entry->pid;
     if (!command->is_interpreter) {
@@ -240,12 +243,12 @@ static struct command *new_command(struct sandbox *sandbox, const struct wire_co
         command->info.config.timeout_ms = entry->remaining_ms;
     }
     list_init(&command->watchers);
-    list_append(&sandbox->commands, &command->link);
-    exchange_open(&command->exchange, &sandbox->channel, &type, entry->id);
+    list_append(&runtime->commands, &command->link);
+    exchange_open(&command->exchange, &runtime->channel, &type, entry->id);
     return command;
 }
 
-static struct command *send_start(struct sandbox *sandbox, const struct command_config *config,
+static struct command *send_start(struct runtime *runtime, const struct command_config *config,
                                   unsigned flags)
 {
     scoped_buffer struct buffer encoded = {0};
@@ -256,33 +259,46 @@ static struct command *send_start(struct sandbox *sandbox, const struct command_
         .remaining_ms = config->timeout_ms < INT64_MAX / 4 ? config->timeout_ms : 0,
         .config = {.next = encoded.data, .left = encoded.length},
     };
-    struct command *command = new_command(sandbox, &entry);
-    struct buffer *out = channel_begin(&sandbox->channel, WIRE_START, command->exchange.id);
+    struct command *command = new_command(runtime, &entry);
+    struct buffer *out = channel_begin(&runtime->channel, WIRE_START, command->exchange.id);
     wire_put_number(out, flags);
     wire_put_number(out, (uint64_t)entry.remaining_ms);
     wire_put_blob(out, encoded.data, encoded.length);
     wire_put_number(out, terminal_size_encode(config->terminal_size));
-    channel_send(&sandbox->channel);
+    channel_send(&runtime->channel);
     return command;
 }
 
-void commands_inherit(struct sandbox *sandbox, const struct manifest *manifest)
+void commands_inherit(struct runtime *runtime, const struct manifest *manifest)
 {
     struct wire_reader table = manifest_commands(manifest);
     for (struct wire_command entry; wire_get_command(&table, &entry);) {
-        publish_start(new_command(sandbox, &entry), true);
+        publish_start(new_command(runtime, &entry), true);
     }
 }
 
-void commands_cut_off(struct sandbox *sandbox)
+void command_adopt(struct runtime *runtime, const struct wire_command *entry, const struct event *start)
 {
-    list_for_each (struct command, command, &sandbox->commands, link)
+    struct command *command = new_command(runtime, entry);
+    command->earlier_memory_kills = engine_sandbox_memory_kills(runtime->engine);
+    if (!start) {
+        publish_start(command, false);
+        return;
+    }
+    command->lineage_id = start->command.id;
+    command->started_at_ms = start->command.started_at_ms;
+    command->inherited = start->command.inherited;
+}
+
+void commands_cut_off(struct runtime *runtime)
+{
+    list_for_each (struct command, command, &runtime->commands, link)
         publish_end(command);
 }
 
-void commands_free(struct sandbox *sandbox)
+void commands_free(struct runtime *runtime)
 {
-    for (struct command *command; (command = list_pop(&sandbox->ended_commands, struct command, link));)
+    for (struct command *command; (command = list_pop(&runtime->ended_commands, struct command, link));)
         free_command(command);
 }
 
@@ -303,7 +319,7 @@ static struct watcher *new_watcher(struct command *command, const struct command
                                    void *context)
 {
     static const struct operation_type type = {on_watcher_cancel, on_watcher_pause_change};
-    struct watcher *watcher = operation_new(sizeof *watcher, command->sandbox->core, &type, context);
+    struct watcher *watcher = operation_new(sizeof *watcher, command->runtime->core, &type, context);
     watcher->handler = handler;
     watcher->pid = command->info.pid;
     watcher->exit = command->exit;
@@ -323,18 +339,19 @@ struct operation *command_attach(struct command *command, const struct command_w
     return &attached->operation;
 }
 
-struct command *command_start_interpreter(struct sandbox *sandbox, const struct command_config *config)
+struct command *command_start_interpreter(struct runtime *runtime, const struct command_config *config)
 {
-    return send_start(sandbox, config, WIRE_INTERPRETER);
+    return send_start(runtime, config, WIRE_INTERPRETER);
 }
 
 struct operation *command_start(struct sandbox *sandbox, const struct command_config *config,
                                 const struct command_watcher *watcher, void *context, struct error *err)
 {
-    if (sandbox_check_available(sandbox, err) < 0 || config_check(config, err) < 0)
+    struct runtime *runtime = sandbox_runtime(sandbox, err);
+    if (!runtime || config_check(config, err) < 0)
         return NULL;
     unsigned flags = (config->open_stdin ? WIRE_OPEN_STDIN : 0) | (config->has_terminal ? WIRE_TERMINAL : 0);
-    struct command *command = send_start(sandbox, config, flags);
+    struct command *command = send_start(runtime, config, flags);
     command->is_unrecorded = config->is_unrecorded;
     return &new_watcher(command, watcher, context)->operation;
 }
@@ -351,7 +368,7 @@ static void catch_up(void *argument)
 struct operation *command_watch(struct command *command, const struct command_watcher *watcher, void *context,
                                 struct error *err)
 {
-    if (sandbox_check_available(command->sandbox, err) < 0)
+    if (runtime_check_available(command->runtime, err) < 0)
         return NULL;
     size_t count = 0;
     list_for_each (struct watcher, other, &command->watchers, operation.link)
@@ -361,14 +378,16 @@ struct operation *command_watch(struct command *command, const struct command_wa
         return NULL;
     }
     struct watcher *late = new_watcher(command, watcher, context);
-    core_defer(command->sandbox->core, catch_up, late);
+    core_defer(command->runtime->core, catch_up, late);
     return &late->operation;
 }
 
-static struct command *find(struct sandbox *sandbox, int32_t pid, const char *tag)
+static struct command *find(struct runtime *runtime, int32_t pid, const char *tag)
 {
+    if (!runtime)
+        return NULL;
     struct command *newest = NULL;
-    struct list *lists[] = {&sandbox->ended_commands, &sandbox->commands};
+    struct list *lists[] = {&runtime->ended_commands, &runtime->commands};
     for (size_t i = 0; i < ARRAY_LENGTH(lists); i++) {
         list_for_each (struct command, command, lists[i], link) {
             const char *own_tag = command->info.config.tag;
@@ -382,30 +401,30 @@ static struct command *find(struct sandbox *sandbox, int32_t pid, const char *ta
 
 struct command *command_find(struct sandbox *sandbox, int32_t pid)
 {
-    return find(sandbox, pid, NULL);
+    return find(sandbox->runtime, pid, NULL);
 }
 
 struct command *command_find_tag(struct sandbox *sandbox, const char *tag)
 {
-    return find(sandbox, 0, tag);
+    return find(sandbox->runtime, 0, tag);
 }
 
-static struct command *listed_after(struct sandbox *sandbox, const struct list *link)
+static struct command *listed_after(struct runtime *runtime, const struct list *link)
 {
-    struct command *command = list_after(&sandbox->commands, link, struct command, link);
+    struct command *command = list_after(&runtime->commands, link, struct command, link);
     while (command && !is_listed(command))
-        command = list_after(&sandbox->commands, &command->link, struct command, link);
+        command = list_after(&runtime->commands, &command->link, struct command, link);
     return command;
 }
 
 struct command *command_first(struct sandbox *sandbox)
 {
-    return listed_after(sandbox, &sandbox->commands);
+    return sandbox->runtime ? listed_after(sandbox->runtime, &sandbox->runtime->commands) : NULL;
 }
 
 struct command *command_next(struct command *command)
 {
-    return listed_after(command->sandbox, &command->link);
+    return listed_after(command->runtime, &command->link);
 }
 
 const struct command_info *command_info(const struct command *command)

@@ -6,7 +6,7 @@
 struct request {
     struct operation operation;
     struct exchange exchange;
-    struct sandbox *sandbox;
+    struct runtime *runtime;
     done_callback *done; /* the core passes NULL when the answer is of no use to it */
     size_t input_bytes;
 };
@@ -15,7 +15,7 @@ static void finish(struct exchange *exchange, const struct error *failure)
 {
     struct request *request = container_of(exchange, struct request, exchange);
     exchange_close(exchange);
-    request->sandbox->pending_input_bytes -= request->input_bytes;
+    request->runtime->pending_input_bytes -= request->input_bytes;
     if (operation_end(&request->operation) && request->done)
         request->done(request->operation.context, failure);
 }
@@ -34,31 +34,31 @@ static struct operation *send_request(struct command *command, enum wire_type ty
                                       struct error *err)
 {
     static const struct exchange_type exchange_type = {on_frame, finish};
-    struct sandbox *sandbox = command->sandbox;
-    if (sandbox_check_available(sandbox, err) < 0)
+    struct runtime *runtime = command->runtime;
+    if (runtime_check_available(runtime, err) < 0)
         return NULL;
     if (command->info.ended) {
         error_describe(err, ESRCH, "process %d has ended", command->info.pid);
         return NULL;
     }
-    if (input.left > COMMAND_MAX_PENDING_INPUT - sandbox->pending_input_bytes) {
+    if (input.left > COMMAND_MAX_PENDING_INPUT - runtime->pending_input_bytes) {
         error_describe(err, input.left > COMMAND_MAX_PENDING_INPUT ? E2BIG : EAGAIN,
                        "at most %zu MiB of input may wait to be read in a sandbox",
                        COMMAND_MAX_PENDING_INPUT / MIB);
         return NULL;
     }
 
-    struct request *request = operation_new(sizeof *request, sandbox->core, NULL, context);
-    request->sandbox = sandbox;
+    struct request *request = operation_new(sizeof *request, runtime->core, NULL, context);
+    request->runtime = runtime;
     request->done = done;
     request->input_bytes = input.left;
-    sandbox->pending_input_bytes += input.left;
-    exchange_open(&request->exchange, &sandbox->channel, &exchange_type, 0);
-    struct buffer *out = channel_begin(&sandbox->channel, type, request->exchange.id);
+    runtime->pending_input_bytes += input.left;
+    exchange_open(&request->exchange, &runtime->channel, &exchange_type, 0);
+    struct buffer *out = channel_begin(&runtime->channel, type, request->exchange.id);
     wire_put_number(out, command->exchange.id);
     wire_put_number(out, number);
     buffer_append(out, input.next, input.left);
-    channel_send(&sandbox->channel);
+    channel_send(&runtime->channel);
     return &request->operation;
 }
 

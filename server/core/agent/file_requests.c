@@ -2,8 +2,9 @@
  * and then asks for its events again and again, which is its back-pressure. */
 #include "core/agent/file_requests.h"
 
+#include "coppice/memory.h"
 #include "coppice/wire_files.h"
-#include "core/state.h"
+#include "core/sandbox/runtime.h"
 
 #include <limits.h>
 
@@ -30,7 +31,7 @@ struct file_request {
 
 int file_request_check(const struct sandbox *sandbox, const char *path, const char *user, struct error *err)
 {
-    if (sandbox_check_available(sandbox, err) < 0)
+    if (!sandbox_runtime(sandbox, err))
         return error_result(err);
     if (path && strlen(path) >= PATH_MAX)
         return error_set(err, EINVAL, "the path is longer than %d bytes", PATH_MAX - 1);
@@ -152,7 +153,7 @@ static struct file_request *start(struct sandbox *sandbox, const struct request_
         return NULL;
     struct file_request *request = operation_new(sizeof *request, sandbox->core, &operation_type, context);
     request->on_end = on_end;
-    exchange_open(&request->exchange, &sandbox->channel, &exchange_type, 0);
+    exchange_open(&request->exchange, &sandbox->runtime->channel, &exchange_type, 0);
     ask(request, fields);
     return request;
 }

@@ -1,9 +1,10 @@
 /* File transfers. A read keeps a few chunks asked for; a write counts the bytes that are not yet written. */
 #include "coppice/files.h"
 
+#include "coppice/memory.h"
 #include "coppice/wire_files.h"
 #include "core/agent/file_requests.h"
-#include "core/state.h"
+#include "core/sandbox/runtime.h"
 
 #include <limits.h>
 #include <sys/stat.h>
@@ -116,16 +117,17 @@ static struct transfer *open_transfer(struct sandbox *sandbox, enum wire_type ty
     if (file_request_check(sandbox, path, user, err) < 0)
         return NULL;
 
-    wire_widen(sandbox->channel.fd);
+    wire_widen(sandbox->runtime->channel.fd);
     bool reads = type == WIRE_OPEN_READ;
     struct transfer *transfer =
         operation_new(sizeof *transfer, sandbox->core, reads ? &reading : &writing, context);
-    exchange_open(&transfer->exchange, &sandbox->channel, reads ? &read_exchange : &write_exchange, 0);
-    struct buffer *out = channel_begin(&sandbox->channel, type, transfer->exchange.id);
+    exchange_open(&transfer->exchange, &sandbox->runtime->channel, reads ? &read_exchange : &write_exchange,
+                  0);
+    struct buffer *out = channel_begin(&sandbox->runtime->channel, type, transfer->exchange.id);
     wire_put_text(out, user);
     wire_put_text(out, path);
     buffer_append(out, details->data, details->length);
-    channel_send(&sandbox->channel);
+    channel_send(&sandbox->runtime->channel);
     return transfer;
 }
 

@@ -1,26 +1,27 @@
 #include "coppice/ports.h"
 
-#include "core/state.h"
+#include "core/agent/ports.h"
 
 struct port_connection {
     struct operation operation;
     struct exchange exchange;
     const struct port_handler *handler; /* NULL while it is being accepted */
     struct port_client client;          /* empty unless the sandbox connected */
+    struct runtime *accepted_for;       /* likewise */
     bool is_open;
     size_t uncredited_bytes; /* received */
     size_t unwritten_bytes;  /* sent */
     bool drain_due;
 };
 
-static void answer_knocks(struct sandbox *sandbox);
+static void answer_knocks(struct runtime *runtime);
 
 static void end(struct port_connection *connection, const struct error *failure)
 {
     exchange_close(&connection->exchange);
     if (operation_end(&connection->operation) && connection->handler)
         connection->handler->on_end(connection->operation.context, failure);
-    struct sandbox *client = take_pointer(&connection->client.sandbox);
+    struct runtime *client = take_pointer(&connection->accepted_for);
     if (client) {
         client->accepted_count--;
         answer_knocks(client);
@@ -74,11 +75,11 @@ static bool on_accepted(struct port_connection *connection, struct wire_reader *
     connection->client.user = (enum wire_client)wire_get_number(in, WIRE_CLIENT_ROOT);
     if (!wire_is_complete(in))
         return false;
-    if (core->port_server)
-        operation->context =
-            core->port_server->on_accepted(core->port_server_context, &connection->client, operation);
-    if (core->port_server && operation->context)
-        connection->handler = &core->port_server->handler;
+    if (core->sandboxes->port_server)
+        operation->context = core->sandboxes->port_server->on_accepted(core->sandboxes->port_server_context,
+                                                                       &connection->client, operation);
+    if (core->sandboxes->port_server && operation->context)
+        connection->handler = &core->sandboxes->port_server->handler;
     else
         hang_up(operation, false);
     return true;
@@ -90,7 +91,7 @@ static bool on_frame(struct exchange *exchange, struct wire_frame *frame)
     struct wire_reader *in = &frame->payload;
     if (!connection->is_open) {
         connection->is_open = true;
-        if (frame->type == WIRE_REPLY && connection->client.sandbox)
+        if (frame->type == WIRE_REPLY && connection->accepted_for)
             return on_accepted(connection, in);
         if (frame->type != WIRE_REPLY || !wire_is_complete(in))
             return false;
@@ -99,7 +100,7 @@ static bool on_frame(struct exchange *exchange, struct wire_frame *frame)
     }
     /* An agent that asked for replies, and reported them written without reading any, would fill memory. */
     struct error congested;
-    if (connection->client.sandbox && sandbox_check_available(connection->client.sandbox, &congested) < 0) {
+    if (connection->accepted_for && runtime_check_available(connection->accepted_for, &congested) < 0) {
         exchange_send_number(exchange, WIRE_HANG_UP, false);
         end(connection, &congested);
         return true;
@@ -118,24 +119,26 @@ static bool on_frame(struct exchange *exchange, struct wire_frame *frame)
     return true;
 }
 
-static struct port_connection *new_connection(struct sandbox *sandbox, void *context)
+static struct port_connection *new_connection(struct runtime *runtime, void *context)
 {
     static const struct operation_type type = {on_cancel, give_credit};
     static const struct exchange_type exchange_type = {on_frame, on_failure};
-    struct port_connection *connection = operation_new(sizeof *connection, sandbox->core, &type, context);
-    exchange_open(&connection->exchange, &sandbox->channel, &exchange_type, 0);
+    struct port_connection *connection = operation_new(sizeof *connection, runtime->core, &type, context);
+    exchange_open(&connection->exchange, &runtime->channel, &exchange_type, 0);
     return connection;
 }
 
 struct operation *port_connect(struct sandbox *sandbox, uint16_t port, const struct port_handler *handler,
                                void *context, struct error *err)
 {
-    if (sandbox_check_available(sandbox, err) < 0)
+    struct runtime *runtime = sandbox_runtime(sandbox, err);
+    if (!runtime)
         return NULL;
-    struct port_connection *connection = new_connection(sandbox, context);
+    struct port_connection *connection = new_connection(runtime, context);
     connection->handler = handler;
-    exchange_send_number(&connection->exchange, WIRE_DIAL,
-                         port + (sandbox->info.ingress.hides_localhost ? WIRE_DIAL_NOT_LOCALHOST : 0));
+    exchange_send_number(
+        &connection->exchange, WIRE_DIAL,
+        port + (runtime->sandbox->info.spec.ingress.hides_localhost ? WIRE_DIAL_NOT_LOCALHOST : 0));
     return &connection->operation;
 }
 
@@ -155,40 +158,40 @@ void port_close(struct operation *connection)
     hang_up(connection, true);
 }
 
-static void answer_knocks(struct sandbox *sandbox)
+static void answer_knocks(struct runtime *runtime)
 {
     struct error ignored;
     for (size_t i = 0; i < WIRE_LOCAL_PORT_COUNT; i++) {
-        if (!sandbox->knocks[i] || sandbox->accepted_count >= PORT_MAX_ACCEPTED ||
-            sandbox_check_available(sandbox, &ignored) < 0)
+        if (!runtime->knocks[i] || runtime->accepted_count >= PORT_MAX_ACCEPTED ||
+            runtime_check_available(runtime, &ignored) < 0)
             continue;
-        sandbox->knocks[i] = false;
-        sandbox->accepted_count++;
-        struct port_connection *connection = new_connection(sandbox, NULL);
-        connection->client = (struct port_client){.sandbox = sandbox, .port = wire_local_port(i)};
+        runtime->knocks[i] = false;
+        runtime->accepted_count++;
+        struct port_connection *connection = new_connection(runtime, NULL);
+        connection->accepted_for = runtime;
+        connection->client = (struct port_client){
+            .sandbox = runtime->sandbox, .epoch = runtime->sandbox->info.epoch, .port = wire_local_port(i)};
         exchange_send_number(&connection->exchange, WIRE_ACCEPT, i);
     }
 }
 
-bool ports_on_knock(struct channel *channel, struct wire_reader *payload)
+bool ports_on_knock(struct runtime *runtime, struct wire_reader *payload)
 {
-    struct sandbox *sandbox = container_of(channel, struct sandbox, channel);
     size_t index = wire_get_number(payload, WIRE_LOCAL_PORT_COUNT - 1);
     if (!wire_is_complete(payload))
         return false;
-    sandbox->knocks[index] = true;
-    answer_knocks(sandbox);
+    runtime->knocks[index] = true;
+    answer_knocks(runtime);
     return true;
 }
 
 void ports_keep_up(struct core *core)
 {
-    list_for_each (struct sandbox, sandbox, &core->sandboxes, link)
-        answer_knocks(sandbox);
+    sandboxes_for_each(sandbox, core) if (sandbox->runtime) answer_knocks(sandbox->runtime);
 }
 
 void ports_serve(struct core *core, const struct port_server *server, void *context)
 {
-    core->port_server = server;
-    core->port_server_context = context;
+    core->sandboxes->port_server = server;
+    core->sandboxes->port_server_context = context;
 }

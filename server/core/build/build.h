@@ -6,8 +6,10 @@
 #pragma once
 
 #include "coppice/image.h"
+#include "coppice/memory.h"
+#include "coppice/store.h"
 #include "coppice/template.h"
-#include "core/state.h"
+#include "core/build/builds.h"
 
 #define KEY_LENGTH UPLOAD_MAX_HASH_LENGTH
 
@@ -39,6 +41,7 @@ struct shelf_name {
 struct shelf_name shelf_name(const char *key, const char *id);
 /* Blocks. Removes the files that are not entries. */
 int shelf_open(struct shelf *shelf, const char *dir, struct error *err);
+void shelf_empty(struct shelf *shelf);
 void shelf_close(struct shelf *shelf);
 /* Both count as a use, and hold the entry for the caller. shelf_take gives NULL if there is none. shelf_put
  * replaces an entry of that key; the new one's file must exist. */
@@ -78,6 +81,7 @@ struct build {
     struct engine_snapshot *layer_files; /* NULL until that is opened */
     struct manifest manifest;            /* of what the builder starts from */
     struct started_sandbox started;
+    struct runtime *admitted; /* for that, until it has started */
     struct sandbox *builder;
     struct captured captured;
     struct snapshot *result;
@@ -139,7 +143,7 @@ struct operation *script_start(struct build *build, const struct script *script,
 const struct error *script_failure(struct build *build, const struct command_exit *exit,
                                    const struct error *failure, struct error *room);
 void script_run(struct build *build, const struct script *script, build_function *next);
-void script_prepare_runtimes(struct build *build, build_function *next);
+void script_install_hooks(struct build *build, build_function *next);
 /* Runs a function of steps.sh as root, with the template's user and working folder before its arguments. */
 void script_ask(struct build *build, const char *function, const char *first, const char *second,
                 build_function *next);
@@ -161,8 +165,6 @@ void images_sweep(struct core *core);
 /* Notes that a template stands on the image of this name, or else on the same one as another root. Blocks. */
 int images_note_user(const char *images_dir, const char *image_name, const char *root_id,
                      const char *template_id, struct error *err);
-/* Blocks until that is over, after which other threads may add images. */
-void images_await_sweep(void);
 /* Notes that a root of the lineage stands on this image. A draft, if given, becomes the image unless that is
  * there already. Blocks. */
 int images_adopt(const char *images_dir, const char *image_name, const char *draft_dir, const char *root_id,

@@ -158,7 +158,7 @@ static int check_room(const struct build *build, struct error *err)
         return error_set(err, EAGAIN, "the server is %s", core->closing ? "stopping" : "still starting");
     if (core->builds->running >= BUILD_MAX_RUNNING)
         return error_set(err, EAGAIN, "%d builds are already running", BUILD_MAX_RUNNING);
-    if (core->kept_count >= SNAPSHOT_MAX_KEPT)
+    if (core->snapshots->kept_count >= SNAPSHOT_MAX_KEPT)
         return error_set(err, EAGAIN, "%d snapshots and templates are already kept; delete some",
                          SNAPSHOT_MAX_KEPT);
     return 0;
@@ -219,15 +219,17 @@ int builds_open(struct core *core, const struct core_config *config, struct erro
     return 0;
 }
 
-size_t builds_list_cached(const struct core *core, const char **ids)
+void builds_list_cached(const struct core *core, struct buffer *ids)
 {
-    size_t count = 0;
-    list_for_each (struct shelved, entry, &core->builds->steps.entries, link) {
-        if (ids)
-            ids[count] = entry->id;
-        count++;
-    }
-    return count;
+    list_for_each (struct shelved, entry, &core->builds->steps.entries, link)
+        buffer_append(ids, &(const char *){entry->id}, sizeof(char *));
+}
+
+void builds_empty_caches(struct core *core)
+{
+    shelf_empty(&core->builds->steps);
+    shelf_empty(&core->builds->uploads);
+    images_sweep(core);
 }
 
 void builds_stop(struct core *core)

@@ -4,7 +4,7 @@
 #include "coppice/memory.h"
 #include "coppice/text.h"
 #include "core/build/build.h"
-#include "core/sandbox/size.h"
+#include "core/sandbox/spec.h"
 
 #include <cjson/cJSON.h>
 #include <openssl/sha.h>
@@ -237,9 +237,8 @@ static void give_tags(struct snapshot *build, const struct pairs *tags)
 
 void templates_delete_untagged(struct core *core)
 {
-    list_for_each (struct snapshot, snapshot, &core->snapshots, link)
-        if (snapshot->template && !snapshot->template->tags.count)
-            snapshot_delete(snapshot, &(struct error){0});
+    snapshots_for_each(snapshot, core) if (snapshot->template && !snapshot->template->tags.count)
+        snapshot_delete(snapshot, &(struct error){0});
 }
 
 static void on_committed(void *context, const struct error *failure)

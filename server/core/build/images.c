@@ -4,6 +4,7 @@
 #include "coppice/memory.h"
 #include "coppice/text.h"
 #include "core/build/build.h"
+#include "core/deletions.h"
 
 #include <fcntl.h>
 #include <pthread.h>
@@ -12,6 +13,7 @@
 static pthread_mutex_t sweeping = PTHREAD_MUTEX_INITIALIZER; /* held by the loop */
 
 struct sweep {
+    const struct core *core;
     const char *images_dir;
     struct pairs live_roots; /* the keys */
 };
@@ -76,6 +78,7 @@ static int remove_image(int images_fd, const char *name, struct error *err)
 static void sweep_on_worker(void *job)
 {
     struct sweep *sweep = job;
+    scoped_fd int lock_fd = deletions_begin(sweep->core);
     scoped_dir DIR *dir = open_dir_at(AT_FDCWD, sweep->images_dir);
     for (struct dirent *entry; dir && (entry = next_entry(dir));) {
         bool used = false;
@@ -104,8 +107,9 @@ void images_sweep(struct core *core)
 {
     pthread_mutex_lock(&sweeping);
     struct sweep *sweep = xcalloc(1, sizeof *sweep);
+    sweep->core = core;
     sweep->images_dir = core->builds->images_dir;
-    list_for_each (struct tree_node, entry, &core->tree.nodes, link)
+    list_for_each (struct tree_node, entry, &core->tree->nodes, link)
         if (!entry->node.ended_at_ms)
             pairs_set(&sweep->live_roots, entry->node.root_id, "");
     workers_submit(core->builds->pulls, sweep_on_worker, on_swept, sweep);

@@ -13,6 +13,8 @@
 #include "coppice/text.h"
 #include "core/agent/command.h"
 #include "core/build/build.h"
+#include "core/code/context.h"
+#include "core/snapshot/stock.h"
 
 #include <cjson/cJSON.h>
 #include <openssl/sha.h>
@@ -194,7 +196,7 @@ static void on_saved(void *job)
     advance(build);
 }
 
-static void on_captured(void *context, struct sandbox *source, const struct captured *captured,
+static void on_captured(void *context, struct runtime *source, const struct captured *captured,
                         const struct error *failure)
 {
     (void)source;
@@ -218,7 +220,7 @@ void build_keep_step(struct build *build)
 /* 0 if it has none. */
 static int32_t interpreter_pid(const struct sandbox *builder)
 {
-    list_for_each (struct command, command, &builder->commands, link)
+    list_for_each (struct command, command, &builder->runtime->commands, link)
         if (command->is_interpreter)
             return command->info.pid;
     return 0;
@@ -288,10 +290,11 @@ static void finalize(struct build *build)
     }
     build->info.template.start_command = start ? xstrdup(start) : NULL;
     build->info.template.ready_command = ready ? xstrdup(ready) : NULL;
-    build->builder->info.size = build->info.template.size; /* for its capture; it keeps the server's limits */
+    build->builder->info.spec.size =
+        build->info.template.size; /* for its capture; it keeps the server's limits */
 
     struct error err;
-    if (!build->builder->interpreter.prelude)
+    if (!build->builder->runtime->prelude)
         start_services(build);
     else if (!interpreter_settle(build->builder, &watcher, build, &err))
         build_fail(build, &err);
@@ -299,7 +302,7 @@ static void finalize(struct build *build)
 
 static void on_finished(struct build *build)
 {
-    script_prepare_runtimes(build, finalize);
+    script_install_hooks(build, finalize);
 }
 
 static int open_layer(struct build *build, struct error *err)
@@ -359,17 +362,14 @@ static void greet_builder(struct build *build)
         pairs_decode(&env, &builder->info.env);
     else
         pairs_merge(&builder->info.env, &build->image.env);
-    sandbox_greet(builder, is_restored ? &build->manifest : NULL);
+    runtime_greet(builder->runtime, is_restored ? &build->manifest : NULL);
     sandbox_set_timeout(builder, (int64_t)deadline_minutes(build) * 60 * 1000);
 }
 
 static void on_builder_started(void *job)
 {
     struct build *build = job;
-    if (build->started.engine)
-        build->builder = sandbox_adopt(build->core, &build->started, &build->info.failure);
-    else
-        build->core->sandbox_count--;
+    build->builder = builder_start(take_pointer(&build->admitted), &build->started, &build->info.failure);
     if (build->source && !build->layer)
         snapshot_touch(build->source);
     if (build->layer && !build->layer_files) {
@@ -393,7 +393,7 @@ static void start_builder(void *context, const struct error *failure)
     struct build *build = context;
     if (!goes_on(build, failure))
         return;
-    if (sandboxes_admit(build->core, 1, &build->info.failure) < 0) {
+    if (runtimes_check_room(build->core, &build->info.failure) < 0) {
         build_fail(build, &build->info.failure);
         return;
     }
@@ -401,6 +401,7 @@ static void start_builder(void *context, const struct error *failure)
         build->manifest = build->source->manifest;
     *build->last_line = '\0';
     make_id('b', build->started.id);
+    build->admitted = runtime_admit(build->core);
     workers_submit(build->core->captures, start_on_worker, on_builder_started, build);
 }
 
@@ -422,8 +423,8 @@ static void make_key(struct build *build)
     }
     /* A stock template keeps its ID when its contents change. */
     if (!build->layer && build->source && snapshot_is_stock(build->source)) {
-        scoped_free char *image = template_image_name(build->source);
-        wire_put_text(&text, build->core->image_dir);
+        scoped_free char *image = stock_image_name(build->source);
+        wire_put_text(&text, build->core->stock->image_dir);
         wire_put_text(&text, image);
         wire_put_text(&text, build->source->manifest.prelude);
     }

@@ -2,7 +2,7 @@
 #include "coppice/embed.h"
 #include "coppice/memory.h"
 #include "core/build/build.h"
-#include "core/runtimes/runtimes.h"
+#include "core/hooks/hooks.h"
 
 #define INPUT_CHUNK_BYTES MIB
 #define MAX_ANSWER_BYTES SANDBOX_MAX_PAIRS_BYTES
@@ -144,12 +144,12 @@ void script_run(struct build *build, const struct script *script, build_function
         on_end(build, NULL, &err);
 }
 
-void script_prepare_runtimes(struct build *build, build_function *next)
+void script_install_hooks(struct build *build, build_function *next)
 {
     build->next = next;
     build->wants_answer = false;
     struct error err;
-    if (!runtimes_prepare(build->builder, &script_watcher, build, &err))
+    if (!hooks_install(build->builder, &script_watcher, build, &err))
         on_end(build, NULL, &err);
 }
 

@@ -3,6 +3,7 @@
 #include "coppice/fs.h"
 #include "coppice/memory.h"
 #include "core/build/build.h"
+#include "core/deletions.h"
 
 #include <fcntl.h>
 #include <stdio.h>
@@ -26,7 +27,7 @@ static void remove_from_disk(void *job)
 void shelved_release(struct shelved *entry)
 {
     if (entry && !--entry->holds)
-        workers_submit(entry->shelf->core->teardowns, remove_from_disk, free, entry);
+        deletion_submit(entry->shelf->core, remove_from_disk, free, entry);
 }
 
 static void drop(struct shelved *entry)
@@ -123,6 +124,12 @@ int shelf_open(struct shelf *shelf, const char *dir, struct error *err)
     for (struct dirent *entry; (entry = next_entry(listing));)
         load_entry(shelf, entry->d_name);
     return 0;
+}
+
+void shelf_empty(struct shelf *shelf)
+{
+    list_for_each (struct shelved, entry, &shelf->entries, link)
+        drop(entry);
 }
 
 void shelf_close(struct shelf *shelf)

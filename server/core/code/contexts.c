@@ -4,6 +4,7 @@
 #include "coppice/memory.h"
 #include "coppice/text.h"
 #include "core/code/context.h"
+#include "core/sandbox/adoption.h"
 
 #include <limits.h>
 #include <signal.h>
@@ -71,14 +72,14 @@ int language_parse(const char *name, enum language *ret, struct error *err)
         name);
 }
 
-static struct code_context *new_context(struct sandbox *sandbox, const char *id, enum language language,
+static struct code_context *new_context(struct runtime *runtime, const char *id, enum language language,
                                         const char *cwd)
 {
     struct code_context *context = xcalloc(1, sizeof *context);
     context->info = (struct code_context_info){xstrdup(id), language, cwd ? xstrdup(cwd) : NULL};
-    context->sandbox = sandbox;
+    context->runtime = runtime;
     list_init(&context->queue);
-    list_append(&sandbox->interpreter.contexts, &context->link);
+    list_append(&runtime->contexts, &context->link);
     return context;
 }
 
@@ -98,31 +99,31 @@ static bool is_default(const struct code_context *context)
 }
 
 /* E2B lists these two from the start, ahead of any that are created. */
-static void add_listed_defaults(struct sandbox *sandbox)
+static void add_listed_defaults(struct runtime *runtime)
 {
-    code_context_default(sandbox, LANGUAGE_PYTHON);
-    code_context_default(sandbox, LANGUAGE_JAVASCRIPT);
+    code_context_default(runtime->sandbox, LANGUAGE_PYTHON);
+    code_context_default(runtime->sandbox, LANGUAGE_JAVASCRIPT);
 }
 
-struct code_context *context_add(struct sandbox *sandbox, enum language language, const char *cwd,
+struct code_context *context_add(struct runtime *runtime, enum language language, const char *cwd,
                                  struct error *err)
 {
     size_t count = 0;
-    list_for_each (struct code_context, context, &sandbox->interpreter.contexts, link)
+    list_for_each (struct code_context, context, &runtime->contexts, link)
         count += !is_default(context);
     if (count >= CODE_MAX_CONTEXTS) {
         error_describe(err, EAGAIN, "sandbox %s has %d contexts already, beside the default ones",
-                       sandbox->id, CODE_MAX_CONTEXTS);
+                       runtime->sandbox->id, CODE_MAX_CONTEXTS);
         return NULL;
     }
     if (cwd && strlen(cwd) >= PATH_MAX) {
         error_describe(err, EINVAL, "cwd is longer than %d bytes", PATH_MAX - 1);
         return NULL;
     }
-    add_listed_defaults(sandbox);
+    add_listed_defaults(runtime);
     char id[ID_LENGTH + 1];
     make_id('c', id);
-    return new_context(sandbox, id, language, cwd && *cwd ? cwd : NULL);
+    return new_context(runtime, id, language, cwd && *cwd ? cwd : NULL);
 }
 
 void context_drop(struct code_context *context)
@@ -130,17 +131,19 @@ void context_drop(struct code_context *context)
     if (!list_is_linked(&context->link))
         return;
     list_remove(&context->link);
-    core_defer(context->sandbox->core, free_context, context);
+    core_defer(context->runtime->core, free_context, context);
+    runtime_send_memo(context->runtime);
 }
 
 struct code_context *code_context_find(struct sandbox *sandbox, const char *id)
 {
-    list_for_each (struct code_context, context, &sandbox->interpreter.contexts, link)
+    struct runtime *runtime = sandbox->runtime;
+    list_for_each (struct code_context, context, &runtime->contexts, link)
         if (text_equal(context->info.id, id))
             return context;
     for (enum language language = 0; language < LANGUAGE_COUNT; language++)
         if (text_equal(id, language_name(language)))
-            return new_context(sandbox, id, language, NULL);
+            return new_context(runtime, id, language, NULL);
     return NULL;
 }
 
@@ -151,13 +154,14 @@ struct code_context *code_context_default(struct sandbox *sandbox, enum language
 
 struct code_context *code_context_first(struct sandbox *sandbox)
 {
-    add_listed_defaults(sandbox);
-    return list_first(&sandbox->interpreter.contexts, struct code_context, link);
+    struct runtime *runtime = sandbox->runtime;
+    add_listed_defaults(runtime);
+    return list_first(&runtime->contexts, struct code_context, link);
 }
 
 struct code_context *code_context_next(struct code_context *context)
 {
-    return list_after(&context->sandbox->interpreter.contexts, &context->link, struct code_context, link);
+    return list_after(&context->runtime->contexts, &context->link, struct code_context, link);
 }
 
 const struct code_context_info *code_context_info(const struct code_context *context)
@@ -167,7 +171,7 @@ const struct code_context_info *code_context_info(const struct code_context *con
 
 char *code_context_folder(const struct code_context *context)
 {
-    const struct defaults *defaults = &context->sandbox->defaults;
+    const struct defaults *defaults = &context->runtime->sandbox->defaults;
     const char *cwd = context->info.cwd ? context->info.cwd : defaults->workdir;
     if (cwd)
         return xstrdup(cwd);
@@ -175,9 +179,9 @@ char *code_context_folder(const struct code_context *context)
     return text_equal(user, "root") ? xstrdup("/root") : xasprintf("/home/%s", user);
 }
 
-static bool is_notebook(const struct sandbox *sandbox)
+static bool is_notebook(const struct runtime *runtime)
 {
-    return sandbox->interpreter.prelude && text_after(sandbox->interpreter.prelude, NOTEBOOK_PRELUDE);
+    return runtime->prelude && text_after(runtime->prelude, NOTEBOOK_PRELUDE);
 }
 
 static void attach(struct code_context *context, struct command *kernel)
@@ -188,7 +192,7 @@ static void attach(struct code_context *context, struct command *kernel)
 
 void context_start_kernel(struct code_context *context)
 {
-    const char *prelude = context->sandbox->interpreter.prelude;
+    const char *prelude = context->runtime->prelude;
     const char *argv[4 + MAX_MODULES] = {"python3", "-c", PYTHON_BOOTSTRAP};
     size_t argc = 3;
     scoped_pairs struct pairs sources = {0};
@@ -208,7 +212,7 @@ void context_start_kernel(struct code_context *context)
     if (languages[language].driven)
         pairs_set(&sources, "COPPICE_DRIVEN", languages[language].driven);
     if (language == LANGUAGE_PYTHON && prelude) {
-        if (is_notebook(context->sandbox)) {
+        if (is_notebook(context->runtime)) {
             pairs_set(&sources, argv[argc++] = "coppice_charts", charts_source);
             pairs_set(&sources, argv[argc++] = "coppice_notebook", notebook_source);
         }
@@ -218,11 +222,12 @@ void context_start_kernel(struct code_context *context)
     struct command_config config = {.argv = argv, .argc = argc, .env = sources, .cwd = context->info.cwd};
     /* As on E2B: root, in the folder of the template's user. */
     scoped_free char *folder = code_context_folder(context);
-    if (is_notebook(context->sandbox)) {
+    if (is_notebook(context->runtime)) {
         config.user = "root";
         config.cwd = folder;
     }
-    attach(context, command_start_interpreter(context->sandbox, &config));
+    attach(context, command_start_interpreter(context->runtime, &config));
+    runtime_send_memo(context->runtime);
 }
 
 void context_forget_kernel(struct code_context *context)
@@ -240,46 +245,47 @@ int context_kill_kernel(struct code_context *context, struct error *err)
         return error_result(err);
     operation_cancel(context->watch);
     context_forget_kernel(context);
+    runtime_send_memo(context->runtime);
     return 0;
 }
 
-void contexts_encode(const struct sandbox *sandbox, struct buffer *out)
+void contexts_encode(const struct runtime *runtime, struct buffer *out)
 {
-    list_for_each (struct code_context, context, &sandbox->interpreter.contexts, link) {
+    list_for_each (struct code_context, context, &runtime->contexts, link) {
         uint64_t command_id = context->kernel ? context->kernel->exchange.id : 0;
         manifest_put_context(out, &(struct saved_context){context->info, context->loss, command_id});
     }
 }
 
-static void inherit(struct sandbox *sandbox, const struct saved_context *saved)
+static void inherit(struct runtime *runtime, const struct saved_context *saved)
 {
     struct code_context *context =
-        new_context(sandbox, saved->info.id, saved->info.language, saved->info.cwd);
+        new_context(runtime, saved->info.id, saved->info.language, saved->info.cwd);
     context->loss = saved->loss ? xstrdup(saved->loss) : NULL;
-    list_for_each (struct command, command, &sandbox->commands, link)
+    list_for_each (struct command, command, &runtime->commands, link)
         if (saved->command_id == command->exchange.id && command->is_interpreter &&
             list_is_empty(&command->watchers))
             attach(context, command);
 }
 
-void contexts_inherit(struct sandbox *sandbox, const struct manifest *manifest)
+void contexts_inherit(struct runtime *runtime, const struct manifest *manifest)
 {
-    sandbox->interpreter.prelude = manifest->prelude ? xstrdup(manifest->prelude) : NULL;
+    runtime->prelude = manifest->prelude ? xstrdup(manifest->prelude) : NULL;
     struct wire_reader in = manifest->contexts;
     for (struct saved_context saved; manifest_get_context(&in, &saved);)
-        inherit(sandbox, &saved);
+        inherit(runtime, &saved);
 
     /* A kernel that is nobody's was being restarted or removed at the instant of the capture. */
     struct error ignored;
-    list_for_each (struct command, command, &sandbox->commands, link)
+    list_for_each (struct command, command, &runtime->commands, link)
         if (command->is_interpreter && list_is_empty(&command->watchers))
             command_signal(command, SIGKILL, NULL, NULL, &ignored);
 }
 
-void contexts_free(struct sandbox *sandbox)
+void contexts_free(struct runtime *runtime)
 {
-    struct list *contexts = &sandbox->interpreter.contexts;
+    struct list *contexts = &runtime->contexts;
     for (struct code_context *context; (context = list_pop(contexts, struct code_context, link));)
         free_context(context);
-    free(sandbox->interpreter.prelude);
+    free(runtime->prelude);
 }

@@ -6,6 +6,7 @@
 
 #include "coppice/memory.h"
 #include "core/code/context.h"
+#include "core/sandbox/adoption.h"
 
 #include <signal.h>
 
@@ -100,7 +101,7 @@ static void tell_start(struct run *run, int64_t count)
 static void take_output(struct code_context *context, struct run *run, enum output_stream stream,
                         const char *bytes, size_t length)
 {
-    events_publish_output(context->sandbox, 0, context->kernel->info.pid, stream, bytes, length);
+    runtime_publish_output(context->runtime, 0, context->kernel->info.pid, stream, bytes, length);
     if (run && run->started) {
         tell_output(run, stream, bytes, length);
     } else if (run) {
@@ -168,6 +169,7 @@ static void report_loss(void *argument)
     if (!run || run->operation.released)
         return;
     scoped_free char *loss = run->operation.silent ? NULL : take_pointer(&run->context->loss);
+    runtime_send_memo(run->context->runtime);
     scoped_free char *value =
         xasprintf("the interpreter %s%s", loss ? loss : "died",
                   run->watcher ? " and its variables are lost; the next run starts a new one" : "");
@@ -186,6 +188,7 @@ static void on_end(void *argument, const struct command_exit *exit, const struct
     context->loss = exit->out_of_memory ? xstrdup("ran out of memory")
                     : exit->signal      ? xasprintf("was killed by signal %d", exit->signal)
                                         : xasprintf("exited with status %d", exit->code);
+    runtime_send_memo(context->runtime);
     report_loss(context->current);
 }
 
@@ -204,7 +207,7 @@ static int send_request(struct code_context *context, struct run *run, struct er
         context_start_kernel(context);
     if (!context->knows_env) {
         scoped_pairs struct pairs env = {0};
-        sandbox_full_env(context->sandbox, &env);
+        sandbox_full_env(context->runtime->sandbox, &env);
         add_pairs(run->request, "sandbox_env", &env);
     }
     char *text = cJSON_PrintUnformatted(run->request);
@@ -236,7 +239,7 @@ static void on_pause_change(struct operation *operation)
 static int begin(struct code_context *context, struct run *run, struct error *err)
 {
     if (context->loss)
-        core_defer(context->sandbox->core, report_loss, run);
+        core_defer(context->runtime->core, report_loss, run);
     else if (send_request(context, run, err) < 0)
         return error_result(err);
     context->current = run;
@@ -254,14 +257,14 @@ static struct run *take_queued(struct code_context *context)
 static void send_next(struct code_context *context)
 {
     struct error err;
-    for (struct run *run; !context->current && !context->sandbox->end_reason && (run = take_queued(context));)
+    for (struct run *run; !context->current && !context->runtime->is_stopped && (run = take_queued(context));)
         if (begin(context, run, &err) < 0)
             end_run(run, NULL, &err);
 }
 
-void interpreter_close(struct sandbox *sandbox, const struct error *reason)
+void interpreter_close(struct runtime *runtime, const struct error *reason)
 {
-    list_for_each (struct code_context, context, &sandbox->interpreter.contexts, link) {
+    list_for_each (struct code_context, context, &runtime->contexts, link) {
         if (context->current)
             end_current(context, NULL, reason);
         for (struct run *run; (run = take_queued(context));)
@@ -288,9 +291,9 @@ static struct run *submit(struct code_context *context, const char *code, const 
                           void *argument, struct error *err)
 {
     static const struct operation_type type = {on_cancel, on_pause_change};
-    if (sandbox_check_available(context->sandbox, err) < 0)
+    if (runtime_check_available(context->runtime, err) < 0)
         return NULL;
-    struct run *run = operation_new(sizeof *run, context->sandbox->core, &type, argument);
+    struct run *run = operation_new(sizeof *run, context->runtime->core, &type, argument);
     run->context = context;
     make_id('r', run->id);
     run->request = cJSON_CreateObject();
@@ -327,7 +330,7 @@ struct operation *code_run_in(struct code_context *context, const char *code, co
         error_describe(err, E2BIG, "the code is longer than %zu MiB", CODE_MAX_BYTES / MIB);
     else if (context->queued >= CODE_MAX_QUEUED)
         error_describe(err, EAGAIN, "%d runs of code are already waiting in sandbox %s", CODE_MAX_QUEUED,
-                       context->sandbox->id);
+                       context->runtime->sandbox->id);
     else if (!env || pairs_check_env(env, err) == 0)
         return watched_by(submit(context, code, env, argument, err), watcher);
     return NULL;
@@ -336,12 +339,16 @@ struct operation *code_run_in(struct code_context *context, const char *code, co
 struct operation *code_run(struct sandbox *sandbox, const char *code, const struct pairs *env,
                            const struct code_watcher *watcher, void *argument, struct error *err)
 {
+    if (!sandbox_runtime(sandbox, err))
+        return NULL;
     return code_run_in(code_context_default(sandbox, LANGUAGE_PYTHON), code, env, watcher, argument, err);
 }
 
 struct operation *interpreter_settle(struct sandbox *sandbox, const struct code_watcher *watcher,
                                      void *argument, struct error *err)
 {
+    if (!sandbox_runtime(sandbox, err))
+        return NULL;
     struct code_context *context = code_context_default(sandbox, LANGUAGE_PYTHON);
     return watched_by(submit(context, NULL, NULL, argument, err), watcher);
 }
@@ -349,7 +356,8 @@ struct operation *interpreter_settle(struct sandbox *sandbox, const struct code_
 struct operation *code_context_create(struct sandbox *sandbox, enum language language, const char *cwd,
                                       context_callback *done, void *argument, struct error *err)
 {
-    struct code_context *context = context_add(sandbox, language, cwd, err);
+    struct runtime *runtime = sandbox_runtime(sandbox, err);
+    struct code_context *context = runtime ? context_add(runtime, language, cwd, err) : NULL;
     if (!context)
         return NULL;
     struct run *run = submit(context, NULL, NULL, argument, err);

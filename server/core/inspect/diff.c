@@ -1,16 +1,21 @@
-/* A sandbox's changes since its parent. Until its first pause or rollback, the parent's files lie beneath its
- * own. From then on the engine keeps them as a baseline, under the sandbox's ID, until it ends. */
+/* A sandbox's changes since its parent. */
+#include "core/inspect/diff.h"
+
 #include "coppice/clock.h"
 #include "coppice/log.h"
 #include "coppice/memory.h"
+#include "core/deletions.h"
+#include "core/inquiry.h"
 #include "core/inspect/text_diff.h"
 #include "core/sandbox/change.h"
+#include "core/snapshot/capture.h"
 
 struct diff_job {
     struct inquiry inquiry;
     diff_callback *done;
     struct engine_comparison comparison;
     struct engine_snapshot *captured;
+    char saved_id[ID_LENGTH + 1];
     char *path;
     struct buffer changes; /* of struct file_change, each owning its path */
     size_t path_bytes;
@@ -62,7 +67,7 @@ static void finish(struct inquiry *inquiry, bool wanted, const struct error *fai
         capture_discard(inquiry->operation.core, job->captured);
 }
 
-static void on_captured(void *context, struct sandbox *source, const struct captured *captured,
+static void on_captured(void *context, struct runtime *source, const struct captured *captured,
                         const struct error *failure)
 {
     struct diff_job *job = context;
@@ -88,8 +93,8 @@ struct operation *sandbox_diff(struct sandbox *sandbox, const char *path, diff_c
     job->comparison = (struct engine_comparison){
         .engine = sandbox->core->engine,
         .probe = job->inquiry.probe,
-        .snapshot_id = sandbox->saved_id,
-        .baseline_id = sandbox->is_successor ? sandbox->id : NULL,
+        .snapshot_id = memcpy(job->saved_id, sandbox->saved_id, sizeof job->saved_id),
+        .baseline_id = sandbox->last_change ? sandbox->id : NULL,
     };
     bool captures = job->inquiry.probe && engine_compares_captures();
     /* Like a pause's, this capture adds nothing to the lineage. */
@@ -101,10 +106,10 @@ struct operation *sandbox_diff(struct sandbox *sandbox, const char *path, diff_c
 
 void baseline_prepare(struct change *change)
 {
-    if (change->sandbox->is_successor)
+    if (change->sandbox->last_change)
         return;
-    change->origin = engine_probe_open(change->sandbox->engine);
-    change->entry->has_baseline = true;
+    change->origin = engine_probe_open(change->sandbox->runtime->engine);
+    change->sandbox->has_baseline = true;
 }
 
 void baseline_keep(struct change *change)
@@ -129,26 +134,13 @@ static void discard_in_engine(void *job)
     engine_baseline_discard(discard->engine, discard->id);
 }
 
-void baseline_discard_if_ended(struct core *core, struct tree_node *entry)
+void baseline_discard_if_ended(struct sandbox *sandbox)
 {
-    if (!entry->has_baseline || !entry->node.ended_at_ms || entry->change_count)
+    if (!sandbox->has_baseline || !sandbox->end_reason || sandbox->change_count)
         return;
-    entry->has_baseline = false;
+    sandbox->has_baseline = false;
     struct discard *discard = xcalloc(1, sizeof *discard);
-    discard->engine = core->engine;
-    memcpy(discard->id, entry->node.id, ID_LENGTH);
-    workers_submit(core->teardowns, discard_in_engine, free, discard);
-}
-
-static bool claim(void *context, const char *id)
-{
-    struct sandbox *paused = sandbox_find_any(context, id);
-    if (paused)
-        paused->entry->has_baseline = true;
-    return paused;
-}
-
-void baselines_load(struct core *core)
-{
-    engine_baselines_keep_only(core->engine, claim, core);
+    discard->engine = sandbox->core->engine;
+    memcpy(discard->id, sandbox->id, ID_LENGTH);
+    deletion_submit(sandbox->core, discard_in_engine, free, discard);
 }

@@ -1,4 +1,9 @@
-#include "core/state.h"
+#include "core/inspect/metrics.h"
+#include "core/inquiry.h"
+#include "core/lineage/journal.h"
+#include "core/sandbox/pool.h"
+#include "core/snapshot/disk.h"
+#include "core/snapshot/snapshot.h"
 
 static void observe(struct histogram *histogram, int64_t duration_us)
 {
@@ -9,9 +14,8 @@ static void observe(struct histogram *histogram, int64_t duration_us)
     histogram->sum_us += duration_us;
 }
 
-void metrics_count(struct core *core, const struct event *event)
+void metrics_count(struct totals *totals, const struct event *event)
 {
-    struct totals *totals = &core->totals;
     const struct node *added = event->kind == EVENT_NODE_ADDED ? event->node : NULL;
     if (added && added->kind == NODE_SNAPSHOT) {
         observe(&totals->pauses, added->pause_us);
@@ -32,22 +36,22 @@ void metrics_count(struct core *core, const struct event *event)
 struct metrics core_metrics(struct core *core)
 {
     struct metrics metrics = {
-        .totals = core->totals,
-        .max_running = core->max_sandboxes,
+        .totals = core->journal->totals,
+        .max_running = core->sandboxes->max_runtimes,
         .pooled = pools_count_ready(core->pools),
         .restores = workers_pending(core->restores),
         .captures = workers_pending(core->captures),
-        .teardowns = workers_pending(core->teardowns),
+        .teardowns = workers_pending(core->teardowns) + workers_pending(core->deletions),
         .queries = core->inquiries[INQUIRY_QUERY].count,
         .free_bytes = disk_free_bytes(core),
-        .reserve_bytes = core->reserve_bytes,
+        .reserve_bytes = core->disk->reserve_bytes,
     };
-    list_for_each (struct sandbox, sandbox, &core->sandboxes, link) {
-        metrics.paused += sandbox->info.paused;
-        metrics.running += !sandbox->info.paused;
-        metrics.sandbox_bytes += sandbox->disk_bytes;
+    sandboxes_for_each(sandbox, core)
+    {
+        metrics.paused += !sandbox->runtime;
+        metrics.running += sandbox->runtime != NULL;
+        metrics.sandbox_bytes += sandbox->samples.disk_bytes;
     }
-    list_for_each (struct snapshot, snapshot, &core->snapshots, link)
-        metrics.snapshots++;
+    snapshots_for_each(snapshot, core) metrics.snapshots++;
     return metrics;
 }

@@ -1,8 +1,10 @@
-/* Measures sandboxes: on request, and in short rounds, so that the lineage has figures for those that nobody
- * watches. A round takes the sandboxes in turn, one at a time, and the next goes on where it stopped. */
+#include "core/inspect/usage.h"
+
 #include "coppice/clock.h"
 #include "coppice/lineage.h"
-#include "core/state.h"
+#include "coppice/store.h"
+#include "core/inquiry.h"
+#include "core/sandbox/runtime.h"
 
 #define ROUND_US 20000
 
@@ -23,9 +25,9 @@ static void finish(struct inquiry *inquiry, bool wanted, const struct error *fai
     struct measurement *job = (struct measurement *)inquiry;
     if (!failure) {
         store_record_usage(inquiry->operation.core->store, inquiry->sandbox->id, &job->usage);
-        inquiry->sandbox->disk_bytes = job->usage.disk_bytes;
-        if (job->is_sample && inquiry->sandbox->entry)
-            samples_add(inquiry->sandbox, &job->usage);
+        inquiry->sandbox->samples.disk_bytes = job->usage.disk_bytes;
+        if (job->is_sample)
+            samples_add(&inquiry->sandbox->samples, &job->usage);
     }
     if (wanted)
         job->done(inquiry->operation.context, &job->usage, failure);
@@ -40,8 +42,8 @@ static struct operation *measure(struct sandbox *sandbox, bool is_sample, usage_
         return NULL;
     job->done = done;
     job->is_sample = is_sample;
-    if (!sandbox->info.paused)
-        engine_sandbox_note_survival(sandbox->engine);
+    if (sandbox->runtime)
+        engine_sandbox_note_survival(sandbox->runtime->engine);
     inquiry_aim(&job->inquiry, sandbox);
     inquiry_submit(&job->inquiry);
     return &job->inquiry.operation;
@@ -53,35 +55,35 @@ struct operation *sandbox_measure(struct sandbox *sandbox, usage_callback *done,
     return measure(sandbox, true, done, context, err);
 }
 
-static struct sandbox *next_in_round(struct core *core)
+static struct sandbox *next_in_round(const struct usage_rounds *rounds)
 {
-    list_for_each (struct sandbox, sandbox, &core->sandboxes, link)
-        if (sandbox->info.serial > core->round.last_serial && !sandbox->info.paused)
-            return sandbox;
+    sandboxes_for_each(sandbox, rounds->core) if (sandbox->info.serial > rounds->last_serial &&
+                                                  sandbox->runtime) return sandbox;
     return NULL;
 }
 
 static void go_on(void *context, const struct usage *usage, const struct error *failure)
 {
     (void)usage, (void)failure;
-    struct core *core = context;
-    core->round.under_way = false;
+    struct usage_rounds *rounds = context;
+    const struct core *core = rounds->core;
+    rounds->under_way = false;
     /* Forks come first. */
-    if (core->closing || monotonic_us() > core->round.deadline_us || workers_pending(core->restores) ||
+    if (core->closing || monotonic_us() > rounds->deadline_us || workers_pending(core->restores) ||
         workers_pending(core->captures))
         return;
-    struct sandbox *sandbox = next_in_round(core);
-    core->round.last_serial = sandbox ? sandbox->info.serial : 0;
-    core->round.under_way =
-        sandbox && measure(sandbox, sample_is_due(sandbox), go_on, core, &(struct error){0});
+    struct sandbox *sandbox = next_in_round(rounds);
+    rounds->last_serial = sandbox ? sandbox->info.serial : 0;
+    rounds->under_way =
+        sandbox && measure(sandbox, sample_is_due(&sandbox->samples), go_on, rounds, &(struct error){0});
 }
 
-void usage_start_round(struct core *core)
+void usage_start_round(struct usage_rounds *rounds)
 {
-    if (core->round.under_way)
+    if (rounds->under_way)
         return;
-    if (!next_in_round(core))
-        core->round.last_serial = 0;
-    core->round.deadline_us = monotonic_us() + ROUND_US;
-    go_on(core, NULL, NULL);
+    if (!next_in_round(rounds))
+        rounds->last_serial = 0;
+    rounds->deadline_us = monotonic_us() + ROUND_US;
+    go_on(rounds, NULL, NULL);
 }

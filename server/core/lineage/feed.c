@@ -6,7 +6,10 @@
 
 #include "coppice/memory.h"
 #include "coppice/text.h"
-#include "core/state.h"
+#include "core/ids.h"
+#include "core/lineage/journal.h"
+#include "core/operation.h"
+#include "core/parts.h"
 
 #include <inttypes.h>
 
@@ -21,8 +24,8 @@ struct feed {
     struct feed_scope scope; /* points into this allocation */
     uint64_t place;          /* the last sequence that it has dealt with */
     uint64_t round_end;
-    struct list lag;  /* in core->lagging_feeds */
-    struct list turn; /* in core->feed_turns; the first is being read for */
+    struct list lag;  /* in lagging_feeds */
+    struct list turn; /* in feed_turns; the first is being read for */
     struct history_read read;
     uv_timer_t *activity_timer;
     uint64_t activity_sequence;
@@ -80,7 +83,7 @@ static bool has_missed_output(const struct feed *feed, const char *id)
     struct core *core = feed->operation.core;
     const struct tree_node *entry = tree_lookup(core, id);
     return !entry || entry->forgotten_output_sequence > feed->place ||
-           feed->place < core->sequences.before_this_run;
+           feed->place < core->journal->sequences.before_this_run;
 }
 
 /* What a pause leaves over is read again later. */
@@ -122,7 +125,7 @@ static void on_page(void *context, const struct error *failure)
 
 static void start_next_turn(struct core *core)
 {
-    struct feed *feed = list_first(&core->feed_turns, struct feed, turn);
+    struct feed *feed = list_first(&core->journal->feed_turns, struct feed, turn);
     if (!feed)
         return;
     bool is_first = feed->place >= feed->round_end;
@@ -136,9 +139,9 @@ static void start_next_turn(struct core *core)
 static void catch_up(uv_idle_t *idle)
 {
     struct core *core = idle->data;
-    for (int slices = 0; slices < SLICES_PER_TURN && !list_is_empty(&core->lagging_feeds); slices++)
-        advance(list_pop(&core->lagging_feeds, struct feed, lag));
-    if (list_is_empty(&core->lagging_feeds))
+    for (int slices = 0; slices < SLICES_PER_TURN && !list_is_empty(&core->journal->lagging_feeds); slices++)
+        advance(list_pop(&core->journal->lagging_feeds, struct feed, lag));
+    if (list_is_empty(&core->journal->lagging_feeds))
         uv_idle_stop(idle);
 }
 
@@ -146,8 +149,8 @@ static void advance_later(struct feed *feed)
 {
     struct core *core = feed->operation.core;
     if (!list_is_linked(&feed->lag))
-        list_append(&core->lagging_feeds, &feed->lag);
-    uv_idle_start(&core->feed_catch_up, catch_up);
+        list_append(&core->journal->lagging_feeds, &feed->lag);
+    uv_idle_start(&core->journal->feed_catch_up, catch_up);
 }
 
 static bool can_advance(const struct feed *feed)
@@ -158,15 +161,15 @@ static bool can_advance(const struct feed *feed)
 static void advance(struct feed *feed)
 {
     struct core *core = feed->operation.core;
-    for (int events = 0; can_advance(feed) && feed->place < core->last_sequence; events++) {
+    for (int events = 0; can_advance(feed) && feed->place < core->journal->last_sequence; events++) {
         if (events == SLICE_EVENTS) {
             advance_later(feed);
             return;
         }
         const struct recent_event *recent = events_recall(core, feed->place + 1);
         if (!recent) {
-            list_append(&core->feed_turns, &feed->turn);
-            if (core->feed_turns.next == &feed->turn)
+            list_append(&core->journal->feed_turns, &feed->turn);
+            if (core->journal->feed_turns.next == &feed->turn)
                 start_next_turn(core);
             return;
         }
@@ -182,7 +185,7 @@ static void advance(struct feed *feed)
 
 void feeds_advance(struct core *core)
 {
-    list_for_each (struct feed, feed, &core->feeds, operation.link)
+    list_for_each (struct feed, feed, &core->journal->feeds, operation.link)
         advance(feed);
 }
 
@@ -190,18 +193,18 @@ static void on_activity_due(uv_timer_t *timer)
 {
     struct feed *feed = timer->data;
     struct core *core = feed->operation.core;
-    if (!is_flowing(feed) || feed->place < core->last_sequence ||
-        core->last_output_sequence <= feed->activity_sequence)
+    if (!is_flowing(feed) || feed->place < core->journal->last_sequence ||
+        core->journal->last_output_sequence <= feed->activity_sequence)
         return;
     scoped_buffer struct buffer nodes = {0};
     size_t count = 0;
-    list_for_each (struct tree_node, entry, &core->tree.nodes, link) {
+    list_for_each (struct tree_node, entry, &core->tree->nodes, link) {
         if (entry->output_sequence <= feed->activity_sequence || !covers(feed, entry))
             continue;
         buffer_append(&nodes, &(const void *){&entry->node}, sizeof(void *));
         count++;
     }
-    feed->activity_sequence = core->last_sequence;
+    feed->activity_sequence = core->journal->last_sequence;
     if (count)
         feed->reader->on_activity(feed->operation.context, (const struct node *const *)(void *)nodes.data,
                                   count);
@@ -213,18 +216,13 @@ static void on_pause_change(struct operation *operation)
         advance_later((struct feed *)operation);
 }
 
-static void free_timer(uv_handle_t *timer)
-{
-    free(timer);
-}
-
 static void on_cancel(struct operation *operation)
 {
     struct feed *feed = (struct feed *)operation;
     if (feed->activity_timer)
-        uv_close((uv_handle_t *)feed->activity_timer, free_timer);
+        close_and_free(feed->activity_timer);
     list_remove(&feed->lag);
-    if (operation->core->feed_turns.next == &feed->turn)
+    if (operation->core->journal->feed_turns.next == &feed->turn)
         return; /* the store is using it */
     list_remove(&feed->turn);
     operation_end(operation);
@@ -255,15 +253,15 @@ struct operation *feed_open(struct core *core, const struct feed_scope *scope, u
                             const struct feed_reader *reader, void *context, struct error *err)
 {
     static const struct operation_type type = {on_cancel, on_pause_change};
-    if (after_sequence > core->last_sequence) {
+    if (after_sequence > core->journal->last_sequence) {
         error_describe(err, EINVAL, "sequence %" PRIu64 " is yet to come; the latest is %" PRIu64,
-                       after_sequence, core->last_sequence);
+                       after_sequence, core->journal->last_sequence);
         return NULL;
     }
     struct feed *feed = new_feed(core, scope, &type, context);
     feed->reader = reader;
     feed->place = feed->activity_sequence = after_sequence;
-    list_append(&core->feeds, &feed->operation.link);
+    list_append(&core->journal->feeds, &feed->operation.link);
     advance_later(feed);
     if (reader->on_activity) {
         feed->activity_timer = xcalloc(1, sizeof *feed->activity_timer);

@@ -3,7 +3,7 @@
 #include "coppice/json_text.h"
 #include "coppice/lineage.h"
 #include "coppice/memory.h"
-#include "core/state.h"
+#include "core/sandbox/record.h"
 
 #include <cjson/cJSON.h>
 #include <math.h>

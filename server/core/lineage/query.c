@@ -1,7 +1,9 @@
 #include "coppice/query.h"
 #include "coppice/json_text.h"
 #include "coppice/lineage.h"
-#include "core/state.h"
+#include "coppice/store.h"
+#include "core/inquiry.h"
+#include "core/parts.h"
 #include "store/trail.h"
 
 struct query_job {

@@ -4,7 +4,9 @@
 #include "coppice/fs.h"
 #include "coppice/log.h"
 #include "coppice/memory.h"
-#include "core/state.h"
+#include "coppice/wire.h"
+#include "core/lineage/journal.h"
+#include "core/parts.h"
 
 #define FILE_NAME "sequence"
 #define FILE_VERSION 1
@@ -27,8 +29,8 @@ static void save(void *job)
 
 static struct saving *reserve(struct core *core, uint64_t count)
 {
-    struct sequence_record *record = &core->sequences;
-    record->reserved = core->last_sequence + count;
+    struct sequence_record *record = &core->journal->sequences;
+    record->reserved = core->journal->last_sequence + count;
     struct saving *saving = xcalloc(1, sizeof *saving);
     saving->dir_fd = core->data_fd;
     const uint64_t numbers[] = {FILE_VERSION, record->reserved, count > 0, record->lost_after,
@@ -39,7 +41,7 @@ static struct saving *reserve(struct core *core, uint64_t count)
 
 static int load(struct core *core, struct error *err)
 {
-    struct sequence_record *record = &core->sequences;
+    struct sequence_record *record = &core->journal->sequences;
     scoped_buffer struct buffer file = {0};
     int r = read_file_at(core->data_fd, FILE_NAME, KIB, &file, err);
     if (r < 0)
@@ -54,11 +56,11 @@ static int load(struct core *core, struct error *err)
         return error_set(err, EBADMSG, "the data folder's file \"" FILE_NAME "\" is damaged; remove it");
 
     if (crashed && !record->lost_until)
-        record->lost_after = core->last_sequence;
+        record->lost_after = core->journal->last_sequence;
     if (crashed)
         record->lost_until = reserved;
-    if (reserved > core->last_sequence)
-        core->last_sequence = reserved;
+    if (reserved > core->journal->last_sequence)
+        core->journal->last_sequence = reserved;
     return 0;
 }
 
@@ -66,16 +68,16 @@ int sequence_open(struct core *core, struct error *err)
 {
     if (load(core, err) < 0)
         return error_result(err);
-    core->sequences.before_this_run = core->last_sequence;
+    core->journal->sequences.before_this_run = core->journal->last_sequence;
     save(reserve(core, RESERVATION));
     return 0;
 }
 
 uint64_t sequence_next(struct core *core)
 {
-    if (core->sequences.reserved - core->last_sequence == RESERVATION / 2)
+    if (core->journal->sequences.reserved - core->journal->last_sequence == RESERVATION / 2)
         workers_submit(core->teardowns, save, NULL, reserve(core, RESERVATION));
-    return ++core->last_sequence;
+    return ++core->journal->last_sequence;
 }
 
 void sequence_close(struct core *core)
@@ -85,7 +87,7 @@ void sequence_close(struct core *core)
 
 bool events_can_resume(const struct core *core, uint64_t sequence)
 {
-    const struct sequence_record *record = &core->sequences;
-    return sequence <= core->last_sequence &&
+    const struct sequence_record *record = &core->journal->sequences;
+    return sequence <= core->journal->last_sequence &&
            (sequence <= record->lost_after || sequence > record->lost_until);
 }

@@ -5,7 +5,8 @@
 #include "coppice/log.h"
 #include "coppice/memory.h"
 #include "coppice/text.h"
-#include "core/state.h"
+#include "core/lineage/tree.h"
+#include "core/parts.h"
 
 #define PREFIX "ended."
 #define REASON "ended while the lineage could not be written"
@@ -21,7 +22,7 @@ void tombstone_leave(const struct core *core, const char *id)
 }
 
 /* Each stays until a start finds the end recorded. */
-void tombstones_load(struct core *core)
+void tombstones_apply(struct core *core)
 {
     scoped_dir DIR *dir = open_dir_at(core->data_fd, ".");
     for (struct dirent *file; dir && (file = next_entry(dir));) {

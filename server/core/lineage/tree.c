@@ -1,8 +1,9 @@
-/* The part of the lineage that is kept in memory. A node stays while it is held, which its children do, so
- * the tree is always connected. Once ended and let go, it stays until newer ones push it out. */
+#include "core/lineage/tree.h"
+
 #include "coppice/clock.h"
 #include "coppice/memory.h"
-#include "core/state.h"
+#include "core/lineage/journal.h"
+#include "core/parts.h"
 
 #include <search.h>
 
@@ -23,20 +24,19 @@ static void free_entry(void *pointer)
                            entry->node.resumption};
     for (size_t i = 0; i < ARRAY_LENGTH(texts); i++)
         free((void *)texts[i]);
-    buffer_free(&entry->samples);
     free(entry);
 }
 
 struct tree_node *tree_lookup(struct core *core, const char *id)
 {
-    struct tree_node **found = tfind(&(struct node){.id = id}, &core->tree.index, compare_ids);
+    struct tree_node **found = tfind(&(struct node){.id = id}, &core->tree->index, compare_ids);
     return found ? *found : NULL;
 }
 
 void tree_hold(struct core *core, struct tree_node *entry)
 {
     entry->holds++;
-    core->tree.evictable_count -= list_is_linked(&entry->evictable_link);
+    core->tree->evictable_count -= list_is_linked(&entry->evictable_link);
     list_remove(&entry->evictable_link);
 }
 
@@ -44,8 +44,8 @@ static void let_go(struct core *core, struct tree_node *entry)
 {
     if (--entry->holds || !entry->node.ended_at_ms)
         return;
-    list_append(&core->tree.evictable, &entry->evictable_link);
-    core->tree.evictable_count++;
+    list_append(&core->tree->evictable, &entry->evictable_link);
+    core->tree->evictable_count++;
 }
 
 static struct tree_node *insert(struct core *core, struct tree_node *parent, const struct node *fields)
@@ -58,10 +58,9 @@ static struct tree_node *insert(struct core *core, struct tree_node *parent, con
     node->end_reason = copy_text(fields->end_reason);
     node->metadata = xstrdup(fields->metadata ? fields->metadata : "{}");
     node->resumption = copy_text(fields->resumption);
-    core->tree.metadata_bytes += strlen(node->metadata);
+    core->tree->metadata_bytes += strlen(node->metadata);
     if (fields->last_line)
         node->last_line = last_line_add(&entry->line, fields->last_line, strlen(fields->last_line));
-    list_init(&entry->changes);
     node->parent_id = parent ? parent->node.id : NULL;
     node->root_id = parent ? parent->node.root_id : node->id;
     node->depth = parent ? parent->node.depth + 1 : 0;
@@ -69,8 +68,8 @@ static struct tree_node *insert(struct core *core, struct tree_node *parent, con
     entry->holds = 1;
     if (parent)
         tree_hold(core, parent);
-    list_append(&core->tree.nodes, &entry->link);
-    if (!tsearch(entry, &core->tree.index, compare_ids))
+    list_append(&core->tree->nodes, &entry->link);
+    if (!tsearch(entry, &core->tree->index, compare_ids))
         abort();
     return entry;
 }
@@ -78,11 +77,11 @@ static struct tree_node *insert(struct core *core, struct tree_node *parent, con
 static void evict(struct core *core, struct tree_node *entry)
 {
     list_remove(&entry->evictable_link);
-    core->tree.evictable_count--;
-    core->tree.metadata_bytes -= strlen(entry->node.metadata);
+    core->tree->evictable_count--;
+    core->tree->metadata_bytes -= strlen(entry->node.metadata);
     events_forget(core, entry->last_sequence);
     list_remove(&entry->link);
-    tdelete(entry, &core->tree.index, compare_ids);
+    tdelete(entry, &core->tree->index, compare_ids);
     if (entry->parent)
         let_go(core, entry->parent);
     free_entry(entry);
@@ -91,9 +90,9 @@ static void evict(struct core *core, struct tree_node *entry)
 /* Only when nodes are added, so that ending nodes is safe during a walk of the tree. */
 static void evict_oldest(struct core *core)
 {
-    while (core->tree.evictable_count > TREE_MAX_ENDED_NODES ||
-           core->tree.metadata_bytes > TREE_MAX_METADATA_BYTES) {
-        struct tree_node *entry = list_first(&core->tree.evictable, struct tree_node, evictable_link);
+    while (core->tree->evictable_count > TREE_MAX_ENDED_NODES ||
+           core->tree->metadata_bytes > TREE_MAX_METADATA_BYTES) {
+        struct tree_node *entry = list_first(&core->tree->evictable, struct tree_node, evictable_link);
         if (!entry)
             return;
         evict(core, entry);
@@ -102,7 +101,7 @@ static void evict_oldest(struct core *core)
 
 void tree_forget_ended_before(struct core *core, int64_t cutoff_ms)
 {
-    list_for_each (struct tree_node, leaf, &core->tree.evictable, evictable_link) {
+    list_for_each (struct tree_node, leaf, &core->tree->evictable, evictable_link) {
         struct tree_node *entry = leaf;
         while (entry && !entry->holds && entry->node.ended_at_ms && entry->node.ended_at_ms < cutoff_ms) {
             struct tree_node *parent = entry->parent;
@@ -114,10 +113,10 @@ void tree_forget_ended_before(struct core *core, int64_t cutoff_ms)
 
 int tree_reserve_metadata(struct core *core, size_t bytes, struct error *err)
 {
-    core->tree.metadata_bytes += bytes;
+    core->tree->metadata_bytes += bytes;
     if (bytes <= TREE_MAX_METADATA_BYTES)
         evict_oldest(core);
-    if (core->tree.metadata_bytes <= TREE_MAX_METADATA_BYTES)
+    if (core->tree->metadata_bytes <= TREE_MAX_METADATA_BYTES)
         return 0;
     tree_release_metadata(core, bytes);
     return error_set(err, EAGAIN,
@@ -127,7 +126,7 @@ int tree_reserve_metadata(struct core *core, size_t bytes, struct error *err)
 
 void tree_release_metadata(struct core *core, size_t bytes)
 {
-    core->tree.metadata_bytes -= bytes;
+    core->tree->metadata_bytes -= bytes;
 }
 
 static void announce(struct core *core, struct tree_node *entry, enum event_kind kind)
@@ -164,20 +163,11 @@ void tree_rename(struct core *core, struct tree_node *entry, const char *name)
     tree_changed(core, entry);
 }
 
-void tree_set_resumption(struct core *core, struct tree_node *entry, const char *resumption)
-{
-    free((void *)entry->node.resumption);
-    entry->node.resumption = copy_text(resumption);
-    entry->node.state = resumption ? NODE_PAUSED : NODE_RUNNING;
-    tree_changed(core, entry);
-}
-
 void tree_end(struct core *core, struct tree_node *entry, enum node_state state, const char *reason)
 {
     if (entry->node.ended_at_ms)
         return;
     entry->owner = NULL;
-    buffer_free(&entry->samples);
     free(take_pointer(&entry->node.resumption));
     entry->node.state = state;
     entry->node.ended_at_ms = unix_time_ms();
@@ -193,30 +183,44 @@ static void load_node(void *context, const struct node *node)
     let_go(core, insert(core, parent, node));
 }
 
-int tree_load(struct core *core, struct error *err)
+/* Only a sandbox that may yet print needs to know where it had got to. */
+static int load_progress(struct core *core, struct tree_node *entry, struct error *err)
 {
-    if (store_load(core->store, TREE_MAX_ENDED_NODES, load_node, core, &core->last_sequence, err) < 0 ||
-        sequence_open(core, err) < 0)
+    struct progress progress = {0};
+    if (entry->node.kind == NODE_SANDBOX && !entry->node.ended_at_ms &&
+        store_load_progress(core->store, entry->node.id, &progress, err) < 0)
         return error_result(err);
-    list_for_each (struct tree_node, entry, &core->tree.nodes, link) {
-        if (entry->node.state != NODE_RUNNING)
-            continue;
-        tree_hold(core, entry);
-        /* Its last output may not have been stored. */
-        events_publish(core, &(struct event){.kind = EVENT_OUTPUT_TRUNCATED,
-                                             .node_id = entry->node.id,
-                                             .output.stream = OUTPUT_STDOUT});
-        tree_end(core, entry, NODE_ENDED, CRASH_REASON);
-        let_go(core, entry);
-    }
+    entry->ordinal = progress.ordinal;
+    entry->stored_output_bytes = progress.output_bytes;
+    entry->output_truncated = progress.is_truncated;
+    return 0;
+}
+
+int tree_open(struct core *core, struct error *err)
+{
+    struct tree *tree = core->tree = xcalloc(1, sizeof *tree);
+    list_init(&tree->nodes);
+    list_init(&tree->evictable);
+    journal_open(core);
+    if (store_load(core->store, TREE_MAX_ENDED_NODES, load_node, core, &core->journal->last_sequence, err) <
+        0)
+        return error_result(err);
+    list_for_each (struct tree_node, entry, &tree->nodes, link)
+        if (load_progress(core, entry, err) < 0)
+            return error_result(err);
+    if (sequence_open(core, err) < 0)
+        return error_result(err);
     evict_oldest(core);
     return 0;
 }
 
-void tree_free(struct core *core)
+void tree_close(struct core *core)
 {
-    events_forget(core, core->last_sequence);
-    tdestroy(core->tree.index, free_entry);
+    if (!core->tree)
+        return;
+    journal_close(core);
+    tdestroy(core->tree->index, free_entry);
+    free(core->tree);
 }
 
 const struct node *tree_find(struct core *core, const char *id)
@@ -228,7 +232,7 @@ const struct node *tree_find(struct core *core, const char *id)
 void tree_visit(struct core *core, const char *root_id, node_visitor *visit, void *context)
 {
     const struct tree_node *root = root_id ? tree_lookup(core, root_id) : NULL;
-    list_for_each (struct tree_node, entry, &core->tree.nodes, link) {
+    list_for_each (struct tree_node, entry, &core->tree->nodes, link) {
         entry->in_subtree = !root_id || entry == root || (entry->parent && entry->parent->in_subtree);
         if (entry->in_subtree)
             visit(context, &entry->node);

@@ -3,16 +3,20 @@
 #include "coppice/clock.h"
 #include "coppice/memory.h"
 #include "coppice/template.h"
-#include "core/sandbox/size.h"
-#include "core/state.h"
+#include "core/sandbox/pool.h"
+#include "core/sandbox/spec.h"
+#include "core/snapshot/snapshot.h"
 
 #include <cjson/cJSON.h>
+
+#include <sys/param.h>
 
 /* Enough that a worker finds its next restore waiting, even while the loop is busy. */
 #define QUEUED_PER_THREAD 3
 
 struct child {
     struct batch *batch;
+    struct runtime *runtime; /* held until it has started or failed */
     struct started_sandbox started;
     struct sandbox *sandbox; /* held; NULL if it failed */
     struct error failure;
@@ -22,14 +26,8 @@ struct batch {
     struct operation operation;
     batch_callback *done;
     struct snapshot *snapshot;
-    int64_t timeout_ms;
-    struct sandbox_size size; /* as it was asked for */
-    struct lifecycle lifecycle;
-    struct ingress ingress;
-    struct egress_rules egress;
+    struct sandbox_spec spec; /* with the size that was asked for */
     int64_t pause_us;
-    char *template_id;
-    char *template_name;
     struct pairs env;
     struct pairs metadata;
     char *metadata_json;
@@ -43,7 +41,8 @@ struct batch {
 
 static void free_contents(struct batch *batch)
 {
-    batch->operation.core->sandbox_count -= batch->count - batch->submitted;
+    for (size_t i = batch->submitted; i < batch->count; i++)
+        runtime_release(batch->children[i].runtime);
     tree_release_metadata(batch->operation.core,
                           (batch->count - batch->submitted) * strlen(batch->metadata_json));
     for (size_t i = 0; i < batch->submitted; i++)
@@ -53,10 +52,8 @@ static void free_contents(struct batch *batch)
         snapshot_release(batch->snapshot, "its fork is complete");
     pairs_free(&batch->env);
     pairs_free(&batch->metadata);
-    egress_rules_free(&batch->egress);
+    spec_free(&batch->spec);
     cJSON_free(batch->metadata_json);
-    free(batch->template_id);
-    free(batch->template_name);
 }
 
 static void fail(struct batch *batch, const struct error *failure)
@@ -66,11 +63,14 @@ static void fail(struct batch *batch, const struct error *failure)
     free_contents(batch);
 }
 
-static void report(struct batch *batch)
+/* Once the lineage has their rows, without which the next server would not adopt them. */
+static void report(void *context, const struct error *failure)
 {
+    (void)failure;
+    struct batch *batch = context;
     scoped_free struct child_result *results = xcalloc(batch->count + batch->refused, sizeof *results);
     struct error no_room;
-    sandboxes_describe_limit(batch->operation.core, &no_room);
+    runtimes_describe_limit(batch->operation.core, &no_room);
     for (size_t i = 0; i < batch->refused; i++)
         results[batch->count + i].failure = &no_room;
     for (size_t i = 0; i < batch->count; i++) {
@@ -84,7 +84,6 @@ static void report(struct batch *batch)
             results[i].sandbox = &child->sandbox->info;
         results[i].failure = results[i].sandbox ? NULL : &child->failure;
     }
-    store_flush(batch->operation.core->store);
     if (operation_end(&batch->operation))
         batch->done(batch->operation.context,
                     &(struct batch_result){results, batch->count + batch->refused, batch->pause_us}, NULL);
@@ -100,46 +99,42 @@ static void restore_in_engine(void *job)
     started->took_us = monotonic_us() - start_us;
 }
 
-static struct tree_node *add_node(const struct child *child)
+/* Given NULL, the node of a child that failed. */
+static struct tree_node *add_node(const struct child *child, const struct sandbox *sandbox)
 {
     const struct batch *batch = child->batch;
+    scoped_free char *record = sandbox ? sandbox_describe(sandbox, NULL) : NULL;
     struct node node = {
         .id = child->started.id,
         .kind = NODE_SANDBOX,
-        .state = child->sandbox ? NODE_RUNNING : NODE_FAILED,
-        .end_reason = child->sandbox ? NULL : child->failure.message,
+        .state = sandbox ? NODE_RUNNING : NODE_FAILED,
+        .end_reason = sandbox ? NULL : child->failure.message,
         .metadata = batch->metadata_json,
+        .resumption = record,
         .fork_us = child->started.took_us,
     };
     tree_release_metadata(batch->operation.core, strlen(batch->metadata_json));
     return tree_add(batch->operation.core, batch->snapshot->entry, &node);
 }
 
-static void start_child(struct child *child)
+static struct sandbox *start_child(struct child *child)
 {
     const struct batch *batch = child->batch;
-    struct sandbox *sandbox = child->sandbox;
-    struct core *core = sandbox->core;
-    sandbox->entry = add_node(child);
-    sandbox->entry->owner = sandbox;
-    list_append(&core->sandboxes, &sandbox->link);
-
+    struct sandbox *sandbox = sandbox_new(batch->operation.core, child->started.id);
     struct sandbox_info *info = &sandbox->info;
-    info->parent_id = sandbox->entry->node.parent_id;
-    info->template_id = xstrdup(batch->template_id);
-    info->template_name = batch->template_name ? xstrdup(batch->template_name) : NULL;
-    info->serial = ++core->last_serial;
-    info->created_at_ms = sandbox->entry->node.created_at_ms;
-    info->timeout_ms = batch->timeout_ms;
-    info->lifecycle = batch->lifecycle;
-    info->from_pool = child->started.from_pool;
-    info->ingress = batch->ingress;
-    egress_rules_copy(&info->egress, &batch->egress);
+    spec_copy(&info->spec, &batch->spec);
+    if (runtime_start(child->runtime, sandbox, &child->started, &child->failure) < 0) {
+        sandbox_kill(sandbox);
+        sandbox_release(sandbox);
+        return NULL;
+    }
     pairs_merge(&info->metadata, &batch->metadata);
     pairs_merge(&info->env, &batch->env);
-    if (batch->timeout_ms)
-        sandbox_set_timeout(sandbox, batch->timeout_ms);
-    sandbox_greet(sandbox, &batch->snapshot->manifest);
+    if (batch->spec.timeout_ms)
+        sandbox_set_timeout(sandbox, batch->spec.timeout_ms);
+    sandbox_list(sandbox, add_node(child, sandbox));
+    runtime_greet(child->runtime, &batch->snapshot->manifest);
+    return sandbox;
 }
 
 static void end_unwanted(const struct batch *batch, struct sandbox *sandbox)
@@ -154,16 +149,12 @@ static void settle(struct child *child)
 {
     struct batch *batch = child->batch;
     struct core *core = batch->operation.core;
-    if (child->started.engine)
-        child->sandbox = sandbox_adopt(core, &child->started, &child->failure);
-    else
-        core->sandbox_count--;
-
+    child->sandbox = child->started.engine ? start_child(child) : NULL;
+    runtime_release(child->runtime);
     if (child->sandbox) {
-        start_child(child);
         end_unwanted(batch, child->sandbox);
     } else {
-        tree_release(core, add_node(child));
+        tree_release(core, add_node(child, NULL));
         error_prefix(&child->failure, "start sandbox %s", child->started.id);
     }
     snapshot_touch(batch->snapshot);
@@ -179,17 +170,17 @@ static void submit_more(struct batch *batch)
            batch->submitted - batch->finished < QUEUED_PER_THREAD * core->restore_threads) {
         struct child *child = &batch->children[batch->submitted++];
         child->batch = batch;
-        if (!batch->size.memory_mib && !batch->size.cpus &&
+        if (!batch->spec.size.memory_mib && !batch->spec.size.cpus &&
             pools_take(core->pools, batch->snapshot, &child->started)) {
             settle(child);
             continue;
         }
         make_id('i', child->started.id);
-        child->started.size = size_with(batch->snapshot->manifest.defaults.size, batch->size);
+        child->started.size = size_with(batch->snapshot->manifest.defaults.size, batch->spec.size);
         workers_submit(core->restores, restore_in_engine, on_restored, child);
     }
     if (batch->finished == batch->submitted)
-        report(batch);
+        events_await_store(core, report, batch);
 }
 
 static void on_restored(void *job)
@@ -229,7 +220,7 @@ static void open_snapshot(void *argument)
     snapshot_open_soon(batch->snapshot, on_snapshot_open, batch);
 }
 
-static void on_captured(void *context, struct sandbox *source, const struct captured *captured,
+static void on_captured(void *context, struct runtime *source, const struct captured *captured,
                         const struct error *failure)
 {
     struct batch *batch = context;
@@ -263,33 +254,27 @@ static int check_options(struct core *core, const struct sandbox_options *option
         return error_set(err, EAGAIN, "the server is %s", core->closing ? "stopping" : "still starting");
     if (options->count < 1 || options->count > SANDBOX_MAX_BATCH)
         return error_set(err, EINVAL, "the count must be from 1 to %d", SANDBOX_MAX_BATCH);
-    if (options->timeout_ms < 0 || options->timeout_ms > SANDBOX_MAX_TIMEOUT_MS)
-        return error_set(err, EINVAL, "the timeout must be from 0 to %lld seconds",
-                         (long long)SANDBOX_MAX_TIMEOUT_MS / 1000);
-    if (pairs_check(&options->metadata, "the metadata", err) < 0 ||
-        network_check_rules(&options->egress, err) < 0)
+    if (spec_check(&options->spec, err) < 0 || pairs_check(&options->metadata, "the metadata", err) < 0)
         return error_result(err);
     return pairs_check_env(&options->env, err);
 }
 
-/* `origin` gives what the children inherit outside their snapshot. */
-static struct batch *new_batch(struct core *core, const struct sandbox_info *origin,
-                               const struct sandbox_options *options, batch_callback *done, void *context,
-                               struct error *err)
+/* Children have `spec` but for the timeout and the size, and the request's metadata over `inherited`. */
+static struct batch *new_batch(struct core *core, const struct sandbox_spec *spec,
+                               const struct pairs *inherited, const struct sandbox_options *options,
+                               batch_callback *done, void *context, struct error *err)
 {
     if (check_options(core, options, err) < 0)
         return NULL;
     scoped_pairs struct pairs metadata = {0};
-    pairs_merge(&metadata, &origin->metadata);
+    pairs_merge(&metadata, inherited);
     pairs_merge(&metadata, &options->metadata);
-    int admitted =
-        pairs_check(&metadata, "the metadata", err) < 0 ? -1 : sandboxes_admit(core, options->count, err);
-    if (admitted < 0)
+    int room = pairs_check(&metadata, "the metadata", err) < 0 ? -1 : runtimes_check_room(core, err);
+    if (room < 0)
         return NULL;
-    size_t count = (size_t)admitted;
+    size_t count = MIN((size_t)room, options->count);
     char *metadata_json = print_metadata(&metadata);
     if (tree_reserve_metadata(core, count * strlen(metadata_json), err) < 0) {
-        core->sandbox_count -= count;
         cJSON_free(metadata_json);
         return NULL;
     }
@@ -299,16 +284,14 @@ static struct batch *new_batch(struct core *core, const struct sandbox_info *ori
     batch->done = done;
     batch->count = count;
     batch->refused = options->count - count;
-    batch->timeout_ms = options->timeout_ms;
-    batch->size = options->size;
-    batch->lifecycle = origin->lifecycle;
-    batch->ingress = origin->ingress;
-    egress_rules_copy(&batch->egress, &origin->egress);
-    batch->template_id = xstrdup(origin->template_id);
-    batch->template_name = origin->template_name ? xstrdup(origin->template_name) : NULL;
+    spec_copy(&batch->spec, spec);
+    batch->spec.timeout_ms = options->spec.timeout_ms;
+    batch->spec.size = options->spec.size;
     batch->metadata_json = metadata_json;
     pairs_merge(&batch->metadata, &metadata);
     pairs_merge(&batch->env, &options->env);
+    for (size_t i = 0; i < count; i++)
+        batch->children[i].runtime = runtime_admit(core);
     return batch;
 }
 
@@ -326,18 +309,12 @@ static int check_max_size(const struct template_info *template, struct sandbox_s
 struct operation *sandbox_create(struct snapshot *from, const struct sandbox_options *options,
                                  batch_callback *done, void *context, struct error *err)
 {
-    struct sandbox_info origin = {.template_id = from->info.id,
-                                  .template_name = from->info.name,
-                                  .lifecycle = options->lifecycle,
-                                  .ingress = options->ingress,
-                                  .egress = options->egress};
-    if (from->template) {
-        if (check_max_size(from->template, options->size, err) < 0)
-            return NULL;
-        origin.template_id = from->template->id;
-        origin.template_name = from->template->name;
-    }
-    struct batch *batch = new_batch(from->core, &origin, options, done, context, err);
+    if (from->template && check_max_size(from->template, options->spec.size, err) < 0)
+        return NULL;
+    struct sandbox_spec spec = options->spec;
+    spec.template_id = from->template ? from->template->id : from->info.id;
+    spec.template_name = from->template ? from->template->name : from->info.name;
+    struct batch *batch = new_batch(from->core, &spec, &(struct pairs){0}, options, done, context, err);
     if (!batch)
         return NULL;
     batch->snapshot = from;
@@ -349,7 +326,8 @@ struct operation *sandbox_create(struct snapshot *from, const struct sandbox_opt
 struct operation *sandbox_fork(struct sandbox *source, const struct sandbox_options *options,
                                batch_callback *done, void *context, struct error *err)
 {
-    struct batch *batch = new_batch(source->core, &source->info, options, done, context, err);
+    struct batch *batch =
+        new_batch(source->core, &source->info.spec, &source->info.metadata, options, done, context, err);
     if (!batch)
         return NULL;
     if (capture_start(source, 0, batch->count, on_captured, batch, err) < 0) {

@@ -1,17 +1,15 @@
-/* A pause, a resume or a rollback. A sandbox's changes wait in its node, which outlasts each stretch of its
- * life, and run one at a time. */
+/* A pause, a resume or a rollback. A sandbox's changes run one at a time. */
 #pragma once
 
-#include "core/state.h"
+#include "core/snapshot/snapshot.h"
 
 /* The first member of its owner. */
 struct change {
     struct operation operation;
     void (*begin)(struct change *change);
     done_callback *done;
-    struct tree_node *entry;     /* held */
+    struct sandbox *sandbox;     /* held */
     struct snapshot *snapshot;   /* held; may be NULL */
-    struct sandbox *sandbox;     /* held from its turn on: the sandbox as it was then */
     struct engine_probe *origin; /* between the two calls for a baseline */
     bool is_for_stop;            /* the only kind that begins while the server is stopping */
     struct error failure;        /* its code is 0 while all is well */
@@ -24,7 +22,3 @@ void *change_queue(size_t size, struct sandbox *sandbox, void (*begin)(struct ch
 /* Whether it has failed, which it has if the sandbox has ended meanwhile. */
 bool change_has_failed(struct change *change);
 void change_finish(struct change *change);
-
-/* diff.c: a change that will replace the sandbox calls the first on the loop, then the second on a worker. */
-void baseline_prepare(struct change *change);
-void baseline_keep(struct change *change);

@@ -1,6 +1,7 @@
 /* Gives sandboxes their way out, under their rules. */
 #include "coppice/log.h"
-#include "core/state.h"
+#include "core/sandbox/runtime.h"
+#include "core/sandbox/spec.h"
 
 /* A sandbox's "nobody", who owns nothing on the host. */
 #define GATEWAY_ID 65534
@@ -24,30 +25,25 @@ bool core_has_network(const struct core *core)
     return core->egress;
 }
 
-void network_attach(struct sandbox *sandbox)
+void network_attach(struct runtime *runtime)
 {
-    struct egress *egress = sandbox->core->egress;
-    if (egress)
-        sandbox->way_out =
-            egress_link_open(egress, engine_sandbox_link_fd(sandbox->engine), &sandbox->info.egress);
-}
-
-int network_check_rules(const struct egress_rules *rules, struct error *err)
-{
-    if (egress_check_list(rules->allow, true, "the list of allowed destinations", err) < 0)
-        return error_result(err);
-    return egress_check_list(rules->deny, false, "the list of denied destinations", err);
+    struct egress *egress = runtime->core->egress;
+    /* One that was adopted from a server without a network has no link. */
+    int link_fd = egress ? engine_sandbox_link_fd(runtime->engine) : -1;
+    if (link_fd >= 0)
+        runtime->way_out = egress_link_open(egress, link_fd, &runtime->sandbox->info.spec.egress);
 }
 
 int sandbox_set_egress(struct sandbox *sandbox, const struct egress_rules *rules, struct error *err)
 {
-    if (network_check_rules(rules, err) < 0)
+    if (spec_check(&(struct sandbox_spec){.egress = *rules}, err) < 0)
         return error_result(err);
     /* A pause may already have written the old rules down. */
-    if (sandbox->info.paused || sandbox_is_changing(sandbox))
+    if (!sandbox->runtime || sandbox_is_changing(sandbox))
         return error_set(err, EALREADY, "sandbox %s is %s; its network can be updated while it runs",
-                         sandbox->id, sandbox->info.paused ? "paused" : "being paused or rolled back");
-    egress_rules_copy(&sandbox->info.egress, rules);
-    egress_link_update(sandbox->way_out);
+                         sandbox->id, sandbox->runtime ? "being paused or rolled back" : "paused");
+    egress_rules_copy(&sandbox->info.spec.egress, rules);
+    egress_link_update(sandbox->runtime->way_out);
+    sandbox_store(sandbox);
     return 0;
 }

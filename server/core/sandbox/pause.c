@@ -5,6 +5,9 @@
  * resumed. */
 #include "coppice/clock.h"
 #include "coppice/memory.h"
+#include "coppice/store.h"
+#include "core/agent/command.h"
+#include "core/inspect/diff.h"
 #include "core/sandbox/change.h"
 
 #include <cjson/cJSON.h>
@@ -16,7 +19,8 @@ struct pause {
     struct error refusal; /* of its processes, if it did */
     char saved_id[ID_LENGTH + 1];
     struct engine_snapshot *saved; /* NULL until it is captured */
-    int64_t paused_at_ms, expires_at_ms;
+    struct runtime *source;        /* parked, from then on */
+    struct stored_pause stored;
 };
 
 static void close_in_engine(void *job)
@@ -30,13 +34,15 @@ static void finish(struct pause *pause)
 {
     struct change *change = &pause->change;
     struct core *core = change->operation.core;
-    core->paused_count--;
-    egress_link_hold(change->sandbox->way_out, false);
+    if (change->sandbox->info.state == SANDBOX_PAUSING) {
+        sandbox_become(change->sandbox, SANDBOX_RUNNING);
+        egress_link_hold(change->sandbox->runtime->way_out, false);
+    }
     if (pause->saved) {
         workers_submit(core->teardowns, close_in_engine, NULL, pause->saved);
         if (change->failure.code)
-            paused_discard(core, change->entry, pause->saved_id);
-        capture_let_go(change->sandbox);
+            paused_discard(change->sandbox, pause->saved_id);
+        capture_let_go(pause->source);
     }
     if (change->failure.code != ENOTSUP || !pause->settles_for_files || pause->files_only ||
         change->sandbox->end_reason) {
@@ -54,16 +60,16 @@ static void on_committed(void *context, const struct error *failure)
 {
     struct pause *pause = context;
     struct change *change = &pause->change;
-    struct core *core = change->operation.core;
-    if (failure && !change->sandbox->end_reason) {
-        error_describe(&change->failure, EIO, "pause sandbox %s: %s", change->sandbox->id, failure->message);
-        tree_set_resumption(core, change->entry, NULL);
+    struct sandbox *sandbox = change->sandbox;
+    if (failure && !sandbox->end_reason) {
+        error_describe(&change->failure, EIO, "pause sandbox %s: %s", sandbox->id, failure->message);
+        sandbox_announce(sandbox, NULL);
     }
     if (!change_has_failed(change)) {
-        struct sandbox *paused = paused_new(core, pause->saved_id, pause->paused_at_ms);
-        paused->info.pause_error = pause->refusal.code ? xstrdup(pause->refusal.message) : NULL;
-        paused->info.expires_at_ms = pause->expires_at_ms;
-        sandbox_succeed(change->sandbox, paused, "paused");
+        sandbox->last_change = "paused";
+        commands_cut_off(sandbox->runtime);
+        runtime_stop(sandbox->runtime);
+        sandbox_become_paused(sandbox, &pause->stored);
     }
     finish(pause);
 }
@@ -86,18 +92,14 @@ static void on_synced(void *job)
         finish(pause);
         return;
     }
-    pause->paused_at_ms = unix_time_ms();
-    const struct sandbox_info *info = &change->sandbox->info;
-    int64_t life_ms = info->lifecycle.retention_ms;
-    pause->expires_at_ms = life_ms ? pause->paused_at_ms + life_ms : 0;
-    char *resumption = paused_describe(info, pause->saved_id, pause->paused_at_ms, pause->expires_at_ms,
-                                       pause->refusal.code ? pause->refusal.message : NULL);
-    tree_set_resumption(change->operation.core, change->entry, resumption);
-    cJSON_free(resumption);
+    int64_t now_ms = unix_time_ms(), life_ms = change->sandbox->info.spec.lifecycle.retention_ms;
+    pause->stored = (struct stored_pause){pause->saved_id, now_ms, life_ms ? now_ms + life_ms : 0,
+                                          pause->refusal.code ? pause->refusal.message : NULL};
+    sandbox_announce(change->sandbox, &pause->stored);
     store_sync(change->operation.core->store, on_committed, pause);
 }
 
-static void on_captured(void *context, struct sandbox *source, const struct captured *captured,
+static void on_captured(void *context, struct runtime *source, const struct captured *captured,
                         const struct error *failure)
 {
     struct pause *pause = context;
@@ -108,6 +110,7 @@ static void on_captured(void *context, struct sandbox *source, const struct capt
     }
     memcpy(pause->saved_id, captured->id, sizeof pause->saved_id);
     pause->saved = captured->engine;
+    pause->source = source;
     baseline_prepare(&pause->change);
     workers_submit(source->core->captures, sync_in_engine, on_synced, pause);
 }
@@ -117,15 +120,19 @@ static void begin(struct change *change)
     struct pause *pause = (struct pause *)change;
     struct sandbox *sandbox = change->sandbox;
     unsigned flags = CAPTURE_STAY_PARKED | (pause->files_only ? CAPTURE_FILES_ONLY : 0);
-    sandbox->core->paused_count++;
-    egress_link_hold(sandbox->way_out, true);
-    if (sandbox->info.paused)
+    const size_t *counts = sandbox->core->sandboxes->counts;
+    if (!sandbox->runtime) {
         error_describe(&change->failure, EALREADY, "sandbox %s is already paused", sandbox->id);
-    else if (sandbox->core->paused_count > SANDBOX_MAX_PAUSED)
+    } else if (counts[SANDBOX_PAUSING] + counts[SANDBOX_PAUSED] + counts[SANDBOX_RESUMING] >=
+               SANDBOX_MAX_PAUSED) {
         error_describe(&change->failure, EAGAIN, "sandbox %s cannot be paused: %d already are; kill some",
                        sandbox->id, SANDBOX_MAX_PAUSED);
-    else if (capture_start(sandbox, flags, 0, on_captured, pause, &change->failure) == 0)
-        return;
+    } else {
+        sandbox_become(sandbox, SANDBOX_PAUSING);
+        egress_link_hold(sandbox->runtime->way_out, true);
+        if (capture_start(sandbox, flags, 0, on_captured, pause, &change->failure) == 0)
+            return;
+    }
     finish(pause);
 }
 
@@ -143,7 +150,7 @@ struct operation *sandbox_auto_pause(struct sandbox *sandbox, done_callback *don
                                      struct error *err)
 {
     struct operation *operation =
-        sandbox_pause(sandbox, sandbox->info.lifecycle.auto_pause_files_only, done, context, err);
+        sandbox_pause(sandbox, sandbox->info.spec.lifecycle.auto_pause_files_only, done, context, err);
     if (operation)
         container_of(operation, struct pause, change.operation)->settles_for_files = true;
     return operation;
@@ -166,16 +173,14 @@ static void set_retention(struct change *change)
 {
     struct sandbox *sandbox = change->sandbox;
     struct sandbox_info *info = &sandbox->info;
-    int64_t retention_ms = info->lifecycle.retention_ms = ((struct retention *)change)->retention_ms;
-    if (!info->paused) {
-        change_finish(change);
-        return;
+    int64_t retention_ms = info->spec.lifecycle.retention_ms = ((struct retention *)change)->retention_ms;
+    if (sandbox->runtime) {
+        sandbox_store(sandbox);
+    } else {
+        info->expires_at_ms = retention_ms ? unix_time_ms() + retention_ms : 0;
+        sandbox_announce(sandbox, &(struct stored_pause){sandbox->saved_id, info->ends_at_ms,
+                                                         info->expires_at_ms, info->pause_error});
     }
-    info->expires_at_ms = retention_ms ? unix_time_ms() + retention_ms : 0;
-    char *resumption =
-        paused_describe(info, sandbox->saved_id, info->ends_at_ms, info->expires_at_ms, info->pause_error);
-    tree_set_resumption(sandbox->core, change->entry, resumption);
-    cJSON_free(resumption);
     store_sync(sandbox->core->store, on_retention_recorded, change);
 }
 

@@ -3,7 +3,7 @@
 #include "coppice/log.h"
 #include "coppice/memory.h"
 #include "coppice/text.h"
-#include "core/state.h"
+#include "core/snapshot/snapshot.h"
 
 #include <poll.h>
 #include <string.h>
@@ -70,22 +70,10 @@ int core_check_pools(const char *sizes, struct error *err)
     return sizes ? parse_sizes(sizes, &pools, err) : 0;
 }
 
-static void destroy_in_engine(void *job)
-{
-    engine_sandbox_destroy(job);
-}
-
-static void discard(struct core *core, struct started_sandbox *child)
-{
-    close_fd(&child->channel_fd);
-    engine_sandbox_kill(child->engine);
-    workers_submit(core->teardowns, destroy_in_engine, NULL, child->engine);
-}
-
 static void empty(struct core *core, struct pool *pool)
 {
     while (pool->count)
-        discard(core, &pool->ready[--pool->count]);
+        started_discard(core, &pool->ready[--pool->count]);
     if (pool->snapshot)
         snapshot_release(take_pointer(&pool->snapshot), "deleted");
 }
@@ -193,7 +181,7 @@ bool pools_take(struct pools *pools, const struct snapshot *snapshot, struct sta
                 *ret = *child;
                 return true;
             }
-            discard(pools->core, child);
+            started_discard(pools->core, child);
         }
     return false;
 }

@@ -1,13 +1,13 @@
-/* A sandbox that dies with the server leaves its files, which become a files-only snapshot below it. That is
- * listed at once but stored on first use, so that a start has nothing to copy or sync. Its ID is the
- * sandbox's but for the first letter, which is how it is known. */
+#include "core/sandbox/recovery.h"
+
 #include "coppice/clock.h"
 #include "coppice/memory.h"
 #include "coppice/text.h"
-#include "core/state.h"
+#include "core/snapshot/snapshot.h"
 
 #define HOUR_MS ((int64_t)3600 * 1000)
 
+/* The sandbox's but for the first letter, which is how such a snapshot is known. */
 static char *snapshot_id_for(const char *sandbox_id)
 {
     return xasprintf("s%s", sandbox_id + 1);
@@ -24,15 +24,16 @@ static void add_snapshot(struct core *core, struct tree_node *sandbox)
     scoped_free char *id = snapshot_id_for(sandbox->node.id),
                      *name = xasprintf("recovered-%s", sandbox->node.id);
     struct node fields = {.id = id, .name = name, .kind = NODE_SNAPSHOT, .state = NODE_READY, .kept = true};
-    tree_release(core, tree_add(core, sandbox, &fields));
+    struct snapshot *snapshot = snapshot_new(core, tree_add(core, sandbox, &fields), NULL);
+    snapshot_list(snapshot);
+    snapshot_release(snapshot, "deleted");
 }
 
-static bool claim(void *context, const char *id)
+bool recovery_claim(struct core *core, const char *id)
 {
-    struct core *core = context;
     scoped_free char *snapshot_id = snapshot_id_for(id);
     struct tree_node *sandbox = tree_lookup(core, id), *snapshot = tree_lookup(core, snapshot_id);
-    if (!core->recovery_hours)
+    if (!core->sandboxes->recovery_hours)
         return false;
     if (snapshot)
         return !snapshot->node.ended_at_ms;
@@ -42,39 +43,24 @@ static bool claim(void *context, const char *id)
     return true;
 }
 
-void recovery_load(struct core *core)
-{
-    list_for_each (struct tree_node, entry, &core->tree.nodes, link) {
-        if (core->recovery_hours || !is_recovered(&entry->node) || entry->node.ended_at_ms)
-            continue;
-        tree_hold(core, entry);
-        tree_end(core, entry, NODE_DELETED, "expired");
-        tree_release(core, entry);
-    }
-    engine_remains_keep_only(core->engine, claim, core);
-}
-
 void recovery_abandon(struct sandbox *sandbox, const char *reason)
 {
-    bool keeps_files = sandbox->core->recovery_hours;
+    bool keeps_files = sandbox->core->sandboxes->recovery_hours;
     if (keeps_files)
-        engine_sandbox_abandon(sandbox->engine);
+        engine_sandbox_abandon(sandbox->runtime->engine);
     sandbox_end(sandbox, NODE_ENDED, reason);
     if (keeps_files)
         add_snapshot(sandbox->core, sandbox->entry);
 }
 
-void recovery_expire(struct core *core)
+/* What a stop could not pause is kept as long as what it could. */
+bool recovery_has_expired(const struct core *core, const struct tree_node *entry)
 {
-    int64_t cutoff_ms = unix_time_ms() - core->recovery_hours * HOUR_MS;
-    list_for_each (struct snapshot, snapshot, &core->snapshots, link) {
-        /* What a stop could not pause is kept as long as what it could. */
-        if (snapshot->info.created_at_ms > cutoff_ms || !is_recovered(&snapshot->entry->node) ||
-            !text_equal(snapshot->entry->parent->node.end_reason, CRASH_REASON))
-            continue;
-        tree_end(core, snapshot->entry, NODE_DELETED, "expired");
-        snapshot_delete(snapshot, &(struct error){0});
-    }
+    int64_t hours = core->sandboxes->recovery_hours;
+    if (!is_recovered(&entry->node))
+        return false;
+    return !hours || (entry->node.created_at_ms <= unix_time_ms() - hours * HOUR_MS &&
+                      text_equal(entry->parent->node.end_reason, CRASH_REASON));
 }
 
 static int forget_processes(const void *table, size_t size, struct buffer *out, struct error *err)

@@ -1,8 +1,11 @@
 /* Resumes and rollbacks. Each restores a snapshot under the sandbox's ID, and gives up what the sandbox was
  * only once that has worked. */
 #include "coppice/clock.h"
+#include "coppice/memory.h"
+#include "coppice/store.h"
+#include "core/inspect/diff.h"
 #include "core/sandbox/change.h"
-#include "core/sandbox/size.h"
+#include "core/sandbox/spec.h"
 
 struct revival {
     struct change change;
@@ -10,6 +13,7 @@ struct revival {
     struct engine_snapshot *saved; /* a resume's; a rollback starts from change.snapshot */
     struct manifest manifest;
     struct started_sandbox started;
+    struct runtime *runtime;
 };
 
 static void close_in_engine(void *job)
@@ -57,27 +61,40 @@ static void restore_in_engine(void *job)
     baseline_keep(&revival->change);
 }
 
-static void set_lifetime(const struct revival *revival, struct sandbox *next)
+/* What it had while it was paused gives way to a new deadline. */
+static void end_pause(struct sandbox *sandbox, const struct resume_options *options)
 {
-    const struct sandbox_info *old = &revival->change.sandbox->info;
-    const struct resume_options *options = &revival->options;
-    if (options->sets_auto_pause)
-        next->info.lifecycle.auto_pause = options->auto_pause;
-    if (!old->paused)
-        next->info.ends_at_ms = old->ends_at_ms;
-    else if (options->timeout_ms || old->timeout_ms)
-        sandbox_set_timeout(next, options->timeout_ms ? options->timeout_ms : old->timeout_ms);
+    struct sandbox_info *info = &sandbox->info;
+    int64_t timeout_ms = options->timeout_ms ? options->timeout_ms : info->spec.timeout_ms;
+    info->ends_at_ms = timeout_ms ? unix_time_ms() + timeout_ms : 0;
+    info->expires_at_ms = 0;
+    free(take_pointer(&info->pause_error));
 }
 
-static void take_over(struct revival *revival, struct sandbox *next)
+static int take_over(struct revival *revival)
 {
     struct change *change = &revival->change;
+    struct sandbox *sandbox = change->sandbox;
+    const char *earlier_change = sandbox->last_change;
+    bool was_paused = !sandbox->runtime;
+    sandbox->last_change = change->snapshot ? "rolled back" : "resumed";
+    if (runtime_start(revival->runtime, sandbox, &revival->started, &change->failure) < 0) {
+        sandbox->last_change = earlier_change;
+        return error_result(&change->failure);
+    }
     struct wire_reader env = revival->manifest.env;
-    pairs_decode(&env, &next->info.env);
-    sandbox_succeed(change->sandbox, next, change->snapshot ? "rolled back" : "resumed");
-    set_lifetime(revival, next);
-    tree_set_resumption(next->core, change->entry, NULL);
-    sandbox_greet(next, &revival->manifest);
+    pairs_free(&sandbox->info.env);
+    pairs_decode(&env, &sandbox->info.env);
+    if (revival->options.sets_auto_pause)
+        sandbox->info.spec.lifecycle.auto_pause = revival->options.auto_pause;
+    if (was_paused)
+        end_pause(sandbox, &revival->options);
+    sandbox_announce(sandbox, NULL);
+    runtime_greet(revival->runtime, &revival->manifest);
+    if (was_paused)
+        paused_discard(sandbox, sandbox->saved_id);
+    *sandbox->saved_id = '\0';
+    return 0;
 }
 
 /* It runs whether or not the row could be written, which the store tries again. */
@@ -91,45 +108,38 @@ static void on_restored(void *job)
 {
     struct revival *revival = job;
     struct change *change = &revival->change;
+    struct sandbox *sandbox = change->sandbox;
     struct core *core = change->operation.core;
-    struct sandbox *next = NULL;
-    if (revival->started.engine)
-        next = sandbox_adopt(core, &revival->started, &change->failure);
-    else
-        core->sandbox_count--;
     if (core->closing)
         error_describe(&change->failure, EAGAIN, "the server is stopping");
-
-    bool failed = change_has_failed(change) || !next;
-    if (next && failed)
-        sandbox_kill(next);
-    else if (next)
-        take_over(revival, next);
-    if (next)
-        sandbox_release(next);
+    bool failed = change_has_failed(change) || take_over(revival) < 0;
+    if (failed && revival->started.engine)
+        started_discard(core, &revival->started);
+    if (failed && !sandbox->end_reason)
+        sandbox_become(sandbox, sandbox->runtime ? SANDBOX_RUNNING : SANDBOX_PAUSED);
+    runtime_release(revival->runtime);
     if (revival->saved)
         workers_submit(core->teardowns, close_in_engine, NULL, revival->saved);
     if (change->snapshot)
         snapshot_touch(change->snapshot);
-
-    if (failed || !change->sandbox->info.paused) {
-        change_finish(change);
-        return;
-    }
     /* Otherwise a crash could bring back the paused sandbox after its owner had gone on working. */
-    paused_discard(core, change->entry, change->sandbox->saved_id);
-    store_sync(core->store, on_committed, change);
+    if (failed)
+        change_finish(change);
+    else
+        events_await_store(core, on_committed, change);
 }
 
 static void start_restore(struct revival *revival)
 {
     struct change *change = &revival->change;
     struct core *core = change->operation.core;
-    if (change_has_failed(change) || sandboxes_admit(core, 1, &change->failure) < 0) {
+    if (change_has_failed(change) || runtimes_check_room(core, &change->failure) < 0) {
         change_finish(change);
         return;
     }
     memcpy(revival->started.id, change->sandbox->id, sizeof revival->started.id);
+    revival->runtime = runtime_admit(core);
+    sandbox_become(change->sandbox, change->sandbox->runtime ? SANDBOX_ROLLING_BACK : SANDBOX_RESUMING);
     baseline_prepare(change);
     /* Among the slow jobs, since the first use after a restart reads all of the snapshot to check it. */
     workers_submit(core->captures, restore_in_engine, on_restored, revival);
@@ -137,7 +147,7 @@ static void start_restore(struct revival *revival)
 
 static void begin_resume(struct change *change)
 {
-    if (!change->sandbox->info.paused)
+    if (change->sandbox->runtime)
         error_describe(&change->failure, EALREADY, "sandbox %s is already running", change->sandbox->id);
     else if (change->sandbox->info.pause_error && !((struct revival *)change)->options.files_only)
         error_describe(&change->failure, ENOTSUP,

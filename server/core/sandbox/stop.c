@@ -3,13 +3,14 @@
 #include "coppice/log.h"
 #include "coppice/memory.h"
 #include "core/sandbox/change.h"
+#include "core/sandbox/recovery.h"
 
 /* More would only wait for a worker, parked, and all finish late. */
 #define PAUSES_AT_ONCE 8
 
 struct turn {
     struct stop *stop;
-    struct tree_node *entry; /* held */
+    struct sandbox *sandbox; /* held */
 };
 
 struct stop {
@@ -19,16 +20,10 @@ struct stop {
     struct turn turns[];
 };
 
-static struct sandbox *still_running(const struct turn *turn)
-{
-    struct sandbox *sandbox = turn->entry->owner;
-    return sandbox && !sandbox->info.paused ? sandbox : NULL;
-}
-
 static void give_up(const struct turn *turn, const char *cause)
 {
-    struct sandbox *sandbox = still_running(turn);
-    if (!sandbox)
+    struct sandbox *sandbox = turn->sandbox;
+    if (!sandbox->runtime)
         return;
     scoped_free char *reason = xasprintf("the server stopped, and could not pause it: %s", cause);
     log_error("sandbox %s ended: %s", sandbox->id, reason);
@@ -38,7 +33,8 @@ static void give_up(const struct turn *turn, const char *cause)
 static void on_deadline(uv_timer_t *timer)
 {
     struct stop *stop = timer->data;
-    scoped_free char *cause = xasprintf("its %lld s were over", (long long)stop->core->stop_seconds);
+    scoped_free char *cause =
+        xasprintf("its %lld s were over", (long long)stop->core->sandboxes->stop_seconds);
     for (size_t i = 0; i < stop->count; i++)
         give_up(&stop->turns[i], cause);
 }
@@ -63,9 +59,10 @@ static void advance(struct stop *stop)
 {
     while (stop->begun < stop->count && stop->begun - stop->finished < PAUSES_AT_ONCE) {
         struct turn *turn = &stop->turns[stop->begun++];
-        struct sandbox *sandbox = still_running(turn);
+        struct sandbox *sandbox = turn->sandbox;
         struct error err = {0};
-        struct operation *pause = sandbox ? sandbox_pause(sandbox, false, on_paused, turn, &err) : NULL;
+        struct operation *pause =
+            sandbox->runtime ? sandbox_pause(sandbox, false, on_paused, turn, &err) : NULL;
         if (pause) {
             container_of(pause, struct change, operation)->is_for_stop = true;
         } else {
@@ -76,29 +73,30 @@ static void advance(struct stop *stop)
     if (stop->finished < stop->count)
         return;
     for (size_t i = 0; i < stop->count; i++)
-        tree_release(stop->core, stop->turns[i].entry);
+        sandbox_release(stop->turns[i].sandbox);
     uv_close((uv_handle_t *)&stop->deadline, free_stop);
 }
 
 void sandboxes_stop(struct core *core)
 {
-    struct stop *stop = xcalloc(1, sizeof *stop + core->sandbox_count * sizeof(struct turn));
+    struct stop *stop = xcalloc(1, sizeof *stop + core->sandboxes->runtime_count * sizeof(struct turn));
     stop->core = core;
-    list_for_each (struct sandbox, sandbox, &core->sandboxes, link) {
-        if (sandbox->info.paused)
+    sandboxes_for_each(sandbox, core)
+    {
+        if (!sandbox->runtime)
             continue;
-        if (!core->stop_seconds) {
+        if (!core->sandboxes->stop_seconds) {
             sandbox_end(sandbox, NODE_ENDED, "the server stopped");
             continue;
         }
-        tree_hold(core, sandbox->entry);
-        stop->turns[stop->count++] = (struct turn){stop, sandbox->entry};
+        sandbox_hold(sandbox);
+        stop->turns[stop->count++] = (struct turn){stop, sandbox};
     }
     if (stop->count)
         log_info("stopping: running sandboxes to pause within %lld s: %zu; a second signal exits at once",
-                 (long long)core->stop_seconds, stop->count);
+                 (long long)core->sandboxes->stop_seconds, stop->count);
     uv_timer_init(core->loop, &stop->deadline);
     stop->deadline.data = stop;
-    uv_timer_start(&stop->deadline, on_deadline, (uint64_t)core->stop_seconds * 1000, 0);
+    uv_timer_start(&stop->deadline, on_deadline, (uint64_t)core->sandboxes->stop_seconds * 1000, 0);
     advance(stop);
 }

@@ -2,7 +2,7 @@
  * without being stored. */
 #include "coppice/fs.h"
 #include "coppice/memory.h"
-#include "core/state.h"
+#include "core/sandbox/record.h"
 
 #include <fcntl.h>
 #include <openssl/hmac.h>
@@ -11,8 +11,8 @@
 
 static int make_secret(struct core *core, int dir_fd, struct error *err)
 {
-    arc4random_buf(core->token_secret, TOKEN_SECRET_BYTES);
-    return replace_file_at(dir_fd, SECRET_FILE, core->token_secret, TOKEN_SECRET_BYTES, err);
+    arc4random_buf(core->sandboxes->token_secret, TOKEN_SECRET_BYTES);
+    return replace_file_at(dir_fd, SECRET_FILE, core->sandboxes->token_secret, TOKEN_SECRET_BYTES, err);
 }
 
 int tokens_load_secret(struct core *core, const char *data_dir, struct error *err)
@@ -28,7 +28,7 @@ int tokens_load_secret(struct core *core, const char *data_dir, struct error *er
         return error_set(err, EBADMSG,
                          "%s/" SECRET_FILE " is damaged; remove it, and paused sandboxes get new tokens",
                          data_dir);
-    memcpy(core->token_secret, secret.data, TOKEN_SECRET_BYTES);
+    memcpy(core->sandboxes->token_secret, secret.data, TOKEN_SECRET_BYTES);
     return 0;
 }
 
@@ -42,8 +42,8 @@ static void write_token(char out[static SANDBOX_TOKEN_LENGTH + 1], const unsigne
 void tokens_derive(const struct core *core, struct sandbox_info *info)
 {
     unsigned char digest[EVP_MAX_MD_SIZE];
-    if (!HMAC(EVP_sha512(), core->token_secret, TOKEN_SECRET_BYTES, (const unsigned char *)info->id,
-              strlen(info->id), digest, NULL))
+    if (!HMAC(EVP_sha512(), core->sandboxes->token_secret, TOKEN_SECRET_BYTES,
+              (const unsigned char *)info->id, strlen(info->id), digest, NULL))
         abort();
     write_token(info->access_token, digest);
     write_token(info->traffic_token, digest + SANDBOX_TOKEN_LENGTH / 2);

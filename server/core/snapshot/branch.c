@@ -1,7 +1,8 @@
 /* Makes a snapshot that is kept: capture, sync its contents, then commit its row. After a crash before the
  * last step, the next start finds a snapshot that is not marked as kept, and discards it. */
 #include "coppice/memory.h"
-#include "core/state.h"
+#include "coppice/store.h"
+#include "core/snapshot/snapshot.h"
 
 #include <stdio.h>
 
@@ -80,7 +81,7 @@ static void on_synced(void *job)
     store_sync(core->store, on_committed, branch);
 }
 
-static void on_captured(void *context, struct sandbox *source, const struct captured *captured,
+static void on_captured(void *context, struct runtime *source, const struct captured *captured,
                         const struct error *failure)
 {
     struct branch *branch = context;
@@ -95,7 +96,7 @@ static void on_captured(void *context, struct sandbox *source, const struct capt
 
 int branch_check_options(struct core *core, const struct branch_options *options, struct error *err)
 {
-    if (core->kept_count >= SNAPSHOT_MAX_KEPT)
+    if (core->snapshots->kept_count >= SNAPSHOT_MAX_KEPT)
         return error_set(err, EAGAIN, "%d snapshots are already kept; delete some", SNAPSHOT_MAX_KEPT);
     if (!options->name)
         return 0;

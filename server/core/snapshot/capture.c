@@ -5,8 +5,10 @@
  * IN THE ENGINE: a worker is using the engine's sandbox, so its teardown waits. A large capture resumes the
  *     agent early, while its memory is still being written.
  * Every way out resumes the agent, though a pause keeps it parked until it has succeeded or failed. */
+#include "core/snapshot/capture.h"
 #include "coppice/memory.h"
-#include "core/state.h"
+#include "core/code/context.h"
+#include "core/snapshot/disk.h"
 
 #define PARK_DEADLINE_MS 10000
 #define MAX_QUEUED_CAPTURES 128
@@ -14,7 +16,7 @@
 
 struct capture {
     struct list link;
-    struct sandbox *source;
+    struct runtime *source;
     struct exchange exchange;
     uv_timer_t deadline;
     uv_async_t thawed;
@@ -36,7 +38,7 @@ static void begin(struct capture *capture);
 static void free_capture(uv_handle_t *timer)
 {
     struct capture *capture = timer->data;
-    sandbox_release(capture->source);
+    runtime_release(capture->source);
     buffer_free(&capture->manifest);
     free(capture->fds);
     free(capture);
@@ -77,26 +79,26 @@ static void announce_thaw(void *context)
 
 static void finish(struct capture *capture, const struct error *failure)
 {
-    struct sandbox *source = capture->source;
+    struct runtime *source = capture->source;
     resume_agent(capture);
     list_remove(&capture->link);
     struct capture *next = list_first(&source->captures, struct capture, link);
-    if (next && !source->end_reason)
+    if (next && !source->is_stopped)
         begin(next);
-    bool abandon_rest = source->end_reason;
+    bool abandon_rest = source->is_stopped;
     report(capture, failure);
 
     if (!abandon_rest)
         return;
     list_for_each (struct capture, waiting, &source->captures, link) {
         struct error ended;
-        sandbox_describe_end(source, &ended);
+        sandbox_describe_end(source->sandbox, &ended);
         list_remove(&waiting->link);
         report(waiting, &ended);
     }
 }
 
-void capture_let_go(struct sandbox *source)
+void capture_let_go(struct runtime *source)
 {
     finish(container_of(source->captures.next, struct capture, link), NULL);
 }
@@ -116,7 +118,7 @@ static void run_in_engine(void *job)
     struct capture *capture = job;
     struct captured *result = &capture->result;
     struct engine_snapshot *snapshot = NULL;
-    struct storage *storage = &capture->source->core->storage;
+    struct storage *storage = &capture->source->core->disk->storage;
     if ((capture->needs_room && storage_check_room(storage, &capture->failure) < 0) ||
         engine_capture(capture->source->engine, result->id, &capture->parked, &snapshot, &result->report,
                        &capture->failure) < 0)
@@ -134,21 +136,23 @@ static void run_in_engine(void *job)
 static void on_engine_done(void *job)
 {
     struct capture *capture = job;
-    struct sandbox *source = capture->source;
+    struct runtime *source = capture->source;
     source->in_engine_capture = false;
-    sandbox_tear_down(source);
-    if (source->end_reason) {
+    runtime_tear_down(source);
+    if (source->is_stopped) {
         /* Some of its processes may have died before they were captured. */
         if (capture->result.engine)
             capture_discard(source->core, capture->result.engine);
-        sandbox_describe_end(source, &capture->failure);
+        sandbox_describe_end(source->sandbox, &capture->failure);
         finish(capture, &capture->failure);
     } else if (!capture->result.engine) {
-        error_prefix(&capture->failure, "capture sandbox %s", source->id);
+        error_prefix(&capture->failure, "capture sandbox %s", source->sandbox->id);
         finish(capture, &capture->failure);
     } else if (capture->flags & CAPTURE_STAY_PARKED) {
         capture_callback *done = capture->done;
         capture->done = NULL;
+        if (engine_outlasts_server())
+            channel_tell_thawed(&source->channel);
         done(capture->context, source, &capture->result, NULL);
     } else {
         finish(capture, NULL);
@@ -170,7 +174,7 @@ static bool read_parked_agent(struct capture *capture, struct wire_reader *in)
             return false;
     }
 
-    const struct sandbox *source = capture->source;
+    const struct runtime *source = capture->source;
     scoped_buffer struct buffer contexts = {0};
     if (capture->flags & CAPTURE_FILES_ONLY) {
         *parked = (struct parked_agent){.files_only = true};
@@ -178,9 +182,9 @@ static bool read_parked_agent(struct capture *capture, struct wire_reader *in)
     } else {
         contexts_encode(source, &contexts);
     }
-    struct defaults defaults = source->defaults;
-    defaults.size = source->info.size;
-    manifest_encode(&capture->manifest, &source->info.env, defaults, source->interpreter.prelude,
+    struct defaults defaults = source->sandbox->defaults;
+    defaults.size = source->sandbox->info.spec.size;
+    manifest_encode(&capture->manifest, &source->sandbox->info.env, defaults, source->prelude,
                     (struct wire_reader){.next = contexts.data, .left = contexts.length}, table);
     parked->is_template = capture->flags & CAPTURE_TEMPLATE;
     parked->table = capture->manifest.data;
@@ -214,7 +218,7 @@ static void on_park_deadline(uv_timer_t *timer)
     struct capture *capture = timer->data;
     exchange_close(&capture->exchange);
     error_describe(&capture->failure, ETIMEDOUT, "capture sandbox %s: its agent did not answer within %d s",
-                   capture->source->id, PARK_DEADLINE_MS / 1000);
+                   capture->source->sandbox->id, PARK_DEADLINE_MS / 1000);
     finish(capture, &capture->failure);
 }
 
@@ -226,18 +230,19 @@ static void begin(struct capture *capture)
     uv_timer_start(&capture->deadline, on_park_deadline, PARK_DEADLINE_MS, 0);
 }
 
-int capture_start(struct sandbox *source, unsigned flags, size_t children, capture_callback *done,
+int capture_start(struct sandbox *sandbox, unsigned flags, size_t children, capture_callback *done,
                   void *context, struct error *err)
 {
-    if (sandbox_check_available(source, err) < 0)
+    struct runtime *source = sandbox_runtime(sandbox, err);
+    if (!source)
         return error_result(err);
     if (source->capture_count >= MAX_QUEUED_CAPTURES)
         return error_set(err, EAGAIN, "%d branches of sandbox %s are already waiting", MAX_QUEUED_CAPTURES,
-                         source->id);
-    bool adds_node = source->entry && !(flags & CAPTURE_STAY_PARKED);
-    if (adds_node && source->entry->node.depth >= TREE_MAX_DEPTH - 1)
+                         sandbox->id);
+    bool adds_node = sandbox->entry && !(flags & CAPTURE_STAY_PARKED);
+    if (adds_node && sandbox->entry->node.depth >= TREE_MAX_DEPTH - 1)
         return error_set(err, EINVAL, "sandbox %s cannot be branched: a tree has at most %d levels",
-                         source->id, TREE_MAX_DEPTH);
+                         sandbox->id, TREE_MAX_DEPTH);
 
     /* A full server must still be able to start, and to save its sandboxes when it stops. */
     bool needs_room = core_is_ready(source->core);
@@ -255,7 +260,7 @@ int capture_start(struct sandbox *source, unsigned flags, size_t children, captu
     uv_timer_init(source->core->loop, &capture->deadline);
     uv_async_init(source->core->loop, &capture->thawed, on_thawed);
     capture->deadline.data = capture->thawed.data = capture;
-    sandbox_hold(source);
+    runtime_hold(source);
     source->capture_count++;
     bool first = list_is_empty(&source->captures);
     list_append(&source->captures, &capture->link);

@@ -18,6 +18,11 @@ struct storage {
     int64_t stale_at_us;
 };
 
+struct disk_space {
+    uint64_t reserve_bytes;
+    struct storage storage;
+};
+
 void storage_open(struct storage *storage, uint64_t cap_bytes);
 /* These two may block, and belong on a worker. */
 int storage_check_room(struct storage *storage, struct error *err);

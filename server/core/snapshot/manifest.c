@@ -171,6 +171,12 @@ static bool contexts_are_valid(struct wire_reader in)
     return count <= CODE_MAX_CONTEXTS + LANGUAGE_COUNT && wire_is_complete(&in);
 }
 
+bool command_is_valid(const struct wire_command *entry)
+{
+    scoped(config_release) struct command_config config = {0};
+    return entry->pid && (entry->flags & WIRE_INTERPRETER || config_decode(entry->config, &config));
+}
+
 static bool table_is_valid(struct wire_reader table)
 {
     if (wire_get_number(&table, UINT64_MAX) != WIRE_TABLE_VERSION)
@@ -179,17 +185,9 @@ static bool table_is_valid(struct wire_reader table)
     size_t interpreters = 0;
     uint64_t last_id = 0;
     for (struct wire_command entry; wire_get_command(&table, &entry); last_id = entry.id) {
-        if (++count > WIRE_MAX_COMMANDS || entry.id <= last_id || !entry.pid)
+        if (++count > WIRE_MAX_COMMANDS || entry.id <= last_id || !command_is_valid(&entry))
             return false;
-        if (entry.flags & WIRE_INTERPRETER) {
-            interpreters++;
-            continue;
-        }
-        struct command_config config;
-        bool valid = config_decode(entry.config, &config);
-        config_release(&config);
-        if (!valid)
-            return false;
+        interpreters += (entry.flags & WIRE_INTERPRETER) != 0;
     }
     return interpreters <= WIRE_MAX_INTERPRETERS && wire_is_complete(&table);
 }

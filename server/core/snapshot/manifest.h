@@ -52,3 +52,4 @@ void config_encode(struct buffer *out, const struct command_config *config);
 /* The texts point into the encoded bytes. Call config_release whatever the outcome. */
 bool config_decode(struct wire_reader in, struct command_config *ret);
 void config_release(struct command_config *config);
+bool command_is_valid(const struct wire_command *entry);

@@ -1,8 +1,12 @@
-/* Snapshots: finding, opening, cooling and deleting them. One lasts while it is held, so the snapshot of a
- * fork, which is never listed, goes with its last restore. */
+#include "core/snapshot/snapshot.h"
+
 #include "coppice/image.h"
 #include "coppice/memory.h"
-#include "core/state.h"
+#include "coppice/store.h"
+#include "core/build/builds.h"
+#include "core/deletions.h"
+#include "core/sandbox/recovery.h"
+#include "core/snapshot/stock.h"
 
 #define COOL_AFTER_MS 30000
 #define COOLING_PERIOD_MS 5000
@@ -51,7 +55,7 @@ struct snapshot *snapshot_new(struct core *core, struct tree_node *entry, const 
     return snapshot;
 }
 
-struct snapshot *snapshot_from_capture(struct sandbox *source, const struct captured *captured)
+struct snapshot *snapshot_from_capture(struct runtime *source, const struct captured *captured)
 {
     struct node node = {
         .id = captured->id,
@@ -62,7 +66,7 @@ struct snapshot *snapshot_from_capture(struct sandbox *source, const struct capt
         .memory_bytes = captured->report.memory_bytes,
         .stored_bytes = captured->report.stored_bytes,
     };
-    return snapshot_new(source->core, tree_add(source->core, source->entry, &node), captured);
+    return snapshot_new(source->core, tree_add(source->core, source->sandbox->entry, &node), captured);
 }
 
 void snapshot_list(struct snapshot *snapshot)
@@ -71,8 +75,8 @@ void snapshot_list(struct snapshot *snapshot)
     snapshot_hold(snapshot);
     snapshot->entry->owner = snapshot;
     snapshot->info.serial = ++core->last_serial;
-    list_append(&core->snapshots, &snapshot->link);
-    core->kept_count += !snapshot_is_stock(snapshot);
+    list_append(&core->snapshots->listed, &snapshot->link);
+    core->snapshots->kept_count += !snapshot_is_stock(snapshot);
 }
 
 void snapshot_rename(struct snapshot *snapshot, const char *name)
@@ -111,7 +115,10 @@ void snapshot_release(struct snapshot *snapshot, const char *reason)
     if (--snapshot->holds)
         return;
     tree_end(snapshot->core, snapshot->entry, NODE_DELETED, reason);
-    workers_submit(snapshot->core->teardowns, delete_in_engine, free_snapshot, snapshot);
+    if (snapshot->entry->node.kept)
+        deletion_submit(snapshot->core, delete_in_engine, free_snapshot, snapshot);
+    else
+        workers_submit(snapshot->core->teardowns, delete_in_engine, free_snapshot, snapshot);
 }
 
 /* Even after a failure, since a full disk needs the space before it can take the row. */
@@ -130,7 +137,7 @@ int snapshot_delete(struct snapshot *snapshot, struct error *err)
     if (!list_is_linked(&snapshot->link))
         return 0;
     list_remove(&snapshot->link);
-    snapshot->core->kept_count--;
+    snapshot->core->snapshots->kept_count--;
     tree_end(snapshot->core, snapshot->entry, NODE_DELETED, "deleted");
     /* The row goes first, or a crash could leave it without its files. */
     store_sync(snapshot->core->store, on_deletion_recorded, snapshot);
@@ -195,7 +202,7 @@ static void on_opened(void *job)
 static struct waiter *await_opening(struct snapshot *snapshot, done_callback *done, void *context)
 {
     if (!snapshot->is_opening && snapshot_is_stock(snapshot)) {
-        template_build_late(snapshot);
+        stock_build_late(snapshot);
     } else if (!snapshot->is_opening) {
         struct opening *opening = xcalloc(1, sizeof *opening);
         opening->snapshot = snapshot;
@@ -255,7 +262,8 @@ static void cool_unused(uv_timer_t *timer)
 {
     struct core *core = timer->data;
     bool any_warm = false;
-    list_for_each (struct snapshot, snapshot, &core->snapshots, link) {
+    snapshots_for_each(snapshot, core)
+    {
         if (!snapshot->cool_at_ms)
             continue;
         if (snapshot->cool_at_ms > uv_now(core->loop)) {
@@ -276,45 +284,21 @@ void snapshot_touch(struct snapshot *snapshot)
     if (snapshot_is_stock(snapshot) || core->closing)
         return;
     snapshot->cool_at_ms = uv_now(core->loop) + COOL_AFTER_MS;
-    if (!uv_is_active((uv_handle_t *)&core->cooling))
-        uv_timer_start(&core->cooling, cool_unused, COOLING_PERIOD_MS, COOLING_PERIOD_MS);
+    if (!uv_is_active((uv_handle_t *)&core->snapshots->cooling))
+        uv_timer_start(&core->snapshots->cooling, cool_unused, COOLING_PERIOD_MS, COOLING_PERIOD_MS);
 }
 
-/* A crash can come between storing a snapshot and writing its row, or between deleting the two. */
-static void discard_unclaimed(struct core *core)
+void snapshots_open(struct core *core)
 {
-    size_t room = builds_list_cached(core, NULL) + core->kept_count + core->paused_count + 1;
-    scoped_free const char **ids = xcalloc(room, sizeof *ids);
-    size_t count = builds_list_cached(core, ids);
-    list_for_each (struct snapshot, snapshot, &core->snapshots, link)
-        ids[count++] = snapshot->info.id;
-    list_for_each (struct sandbox, paused, &core->sandboxes, link)
-        ids[count++] = paused->saved_id;
-    engine_snapshots_keep_only(core->engine, ids, count);
-}
-
-void snapshots_load(struct core *core)
-{
-    list_for_each (struct tree_node, entry, &core->tree.nodes, link) {
-        if ((entry->node.kind != NODE_SNAPSHOT && !entry->node.kept) || entry->node.ended_at_ms)
-            continue;
-        tree_hold(core, entry);
-        if (entry->node.kept) {
-            struct snapshot *snapshot = snapshot_new(core, entry, NULL);
-            snapshot_list(snapshot);
-            snapshot_release(snapshot, "deleted");
-        } else {
-            tree_end(core, entry, NODE_DELETED, CRASH_REASON);
-            tree_release(core, entry);
-        }
-    }
-    discard_unclaimed(core);
-    templates_delete_untagged(core);
+    struct snapshots *snapshots = core->snapshots = xcalloc(1, sizeof *snapshots);
+    list_init(&snapshots->listed);
+    uv_timer_init(core->loop, &snapshots->cooling);
+    snapshots->cooling.data = core;
 }
 
 void snapshots_close(struct core *core)
 {
-    for (struct snapshot *snapshot; (snapshot = list_pop(&core->snapshots, struct snapshot, link));) {
+    for (struct snapshot *snapshot; (snapshot = list_pop(&core->snapshots->listed, struct snapshot, link));) {
         if (snapshot_is_stock(snapshot) && snapshot->engine)
             engine_snapshot_delete(snapshot->engine);
         else if (snapshot->engine)
@@ -322,6 +306,7 @@ void snapshots_close(struct core *core)
         template_free(snapshot->template);
         free(snapshot);
     }
+    close_and_free(core->snapshots);
 }
 
 struct snapshot *snapshot_find(struct core *core, const char *id_or_name)
@@ -329,20 +314,19 @@ struct snapshot *snapshot_find(struct core *core, const char *id_or_name)
     struct tree_node *entry = tree_lookup(core, id_or_name);
     if (entry && entry->node.kind != NODE_SANDBOX && entry->owner)
         return entry->owner;
-    list_for_each (struct snapshot, snapshot, &core->snapshots, link)
-        if (snapshot->info.name && strcmp(snapshot->info.name, id_or_name) == 0)
-            return snapshot;
+    snapshots_for_each(snapshot, core) if (snapshot->info.name &&
+                                           strcmp(snapshot->info.name, id_or_name) == 0) return snapshot;
     return template_find(core, id_or_name);
 }
 
 struct snapshot *snapshot_first(struct core *core)
 {
-    return list_first(&core->snapshots, struct snapshot, link);
+    return list_first(&core->snapshots->listed, struct snapshot, link);
 }
 
 struct snapshot *snapshot_next(struct snapshot *snapshot)
 {
-    return list_after(&snapshot->core->snapshots, &snapshot->link, struct snapshot, link);
+    return list_after(&snapshot->core->snapshots->listed, &snapshot->link, struct snapshot, link);
 }
 
 const struct snapshot_info *snapshot_info(const struct snapshot *snapshot)

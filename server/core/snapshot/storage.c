@@ -1,6 +1,7 @@
 /* The cap on stored snapshots. Counting them is dear, so between counts it goes by what captures report. */
 #include "coppice/clock.h"
-#include "core/state.h"
+#include "coppice/engine.h"
+#include "core/snapshot/disk.h"
 
 #include <inttypes.h>
 

@@ -5,6 +5,8 @@
 #include "coppice/log.h"
 #include "coppice/memory.h"
 #include "core/build/build.h"
+#include "core/snapshot/disk.h"
+#include "core/snapshot/stock.h"
 #include "core/transfer/transfer.h"
 
 #include <fcntl.h>
@@ -100,7 +102,7 @@ static void on_closed(uv_handle_t *stream)
 static int read_bundle(struct import *import, struct error *err)
 {
     images_await_sweep();
-    struct storage *storage = &import->transfer.operation.core->storage;
+    struct storage *storage = &import->transfer.operation.core->disk->storage;
     if (storage_check_room(storage, err) < 0 ||
         bundle_import(&import->bundle, import->transfer.worker_fd, err) < 0)
         return error_result(err);
@@ -143,11 +145,11 @@ struct operation *snapshot_import(struct core *core, const char *name, const str
     import->draft_dir = xasprintf("%s/.%s", core->builds->images_dir, import->captured.id);
     import->bundle = (struct bundle_import){.engine = core->engine,
                                             .id = import->captured.id,
-                                            .stock_image_dir = core->image_dir,
+                                            .stock_image_dir = core->stock->image_dir,
                                             .images_dir = core->builds->images_dir,
                                             .draft_dir = import->draft_dir,
-                                            .reserve_bytes = core->reserve_bytes,
-                                            .max_bytes = core->storage.cap_bytes};
+                                            .reserve_bytes = core->disk->reserve_bytes,
+                                            .max_bytes = core->disk->storage.cap_bytes};
     workers_submit(core->captures, read_on_worker, on_read, import);
     return &import->transfer.operation;
 }

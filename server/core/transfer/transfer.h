@@ -2,8 +2,9 @@
 #pragma once
 
 #include "coppice/bundle.h"
+#include "coppice/memory.h"
 #include "coppice/transfer.h"
-#include "core/state.h"
+#include "core/snapshot/snapshot.h"
 
 /* The first member of its owner. */
 struct transfer {

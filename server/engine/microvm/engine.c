@@ -22,6 +22,11 @@ static int open_folder(const char *dir, const char *name, struct error *err)
 
 int microvm_open(const char *data_dir, const struct limits *limits, struct engine **ret, struct error *err)
 {
+    if (process_engine_has_survivors(data_dir))
+        return error_set(err, EBUSY,
+                         "sandboxes of the process engine still run in %s; start and stop a server "
+                         "with that engine first",
+                         data_dir);
     struct engine *engine = xcalloc(1, sizeof *engine);
     engine->dir = xasprintf("%s/microvm", data_dir);
     engine->snapshots_fd = engine->sandboxes_fd = engine->baselines_fd = -1;
@@ -30,9 +35,10 @@ int microvm_open(const char *data_dir, const struct limits *limits, struct engin
     engine->ram_bytes = limits->memory_bytes;
     engine->cgroups = cgroups_open(&(struct limits){.memory_bytes = engine->ram_bytes + MONITOR_MEMORY_BYTES,
                                                     .millicpus = limits->millicpus,
-                                                    .processes = MONITOR_THREADS});
+                                                    .processes = MONITOR_THREADS},
+                                   NULL);
     if ((engine->snapshots_fd = open_folder(engine->dir, "snapshots", err)) < 0 ||
-        remains_open(engine->dir, &engine->remains, err) < 0 ||
+        remains_open(engine->dir, NULL, NULL, &engine->remains, err) < 0 ||
         (engine->sandboxes_fd = open_folder(engine->dir, "sandboxes", err)) < 0 ||
         (engine->baselines_fd = open_folder(engine->dir, "baselines", err)) < 0 ||
         disks_open(engine, limits->disk_bytes, err) < 0 || snapshots_remove_drafts(engine, err) < 0 ||
@@ -68,6 +74,16 @@ int microvm_enable_links(struct engine *engine, struct error *err)
     (void)err;
     engine->makes_links = true;
     return 0;
+}
+
+/* The server itself serves a machine's disks. */
+struct engine_sandbox *microvm_take_survivor(struct engine *engine, char *id, size_t id_size,
+                                             int *ret_channel_fd)
+{
+    (void)engine, (void)id_size;
+    *id = '\0';
+    *ret_channel_fd = -1;
+    return NULL;
 }
 
 void microvm_close(struct engine *engine)

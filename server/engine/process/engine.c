@@ -19,21 +19,41 @@ static int open_folder(const struct engine *engine, const char *name, int *ret_f
     return r;
 }
 
-static int open_folders(struct engine *engine, const char *data_dir, struct error *err)
+/* A daemon that keeps no sandbox gives way to this release's. */
+static int open_files_and_cgroups(struct engine *engine, const struct limits *limits, struct error *err)
+{
+    struct cgroup_trees inherited = {0};
+    if (files_attach(engine->dir, &engine->files, &inherited, err) < 0 ||
+        (engine->files && survivors_find(engine, err) < 0)) {
+        engine->sandbox_count++; /* whatever runs is left as it is */
+        return error_result(err);
+    }
+    if (!engine->survivors.count) {
+        files_stop(take_pointer(&engine->files));
+        cgroup_trees_close(&inherited);
+    }
+    engine->cgroups = cgroups_open(limits, &inherited);
+    cgroups_keep_only(engine->cgroups, survivors_include, engine);
+    if (host_check(engine, err) < 0 ||
+        (!engine->files && files_start(engine->dir, engine->cgroups, &engine->files, err) < 0))
+        return error_result(err);
+    return files_deposit(engine->files, engine->cgroups, err);
+}
+
+static int open_folders(struct engine *engine, const char *data_dir, const struct limits *limits,
+                        struct error *err)
 {
     scoped_free char *dir = xasprintf("%s/engine", data_dir);
     scoped_free char *jail = xasprintf("%s/jail", dir);
-    scoped_free char *slots = xasprintf("%s/slots", dir);
     scoped_free char *released_slots = xasprintf("%s/berths", dir);
     int r;
-    if ((r = make_directories(jail, 0700, err)) < 0 || (r = remove_tree_at(AT_FDCWD, slots, err)) < 0 ||
+    if ((r = make_directories(jail, 0700, err)) < 0 ||
         (r = remove_tree_at(AT_FDCWD, released_slots, err)) < 0)
         return r;
     if (!(engine->dir = realpath(dir, NULL)))
         return error_errno(err, "resolve %s", dir);
-    if ((r = host_check(engine, err)) < 0 ||
-        (r = files_start(engine->dir, engine->cgroups, &engine->files, err)) < 0 ||
-        (r = remains_open(dir, &engine->remains, err)) < 0 ||
+    if ((r = open_files_and_cgroups(engine, limits, err)) < 0 ||
+        (r = remains_open(dir, survivors_include, engine, &engine->remains, err)) < 0 ||
         (r = open_folder(engine, "objects", &engine->objects_fd, err)) < 0 ||
         (r = open_folder(engine, "baselines", &engine->baselines_fd, err)) < 0 ||
         (r = open_folder(engine, "slots", &engine->slots_fd, err)) < 0 ||
@@ -54,7 +74,6 @@ int process_engine_open(const char *data_dir, const struct limits *limits, struc
      */
     engine->forkservers = (unsigned)MIN(2 * processor_count(), ZYGOTE_MAX_FORKSERVERS);
     engine->remains = REMAINS_CLOSED;
-    engine->cgroups = cgroups_open(limits);
     pthread_mutex_init(&engine->objects_lock, NULL);
     pthread_mutex_init(&engine->bases_lock, NULL);
     pthread_mutex_init(&engine->baselines_lock, NULL);
@@ -64,7 +83,7 @@ int process_engine_open(const char *data_dir, const struct limits *limits, struc
     engine->reserve_bytes = limits->reserve_bytes;
 
     int r;
-    if ((r = open_folders(engine, data_dir, err)) < 0 ||
+    if ((r = open_folders(engine, data_dir, limits, err)) < 0 ||
         (r = engine->agent_program_fd = program_open_agent(err)) < 0 ||
         (r = engine->zygote_program_fd = program_open_zygote(err)) < 0 ||
         (!engine_options()->forbids_nesting && (r = supervisor_start(&engine->supervisor, err)) < 0) ||
@@ -75,6 +94,7 @@ int process_engine_open(const char *data_dir, const struct limits *limits, struc
         engine_close(engine);
         return r;
     }
+    survivors_confine(engine);
     snapshots_migrate(engine);
     *ret = engine;
     return 0;
@@ -101,6 +121,8 @@ void process_engine_close(struct engine *engine)
 {
     memory_watch_stop(engine->memory_watch);
     slots_close(engine->slots);
+    if (engine->sandbox_count)
+        return;
     supervisor_stop(engine->supervisor);
     files_stop(engine->files);
     cgroups_close(engine->cgroups);
@@ -118,6 +140,7 @@ void process_engine_close(struct engine *engine)
     close_fd(&engine->filter_fd);
     close_fd(&engine->nesting_filter_fd);
     remains_close(&engine->remains);
+    free(engine->survivors.rows);
     free(engine->dir);
     free(engine);
 }

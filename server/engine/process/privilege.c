@@ -2,9 +2,11 @@
  * and the next 65,536 IDs are its subordinate ones; from there on the engine works the same way. */
 #include "coppice/fs.h"
 #include "coppice/host.h"
+#include "coppice/log.h"
 #include "coppice/memory.h"
 #include "coppice/text.h"
 #include "engine/process/process_engine.h"
+#include "engine/process/shared/kernel/procfs.h"
 
 #include <fcntl.h>
 #include <pwd.h>
@@ -12,10 +14,14 @@
 #include <stdio.h>
 #include <string.h>
 #include <sys/mount.h>
+#include <sys/stat.h>
 #include <sys/wait.h>
 
 /* Far above the ranges that useradd gives out, and inside the one that systemd leaves to containers. */
 #define ROOT_FIRST_ID 0x3c0f0000
+
+/* Set across the exec of a restart, after which an ordinary user would pass for root. */
+#define ROOTLESS_VARIABLE "COPPICE_RESTARTED_ROOTLESS"
 
 static uid_t first_id = ROOT_FIRST_ID;
 
@@ -134,7 +140,8 @@ static int enter_user_namespace(struct error *err)
     return r;
 }
 
-/* The mounts of the sandboxes' files then end with the server, and the host's later ones still reach it. */
+/* The mounts of the sandboxes' files then stay out of the host's namespace, and the host's later ones still
+ * reach it. */
 static int enter_mount_namespace(struct error *err)
 {
     /* A server that may not do this cannot mount either, and engine_open says why. */
@@ -149,4 +156,49 @@ int engine_enter(struct error *err)
         return text_equal(engine_options()->name, "process") ? enter_mount_namespace(err) : 0;
     first_id = ROOTLESS_FIRST_ID;
     return enter_user_namespace(err);
+}
+
+void engine_prepare_exec(void)
+{
+    if (engine_is_rootless())
+        setenv(ROOTLESS_VARIABLE, "1", true);
+}
+
+static int find_daemon(const char *data_dir, pid_t *ret_pid)
+{
+    scoped_free char *engine_dir = xasprintf("%s/engine", data_dir);
+    return files_find_daemon(engine_dir, ret_pid, &(int){0});
+}
+
+bool process_engine_has_survivors(const char *data_dir)
+{
+    scoped_fd int pidfd = find_daemon(data_dir, &(pid_t){0});
+    return pidfd >= 0;
+}
+
+/* Entering a mount namespace moves a process to its root. */
+static bool join_daemon(const char *data_dir)
+{
+    pid_t pid;
+    scoped_fd int pidfd = find_daemon(data_dir, &pid),
+                  folder_fd = pidfd < 0 ? -1 : procfs_open(pid, ".", O_PATH);
+    scoped_free char *working_dir = getcwd(NULL, 0);
+    struct stat owner;
+    bool is_root = geteuid() == 0;
+    if (fstat(folder_fd, &owner) < 0 || owner.st_uid != geteuid() ||
+        setns(pidfd, CLONE_NEWNS | (is_root ? 0 : CLONE_NEWUSER)) < 0)
+        return false;
+    if (working_dir && chdir(working_dir) < 0)
+        log_error("return to %s: %s", working_dir, strerror(errno));
+    first_id = is_root ? first_id : ROOTLESS_FIRST_ID;
+    return true;
+}
+
+int engine_enter_folder(const char *data_dir, struct error *err)
+{
+    if (getenv(ROOTLESS_VARIABLE)) {
+        first_id = ROOTLESS_FIRST_ID;
+        return unsetenv(ROOTLESS_VARIABLE);
+    }
+    return engine_outlasts_server() && join_daemon(data_dir) ? 0 : engine_enter(err);
 }

@@ -26,6 +26,11 @@
 #include <pthread.h>
 #include <stdatomic.h>
 
+struct survivor {
+    struct engine_sandbox *sandbox;
+    int channel_fd;
+};
+
 struct engine {
     char *dir;
     int objects_fd, snapshots_fd, baselines_fd, slots_fd, sandboxes_fd;
@@ -34,7 +39,8 @@ struct engine {
     uint64_t cookie;               /* see zygote/filters.c */
     unsigned forkservers;
     bool makes_links;
-    atomic_uint sandbox_serial;
+    atomic_uint sandbox_serial, sandbox_count;
+    TABLE(struct survivor) survivors; /* until they are taken */
     struct cgroups *cgroups;
     struct memory_watch *memory_watch; /* may be NULL */
     struct files *files;
@@ -81,10 +87,12 @@ struct engine_sandbox {
     struct mark mark;
     struct sandbox_size size;
     pid_t pid;
+    int pidfd; /* -1 unless it was adopted: a child's number is not reused until it is reaped */
     struct network network;
     struct engine_snapshot *origin; /* whose files it started with */
     struct engine_snapshot *latest; /* the origin or its own last capture: where unchanged pages are found */
     TABLE(ino_t) peeked_sockets;    /* see socket_queue.c */
+    bool has_notes;                 /* see capture/notes.c */
     struct volume_handle volume;
     struct version published; /* its files at its last capture, or its origin's; holds a reference */
     struct watched_memory watched;
@@ -103,7 +111,7 @@ int host_check(const struct engine *engine, struct error *err);
 int program_open_agent(struct error *err);
 int program_open_zygote(struct error *err);
 int program_open_files(struct error *err);
-int program_open_deputy(struct error *err);
+int program_open_supervisor(struct error *err);
 /* Runs the last of `fds` in a session of its own, with all of them from 3 on. Returns like fork. */
 pid_t program_spawn(char *const argv[], const int *fds, size_t count);
 
@@ -111,6 +119,7 @@ pid_t program_spawn(char *const argv[], const int *fds, size_t count);
 int filters_compile(struct engine *engine, struct error *err);
 
 /* supervisor.c */
+/* supervisor_stop is due even after a failure. */
 int supervisor_start(struct supervisor **ret, struct error *err);
 /* Takes the listener of a zygote's filter, and answers it until the last process under that filter has gone.
  */
@@ -179,10 +188,35 @@ int snapshot_open_volume(const struct engine_snapshot *snapshot, struct files_ca
 void code_view_offer(struct code_view *view, struct engine_snapshot *snapshot);
 /* Borrowed; NULL on failure. */
 const struct volume_handle *code_view_of(struct engine_snapshot *snapshot, struct error *err);
+struct code_view *code_view_ref(struct code_view *view);
+/* Of a volume that is open. The caller owns a reference. */
+struct code_view *code_view_adopt(struct engine *engine, const struct version *version,
+                                  struct volume_handle handle);
 void code_view_unref(struct code_view *view);
 
-/* sandbox.c: the caller frees it. */
+/* sandbox.c */
+
+/* The caller frees it. */
 char *sandbox_dir(const struct engine *engine, const char *folder);
+/* It has nothing yet but references to its origin and to that one's files. */
+struct engine_sandbox *sandbox_new_from(struct engine_snapshot *origin);
+void sandbox_watch_memory(struct engine_sandbox *sandbox);
+/* Kills a process and waits until it has gone, whoever its parent is. */
+void process_end(int pidfd);
+
+/* survivors.c */
+
+/* Fills in engine->survivors from the daemon that was attached, and closes every other volume. */
+int survivors_find(struct engine *engine, struct error *err);
+/* Of the engine, given the name of a folder or of a cgroup. */
+name_filter survivors_include;
+/* Puts them under this server's limits. */
+void survivors_confine(struct engine *engine);
+
+/* capture/notes.c */
+
+int capture_notes_save(struct engine_sandbox *sandbox, struct error *err);
+void capture_notes_load(struct engine_sandbox *sandbox);
 
 /* inspect/baselines.c: adds the references that baselines hold. */
 int baselines_scan(struct engine *engine, struct error *err);

@@ -1,4 +1,5 @@
-/* The agent, the zygote, the deputy and the files' daemon travel inside the server and run from memory. */
+/* The agent, the zygote, the supervisor and the files' daemon travel inside the server and run from memory.
+ */
 #include "coppice/embed.h"
 #include "engine/process/process_engine.h"
 
@@ -12,7 +13,7 @@
 EMBED_FILE(agent_program, "coppice-agent");
 EMBED_FILE(zygote_program, "coppice-zygote");
 EMBED_FILE(files_program, "coppice-files");
-EMBED_FILE(deputy_program, "coppice-deputy");
+EMBED_FILE(supervisor_program, "coppice-supervisor");
 
 const char *agent_program_bytes(size_t *ret_size)
 {
@@ -35,9 +36,9 @@ int program_open_files(struct error *err)
     return program_open("coppice-files", files_program, EMBEDDED_SIZE(files_program), err);
 }
 
-int program_open_deputy(struct error *err)
+int program_open_supervisor(struct error *err)
 {
-    return program_open("coppice-deputy", deputy_program, EMBEDDED_SIZE(deputy_program), err);
+    return program_open("coppice-supervisor", supervisor_program, EMBEDDED_SIZE(supervisor_program), err);
 }
 
 pid_t program_spawn(char *const argv[], const int *fds, size_t count)

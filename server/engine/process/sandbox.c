@@ -6,6 +6,7 @@
 
 #include <signal.h>
 #include <stdio.h>
+#include <sys/pidfd.h>
 #include <sys/socket.h>
 #include <sys/wait.h>
 
@@ -32,6 +33,27 @@ static int open_files(struct engine_sandbox *sandbox, struct error *err)
     return r < 0 ? r : handle_mount(&sandbox->volume, err);
 }
 
+struct engine_sandbox *sandbox_new_from(struct engine_snapshot *origin)
+{
+    struct engine_sandbox *sandbox = xcalloc(1, sizeof *sandbox);
+    sandbox->engine = origin->engine;
+    sandbox->pidfd = -1;
+    sandbox->origin = snapshot_ref(origin);
+    sandbox->latest = snapshot_ref(origin);
+    sandbox->published = *state_files(&origin->state);
+    version_ref(sandbox->engine, &sandbox->published);
+    sandbox->engine->sandbox_count++;
+    return sandbox;
+}
+
+void sandbox_watch_memory(struct engine_sandbox *sandbox)
+{
+    sandbox->watched.agent = sandbox->pid;
+    sandbox->watched.agent_pidfd = sandbox->pidfd;
+    sandbox->watched.slot_name = sandbox->cgroup;
+    memory_watch_add(sandbox->engine->memory_watch, &sandbox->watched);
+}
+
 int process_engine_restore(struct engine_snapshot *snapshot, const char *id, struct engine_sandbox **ret,
                            int *ret_channel_fd, struct error *err)
 {
@@ -47,16 +69,11 @@ int process_engine_restore(struct engine_snapshot *snapshot, const char *id, str
     if ((r = slot_take(snapshot->engine->slots, id, &slot, err)) < 0)
         return r;
 
-    struct engine_sandbox *sandbox = xcalloc(1, sizeof *sandbox);
-    sandbox->engine = snapshot->engine;
+    struct engine_sandbox *sandbox = sandbox_new_from(snapshot);
     sandbox->network = slot.network;
-    sandbox->origin = snapshot_ref(snapshot);
-    sandbox->latest = snapshot_ref(snapshot);
     snprintf(sandbox->id, sizeof sandbox->id, "%s.%s", id, slot.name);
     snprintf(sandbox->cgroup, sizeof sandbox->cgroup, "%s", slot.name);
 
-    sandbox->published = *state_files(&snapshot->state);
-    version_ref(sandbox->engine, &sandbox->published);
     mark_choose_name(&sandbox->mark, sandbox->id);
 
     scoped_fd int root_fd = open_files(sandbox, err);
@@ -71,8 +88,8 @@ int process_engine_restore(struct engine_snapshot *snapshot, const char *id, str
         engine_sandbox_destroy(sandbox);
         return r;
     }
-    sandbox->watched = (struct watched_memory){.agent = sandbox->pid, .slot_name = sandbox->cgroup};
-    memory_watch_add(sandbox->engine->memory_watch, &sandbox->watched, &snapshot->state);
+    sandbox->watched.inherited_bytes = state_memory_bytes(&snapshot->state);
+    sandbox_watch_memory(sandbox);
     *ret = sandbox;
     *ret_channel_fd = take_fd(&channel_fd);
     return 0;
@@ -138,11 +155,19 @@ void process_engine_sandbox_note_survival(struct engine_sandbox *sandbox)
         sandbox->survived_memory_kills = kills;
 }
 
-/* PID 1 is the server's child, so its number cannot be reused before engine_sandbox_destroy reaps it. That
- * saves a descriptor for each sandbox. The kernel ends the rest of the namespace with it. */
+void process_end(int pidfd)
+{
+    pidfd_send_signal(pidfd, SIGKILL, NULL, 0);
+    process_exits_within(pidfd, -1);
+    waitid(P_PIDFD, (id_t)pidfd, &(siginfo_t){0}, WEXITED | WNOHANG);
+}
+
+/* The kernel ends the rest of the namespace with PID 1. */
 void process_engine_sandbox_kill(struct engine_sandbox *sandbox)
 {
-    if (sandbox->pid > 0)
+    if (sandbox->pidfd >= 0)
+        pidfd_send_signal(sandbox->pidfd, SIGKILL, NULL, 0);
+    else if (sandbox->pid > 0)
         kill(sandbox->pid, SIGKILL);
 }
 
@@ -150,8 +175,11 @@ void process_engine_sandbox_destroy(struct engine_sandbox *sandbox)
 {
     engine_sandbox_kill(sandbox);
     memory_watch_remove(sandbox->engine->memory_watch, &sandbox->watched);
-    if (sandbox->pid > 0)
+    if (sandbox->pidfd >= 0)
+        process_end(sandbox->pidfd);
+    else if (sandbox->pid > 0)
         TEMP_FAILURE_RETRY(waitpid(sandbox->pid, NULL, 0));
+    close_fd(&sandbox->pidfd);
 
     struct engine *engine = sandbox->engine;
     slots_vacate(engine->slots, &sandbox->network);
@@ -167,4 +195,5 @@ void process_engine_sandbox_destroy(struct engine_sandbox *sandbox)
     free(sandbox->peeked_sockets.rows);
     version_unref(engine, &sandbox->published);
     free(sandbox);
+    engine->sandbox_count--;
 }

@@ -80,15 +80,29 @@ int cgroup_write(int dir_fd, const char *path, const char *text, struct error *e
     return fd < 0 || write(fd, text, strlen(text)) < 0 ? error_errno(err, "write %s to %s", text, path) : 0;
 }
 
-/* What still has processes at the deadline stays, for a later server to remove. */
-static void remove_with_children(int parent_fd, const char *name, int64_t deadline_us)
+/* What still has processes at the deadline stays, for a later server to remove. The filter may be NULL. */
+static void remove_children(int parent_fd, const char *name, name_filter *is_wanted, void *context,
+                            int64_t deadline_us)
 {
     scoped_dir DIR *dir = open_dir_at(parent_fd, name);
-    for (struct dirent *entry; dir && (entry = next_entry(dir));)
-        while (entry->d_type == DT_DIR && unlinkat(dirfd(dir), entry->d_name, AT_REMOVEDIR) < 0 &&
-               errno == EBUSY && monotonic_us() < deadline_us)
+    for (struct dirent *entry; dir && (entry = next_entry(dir));) {
+        if (entry->d_type != DT_DIR || (is_wanted && is_wanted(context, entry->d_name)))
+            continue;
+        while (unlinkat(dirfd(dir), entry->d_name, AT_REMOVEDIR) < 0 && errno == EBUSY &&
+               monotonic_us() < deadline_us)
             usleep(DYING_POLL_US);
+    }
+}
+
+static void remove_with_children(int parent_fd, const char *name, int64_t deadline_us)
+{
+    remove_children(parent_fd, name, NULL, NULL, deadline_us);
     unlinkat(parent_fd, name, AT_REMOVEDIR);
+}
+
+void cgroup_tree_keep_only(const struct cgroup_tree *tree, name_filter *is_wanted, void *context)
+{
+    remove_children(tree->own_fd, tree->name, is_wanted, context, monotonic_us() + DYING_WAIT_US);
 }
 
 /* The sandboxes of a server that has just died take a moment to follow it. */
@@ -181,18 +195,17 @@ static bool is_same_hierarchy(int one_fd, int other_fd)
     return fstat(one_fd, &one) == 0 && fstat(other_fd, &other) == 0 && one.st_dev == other.st_dev;
 }
 
-int cgroup_trees_add_controller(struct cgroup_tree *trees, size_t *count, enum controller controller,
-                                struct error *err)
+int cgroup_trees_add_controller(struct cgroup_trees *trees, enum controller controller, struct error *err)
 {
     bool unified = false;
     scoped_fd int own_fd = open_own_cgroup(NAMES[controller], &unified, err);
     if (own_fd < 0)
         return own_fd;
-    struct cgroup_tree *tree = trees;
-    while (tree < trees + *count && !is_same_hierarchy(tree->own_fd, own_fd))
+    struct cgroup_tree *tree = trees->list;
+    while (tree < trees->list + trees->count && !is_same_hierarchy(tree->own_fd, own_fd))
         tree++;
 
-    bool is_new = tree == trees + *count;
+    bool is_new = tree == trees->list + trees->count;
     if (is_new)
         *tree = (struct cgroup_tree){.own_fd = take_fd(&own_fd), .fd = -1, .unified = unified};
     int r = is_new ? create_folder(tree, err) : 0;
@@ -201,7 +214,7 @@ int cgroup_trees_add_controller(struct cgroup_tree *trees, size_t *count, enum c
     tree->controls[controller] = r == 0;
     if (is_new && r < 0)
         cgroup_tree_close(tree);
-    *count += is_new && r == 0;
+    trees->count += is_new && r == 0;
     return r;
 }
 
@@ -222,4 +235,10 @@ void cgroup_tree_close(struct cgroup_tree *tree)
         remove_with_children(tree->own_fd, tree->name, 0);
     close_fd(&tree->fd);
     close_fd(&tree->own_fd);
+}
+
+void cgroup_trees_close(struct cgroup_trees *trees)
+{
+    while (trees->count)
+        cgroup_tree_close(&trees->list[--trees->count]);
 }

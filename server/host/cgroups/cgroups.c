@@ -17,8 +17,7 @@
 
 struct cgroups {
     struct limits limits;
-    struct cgroup_tree trees[CGROUP_MAX_HIERARCHIES];
-    size_t count;
+    struct cgroup_trees trees;
     uint64_t host_quota_us; /* one as large is left out, since setting one visits every cgroup */
     char *shortfall;
 };
@@ -53,9 +52,9 @@ static uint64_t limit_for(const struct cgroups *cgroups, enum controller control
 
 static const struct cgroup_tree *tree_of(const struct cgroups *cgroups, enum controller controller)
 {
-    for (size_t i = 0; i < cgroups->count; i++)
-        if (cgroups->trees[i].controls[controller])
-            return &cgroups->trees[i];
+    for (size_t i = 0; i < cgroups->trees.count; i++)
+        if (cgroups->trees.list[i].controls[controller])
+            return &cgroups->trees.list[i];
     return NULL;
 }
 
@@ -80,17 +79,20 @@ static void forbid_swapping(const struct cgroups *cgroups)
                      &(struct error){0});
 }
 
-struct cgroups *cgroups_open(const struct limits *limits)
+struct cgroups *cgroups_open(const struct limits *limits, const struct cgroup_trees *inherited)
 {
     struct cgroups *cgroups = xcalloc(1, sizeof *cgroups);
     cgroups->limits = *limits;
+    if (inherited)
+        cgroups->trees = *inherited;
+    for (size_t i = 0; i < cgroups->trees.count; i++)
+        memset(cgroups->trees.list[i].controls, 0, sizeof cgroups->trees.list[i].controls);
     cgroups->host_quota_us = (uint64_t)sysconf(_SC_NPROCESSORS_CONF) * CPU_PERIOD_US;
     scoped_buffer struct buffer missing = {0}, instead = {0};
     struct error cause;
     for (enum controller each = 0; each < CONTROLLER_COUNT; each++) {
         struct error err;
-        if (limit_of(limits, each) &&
-            cgroup_trees_add_controller(cgroups->trees, &cgroups->count, each, &err) < 0) {
+        if (limit_of(limits, each) && cgroup_trees_add_controller(&cgroups->trees, each, &err) < 0) {
             buffer_printf(&missing, "%s%s", missing.length ? ", " : "", CONTROLLERS[each].label);
             if (text_equal(engine_options()->name, "process"))
                 buffer_printf(&instead, "%s%s", instead.length ? ", " : "; ", CONTROLLERS[each].instead);
@@ -111,10 +113,20 @@ void cgroups_close(struct cgroups *cgroups)
 {
     if (!cgroups)
         return;
-    for (size_t i = 0; i < cgroups->count; i++)
-        cgroup_tree_close(&cgroups->trees[i]);
+    cgroup_trees_close(&cgroups->trees);
     free(cgroups->shortfall);
     free(cgroups);
+}
+
+const struct cgroup_trees *cgroups_trees(const struct cgroups *cgroups)
+{
+    return &cgroups->trees;
+}
+
+void cgroups_keep_only(const struct cgroups *cgroups, name_filter *is_wanted, void *context)
+{
+    for (size_t i = 0; i < cgroups->trees.count; i++)
+        cgroup_tree_keep_only(&cgroups->trees.list[i], is_wanted, context);
 }
 
 const char *cgroups_shortfall(const struct cgroups *cgroups)
@@ -124,7 +136,7 @@ const char *cgroups_shortfall(const struct cgroups *cgroups)
 
 int host_check_limits(const struct limits *limits, struct error *err)
 {
-    struct cgroups *cgroups = cgroups_open(limits);
+    struct cgroups *cgroups = cgroups_open(limits, NULL);
     int r = cgroups->shortfall ? error_set(err, EPERM, "%s", cgroups->shortfall) : 0;
     cgroups_close(cgroups);
     return r;
@@ -143,15 +155,20 @@ static int set_limit(const struct cgroups *cgroups, const char *name, enum contr
     return r == -EINVAL && controller == CONTROLLER_CPU && !tree->unified ? 0 : r;
 }
 
-int cgroup_create(const struct cgroups *cgroups, const char *name, struct error *err)
+int cgroup_set_limits(const struct cgroups *cgroups, const char *name, struct error *err)
 {
     int r = 0;
-    for (size_t i = 0; r == 0 && i < cgroups->count; i++)
-        if (mkdirat(cgroups->trees[i].fd, name, 0755) < 0)
-            r = error_errno(err, "create the sandbox's cgroup");
     for (enum controller each = 0; r == 0 && each < CONTROLLER_COUNT; each++)
         r = set_limit(cgroups, name, each, limit_of(&cgroups->limits, each), err);
     return r;
+}
+
+int cgroup_create(const struct cgroups *cgroups, const char *name, struct error *err)
+{
+    for (size_t i = 0; i < cgroups->trees.count; i++)
+        if (mkdirat(cgroups->trees.list[i].fd, name, 0755) < 0)
+            return error_errno(err, "create the sandbox's cgroup");
+    return cgroup_set_limits(cgroups, name, err);
 }
 
 bool cgroups_can_shrink(const struct cgroups *cgroups)
@@ -172,8 +189,8 @@ int cgroup_shrink(const struct cgroups *cgroups, const char *name, struct sandbo
 
 void cgroup_remove(const struct cgroups *cgroups, const char *name)
 {
-    for (size_t i = 0; i < cgroups->count; i++)
-        if (unlinkat(cgroups->trees[i].fd, name, AT_REMOVEDIR) < 0 && errno != ENOENT)
+    for (size_t i = 0; i < cgroups->trees.count; i++)
+        if (unlinkat(cgroups->trees.list[i].fd, name, AT_REMOVEDIR) < 0 && errno != ENOENT)
             log_error("remove cgroup %s: %s", name, strerror(errno));
 }
 
@@ -183,8 +200,8 @@ int cgroup_open_doors(const struct cgroups *cgroups, const char *name, struct cg
     struct cgroup_doors doors = CGROUP_NO_DOORS;
     /* Unlike cgroup.procs, it moves a thread without waiting for every processor. */
     scoped_free char *tasks = xasprintf("%s/tasks", name);
-    for (size_t i = 0; i < cgroups->count; i++) {
-        const struct cgroup_tree *tree = &cgroups->trees[i];
+    for (size_t i = 0; i < cgroups->trees.count; i++) {
+        const struct cgroup_tree *tree = &cgroups->trees.list[i];
         int fd = tree->unified ? (doors.unified_fd = openat(tree->fd, name, O_PATH | O_CLOEXEC))
                                : (doors.task_fds[i] = openat(tree->fd, tasks, O_WRONLY | O_CLOEXEC));
         if (fd < 0) {

@@ -3,8 +3,8 @@
  *
  *   OWN/coppice.RANDOM/NAME    in the unified hierarchy, or in one hierarchy for each controller (version 1)
  *
- * A server holds a lock on its folder, by which the next one knows what a dead server has left. Every call
- * may block briefly, and may be made on any thread. */
+ * A lock on the folder, which lasts as long as its sandboxes may, tells other servers to leave it alone.
+ * Every call may block briefly, and may be made on any thread. */
 #pragma once
 
 #include "coppice/error.h"
@@ -13,12 +13,13 @@
 
 #include <stdbool.h>
 
-#define CGROUP_MAX_HIERARCHIES 3
-
 struct cgroups;
 
-/* Enforces as much as this host allows. */
-struct cgroups *cgroups_open(const struct limits *limits);
+/* Enforces as much as this host allows. It takes over the folders of an earlier server, unless that is NULL.
+ */
+struct cgroups *cgroups_open(const struct limits *limits, const struct cgroup_trees *inherited);
+const struct cgroup_trees *cgroups_trees(const struct cgroups *cgroups);
+void cgroups_keep_only(const struct cgroups *cgroups, name_filter *is_wanted, void *context);
 /* Accepts NULL. Every cgroup must have been removed. */
 void cgroups_close(struct cgroups *cgroups);
 /* The limits that are not enforced, with the cause, what holds instead and the remedy; or NULL. Borrowed. */
@@ -31,6 +32,8 @@ uint64_t cgroups_unkept_limit(const struct cgroups *cgroups, enum controller con
 int cgroups_open_folder(const struct cgroups *cgroups, enum controller controller);
 
 int cgroup_create(const struct cgroups *cgroups, const char *name, struct error *err);
+/* Those that a new one has. */
+int cgroup_set_limits(const struct cgroups *cgroups, const char *name, struct error *err);
 bool cgroups_can_shrink(const struct cgroups *cgroups);
 int cgroup_shrink(const struct cgroups *cgroups, const char *name, struct sandbox_size size,
                   struct error *err);

@@ -16,6 +16,8 @@
 
 #define TAP_DEVICE "/dev/net/tun"
 #define TAP_NAME "eth0"
+#define REOPEN_ATTEMPTS 500
+#define REOPEN_INTERVAL_US 2000
 
 int egress_check_host(struct error *err)
 {
@@ -103,4 +105,18 @@ int tap_create(const struct tap *tap, struct error *err)
         SET(fd, SIOCSIFFLAGS, .ifr_flags = IFF_UP) < 0 || ioctl(fd, SIOCADDRT, &route) < 0)
         return error_errno(err, "configure " TAP_NAME);
     return 0;
+}
+
+int tap_reopen(void)
+{
+    scoped_fd int fd = if_nametoindex(TAP_NAME) ? open(TAP_DEVICE, O_RDWR | O_CLOEXEC) : -1;
+    /* The last server's gateway may have it for a moment longer. */
+    for (int attempts = 0; fd >= 0 && attempts < REOPEN_ATTEMPTS; attempts++) {
+        if (SET(fd, TUNSETIFF, .ifr_flags = IFF_TAP | IFF_NO_PI) == 0)
+            return take_fd(&fd);
+        if (errno != EBUSY)
+            break;
+        usleep(REOPEN_INTERVAL_US);
+    }
+    return -1;
 }

@@ -22,4 +22,7 @@ int tap_create(const struct tap *tap, struct error *err);
 /* Before it is up: an IPv6 address would announce itself, and so start a gateway. Returns -1 and sets errno.
  */
 int tap_silence_ipv6(const struct tap *tap, const char *name);
+/* Inside the namespace: the frames of a tap that was made earlier. Returns like open; ENODEV if there is
+ * none. */
+int tap_reopen(void);
 void tap_close(struct tap *tap);

@@ -18,6 +18,11 @@ void send_reply(uint64_t id);
 void send_number(enum wire_type type, uint64_t id, uint64_t number);
 void send_failure(uint64_t id, const struct error *err);
 
+/* Appends a WIRE_COMMAND. */
+void send_command(struct buffer *out, const struct wire_command *command);
+/* Writes out `outgoing`. False if the server has gone. */
+bool send_now(void);
+
 struct watch {
     int fd;
     uint32_t events;
@@ -109,6 +114,19 @@ int commands_expire(void);
 /* Appends the table, as a blob, and then the descriptors that it names. */
 void commands_save(struct buffer *out);
 void commands_restore(struct wire_reader table);
+/* Tells a new server of each, with its credit as at its start, and drops the input that waits. */
+void commands_rejoin(void);
+/* For output that is sent again. */
+void commands_charge(uint64_t id, size_t bytes);
+
+/* journal.c */
+
+void journal_take_memo(struct wire_frame *frame);
+bool journal_has_memo(void);
+void journal_trim(struct wire_frame *frame);
+/* The frame that begins here in `outgoing`, and is its last. A WIRE_EXIT comes with its command. */
+void journal_add(size_t frame, const struct wire_command *ended);
+void journal_rejoin(struct wire_frame *frame, uint64_t last_id);
 
 /* dials.c */
 
@@ -119,12 +137,15 @@ void dials_send(struct wire_frame *frame);
 void dials_credit(struct wire_frame *frame);
 void dials_hang_up(struct wire_frame *frame);
 void dials_reset_on_close(void);
+void dials_drop_all(void);
 
 /* listeners.c */
 
 /* Only the first call for a service counts. A program that has the port already keeps it. */
 void listeners_open(enum wire_local_service service);
 void listeners_accept(struct wire_frame *frame);
+/* Has them knock again for the clients that wait. */
+void listeners_rearm(void);
 
 /* clients.c */
 
@@ -141,3 +162,6 @@ void transfers_open(struct wire_frame *frame);
 void transfers_read(struct wire_frame *frame);
 void transfers_write(struct wire_frame *frame);
 void transfers_close(struct wire_frame *frame);
+void transfers_drop_all(void);
+/* Those that are polled by their ID stay. */
+void watchers_drop_streams(void);

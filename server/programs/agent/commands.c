@@ -6,6 +6,7 @@
 
 #include <signal.h>
 #include <sys/epoll.h>
+#include <sys/socket.h>
 #include <sys/wait.h>
 
 /* One read of this size empties an ordinary pipe. */
@@ -44,6 +45,24 @@ static int64_t now_ms(void)
     return monotonic_us() / 1000;
 }
 
+static struct wire_command describe(const struct command *command)
+{
+    struct wire_command entry = {
+        .id = command->exchange.id,
+        .pid = command->pid,
+        .flags = command->flags,
+        .wait_status = command->wait_status,
+        .config = {.next = command->config.data, .left = command->config.length},
+    };
+    if (command->deadline_ms) {
+        int64_t remaining_ms = command->deadline_ms - now_ms();
+        entry.remaining_ms = remaining_ms > 0 ? remaining_ms : 1;
+    }
+    for (int port = 0; port < WIRE_PORT_COUNT; port++)
+        entry.fds[port] = command->ports[port].watch.fd;
+    return entry;
+}
+
 static struct watch *input_watch(struct command *command)
 {
     return &command->ports[command->flags & WIRE_INTERPRETER ? WIRE_CONTROL : WIRE_STDIN].watch;
@@ -60,6 +79,7 @@ static void forward_output(struct command *command, int port)
     if (length > 0) {
         buffer_commit(&outgoing, (size_t)length);
         wire_end(&outgoing, frame);
+        journal_add(frame, NULL);
         command->credit_bytes -= length;
         return;
     }
@@ -68,13 +88,21 @@ static void forward_output(struct command *command, int port)
         watch_close(watch);
 }
 
+/* Stops at the end of a message if it can, so that a next server need not begin in the middle of one. */
+static ssize_t read_lines(int fd, char *bytes, size_t size)
+{
+    ssize_t length = recv(fd, bytes, size, MSG_PEEK);
+    const char *end = length > 0 ? memrchr(bytes, '\n', (size_t)length) : NULL;
+    return length <= 0 ? length : read(fd, bytes, (size_t)(end ? end + 1 - bytes : length));
+}
+
 /* What the interpreter wrote to its pipes before a message must reach the server before that message. So
  * the message is read first, when all such output is already in the pipes, and sent last. */
 static void forward_control(struct command *command)
 {
     struct watch *watch = &command->ports[WIRE_CONTROL].watch;
     char message[PIPE_BYTES / 2];
-    ssize_t length = watch->fd < 0 ? 0 : read(watch->fd, message, sizeof message);
+    ssize_t length = watch->fd < 0 ? 0 : read_lines(watch->fd, message, sizeof message);
     if (length == 0 || (length < 0 && errno != EAGAIN))
         watch_close(watch);
     forward_output(command, WIRE_STDOUT);
@@ -85,6 +113,7 @@ static void forward_control(struct command *command)
     wire_put_number(&outgoing, WIRE_CONTROL);
     buffer_append(&outgoing, message, (size_t)length);
     wire_end(&outgoing, frame);
+    journal_add(frame, NULL);
     command->credit_bytes -= length;
 }
 
@@ -137,10 +166,22 @@ static void finish(struct command *command)
     wire_put_number(&outgoing, (uint64_t)command->wait_status);
     wire_put_number(&outgoing, (command->flags & WIRE_TIMED_OUT) != 0);
     wire_end(&outgoing, frame);
-
+    struct wire_command entry = describe(command);
+    journal_add(frame, &entry);
     exchanges_remove(&commands, &command->exchange);
     buffer_free(&command->config);
     free(command);
+}
+
+static void watch_ports(struct command *command)
+{
+    struct port *ports = command->ports;
+    uint32_t reading = command->credit_bytes > 0 ? EPOLLIN : 0;
+    uint32_t writing = list_is_empty(&command->inputs) ? 0 : EPOLLOUT;
+    watch_set(&ports[WIRE_STDIN].watch, writing);
+    watch_set(&ports[WIRE_STDOUT].watch, reading);
+    watch_set(&ports[WIRE_STDERR].watch, reading);
+    watch_set(&ports[WIRE_CONTROL].watch, reading | writing);
 }
 
 /* Follows every change: ends and frees the command, or waits for whatever it can use next. */
@@ -153,12 +194,7 @@ static void settle(struct command *command)
         finish(command);
         return;
     }
-    uint32_t reading = command->credit_bytes > 0 ? EPOLLIN : 0;
-    uint32_t writing = list_is_empty(&command->inputs) ? 0 : EPOLLOUT;
-    watch_set(&ports[WIRE_STDIN].watch, writing);
-    watch_set(&ports[WIRE_STDOUT].watch, reading);
-    watch_set(&ports[WIRE_STDERR].watch, reading);
-    watch_set(&ports[WIRE_CONTROL].watch, reading | writing);
+    watch_ports(command);
 }
 
 static void on_port_ready(struct watch *watch, uint32_t events)
@@ -338,22 +374,10 @@ void commands_save(struct buffer *out)
     scoped_buffer struct buffer fds = {0};
     wire_put_number(&table, WIRE_TABLE_VERSION);
     list_for_each (struct command, command, &commands.list, exchange.link) {
-        struct wire_command entry = {
-            .id = command->exchange.id,
-            .pid = command->pid,
-            .flags = command->flags,
-            .wait_status = command->wait_status,
-            .config = {.next = command->config.data, .left = command->config.length},
-        };
-        if (command->deadline_ms) {
-            int64_t remaining_ms = command->deadline_ms - now_ms();
-            entry.remaining_ms = remaining_ms > 0 ? remaining_ms : 1;
-        }
-        for (int port = 0; port < WIRE_PORT_COUNT; port++) {
-            entry.fds[port] = command->ports[port].watch.fd;
+        struct wire_command entry = describe(command);
+        for (int port = 0; port < WIRE_PORT_COUNT; port++)
             if (entry.fds[port] >= 0)
                 wire_put_number(&fds, (uint64_t)entry.fds[port]);
-        }
         wire_put_command(&table, &entry);
     }
     wire_put_blob(out, table.data, table.length);
@@ -366,4 +390,25 @@ void commands_restore(struct wire_reader table)
     for (struct wire_command entry; wire_get_command(&table, &entry);)
         adopt(&entry);
     require(wire_is_complete(&table));
+}
+
+void commands_rejoin(void)
+{
+    list_for_each (struct command, command, &commands.list, exchange.link) {
+        for (struct input *input; (input = list_pop(&command->inputs, struct input, link)); free(input))
+            buffer_free(&input->bytes);
+        command->credit_bytes = WIRE_OUTPUT_WINDOW_BYTES;
+        watch_ports(command);
+        struct wire_command entry = describe(command);
+        send_command(&outgoing, &entry);
+    }
+}
+
+void commands_charge(uint64_t id, size_t bytes)
+{
+    struct command *command = exchanges_find(&commands, id);
+    if (!command)
+        return;
+    command->credit_bytes -= (int64_t)bytes;
+    watch_ports(command);
 }

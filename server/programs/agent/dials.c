@@ -242,3 +242,10 @@ void dials_reset_on_close(void)
         setsockopt(dial->watch.fd, SOL_SOCKET, SO_LINGER, &(struct linger){.l_onoff = 1},
                    sizeof(struct linger));
 }
+
+void dials_drop_all(void)
+{
+    dials_reset_on_close();
+    list_for_each (struct dial, dial, &dials.list, exchange.link)
+        drop(dial);
+}

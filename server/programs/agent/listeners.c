@@ -72,3 +72,10 @@ void listeners_accept(struct wire_frame *frame)
     if (dials_adopt(frame->id, take_fd(&fd)))
         send_number(WIRE_REPLY, frame->id, client);
 }
+
+void listeners_rearm(void)
+{
+    for (size_t i = 0; i < WIRE_LOCAL_PORT_COUNT; i++)
+        if (listeners[i].on_ready)
+            watch_set(&listeners[i], EPOLLIN);
+}

@@ -1,8 +1,9 @@
 /* The agent's loop and its end of the channel.
  *
- * NEW -> SERVING <-> PARKED
+ * NEW -> SERVING <-> PARKED, and SERVING <-> ALONE
  * NEW: waits for WIRE_HELLO. It must not reap yet, since it does not know its commands.
  * PARKED: touches no pipe or file and reaps nothing, so its table stays true through the capture.
+ * ALONE: the server has gone. Only deadlines are kept, so a command that fills its pipe waits.
  *
  * Writes to the channel block: the server always reads, and credit bounds what there is to write. */
 #include "programs/agent/agent.h"
@@ -12,13 +13,18 @@
 #include "coppice/fs.h"
 
 #include <fcntl.h>
+#include <poll.h>
 #include <signal.h>
 #include <sys/epoll.h>
+#include <sys/param.h>
 #include <sys/prctl.h>
 #include <sys/signalfd.h>
+#include <sys/socket.h>
 #include <sys/stat.h>
+#include <sys/vfs.h>
 
 #define READ_BYTES (384 * KIB)
+#define HEARTBEAT_MS 500
 
 struct buffer outgoing;
 
@@ -27,8 +33,12 @@ static int epoll_fd = -1;
 static enum {
     NEW,
     SERVING,
-    PARKED
+    PARKED,
+    ALONE
 } state;
+/* Processes that a dying server lets go of in mid-capture have the wrong registers. */
+static bool may_be_frozen;
+static uint64_t last_id;
 
 void require(bool condition)
 {
@@ -54,6 +64,21 @@ void send_failure(uint64_t id, const struct error *err)
     wire_put_number(&outgoing, (uint64_t)err->code);
     wire_put_text(&outgoing, err->message);
     wire_end(&outgoing, frame);
+}
+
+void send_command(struct buffer *out, const struct wire_command *command)
+{
+    size_t frame = wire_begin(out, WIRE_COMMAND, 0);
+    wire_put_command(out, command);
+    wire_end(out, frame);
+}
+
+bool send_now(void)
+{
+    bool is_sent =
+        !outgoing.length || write_all(ENGINE_AGENT_CHANNEL_FD, outgoing.data, outgoing.length) == 0;
+    buffer_clear(&outgoing);
+    return is_sent;
 }
 
 void watch_set(struct watch *watch, uint32_t events)
@@ -113,6 +138,7 @@ static void park(uint64_t id)
     wire_put_number(&outgoing, last_pid.length ? strtoull(last_pid.data, NULL, 10) : 0);
     commands_save(&outgoing);
     wire_end(&outgoing, frame);
+    may_be_frozen = send_now();
 }
 
 /* In a restored virtual machine. The byte says that nothing sent from now on will be read by the old agent.
@@ -128,6 +154,43 @@ static void renew(struct wire_reader *fds)
     require(false);
 }
 
+/* Asking after its files also tells coppice-files that the sandbox still lives. */
+static void await_next_server(struct watch *channel)
+{
+    require(journal_has_memo() && !may_be_frozen);
+    if (state == PARKED)
+        files_resume();
+    state = ALONE;
+    dials_drop_all();
+    transfers_drop_all();
+    watchers_drop_streams();
+    buffer_clear(&incoming);
+
+    int ends[2];
+    watch_set(channel, 0);
+    require(socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends) == 0 &&
+            dup3(ends[0], channel->fd, O_CLOEXEC) >= 0 && dup2(ends[1], ENGINE_AGENT_OFFER_FD) >= 0);
+    close(ends[0]);
+    close(ends[1]);
+    watch_set(channel, EPOLLIN);
+    for (int ready = 0; ready <= 0;) {
+        require(statfs("/", &(struct statfs){0}) == 0);
+        int due_ms = commands_expire();
+        buffer_clear(&outgoing);
+        ready = poll(&(struct pollfd){channel->fd, POLLIN, 0}, 1,
+                     due_ms < 0 ? HEARTBEAT_MS : MIN(due_ms, HEARTBEAT_MS));
+    }
+}
+
+static void rejoin(struct wire_frame *frame)
+{
+    require(frame->type == WIRE_REJOIN && dup2(STDOUT_FILENO, ENGINE_AGENT_OFFER_FD) >= 0);
+    journal_rejoin(frame, last_id);
+    listeners_rearm();
+    commands_reap();
+    state = SERVING;
+}
+
 static void serve(struct wire_frame *frame)
 {
     static void (*const handlers[])(struct wire_frame *) = {
@@ -139,13 +202,20 @@ static void serve(struct wire_frame *frame)
         [WIRE_RESIZE] = commands_resize,    [WIRE_DIAL] = dials_open,
         [WIRE_DIAL_SEND] = dials_send,      [WIRE_DIAL_CREDIT] = dials_credit,
         [WIRE_HANG_UP] = dials_hang_up,     [WIRE_ACCEPT] = listeners_accept,
+        [WIRE_MEMO] = journal_take_memo,    [WIRE_STORED] = journal_trim,
     };
+    last_id = MAX(last_id, frame->id);
     if (state == NEW) {
         greet(frame);
+    } else if (state == ALONE) {
+        rejoin(frame);
+    } else if (state == PARKED && frame->type == WIRE_THAWED) {
+        may_be_frozen = false;
     } else if (state == PARKED && frame->type == WIRE_RENEW) {
         renew(&frame->payload);
     } else if (state == PARKED) {
         require(frame->type == WIRE_RESUME);
+        may_be_frozen = false;
         files_resume();
         state = SERVING;
     } else if (frame->type == WIRE_PARK) {
@@ -163,7 +233,10 @@ static void read_channel(struct watch *channel, uint32_t events)
     ssize_t length = read(channel->fd, buffer_reserve(&incoming, READ_BYTES), READ_BYTES);
     if (length < 0 && errno == EINTR)
         return;
-    require(length > 0);
+    if (length <= 0) {
+        await_next_server(channel);
+        return;
+    }
     buffer_commit(&incoming, (size_t)length);
 
     struct wire_reader in = {.next = incoming.data, .left = incoming.length};
@@ -205,9 +278,7 @@ int main(void)
 
     for (;;) {
         int timeout_ms = state == SERVING ? commands_expire() : -1;
-        if (outgoing.length)
-            require(write_all(channel.fd, outgoing.data, outgoing.length) == 0);
-        buffer_clear(&outgoing);
+        send_now(); /* a failure shows as the end of the channel */
 
         /* One event at a time, so that a handler may free any watch. The kernel takes them in turn. */
         struct epoll_event event;

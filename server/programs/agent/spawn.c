@@ -15,7 +15,7 @@
 #define DEFAULT_PATH "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 /* select() breaks above this, and some programs close every possible descriptor. */
 #define COMMAND_DESCRIPTORS 1024
-/* See core/runtimes/hook.sh. */
+/* See core/hooks/hook.sh. */
 #define NODE_PRELOAD "/usr/lib/coppice/node.cjs"
 #define OPENSSL_SETTINGS "/usr/lib/coppice/openssl.cnf"
 /* As a shell reports them. */

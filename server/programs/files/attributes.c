@@ -134,6 +134,8 @@ int serve_setattr(struct request *request)
 
 int serve_statfs(struct request *request)
 {
+    if (settings.is_ending)
+        return -ESHUTDOWN;
     struct volume_usage usage = volume_usage(request->served->volume);
     uint64_t free_blocks = usage.free_bytes / BLOCK_BYTES,
              blocks = usage.used_bytes / BLOCK_BYTES + free_blocks;

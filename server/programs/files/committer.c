@@ -36,7 +36,7 @@ static int commit_once(struct served *served)
     served->commit_due_us = 0;
     pthread_mutex_unlock(&served->lock);
     r = commit_write(&commit);
-    int marked = r < 0 || served->has_committed ? 0 : sync_mark(served->mark_path);
+    int marked = r < 0 || served->has_committed ? 0 : sync_mark(served->opening.mark_path);
     pthread_mutex_lock(&served->lock);
     served->has_committed = marked == 0;
     return commit_end(served->volume, &commit, r) < 0 ? r : marked == -ENOENT ? 0 : marked;
@@ -105,4 +105,10 @@ int serve_fsync(struct request *request)
     *table_add(request->served->awaiting_commit) = request->caller;
     commit_in_background(request->served);
     return NO_ANSWER;
+}
+
+void commit_changes(struct served *served)
+{
+    if (served->has_committer || volume_has_uncommitted(served->volume))
+        commit_and_wait(served);
 }

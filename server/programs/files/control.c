@@ -76,6 +76,8 @@ static int operate(struct request *request, struct served *served, struct files_
     case FILES_SHOW:
         *table_add(served->shown.numbers) = call->inode;
         break;
+    case FILES_NEXT:
+        return -EINVAL;
     case FILES_HIDE:
         inode_list_remove(&served->shown, call->inode);
         break;
@@ -86,6 +88,10 @@ static int operate(struct request *request, struct served *served, struct files_
 static int answer_call(struct request *request, struct files_call *call)
 {
     struct error *err = &call->error;
+    if (call->operation == FILES_NEXT) {
+        served_find_next(call);
+        return 0;
+    }
     if (call->operation == FILES_OPEN) {
         if (!version_is_valid(&call->version))
             return error_set(err, EBADMSG, "the list of its files' segments is damaged");

@@ -24,6 +24,7 @@
 struct settings {
     const char *sealed_dir;
     uid_t first_id;
+    atomic_bool is_ending; /* which agents learn from statfs */
 };
 extern struct settings settings;
 
@@ -42,9 +43,7 @@ struct served {
     uint32_t number;
     atomic_uint references;
     struct list link;
-    char *mark_path;
-    uint32_t view;
-    uint64_t first_own_inode;
+    struct files_call opening;
 
     pthread_mutex_t lock;
     struct volume *volume;
@@ -97,6 +96,13 @@ static inline uint64_t node_inode(uint64_t id)
 /* main.c */
 void start_thread(void *(*run)(void *), void *argument);
 
+/* servers.c */
+
+/* Serves one server after another, until it is time to exit. */
+void servers_serve(void);
+/* Says that some sandbox has made a request. */
+void servers_note_life(void);
+
 /* connection.c */
 void connection_start(int fd, handler *serve_request);
 /* Has another thread take requests, since this one is about to wait. */
@@ -112,12 +118,15 @@ int answer_init(struct request *request, uint32_t wanted_flags);
 handler volumes_serve;
 
 /* sys_files.c */
+void sys_files_set_limits(const struct limits *limits);
 /* Takes the descriptors, which may be -1. */
-void sys_files_prepare(const struct limits *limits, int memory_cgroups_fd, int pids_cgroups_fd);
+void sys_files_prepare(int memory_cgroups_fd, int pids_cgroups_fd);
 handler sys_files_serve;
 
 /* served.c */
 uint32_t served_open(const struct files_call *call);
+/* Replaces a call with the opening of the volume that follows call->volume. */
+void served_find_next(struct files_call *call);
 /* Locks it; NULL if no such volume is open. */
 struct served *served_enter(uint32_t number);
 void served_leave(struct served **slot);
@@ -132,6 +141,8 @@ void inode_list_remove(struct inode_list *list, uint64_t inode);
 /* committer.c, all with the volume's lock */
 void commit_in_background(struct served *served);
 int commit_and_wait(struct served *served);
+/* The same, if there is anything to commit. */
+void commit_changes(struct served *served);
 /* To be called about once a second. */
 void commit_if_due(struct served *served);
 handler serve_fsync;

@@ -49,7 +49,8 @@ static bool is_loaded(uint32_t pid, uint64_t inode)
 
 static bool view_holds(const struct served *served, uint64_t inode)
 {
-    scoped(served_leave) struct served *view = served->view ? served_enter(served->view) : NULL;
+    scoped(served_leave) struct served *view =
+        served->opening.view ? served_enter(served->opening.view) : NULL;
     return view && lookups_hold(view, inode);
 }
 
@@ -57,7 +58,7 @@ int check_not_loaded(struct request *request)
 {
     struct served *served = request->served;
     uint64_t inode = request->inode.number;
-    if (inode >= served->first_own_inode || inode_list_has(&served->unloaded, inode) ||
+    if (inode >= served->opening.version.next_inode || inode_list_has(&served->unloaded, inode) ||
         !view_holds(served, inode))
         return 0;
     /* Reading a process's mappings waits for its page faults, which may need this volume. */

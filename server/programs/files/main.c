@@ -13,7 +13,7 @@
 
 #define THREAD_STACK_BYTES (256 * KIB)
 #define TIDY_INTERVAL_S 1
-/* How long the sandboxes of a server that died get to write their last. */
+/* How long sandboxes that end with it get to write their last. */
 #define LINGER_US (3 * 1000 * 1000)
 
 struct settings settings;
@@ -33,6 +33,8 @@ void start_thread(void *(*run)(void *), void *argument)
 
 static void tidy(struct served *served)
 {
+    if (served->was_used && *served->opening.own_dir)
+        servers_note_life();
     volume_tidy(served->volume, !served->was_used);
     served->was_used = false;
     commit_if_due(served);
@@ -46,12 +48,6 @@ static void *keep_tidy(void *unused)
         malloc_trim(0);
     }
     return unused;
-}
-
-static void commit_changes(struct served *served)
-{
-    if (served->has_committer || volume_has_uncommitted(served->volume))
-        commit_and_wait(served);
 }
 
 /* Someone waits for every request. Since Linux 6.12, a short time slice lets a thread that wakes run at once.
@@ -68,26 +64,13 @@ static void ask_for_short_slices(void)
     syscall(SYS_sched_setattr, 0, &attributes, 0);
 }
 
-static bool take_connection(void)
-{
-    struct sys_setup setup;
-    int fds[MESSAGE_MAX_FDS];
-    ssize_t size = message_receive(FILES_SERVER_FD, &setup, sizeof setup, fds);
-    if (size == sizeof setup)
-        sys_files_prepare(&setup.limits, setup.has_memory_cgroups ? fds[1] : -1,
-                          setup.has_pids_cgroups ? fds[1 + setup.has_memory_cgroups] : -1);
-    if (size > 0)
-        connection_start(fds[0], size == sizeof setup ? sys_files_serve : volumes_serve);
-    return size > 0;
-}
-
 int main(int argc, char **argv)
 {
     ask_for_short_slices();
     if (argc != 5 || chdir(argv[1]) < 0)
         return 2;
-    settings = (struct settings){argv[2], (uid_t)strtoul(argv[4], NULL, 10)};
-    close(FILES_PROGRAM_FD);
+    settings = (struct settings){argv[2], (uid_t)strtoul(argv[4], NULL, 10), false};
+    dup2(STDIN_FILENO, FILES_OFFER_FD);
     prctl(PR_SET_NAME, "coppice-files");
     /* Its writes are what cleans sandboxes' dirty pages, so they must not wait for those. */
     prctl(PR_SET_IO_FLUSHER, 1, 0, 0, 0);
@@ -99,8 +82,8 @@ int main(int argc, char **argv)
     following_prepare();
     start_thread(keep_tidy, NULL);
 
-    while (take_connection())
-        continue;
+    servers_serve();
+    settings.is_ending = true;
 
     /* A mount then ends with its last sandbox. */
     umount2(argv[3], MNT_DETACH);

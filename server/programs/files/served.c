@@ -29,9 +29,7 @@ uint32_t served_open(const struct files_call *call)
                                      .shares_nodes = true};
     struct served *served = xcalloc(1, sizeof *served);
     *served = (struct served){.references = 1,
-                              .mark_path = xstrdup(call->mark_path),
-                              .view = call->view,
-                              .first_own_inode = call->version.next_inode,
+                              .opening = *call,
                               .lock = PTHREAD_MUTEX_INITIALIZER,
                               .volume = volume_open(&call->version, &options),
                               .is_restoring = call->is_restoring,
@@ -52,6 +50,18 @@ uint32_t served_open(const struct files_call *call)
     return number;
 }
 
+void served_find_next(struct files_call *call)
+{
+    const struct served *next = NULL;
+    pthread_mutex_lock(&volumes.lock);
+    list_for_each (struct served, served, &volumes.all, link)
+        if (served->number > call->volume && (!next || served->number < next->number))
+            next = served;
+    *call = next ? next->opening : (struct files_call){0};
+    call->volume = next ? next->number : 0;
+    pthread_mutex_unlock(&volumes.lock);
+}
+
 void served_unref(struct served *served)
 {
     if (--served->references)
@@ -62,7 +72,6 @@ void served_unref(struct served *served)
     free(served->shown.numbers.rows);
     free(served->spoilt.numbers.rows);
     free(served->awaiting_commit.rows);
-    free(served->mark_path);
     free(served);
 }
 

@@ -75,9 +75,13 @@ static struct limits usual_limits;
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static void *folders; /* a tsearch tree */
 
-void sys_files_prepare(const struct limits *limits, int memory_cgroups_fd, int pids_cgroups_fd)
+void sys_files_set_limits(const struct limits *limits)
 {
     usual_limits = *limits;
+}
+
+void sys_files_prepare(int memory_cgroups_fd, int pids_cgroups_fd)
+{
     figures_prepare(memory_cgroups_fd, pids_cgroups_fd);
     texts_prepare();
 }

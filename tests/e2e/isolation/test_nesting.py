@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 from e2b import CommandExitException, Sandbox, SandboxException
 
+from footprint import helpers
 from forking import SOURCES, Conversation, fork_one, output_of, scenarios_of, start_scenario, stress_seeds
 from harness import ServerError, wait_until
 from support import fork_through_sdk
@@ -262,7 +263,7 @@ def test_the_switch_takes_only_on_and_off(start_server):
 
 def test_the_supervisor_lets_go_of_filters_that_nobody_is_under(private_server):
     def listeners():
-        links = Path(f"/proc/{private_server.pid}/fd").iterdir()
+        links = [link for pid in helpers(private_server) for link in Path(f"/proc/{pid}/fd").iterdir()]
         return sum("seccomp" in os.path.realpath(link) for link in links)
 
     before = listeners()

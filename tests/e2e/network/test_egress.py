@@ -447,3 +447,14 @@ def test_root_cannot_reach_a_server_that_listens_on_every_address(internet, star
     assert reached(dialler, [PUBLIC]) == [PUBLIC]
     for host in HOST, PRIVATE_HOST, "192.0.0.1", "127.0.0.1", "0.0.0.0", "host.test":
         assert dialler.ask(f"tcp({host!r}, {server.port})") == REFUSED, host
+
+
+@pytest.mark.process_only
+def test_an_adopted_sandbox_has_its_way_out_and_its_latest_rules(internet, start_server):
+    server = start_server(**internet.server_options())
+    sandbox, dialler = start_dialler()
+    assert reached(dialler, [PUBLIC, OTHER_PUBLIC]) == [PUBLIC, OTHER_PUBLIC]
+    sandbox.update_network({"deny_out": [OTHER_PUBLIC]})
+    server.crash()
+    server.start()
+    assert reached(dialler.within(sandbox), [PUBLIC, OTHER_PUBLIC]) == [PUBLIC]

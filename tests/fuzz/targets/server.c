@@ -18,7 +18,8 @@
 #include "coppice/demo.h"
 #include "coppice/fs.h"
 #include "coppice/memory.h"
-#include "core/state.h"
+#include "coppice/snapshot.h"
+#include "core/sandbox/record.h"
 #include "net/internal.h"
 #include "net/socket.h"
 
@@ -219,7 +220,7 @@ static void clear_away(void)
         agents_stop_all();
         clock_advance(1);
         settle();
-    } while (api.core->sandbox_count);
+    } while (api.core->sandboxes->runtime_count);
     for (struct snapshot *next, *snapshot = snapshot_first(api.core); snapshot; snapshot = next) {
         next = snapshot_next(snapshot);
         snapshot_delete(snapshot, &(struct error){0});
@@ -261,7 +262,7 @@ static void remove_data(void)
 /* Whatever the last input left under way has to end, and leave nothing behind. */
 static void stop_server(void)
 {
-    core_close(api.core, on_core_closed, NULL);
+    core_close(api.core, false, on_core_closed, NULL);
     while (api.core) {
         clock_advance(1);
         settle();
@@ -292,6 +293,9 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
     static unsigned inputs;
     if (!api.core)
         start_server();
+    scoped_free char *kept_replies = xasprintf("%s/replies", data_dir);
+    remove_tree_at(AT_FDCWD, kept_replies, &(struct error){0});
+    api_load_replays(&api, data_dir);
     buffer_clear(&replies);
     buffer_append(&replies, "", 0);
     follow(PROLOGUE, sizeof PROLOGUE - 1);

@@ -57,6 +57,6 @@ int e2b_update_network(struct call *call, struct error *err)
     struct sandbox *sandbox = fields_close(&fields) < 0 ? NULL : call_any_sandbox(call, err);
     if (!sandbox || sandbox_set_egress(sandbox, &rules, err) < 0)
         return error_result(err);
-    call_reply(call, 204, NULL);
+    call_reply_recorded(call, 204, NULL);
     return 0;
 }

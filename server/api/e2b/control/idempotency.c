@@ -1,19 +1,31 @@
 /* Idempotency-Key: a request that has succeeded is answered again instead of being done again.
  *
  * A request with a key goes on when its client leaves, since that is when the key is needed. One that fails
- * has made nothing, so it frees its key. */
+ * has made nothing, so it frees its key.
+ *
+ * Each reply is written to DATA/replies/KEY before it is sent. That is a small write with no sync, so it is
+ * done on the loop. Replies hold tokens, which the lineage must not. */
 #include "api/e2b/e2b.h"
+#include "coppice/clock.h"
+#include "coppice/fs.h"
 #include "coppice/list.h"
+#include "coppice/log.h"
 #include "coppice/memory.h"
+#include "coppice/table.h"
 #include "coppice/text.h"
+#include "coppice/wire.h"
 
+#include <fcntl.h>
 #include <openssl/sha.h>
 #include <search.h>
 #include <string.h>
+#include <sys/param.h>
 
 #define MAX_KEY_LENGTH 255
-#define KEPT_MS ((uint64_t)24 * 3600 * 1000)
+#define KEPT_MS ((int64_t)24 * 3600 * 1000)
 #define MAX_KEPT_BYTES (64 * MIB)
+/* What a reply counts for at least, so that their files number 65,536 at most. */
+#define MIN_REPLY_BYTES KIB
 
 struct digest {
     unsigned char bytes[SHA256_DIGEST_LENGTH];
@@ -24,7 +36,7 @@ struct replay {
     struct digest request;
     struct list link;
     struct call *call; /* NULL once it is answered */
-    uint64_t answered_at_ms;
+    int64_t answered_at_ms;
     int status;
     char *body;
     size_t length;
@@ -35,6 +47,7 @@ struct replays {
     struct list under_way;
     struct list answered; /* oldest first */
     size_t answered_bytes;
+    int dir_fd;
 };
 
 static int compare_keys(const void *left, const void *right)
@@ -66,21 +79,27 @@ static struct digest digest_of(const char *name, const cJSON *value)
     return digest;
 }
 
+static size_t cost_of(const struct replay *replay)
+{
+    return MAX(MIN_REPLY_BYTES, sizeof *replay + replay->length);
+}
+
 static void forget(struct replays *replays, struct replay *replay)
 {
     if (!replay->call)
-        replays->answered_bytes -= sizeof *replay + replay->length;
+        replays->answered_bytes -= cost_of(replay);
     tdelete(replay, &replays->index, compare_keys);
     list_remove(&replay->link);
     free(replay->body);
     free(replay);
 }
 
-static void forget_old(struct replays *replays, uint64_t now_ms)
+static void forget_old(struct replays *replays, int64_t now_ms)
 {
     list_for_each (struct replay, replay, &replays->answered, link) {
         if (replays->answered_bytes <= MAX_KEPT_BYTES && now_ms - replay->answered_at_ms < KEPT_MS)
             return;
+        unlinkat(replays->dir_fd, replay->key, 0);
         forget(replays, replay);
     }
 }
@@ -91,6 +110,19 @@ static struct replay *find(const struct replays *replays, const char *key)
     return found ? *found : NULL;
 }
 
+static void note_answer(struct replays *replays, struct replay *replay, int64_t at_ms, int status,
+                        struct wire_reader body)
+{
+    replay->call = NULL;
+    replay->answered_at_ms = at_ms;
+    replay->status = status;
+    replay->body = body.left ? xstrndup(body.next, body.left) : NULL;
+    replay->length = body.left;
+    list_remove(&replay->link);
+    list_append(&replays->answered, &replay->link);
+    replays->answered_bytes += cost_of(replay);
+}
+
 static void on_reply(struct call *call, int status, const void *body, size_t length)
 {
     struct replays *replays = call->api->replays;
@@ -99,29 +131,85 @@ static void on_reply(struct call *call, int status, const void *body, size_t len
         forget(replays, replay);
         return;
     }
-    replay->call = NULL;
-    replay->answered_at_ms = uv_now(core_loop(call->api->core));
-    replay->status = status;
-    replay->body = length ? xstrndup(body, length) : NULL;
-    replay->length = length;
-    list_remove(&replay->link);
-    list_append(&replays->answered, &replay->link);
-    replays->answered_bytes += sizeof *replay + length;
+    note_answer(replays, replay, unix_time_ms(), status, (struct wire_reader){.next = body, .left = length});
+    scoped_buffer struct buffer file = {0};
+    wire_put_number(&file, (uint64_t)replay->answered_at_ms);
+    wire_put_number(&file, (uint64_t)status);
+    wire_put_blob(&file, &replay->request, sizeof replay->request);
+    wire_put_blob(&file, body, length);
+    struct error err;
+    if (write_file_at(replays->dir_fd, replay->key, file.data, file.length, 0600, &err) < 0)
+        log_error("an Idempotency-Key will not outlast this server: %s", err.message);
+}
+
+static struct replay *add(struct replays *replays, const char *key, const void *request)
+{
+    struct replay *replay = xcalloc(1, sizeof *replay);
+    memcpy(replay->key, key, strlen(key) + 1);
+    memcpy(&replay->request, request, sizeof replay->request);
+    if (!tsearch(replay, &replays->index, compare_keys))
+        abort();
+    list_append(&replays->under_way, &replay->link);
+    return replay;
 }
 
 static void claim(struct call *call, const char *key, const struct digest *request)
 {
-    struct replays *replays = call->api->replays;
-    struct replay *replay = xcalloc(1, sizeof *replay);
-    memcpy(replay->key, key, strlen(key) + 1);
-    replay->request = *request;
-    replay->call = call;
-    if (!tsearch(replay, &replays->index, compare_keys))
-        abort();
-    list_append(&replays->under_way, &replay->link);
+    add(call->api->replays, key, request)->call = call;
     call->on_reply = on_reply;
     static const struct http_events heedless = {0};
     http_watch(call->http, &heedless, call);
+}
+
+/* False if it is damaged, as a crash of the host may leave it. */
+static bool load(struct replays *replays, const char *key)
+{
+    scoped_buffer struct buffer file = {0};
+    if (read_file_at(replays->dir_fd, key, MAX_KEPT_BYTES, &file, &(struct error){0}) < 0)
+        return false;
+    struct wire_reader in = {.next = file.data, .left = file.length};
+    int64_t at_ms = (int64_t)wire_get_number(&in, INT64_MAX);
+    int status = (int)wire_get_number(&in, 299);
+    struct wire_reader request = wire_get_blob(&in), body = wire_get_blob(&in);
+    if (!wire_is_complete(&in) || request.left != sizeof(struct digest))
+        return false;
+    note_answer(replays, add(replays, key, request.next), at_ms, status, body);
+    return true;
+}
+
+static int compare_ages(const void *left, const void *right)
+{
+    int64_t one = (*(struct replay *const *)left)->answered_at_ms;
+    int64_t other = (*(struct replay *const *)right)->answered_at_ms;
+    return (one > other) - (one < other);
+}
+
+static void sort_answered(struct replays *replays)
+{
+    TABLE(struct replay *) all = {0};
+    for (struct replay *replay; (replay = list_pop(&replays->answered, struct replay, link));)
+        *table_add(all) = replay;
+    if (all.count)
+        qsort((void *)all.rows, all.count, sizeof(void *), compare_ages);
+    for (uint32_t i = 0; i < all.count; i++)
+        list_append(&replays->answered, &all.rows[i]->link);
+    free((void *)all.rows);
+}
+
+void api_load_replays(struct api *api, const char *data_dir)
+{
+    struct replays *replays = api->replays = xcalloc(1, sizeof *replays);
+    list_init(&replays->under_way);
+    list_init(&replays->answered);
+    scoped_free char *path = xasprintf("%s/replies", data_dir);
+    make_directories(path, 0700, &(struct error){0});
+    replays->dir_fd = open(path, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
+    scoped_dir DIR *dir = open_dir_at(replays->dir_fd, ".");
+    for (struct dirent *entry; dir && (entry = next_entry(dir));)
+        if (!load(replays, entry->d_name))
+            unlinkat(replays->dir_fd, entry->d_name, 0);
+    sort_answered(replays);
+    forget_old(replays, unix_time_ms());
 }
 
 static void refuse(struct call *call, const char *error_code, const struct error *failure)
@@ -153,12 +241,7 @@ int e2b_run_once(struct call *call, struct error *err)
                          MAX_KEY_LENGTH);
 
     struct api *api = call->api;
-    if (!api->replays) {
-        api->replays = xcalloc(1, sizeof *api->replays);
-        list_init(&api->replays->under_way);
-        list_init(&api->replays->answered);
-    }
-    forget_old(api->replays, uv_now(core_loop(api->core)));
+    forget_old(api->replays, unix_time_ms());
     scoped_free char *line = xasprintf("%s %s", method, call->http->path);
     struct digest request = digest_of(line, call->json);
     const struct replay *earlier = find(api->replays, key);
@@ -178,5 +261,6 @@ void api_forget_replays(struct api *api)
         call_abort(replay->call);
     list_for_each (struct replay, replay, &api->replays->answered, link)
         forget(api->replays, replay);
+    close_fd(&api->replays->dir_fd);
     free(take_pointer(&api->replays));
 }

@@ -66,7 +66,7 @@ static void reply_with_access(struct call *call, int status)
     struct error err;
     struct sandbox *sandbox = call_any_sandbox(call, &err);
     if (sandbox)
-        call_reply(call, status, e2b_access_json(sandbox_info(sandbox)));
+        call_reply_recorded(call, status, e2b_access_json(sandbox_info(sandbox)));
     else
         call_fail(call, &err);
 }
@@ -94,7 +94,7 @@ int e2b_refresh(struct call *call, struct error *err)
     if (!sandbox)
         return error_result(err);
     extend_deadline(sandbox, 1000 * (seconds > E2B_DEFAULT_V1_SECONDS ? seconds : E2B_DEFAULT_V1_SECONDS));
-    call_reply(call, 204, NULL);
+    call_reply_recorded(call, 204, NULL);
     return 0;
 }
 

@@ -66,11 +66,11 @@ static int read_filter(const struct query *query, struct sandbox_filter *filter,
 
 static bool passes(const struct sandbox_filter *filter, const struct sandbox_info *sandbox)
 {
-    if (!(sandbox->paused ? filter->wants_paused : filter->wants_running) ||
+    if (!(sandbox_is_paused(sandbox) ? filter->wants_paused : filter->wants_running) ||
         sandbox->created_at_ms < filter->started_after_ms)
         return false;
-    if (filter->template && !text_equal(sandbox->template_id, filter->template) &&
-        !text_equal(sandbox->template_name, filter->template))
+    if (filter->template && !text_equal(sandbox->spec.template_id, filter->template) &&
+        !text_equal(sandbox->spec.template_name, filter->template))
         return false;
     for (size_t i = 0; i < filter->metadata.count; i++) {
         const struct http_field *wanted = &filter->metadata.arguments[i];

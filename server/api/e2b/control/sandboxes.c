@@ -49,15 +49,15 @@ struct sandbox_size e2b_read_size(struct fields *fields, const char *cpus, const
 static cJSON *identity_json(const struct sandbox_info *sandbox)
 {
     cJSON *json = cJSON_CreateObject();
-    scoped_free char *with_secret = sandbox->ingress.id_holds_secret
+    scoped_free char *with_secret = sandbox->spec.ingress.id_holds_secret
                                         ? xasprintf("%s-%s", sandbox->id, e2b_client_id(sandbox).text)
                                         : NULL;
     json_add_text(json, "sandboxID", with_secret ? with_secret : sandbox->id);
-    json_add_text(json, "templateID", sandbox->template_id);
+    json_add_text(json, "templateID", sandbox->spec.template_id);
     json_add_text(json, "clientID", e2b_client_id(sandbox).text);
     json_add_text(json, "envdVersion", ENVD_VERSION);
-    if (sandbox->template_name)
-        json_add_text(json, "alias", sandbox->template_name);
+    if (sandbox->spec.template_name)
+        json_add_text(json, "alias", sandbox->spec.template_name);
     return json;
 }
 
@@ -72,25 +72,25 @@ cJSON *e2b_access_json(const struct sandbox_info *sandbox)
 cJSON *e2b_detail_json(const struct api *api, const struct sandbox_info *sandbox)
 {
     cJSON *json = identity_json(sandbox);
-    json_add_text(json, "state", sandbox->paused ? "paused" : "running");
+    json_add_text(json, "state", sandbox_is_paused(sandbox) ? "paused" : "running");
     json_add_text(json, "startedAt", timestamp_format(sandbox->created_at_ms).text);
     json_add_text(json, "endAt", sandbox->ends_at_ms ? timestamp_format(sandbox->ends_at_ms).text : NEVER);
-    e2b_add_size(json, api, sandbox->size);
+    e2b_add_size(json, api, sandbox->spec.size);
     json_add_pairs(json, "metadata", &sandbox->metadata);
     cJSON_AddBoolToObject(json, "allowInternetAccess",
-                          core_has_network(api->core) && !sandbox->egress.no_internet);
-    int64_t retention_seconds = sandbox->lifecycle.retention_ms / 1000;
+                          core_has_network(api->core) && !sandbox->spec.egress.no_internet);
+    int64_t retention_seconds = sandbox->spec.lifecycle.retention_ms / 1000;
     cJSON_AddItemToObject(json, "pausedRetentionSeconds",
                           retention_seconds ? cJSON_CreateNumber((double)retention_seconds)
                                             : cJSON_CreateNull());
     json_add_text(json, "expiresAt",
                   sandbox->expires_at_ms ? timestamp_format(sandbox->expires_at_ms).text : NULL);
     cJSON *network = cJSON_AddObjectToObject(json, "network");
-    e2b_describe_ingress(network, &sandbox->ingress);
-    e2b_describe_egress_lists(network, &sandbox->egress);
+    e2b_describe_ingress(network, &sandbox->spec.ingress);
+    e2b_describe_egress_lists(network, &sandbox->spec.egress);
     cJSON *lifecycle = cJSON_AddObjectToObject(json, "lifecycle");
-    json_add_text(lifecycle, "onTimeout", sandbox->lifecycle.auto_pause ? "pause" : "kill");
-    cJSON_AddBoolToObject(lifecycle, "autoResume", sandbox->lifecycle.auto_resume);
+    json_add_text(lifecycle, "onTimeout", sandbox->spec.lifecycle.auto_pause ? "pause" : "kill");
+    cJSON_AddBoolToObject(lifecycle, "autoResume", sandbox->spec.lifecycle.auto_resume);
     return json;
 }
 
@@ -133,21 +133,22 @@ static int create(struct call *call, int64_t default_seconds, struct error *err)
     struct fields fields = call_fields(call, err);
     const char *template = fields_text(&fields, "templateID", REQUIRED);
     scoped_options struct sandbox_options options = {.count = 1};
-    options.timeout_ms = 1000 * fields_integer(&fields, "timeout", 1, MAX_TIMEOUT_SECONDS, default_seconds);
+    options.spec.timeout_ms =
+        1000 * fields_integer(&fields, "timeout", 1, MAX_TIMEOUT_SECONDS, default_seconds);
     fields_pairs(&fields, "metadata", &options.metadata);
     fields_pairs(&fields, "envVars", &options.env);
     struct sandbox_size size = e2b_read_size(&fields, "cpuCount", "memoryMB");
     if (core_can_size_sandboxes(call->api->core))
-        options.size = size;
-    options.ingress.id_holds_secret =
+        options.spec.size = size;
+    options.spec.ingress.id_holds_secret =
         !fields_boolean(&fields, "secure", false) && needs_secret_in_id(call->http);
-    options.egress.no_internet = !fields_boolean(&fields, "allow_internet_access", true);
-    e2b_read_lifecycle(&fields, &options.lifecycle);
+    options.spec.egress.no_internet = !fields_boolean(&fields, "allow_internet_access", true);
+    e2b_read_lifecycle(&fields, &options.spec.lifecycle);
     struct fields network = fields_object(&fields, "network", OPTIONAL);
-    e2b_read_ingress(&network, &options.ingress);
-    e2b_read_egress_lists(&network, &options.egress);
+    e2b_read_ingress(&network, &options.spec.ingress);
+    e2b_read_egress_lists(&network, &options.spec.egress);
     /* A stored machine keeps the agent that it was made with, which may not know how. */
-    if (options.ingress.hides_localhost && text_equal(call->api->engine, "microvm"))
+    if (options.spec.ingress.hides_localhost && text_equal(call->api->engine, "microvm"))
         fields_reject(&network, "exposeLocalhostPorts", "cannot be false under the microvm engine");
     fields_close(&network);
     refuse_unsupported_options(&fields);
@@ -197,7 +198,7 @@ int e2b_fork(struct call *call, struct error *err)
     struct fields fields = call_fields(call, err);
     struct sandbox_options options = {.count =
                                           (size_t)fields_integer(&fields, "count", 1, SANDBOX_MAX_BATCH, 1)};
-    options.timeout_ms =
+    options.spec.timeout_ms =
         1000 * fields_integer(&fields, "timeout", 1, MAX_TIMEOUT_SECONDS, E2B_DEFAULT_SECONDS);
     if (fields_close(&fields) < 0)
         return error_result(err);
@@ -250,6 +251,6 @@ int e2b_set_timeout(struct call *call, struct error *err)
     if (!sandbox)
         return error_result(err);
     sandbox_set_timeout(sandbox, seconds * 1000);
-    call_reply(call, 204, NULL);
+    call_reply_recorded(call, 204, NULL);
     return 0;
 }

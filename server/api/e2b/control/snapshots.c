@@ -44,6 +44,6 @@ int e2b_delete_snapshot(struct call *call, struct error *err)
     struct snapshot *snapshot = call_snapshot(call, call->id, err);
     if (!snapshot || snapshot_delete(snapshot, err) < 0)
         return error_result(err);
-    call_reply(call, 204, NULL);
+    call_reply_recorded(call, 204, NULL);
     return 0;
 }

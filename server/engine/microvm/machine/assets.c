@@ -25,7 +25,6 @@
 #include <sys/wait.h>
 
 #define GUEST_FOLDER "guest-2" /* a change to assets.sh's `guest` needs a new number */
-#define ROOT_DISK "root.ext4"
 #define MAX_MODULE_BYTES (16 * MIB)
 
 EMBED_FILE(assets_script, "server/engine/microvm/machine/assets.sh");
@@ -170,6 +169,12 @@ int assets_ensure_root(const char *image_dir, char **ret_path, struct error *err
     }
     *ret_path = take_pointer(&path);
     return 0;
+}
+
+int microvm_prepare_image(const char *image_dir, struct error *err)
+{
+    scoped_free char *path = NULL;
+    return assets_ensure_root(image_dir, &path, err);
 }
 
 int assets_make_blank(const char *dir, const char *name, uint64_t size_bytes, struct error *err)

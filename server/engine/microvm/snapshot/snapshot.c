@@ -135,8 +135,8 @@ static int read_record(struct engine_snapshot *snapshot, bool files_only, struct
     struct wire_reader in = {.next = record.data, .left = record.length};
     if (wire_get_number(&in, UINT64_MAX) > RECORD_VERSION)
         return error_set(err, ENOTSUP, "it was made by a newer version of Coppice");
-    snapshot->image_dir = xstrdup(wire_get_text(&in));
-    const char *image_id = wire_get_text(&in);
+    const char *image_dir = wire_get_text(&in), *image_id = wire_get_text(&in);
+    snapshot->image_dir = image_locate(image_dir, image_id);
     struct wire_reader table = wire_get_blob(&in);
     buffer_append(&snapshot->table, table.next, table.left);
     const char *runner = wire_get_text(&in);

@@ -2,6 +2,7 @@
 
 #include "coppice/clock.h"
 #include "coppice/fs.h"
+#include "coppice/log.h"
 #include "coppice/memory.h"
 #include "engine/process/capture/continuations.h"
 #include "engine/process/capture/memory/page_store.h"
@@ -31,7 +32,9 @@ struct attempt {
 static int open_sandbox(struct capture *capture, struct error *err)
 {
     const struct engine_sandbox *sandbox = capture->sandbox;
-    scoped_fd int pidfd = pidfd_open(sandbox->pid, 0);
+    /* An adopted agent's number is its own only while it lives, which setns then confirms. */
+    scoped_fd int pidfd =
+        sandbox->pidfd < 0 ? pidfd_open(sandbox->pid, 0) : fcntl(sandbox->pidfd, F_DUPFD_CLOEXEC, 0);
     if (pidfd < 0 || (capture->root_fd = procfs_open(sandbox->pid, "root", O_RDONLY | O_DIRECTORY)) < 0 ||
         setns(pidfd, CLONE_NEWNET | CLONE_NEWIPC) < 0)
         return errno == ESRCH || errno == ENOENT ? error_set(err, EPIPE, "the sandbox has ended")
@@ -271,6 +274,9 @@ int process_engine_capture(struct engine_sandbox *sandbox, const char *snapshot_
     const struct cgroups *cgroups = sandbox->engine->cgroups;
     cgroup_allow_for_copy(cgroups, sandbox->cgroup, sandbox->size, true);
     int r = capture_in_attempts(sandbox, snapshot_id, agent, ret, ret_report, err);
+    struct error cause;
+    if (capture_notes_save(sandbox, &cause) < 0)
+        log_error("sandbox %s: %s", sandbox->id, cause.message);
     if (cgroup_is_half_full(cgroups, sandbox->cgroup, sandbox->size))
         twins_await_earlier(sandbox->pid);
     cgroup_allow_for_copy(cgroups, sandbox->cgroup, sandbox->size, false);

@@ -49,3 +49,5 @@ void registers_prepare_script(struct registers *registers, uint64_t interpreter,
 int registers_save(pid_t tid, int memory_fd, const struct registers *registers,
                    const struct registers *earlier, struct state *state, struct saved_thread *thread,
                    struct error *err);
+/* Whether the call that they show may be seen only as restart_syscall from now on. */
+bool registers_may_hide_call(const struct registers *registers);

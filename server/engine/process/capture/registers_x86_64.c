@@ -148,6 +148,12 @@ static uint64_t restarted_call(int memory_fd, const struct user_regs_struct *r,
     return sleeps ? number : SYS_restart_syscall;
 }
 
+bool registers_may_hide_call(const struct registers *registers)
+{
+    return (int64_t)registers->general.orig_rax >= 0 &&
+           (int64_t)registers->general.rax == -ERESTART_RESTARTBLOCK;
+}
+
 int registers_save(pid_t tid, int memory_fd, const struct registers *registers,
                    const struct registers *earlier, struct state *state, struct saved_thread *thread,
                    struct error *err)

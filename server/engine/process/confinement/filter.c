@@ -4,8 +4,8 @@
  * namespace has that and every other capability, so a second filter then keeps most of what they would reach
  * shut. */
 #include "engine/process/process_engine.h"
-#include "engine/process/shared/deputy_protocol.h"
 #include "engine/process/shared/script.h"
+#include "engine/process/shared/supervisor_protocol.h"
 
 #include <linux/netlink.h>
 #include <linux/sockios.h>

@@ -80,6 +80,9 @@ static bool is_over_limit(const struct memory_watch *watch, const struct watched
     *tally = (struct tally){.largest_fd = -1};
     scoped_free char *path = xasprintf("/proc/%d/root/proc", sandbox->agent);
     scoped_dir DIR *proc = open_dir_at(AT_FDCWD, path);
+    /* The number of an adopted agent that has ended may be any process's. */
+    if (sandbox->agent_pidfd >= 0 && process_exits_within(sandbox->agent_pidfd, 0))
+        return false;
     for (struct dirent *entry; proc && (entry = next_entry(proc));)
         if (isdigit((unsigned char)*entry->d_name))
             add_process(tally, proc, entry->d_name, gauge);
@@ -161,11 +164,10 @@ void memory_watch_stop(struct memory_watch *watch)
     free(watch);
 }
 
-void memory_watch_add(struct memory_watch *watch, struct watched_memory *sandbox, const struct state *origin)
+void memory_watch_add(struct memory_watch *watch, struct watched_memory *sandbox)
 {
     if (!watch)
         return;
-    sandbox->inherited_bytes = state_memory_bytes(origin);
     pthread_mutex_lock(&watch->lock);
     list_append(&watch->sandboxes, &sandbox->link);
     pthread_mutex_unlock(&watch->lock);

@@ -16,6 +16,7 @@ struct state;
 struct watched_memory {
     struct list link;
     pid_t agent;
+    int agent_pidfd; /* borrowed; may be -1 */
     const char *slot_name;
     uint64_t inherited_bytes;
     _Atomic uint64_t kills;
@@ -26,6 +27,6 @@ int memory_watch_start(const struct engine *engine, struct memory_watch **ret, s
 void memory_watch_stop(struct memory_watch *watch);
 
 /* Borrows it until it is removed, which must come before the agent is reaped. */
-void memory_watch_add(struct memory_watch *watch, struct watched_memory *sandbox, const struct state *origin);
+void memory_watch_add(struct memory_watch *watch, struct watched_memory *sandbox);
 /* Accepts one that was never added. */
 void memory_watch_remove(struct memory_watch *watch, struct watched_memory *sandbox);

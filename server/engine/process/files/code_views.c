@@ -23,6 +23,9 @@ int snapshot_open_volume(const struct engine_snapshot *snapshot, struct files_ca
     call->version = *state_files(&snapshot->state);
     if ((size_t)snprintf(call->image_dir, sizeof call->image_dir, "%s", image_dir) >= sizeof call->image_dir)
         return error_set(err, ENAMETOOLONG, "the path of its image is too long");
+    struct volume_note note = {saved->device, state_memory_bytes(&snapshot->state), saved->boot_id, ""};
+    snprintf(note.image_id, sizeof note.image_id, "%s", state_text(&snapshot->state, saved->image_id));
+    memcpy(call->note, &note, sizeof note);
     int top_fd = files_mount(snapshot->engine->files, saved->device, err);
     return top_fd < 0 ? top_fd : handle_open(top_fd, call, ret, err);
 }
@@ -45,23 +48,33 @@ static bool has_same_code(const struct code_view *view, const struct state *stat
     return true;
 }
 
+struct code_view *code_view_ref(struct code_view *view)
+{
+    view->references++;
+    return view;
+}
+
+struct code_view *code_view_adopt(struct engine *engine, const struct version *version,
+                                  struct volume_handle handle)
+{
+    struct code_view *view = xcalloc(1, sizeof *view);
+    *view = (struct code_view){engine, 1, *version, handle};
+    version_ref(engine, version);
+    return view;
+}
+
 void code_view_offer(struct code_view *view, struct engine_snapshot *snapshot)
 {
-    if (view && has_same_code(view, &snapshot->state)) {
-        view->references++;
-        snapshot->view = view;
-    }
+    if (view && has_same_code(view, &snapshot->state))
+        snapshot->view = code_view_ref(view);
 }
 
 static int open_view(struct engine_snapshot *snapshot, struct error *err)
 {
-    scoped_free struct code_view *view = xcalloc(1, sizeof *view);
-    *view = (struct code_view){snapshot->engine, 1, .version = *state_files(&snapshot->state)};
-    int r = snapshot_open_volume(snapshot, &(struct files_call){0}, &view->handle, err);
-    if (r == 0) {
-        version_ref(view->engine, &view->version);
-        snapshot->view = take_pointer(&view);
-    }
+    struct volume_handle handle;
+    int r = snapshot_open_volume(snapshot, &(struct files_call){0}, &handle, err);
+    if (r == 0)
+        snapshot->view = code_view_adopt(snapshot->engine, state_files(&snapshot->state), handle);
     return r;
 }
 

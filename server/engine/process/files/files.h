@@ -1,11 +1,13 @@
-/* The server's side of coppice-files, the daemon that serves every sandbox's files. See volume/daemon/. */
+/* The server's side of coppice-files, the daemon that serves every sandbox's files. See programs/files. */
 #pragma once
 
 #include "coppice/error.h"
+#include "engine/process/shared/kernel/boot_id.h"
 #include "volume/daemon_protocol.h"
 
 #include <sys/types.h>
 
+struct cgroup_trees;
 struct cgroups;
 struct engine;
 struct files;
@@ -17,8 +19,16 @@ struct volume_handle {
 };
 
 /* daemon.c */
-/* Waits until an earlier run's daemon has made its last commits. If this one dies, so does the server. */
+/* A pidfd of the daemon that has this folder, or -1. */
+int files_find_daemon(const char *engine_dir, pid_t *ret_pid, int *ret_version);
+/* Takes over the daemon that an earlier server left, with its cgroups; or waits until that has made its last
+ * commits, and sets *ret to NULL. If the daemon dies, so does the server. */
+int files_attach(const char *engine_dir, struct files **ret, struct cgroup_trees *ret_trees,
+                 struct error *err);
+/* Starts a new one, once there is none. */
 int files_start(const char *engine_dir, const struct cgroups *cgroups, struct files **ret, struct error *err);
+/* Has the daemon keep these cgroups for the next server. */
+int files_deposit(const struct files *files, const struct cgroups *cgroups, struct error *err);
 /* Every volume must be closed. Accepts NULL. */
 void files_stop(struct files *files);
 /* The device of new lineages. */
@@ -41,6 +51,13 @@ int sys_folder_report(const struct files *files, const char *name, struct sys_re
 #define MAX_DEVICE_MINOR 4096
 int mount_as_any_device(int *ret_connection_fd, dev_t *ret_device, struct error *err);
 int mount_as_device(const char *mounts_dir, dev_t device, int *ret_connection_fd, struct error *err);
+
+/* What a volume is opened with, for a later server to know it by. */
+struct volume_note {
+    uint64_t device, inherited_bytes;
+    struct boot_id boot_id;
+    char image_id[72];
+};
 
 /* handles.c */
 /* `call` has what FILES_OPEN takes. */

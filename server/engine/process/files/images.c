@@ -2,6 +2,7 @@
  * one image can exchange snapshots without it. Snapshots know the segment by its checksum. */
 #include "coppice/fs.h"
 #include "coppice/memory.h"
+#include "engine/engines.h"
 #include "engine/process/files/files.h"
 
 #include <fcntl.h>
@@ -68,4 +69,9 @@ int image_version(const char *image_dir, struct version *ret, struct error *err)
         return error_set(err, EBADMSG,
                          "%s/" IMAGE_SEGMENT_NAME " is damaged; delete it to have it made again", image_dir);
     return r < 0 ? error_set(err, -r, "read %s/" IMAGE_SEGMENT_NAME ": %s", image_dir, strerror(-r)) : 0;
+}
+
+int process_engine_prepare_image(const char *image_dir, struct error *err)
+{
+    return image_version(image_dir, &(struct version){0}, err);
 }

@@ -3,6 +3,7 @@
 #include "coppice/fs.h"
 #include "coppice/memory.h"
 #include "coppice/text.h"
+#include "engine/process/shared/kernel/procfs.h"
 #include "engine/process/shared/zygote_protocol.h"
 #include "engine/process/slots/namespace_limits.h"
 #include "host/egress/tap.h"
@@ -176,6 +177,36 @@ int network_make(bool with_link, uint64_t max_tasks, struct network *ret, struct
         return error_result(err);
     *ret = (struct network){take_fd(&network_fd), take_fd(&tap.frames_fd)};
     return 0;
+}
+
+struct network network_of(pid_t agent)
+{
+    return (struct network){procfs_open(agent, "ns/net", O_RDONLY), -1};
+}
+
+struct reopening {
+    struct network *network;
+    int failure;
+};
+
+static void *reopen_inside(void *opaque)
+{
+    struct reopening *reopening = opaque;
+    struct network *network = reopening->network;
+    if (setns(network->namespace_fd, CLONE_NEWNET) < 0 || (network->link_fd = tap_reopen()) < 0)
+        reopening->failure = errno;
+    return NULL;
+}
+
+int network_reopen_link(struct network *network, struct error *err)
+{
+    struct reopening reopening = {network, 0};
+    pthread_t thread;
+    if (!(errno = pthread_create(&thread, NULL, reopen_inside, &reopening))) {
+        pthread_join(thread, NULL);
+        errno = reopening.failure;
+    }
+    return errno && errno != ENODEV ? error_errno(err, "open its link") : 0;
 }
 
 void network_close(struct network *network)

@@ -6,6 +6,7 @@
 
 #include <stdbool.h>
 #include <stdint.h>
+#include <sys/types.h>
 
 struct network {
     int namespace_fd;
@@ -14,6 +15,10 @@ struct network {
 
 /* The user namespace allows no more than max_tasks processes and threads, unless that is 0. */
 int network_make(bool with_link, uint64_t max_tasks, struct network *ret, struct error *err);
+/* That of a running sandbox, without its link. */
+struct network network_of(pid_t agent);
+/* Does nothing if it was made without one. */
+int network_reopen_link(struct network *network, struct error *err);
 void network_close(struct network *network);
 
 /* Appends its counts of packets and its flow labels, and returns 1 if it has sockets, 0 if not, or -1. That

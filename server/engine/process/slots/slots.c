@@ -212,6 +212,9 @@ static void note_change(struct slots *slots)
 
 int slots_open(struct engine *engine, struct slots **ret, struct error *err)
 {
+    scoped_dir DIR *stale = open_dir_at(engine->slots_fd, ".");
+    for (struct dirent *entry; stale && (entry = next_entry(stale));)
+        remove_folder_and_cgroup(engine, entry->d_name);
     scoped_free struct slots *slots = xcalloc(1, sizeof *slots);
     /* Nothing is made before the first sandbox. */
     *slots = (struct slots){.engine = engine,
@@ -237,6 +240,16 @@ void slots_close(struct slots *slots)
     free(slots->returned.rows);
     buffer_free(&slots->new_traces);
     free(slots);
+}
+
+void slots_occupy(struct slots *slots, const char *name)
+{
+    unsigned serial = (unsigned)strtoul(name, NULL, 10);
+    pthread_mutex_lock(&slots->lock);
+    if (serial >= slots->serial)
+        slots->serial = serial + 1;
+    demand_rise(&slots->demand, monotonic_us());
+    pthread_mutex_unlock(&slots->lock);
 }
 
 static bool take_from_stock(struct slots *slots, struct slot *ret)

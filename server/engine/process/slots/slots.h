@@ -18,6 +18,8 @@ struct slot {
 int slots_open(struct engine *engine, struct slots **ret, struct error *err);
 /* Accepts NULL. */
 void slots_close(struct slots *slots);
+/* For that of an adopted sandbox, before any is taken. */
+void slots_occupy(struct slots *slots, const char *name);
 
 /* From the stock, or else made now. Its folder becomes sandboxes/ID.NAME. The caller owns all its parts. */
 int slot_take(struct slots *slots, const char *id, struct slot *ret, struct error *err);

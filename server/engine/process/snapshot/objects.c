@@ -3,9 +3,9 @@
 #include "coppice/log.h"
 #include "coppice/memory.h"
 #include "engine/process/process_engine.h"
+#include "engine/process/shared/kernel/procfs.h"
 
 #include <fcntl.h>
-#include <poll.h>
 #include <search.h>
 #include <signal.h>
 #include <stdio.h>
@@ -95,10 +95,9 @@ bool object_is_whole(struct engine *engine, const char *name, bool wait)
     scoped_fd int pidfd = object && object->writer ? pidfd_open(object->writer, 0) : -1;
     if (pidfd >= 0) {
         pthread_mutex_unlock(&engine->objects_lock);
-        int exited =
-            TEMP_FAILURE_RETRY(poll(&(struct pollfd){.fd = pidfd, .events = POLLIN}, 1, wait ? -1 : 0));
+        bool exited = process_exits_within(pidfd, wait ? -1 : 0);
         pthread_mutex_lock(&engine->objects_lock);
-        if (exited > 0 && object->writer)
+        if (exited && object->writer)
             reap_writer(object);
     }
     bool whole = !object || (!object->writer && !object->spoilt);

@@ -168,7 +168,14 @@ static int read_state(struct engine *engine, const char *id, struct state *ret, 
     scoped_buffer struct buffer bytes = {0};
     if (id_check(id, err) < 0 || read_part(engine, id, "state", STATE_MAX_BYTES, &bytes, err) < 0)
         return error_result(err);
-    return state_decode(bytes.data, bytes.length, ret, err);
+    int r = state_decode(bytes.data, bytes.length, ret, err);
+    if (r < 0)
+        return r;
+    struct saved_sandbox *saved = ret->sandbox.rows;
+    scoped_free char *image_dir =
+        image_locate(state_text(ret, saved->image_dir), state_text(ret, saved->image_id));
+    saved->image_dir = state_keep_text(ret, image_dir);
+    return 0;
 }
 
 static int check_image(const struct state *state, struct error *err)

@@ -6,6 +6,7 @@
 #include "coppice/memory.h"
 
 #include <fcntl.h>
+#include <sys/socket.h>
 
 struct transfer {
     struct exchange exchange; /* unlinked, but still counted, while it is being published */
@@ -60,12 +61,15 @@ static bool splice_chunk(struct transfer *transfer)
         return false;
     buffer_append(&outgoing, &(struct wire_header){(uint32_t)left, WIRE_DATA, transfer->exchange.id},
                   sizeof(struct wire_header));
-    require(write_all(ENGINE_AGENT_CHANNEL_FD, outgoing.data, outgoing.length) == 0);
-    buffer_clear(&outgoing);
-    while (left) {
+    for (bool is_open = send_now(); is_open && left;) {
         ssize_t sent = splice(transfer->conduit[0], NULL, ENGINE_AGENT_CHANNEL_FD, NULL, (size_t)left, 0);
-        require(sent > 0 || (sent < 0 && errno == EINTR));
+        is_open = sent > 0 || (sent < 0 && errno == EINTR);
         left -= sent > 0 ? sent : 0;
+    }
+    if (left) {
+        /* The server has gone, or must be made to: half a frame was sent. */
+        shutdown(ENGINE_AGENT_CHANNEL_FD, SHUT_RDWR);
+        drop(transfer);
     }
     return true;
 }
@@ -193,4 +197,10 @@ void transfers_close(struct wire_frame *frame)
     list_remove(&transfer->exchange.link);
     transfer->publishing = (struct job){.run = publish, .finish = on_published};
     job_submit(&transfer->publishing);
+}
+
+void transfers_drop_all(void)
+{
+    list_for_each (struct transfer, transfer, &transfers.list, exchange.link)
+        drop(transfer);
 }

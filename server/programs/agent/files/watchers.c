@@ -149,3 +149,10 @@ int watchers_remove(uint64_t request_id, uint64_t watcher_id, struct error *err)
     drop(watcher);
     return 0;
 }
+
+void watchers_drop_streams(void)
+{
+    list_for_each (struct watcher, watcher, &watchers, link)
+        if (watcher->starting_id || watcher->taker_waits)
+            drop(watcher);
+}

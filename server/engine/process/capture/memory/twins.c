@@ -3,7 +3,6 @@
 #include "engine/process/capture/capture.h"
 #include "engine/process/capture/memory/page_store.h"
 
-#include <poll.h>
 #include <signal.h>
 #include <string.h>
 #include <sys/pidfd.h>
@@ -14,11 +13,6 @@
 #define DEFER_FROM_BYTES (64 * MIB)
 #define EXIT_TIMEOUT_MS 10000
 #define TASK_IS_EXITING 0x4
-
-static bool exits_within(int pidfd, int timeout_ms)
-{
-    return TEMP_FAILURE_RETRY(poll(&(struct pollfd){.fd = pidfd, .events = POLLIN}, 1, timeout_ms)) > 0;
-}
 
 int twin_adopt(struct capture *capture, struct subject *subject, int32_t inner_pid, struct error *err)
 {
@@ -74,7 +68,7 @@ int twins_save(struct capture *capture, struct error *err)
         int r = memory_save(capture, twin->pid, twin->process,
                             may_defer ? PAGES_OF_TWIN_OR_DEFERRED : PAGES_OF_TWIN, err);
         /* Only a twin that is still there is sure to have been the one that was read, and whole. */
-        if (exits_within(twin->pidfd, 0))
+        if (process_exits_within(twin->pidfd, 0))
             r = error_set(err, ESRCH, "the copy of its memory was killed before it was stored");
         if (r < 0)
             return error_wrap(err, "process %d (%.15s)", process->pid, process->name);
@@ -105,6 +99,6 @@ void twins_await_earlier(pid_t agent_pid)
             continue;
         if (procfs_stat_field(stat.data, 9) & TASK_IS_EXITING ||
             procfs_stat_field(stat.data, 31) & 1U << (SIGKILL - 1))
-            exits_within(pidfd, EXIT_TIMEOUT_MS);
+            process_exits_within(pidfd, EXIT_TIMEOUT_MS);
     }
 }

@@ -131,7 +131,7 @@ static int describe(struct description *description, int fd, struct error *err)
     case NAMESPACE_PID:
         return save_relative(capture, fd, NS_GET_PARENT, NAMESPACE_PID, &saved->parent, err);
     case NAMESPACE_NETWORK:
-        /* See deputy/network.c. */
+        /* See supervisor/network.c. */
         return saved->owner ? namespace_visit(fd, describe_network, description, err)
                             : refuse_for_now(err, "a route socket in it cannot be captured");
     case NAMESPACE_IPC:

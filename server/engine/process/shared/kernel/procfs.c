@@ -2,6 +2,7 @@
 
 #include "coppice/fs.h"
 
+#include <poll.h>
 #include <stdio.h>
 #include <string.h>
 #include <sys/pidfd.h>
@@ -89,4 +90,9 @@ uint64_t procfs_inline_number(const char *text, const char *label, int base)
 {
     const char *found = strstr(text, label);
     return found ? strtoull(found + strlen(label), NULL, base) : 0;
+}
+
+bool process_exits_within(int pidfd, int timeout_ms)
+{
+    return TEMP_FAILURE_RETRY(poll(&(struct pollfd){.fd = pidfd, .events = POLLIN}, 1, timeout_ms)) > 0;
 }

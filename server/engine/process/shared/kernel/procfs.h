@@ -4,6 +4,7 @@
 #include "coppice/buffer.h"
 
 #include <fcntl.h>
+#include <stdbool.h>
 #include <stdint.h>
 #include <sys/types.h>
 
@@ -13,6 +14,8 @@ int procfs_read(pid_t pid, const char *name, struct buffer *out, struct error *e
 
 /* These return like open. Before Linux 6.9 the task must be its process's leader. */
 int task_open_pidfd(pid_t tid);
+/* Given its pidfd. A timeout of -1 is none. */
+bool process_exits_within(int pidfd, int timeout_ms);
 /* A descriptor of the same open file as one of the task's. */
 int task_borrow_fd(pid_t tid, int fd);
 

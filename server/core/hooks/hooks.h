@@ -4,5 +4,5 @@
 #include "coppice/command.h"
 
 /* Starts the command that prepares a template's builder. */
-struct operation *runtimes_prepare(struct sandbox *builder, const struct command_watcher *watcher,
-                                   void *context, struct error *err);
+struct operation *hooks_install(struct sandbox *builder, const struct command_watcher *watcher, void *context,
+                                struct error *err);

@@ -6,7 +6,7 @@
 #include "engine/process/shared/kernel/loopback.h"
 #include "engine/process/shared/kernel/outermost.h"
 #include "engine/process/shared/kernel/procfs.h"
-#include "programs/deputy/deputy.h"
+#include "programs/supervisor/deputy.h"
 
 #include <fcntl.h>
 #include <linux/rtnetlink.h>

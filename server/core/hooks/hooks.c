@@ -1,19 +1,19 @@
-#include "core/runtimes/runtimes.h"
+#include "core/hooks/hooks.h"
 
 #include "coppice/buffer.h"
 #include "coppice/embed.h"
 #include "coppice/memory.h"
 
-EMBED_FILE(hook_script, "server/core/runtimes/hook.sh");
-EMBED_FILE(containers_script, "server/core/runtimes/containers.sh");
-EMBED_FILE(installers_script, "server/core/runtimes/installers.sh");
-EMBED_FILE(node_preload, "server/core/runtimes/node.cjs");
-EMBED_FILE(node_processors, "server/core/runtimes/node_processors.cjs");
-EMBED_FILE(bun_preload, "server/core/runtimes/bun.cjs");
+EMBED_FILE(hook_script, "server/core/hooks/hook.sh");
+EMBED_FILE(containers_script, "server/core/hooks/containers.sh");
+EMBED_FILE(installers_script, "server/core/hooks/installers.sh");
+EMBED_FILE(node_preload, "server/core/hooks/node.cjs");
+EMBED_FILE(node_processors, "server/core/hooks/node_processors.cjs");
+EMBED_FILE(bun_preload, "server/core/hooks/bun.cjs");
 EMBED_FILE(openssl_provider, "openssl-random.so");
 
-struct operation *runtimes_prepare(struct sandbox *builder, const struct command_watcher *watcher,
-                                   void *context, struct error *err)
+struct operation *hooks_install(struct sandbox *builder, const struct command_watcher *watcher, void *context,
+                                struct error *err)
 {
     scoped_buffer struct buffer provider = {0};
     for (size_t i = 0; i < EMBEDDED_SIZE(openssl_provider); i++)

@@ -1,6 +1,6 @@
 #include "coppice/fs.h"
 #include "engine/process/shared/kernel/procfs.h"
-#include "programs/deputy/deputy.h"
+#include "programs/supervisor/deputy.h"
 
 #include <fcntl.h>
 #include <grp.h>
@@ -21,8 +21,7 @@ int caller_open(const struct caller *caller, const char *name, int flags)
 int caller_find(struct caller *caller)
 {
     struct error err;
-    if (read(DEPUTY_CALL_FD, &caller->call, sizeof caller->call) != sizeof caller->call ||
-        (caller->folder_fd = procfs_open((pid_t)caller->call.pid, ".", O_PATH)) < 0 ||
+    if ((caller->folder_fd = procfs_open((pid_t)caller->call.pid, ".", O_PATH)) < 0 ||
         /* While its call waits, the number is still the task's. */
         ioctl(DEPUTY_LISTENER_FD, SECCOMP_IOCTL_NOTIF_ID_VALID, &caller->call.id) < 0 ||
         (caller->memory_fd = caller_open(caller, "mem", O_RDONLY)) < 0)

@@ -1,4 +1,4 @@
-#include "programs/deputy/deputy.h"
+#include "programs/supervisor/deputy.h"
 
 #include <sys/prctl.h>
 #include <sys/syscall.h>
@@ -15,11 +15,11 @@ static int carry_out(const struct caller *caller)
     }
 }
 
-int main(void)
+int deputy_main(int listener_fd, const struct seccomp_notif *call)
 {
-    static struct caller caller;
+    struct caller caller = {.call = *call};
     prctl(PR_SET_NAME, "coppice-deputy");
-    prctl(PR_SET_DUMPABLE, 0);
-    close(DEPUTY_PROGRAM_FD);
+    if (dup2(listener_fd, DEPUTY_LISTENER_FD) < 0 || close_range(DEPUTY_LISTENER_FD + 1, ~0U, 0) < 0)
+        return errno;
     return caller_find(&caller) < 0 || carry_out(&caller) < 0 ? errno : 0;
 }

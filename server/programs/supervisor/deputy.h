@@ -7,10 +7,15 @@
 #pragma once
 
 #include "coppice/buffer.h"
-#include "engine/process/shared/deputy_protocol.h"
+#include "engine/process/shared/supervisor_protocol.h"
 
 #include <linux/seccomp.h>
 #include <stdint.h>
+
+#define DEPUTY_LISTENER_FD 3
+
+/* In a fork of the supervisor. It answers a call that succeeds, and otherwise returns an errno. */
+int deputy_main(int listener_fd, const struct seccomp_notif *call);
 
 struct caller {
     struct seccomp_notif call;

@@ -1,7 +1,7 @@
 /* New file systems. Binds, moves and changes of flags need no deputy. */
 #include "coppice/text.h"
 #include "engine/process/shared/kernel/landlock.h"
-#include "programs/deputy/deputy.h"
+#include "programs/supervisor/deputy.h"
 
 #include <fcntl.h>
 #include <limits.h>

@@ -1,12 +1,15 @@
 /* Builds the stock templates at each start: boot a builder, warm it, capture it and keep that warm. Builders
  * are outside the lineage, and a template's row keeps its ID from one start to the next. A template with
  * an image of its own is listed at the start and built when it is first used. */
+#include "core/snapshot/stock.h"
 #include "coppice/image.h"
 #include "coppice/memory.h"
+#include "coppice/store.h"
 #include "coppice/template.h"
 #include "coppice/text.h"
-#include "core/runtimes/runtimes.h"
-#include "core/state.h"
+#include "core/code/context.h"
+#include "core/deletions.h"
+#include "core/hooks/hooks.h"
 
 #define BUILD_DEADLINE_MS 600000 /* enough for an emulated machine */
 /* Python rewrites a function's code once it has run a few times. Better here than in every child. */
@@ -51,10 +54,10 @@ struct build {
 /* Only the first outcome is reported. */
 static void report(struct core *core, const struct error *failure)
 {
-    done_callback *on_ready = core->on_ready;
-    core->on_ready = NULL;
+    done_callback *on_ready = core->stock->on_ready;
+    core->stock->on_ready = NULL;
     if (on_ready)
-        on_ready(core->ready_context, failure);
+        on_ready(core->stock->ready_context, failure);
 }
 
 static void note_sizes(struct snapshot *template, const struct captured *captured)
@@ -80,8 +83,15 @@ static struct snapshot *list_template(struct core *core, const struct recipe *re
     return template;
 }
 
+static void remove_unused_images(void *unused)
+{
+    (void)unused;
+    engine_remove_unused_images();
+}
+
 static void become_ready(struct core *core)
 {
+    deletion_submit(core, remove_unused_images, NULL, NULL);
     for (size_t i = 0; i < ARRAY_LENGTH(recipes); i++)
         if (recipes[i].layer != LAYER_NONE)
             list_template(core, &recipes[i]);
@@ -98,7 +108,7 @@ static void finish(struct build *build, const struct error *failure)
         sandbox_kill(build->builder);
         sandbox_release(build->builder);
     }
-    core->building--;
+    core->stock->building--;
     struct error err;
     if (failure) {
         error_describe(&err, listed ? EIO : failure->code, "build template %s: %s", build->recipe->name,
@@ -115,9 +125,9 @@ static void finish(struct build *build, const struct error *failure)
     if (listed) {
         snapshot_opened(listed, failure ? &err : NULL);
     } else if (failure) {
-        core->build_failed = true;
+        core->stock->has_failed = true;
         report(core, &err);
-    } else if (!core->building && !core->build_failed) {
+    } else if (!core->stock->building && !core->stock->has_failed) {
         become_ready(core);
     }
 }
@@ -135,7 +145,7 @@ static void on_snapshot_warm(void *job)
     finish(build, build->captured.engine ? NULL : &build->failure);
 }
 
-static void on_captured(void *context, struct sandbox *source, const struct captured *captured,
+static void on_captured(void *context, struct runtime *source, const struct captured *captured,
                         const struct error *failure)
 {
     struct build *build = context;
@@ -228,26 +238,23 @@ static void boot_in_engine(void *job)
 static void on_booted(void *job)
 {
     struct build *build = job;
-    if (build->started.engine) {
-        build->core->sandbox_count++;
-        build->builder = sandbox_adopt(build->core, &build->started, &build->failure);
-    }
+    build->builder = builder_start(runtime_admit(build->core), &build->started, &build->failure);
     if (!build->builder) {
         finish(build, &build->failure);
         return;
     }
-    sandbox_greet(build->builder, NULL);
+    runtime_greet(build->builder->runtime, NULL);
     sandbox_set_timeout(build->builder, BUILD_DEADLINE_MS);
     if (build->recipe->prelude)
-        build->builder->interpreter.prelude = xstrdup(build->recipe->prelude);
+        build->builder->runtime->prelude = xstrdup(build->recipe->prelude);
     static const struct command_watcher watcher = {on_hook_start, on_run_output, on_hooked};
-    if (!runtimes_prepare(build->builder, &watcher, build, &build->failure))
+    if (!hooks_install(build->builder, &watcher, build, &build->failure))
         finish(build, &build->failure);
 }
 
 static struct stock_image image_of(const struct core *core, const struct recipe *recipe)
 {
-    return (struct stock_image){core->cache_dir, core->packages, recipe->layer};
+    return (struct stock_image){core->stock->cache_dir, core->stock->packages, recipe->layer};
 }
 
 static void ensure_image(void *job)
@@ -271,7 +278,7 @@ static void on_image(void *job)
     }
     /* The first has waited for the image that the other early ones share. */
     if (build->recipe == recipes) {
-        core->image_dir = xstrdup(build->image_dir);
+        core->stock->image_dir = xstrdup(build->image_dir);
         for (size_t i = 1; i < ARRAY_LENGTH(recipes); i++)
             if (recipes[i].layer == LAYER_NONE)
                 start_build(core, &recipes[i], NULL);
@@ -284,8 +291,8 @@ static void start_build(struct core *core, const struct recipe *recipe, struct s
     struct build *build = xcalloc(1, sizeof *build);
     *build = (struct build){.core = core, .recipe = recipe, .listed = listed};
     make_id('b', build->started.id);
-    core->building++;
-    workers_submit(core->images, ensure_image, on_image, build);
+    core->stock->building++;
+    workers_submit(core->stock->images, ensure_image, on_image, build);
 }
 
 static const struct recipe *find_recipe(const char *id_or_name)
@@ -296,12 +303,12 @@ static const struct recipe *find_recipe(const char *id_or_name)
     return NULL;
 }
 
-void template_build_late(struct snapshot *template)
+void stock_build_late(struct snapshot *template)
 {
     start_build(template->core, find_recipe(template->info.id), template);
 }
 
-char *template_image_name(const struct snapshot *template)
+char *stock_image_name(const struct snapshot *template)
 {
     struct stock_image image = image_of(template->core, find_recipe(template->info.id));
     return image_name(&image);
@@ -316,7 +323,30 @@ int stock_template_layer(const char *name, enum stock_layer *ret, struct error *
     return 0;
 }
 
-void templates_build(struct core *core)
+void stock_open(struct core *core, const struct core_config *config)
 {
+    core->stock = xcalloc(1, sizeof *core->stock);
+    *core->stock = (struct stock){.cache_dir = xstrdup(config->cache_dir),
+                                  .packages = config->packages ? xstrdup(config->packages) : NULL,
+                                  .images = workers_open(core->loop, "image", LAYER_COUNT - 1),
+                                  .on_ready = config->on_ready,
+                                  .ready_context = config->context};
     start_build(core, recipes, NULL);
+}
+
+void stock_stop(struct core *core)
+{
+    core->stock->on_ready = NULL;
+    if (core->stock->building)
+        image_cancel();
+}
+
+void stock_close(struct core *core)
+{
+    struct stock *stock = core->stock;
+    workers_close(stock->images);
+    free(stock->cache_dir);
+    free(stock->packages);
+    free(stock->image_dir);
+    free(stock);
 }
