@@ -40,6 +40,8 @@ BROWSER_PACKAGES = "busybox-static,chromium,crun,firefox-esr,nginx,podman,python
 # The command prefix that lets an ordinary user act on files owned by sandboxes.
 AS_ROOT = [] if os.geteuid() == 0 else ["unshare", "--map-root-user", "--map-auto"]
 
+DAEMON_LOCKS = {"process": "engine/files.lock", "microvm": "microvm/machines.lock"}
+
 START_LIMIT_S = 1800  # the first start builds the image
 STOP_LIMIT_S = 60
 REQUEST_LIMIT_S = 120
@@ -88,15 +90,14 @@ def is_locked(path: Path) -> bool:
 
 
 def end_sandboxes_without_server(data_dir: Path) -> None:
-    """They last as long as coppice-files, whose lock has its PID."""
-    lock = data_dir / "engine/files.lock"
+    """They last as long as their engine's daemon, whose lock has its PID."""
 
     def have_ended() -> bool:
-        if not is_locked(lock):
-            return True
-        with suppress(ProcessLookupError, IndexError):
-            os.kill(int(lock.read_text().split()[0]), signal.SIGTERM)
-        return False
+        locks = [lock for name in DAEMON_LOCKS.values() if is_locked(lock := data_dir / name)]
+        for lock in locks:
+            with suppress(ProcessLookupError, IndexError):
+                os.kill(int(lock.read_text().split()[0]), signal.SIGTERM)
+        return not locks
 
     wait_until(have_ended, "the sandboxes to end")
 

@@ -2,6 +2,7 @@
  * calls block, and belong to the engine: the rules in engine.h apply. */
 #pragma once
 
+#include "coppice/engine_kind.h"
 #include "coppice/error.h"
 
 #include <stdbool.h>
@@ -11,7 +12,6 @@
 #define BUNDLE_MAX_ENTRIES 8000000
 #define BUNDLE_TEXT_SIZE 256
 
-struct engine;
 struct engine_snapshot;
 
 /* What the first server called the snapshot. After an import, these are a stranger's words. */
@@ -25,7 +25,6 @@ int bundle_export(struct engine_snapshot *snapshot, const struct bundle_label *l
                   struct error *err);
 
 struct bundle_import {
-    struct engine *engine;
     const char *id; /* the new snapshot's */
     /* Its image is not unpacked if it is the stock one. One that was left out is looked for in images_dir. */
     const char *stock_image_dir, *images_dir;
@@ -34,6 +33,7 @@ struct bundle_import {
     uint64_t max_bytes;     /* that it may write, if that is less than BUNDLE_MAX_BYTES; 0 otherwise */
 
     /* The results. */
+    enum engine_kind kind;
     struct bundle_label label;
     struct engine_snapshot *snapshot;  /* not yet synced */
     char image_name[BUNDLE_TEXT_SIZE]; /* in images_dir; empty for the stock image */

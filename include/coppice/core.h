@@ -17,6 +17,7 @@
  *   EALREADY it is already paused, or running */
 #pragma once
 
+#include "coppice/engine_kind.h"
 #include "coppice/error.h"
 #include "coppice/limits.h"
 
@@ -74,8 +75,6 @@ bool core_is_ready(const struct core *core);
 /* Whether sandboxes have an outbound network. */
 bool core_has_network(const struct core *core);
 const struct limits *core_limits(const struct core *core);
-/* Whether a sandbox or a template can have a size of its own. */
-bool core_can_size_sandboxes(const struct core *core);
 uv_loop_t *core_loop(struct core *core);
 /* Pauses or ends every running sandbox, lets operations end, writes out the lineage, closes the core's
  * handles and frees it. The loop must run on until `done`, which may be NULL. Only operation_cancel is

@@ -17,3 +17,6 @@
 
 /* Returns a sealed memfd from which an embedded program can be run. */
 int program_open(const char *name, const char *bytes, size_t size, struct error *err);
+/* Runs this program again, as a helper in a session of its own. It has stderr, and `fd` as descriptor 3.
+ * Returns its PID, or -1 with errno. */
+int program_spawn_self(char *const argv[], char *const envp[], int fd);

@@ -43,10 +43,9 @@ struct ingress {
 
 /* What a sandbox was asked to be. It is stored once, and a fork has its source's but for the first two. */
 struct sandbox_spec {
-    int64_t timeout_ms; /* 0 for no deadline */
-    struct sandbox_size
-        size;                /* in a request, 0 for the snapshot's; any other needs core_can_size_sandboxes */
-    const char *template_id; /* what it was created from; the core fills in this and the next */
+    int64_t timeout_ms;        /* 0 for no deadline */
+    struct sandbox_size size;  /* in a request, 0 for the snapshot's; any other needs engine_can_shrink */
+    const char *template_id;   /* what it was created from; the core fills in this and the next */
     const char *template_name; /* the name that template_id had then, or NULL */
     struct lifecycle lifecycle;
     struct ingress ingress;
@@ -69,6 +68,7 @@ struct sandbox_info {
     const char *parent_id; /* the template or snapshot that it was restored from */
     struct sandbox_spec spec;
     enum sandbox_state state;
+    enum engine_kind engine;
     uint64_t epoch; /* changes whenever it gains or loses its processes */
     char access_token[SANDBOX_TOKEN_LENGTH + 1];
     char traffic_token[SANDBOX_TOKEN_LENGTH + 1];

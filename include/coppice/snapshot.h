@@ -16,6 +16,7 @@ struct snapshot_info {
     const char *id;        /* "s" and 20 lowercase letters or digits; a template's begins with "t" */
     const char *name;      /* NULL if it has none */
     const char *source_id; /* the sandbox that was branched; NULL for a template */
+    enum engine_kind engine;
     bool is_template;
     const struct template_info *template; /* NULL unless it is one */
     uint64_t serial;                      /* grows in the order of snapshot_next; suits a paging cursor */
@@ -42,6 +43,8 @@ struct operation *sandbox_branch(struct sandbox *source, const struct branch_opt
 
 /* NULL if there is none. A template's name or ID may be followed by :TAG, or by :BUILD_ID. */
 struct snapshot *snapshot_find(struct core *core, const char *id_or_name);
+/* A stock template's counterpart under that engine; anything else must have it already. NULL with EINVAL. */
+struct snapshot *snapshot_for_engine(struct snapshot *snapshot, enum engine_kind kind, struct error *err);
 /* Templates and kept snapshots, in no order but that of `serial`; NULL at the end. */
 struct snapshot *snapshot_first(struct core *core);
 struct snapshot *snapshot_next(struct snapshot *snapshot);

@@ -34,8 +34,12 @@ struct template_info {
     char *ready_command;
     struct sandbox_size size; /* of its sandboxes */
     bool is_stock;
+    enum engine_kind engine;
     struct sandbox_size max_size; /* that one may ask for; 0 for any */
 };
+
+/* The engine that a name asks for by ending in -process or -microvm; ENGINE_KINDS if it does not. */
+enum engine_kind template_name_engine(const char *name);
 
 /* The next build of the template with this name or ID: the first if `after` is NULL, and NULL at the end. */
 struct snapshot *template_next_build(struct core *core, const char *name_or_id, struct snapshot *after);

@@ -53,7 +53,7 @@ enum wire_type {
     WIRE_WRITE,        /* bytes -> WRITTEN */
     WIRE_CLOSE,        /* whether to publish a write, -> REPLY path; otherwise unanswered */
     WIRE_FILE_REQUEST, /* see wire_files.h -> DATA..., then REPLY */
-    WIRE_PARK,         /* -> REPLY last PID, table blob, descriptors. Only THAWED may come before RESUME */
+    WIRE_PARK,         /* -> REPLY last PID, table blob, descriptors. Only ALONE may come before RESUME */
     WIRE_RESUME,
     WIRE_RESIZE, /* command ID, a terminal's size -> REPLY */
     WIRE_DIAL, /* TCP port, perhaps plus WIRE_DIAL_NOT_LOCALHOST -> REPLY, then DATA..., the last of which is
@@ -66,7 +66,7 @@ enum wire_type {
     WIRE_ACCEPT, /* a local port's index, after its KNOCK -> REPLY enum wire_client, then as a dial */
     WIRE_MEMO,   /* the last ordinal, which only the first memo sets; bytes to hand back; unanswered */
     WIRE_STORED, /* an ordinal, up to which the journal is no longer needed; unanswered */
-    WIRE_THAWED, /* to a parked agent: the capture has let go of its processes; unanswered */
+    WIRE_ALONE,  /* from a machine's relay, since the server has gone: a token -> that token, as bare bytes */
     WIRE_REJOIN, /* the last ordinal stored; a next server's first -> COMMAND..., REJOINED, the journal's rest
                   */
 

@@ -65,10 +65,11 @@ static uint32_t granted(uint32_t asked, int64_t most)
     return asked && asked < most ? asked : (uint32_t)most;
 }
 
-struct sandbox_size api_granted_size(const struct api *api, struct sandbox_size asked)
+struct sandbox_size api_granted_size(const struct api *api, enum engine_kind engine,
+                                     struct sandbox_size asked)
 {
-    if (!core_can_size_sandboxes(api->core))
+    if (!engine_can_shrink(engine))
         asked = (struct sandbox_size){0};
     return (struct sandbox_size){granted(asked.memory_mib, api->memory_mib),
-                                 granted(asked.cpus, api->cpu_count)};
+                                 granted(asked.cpus, engine == ENGINE_MICROVM ? 1 : api->cpu_count)};
 }

@@ -1,6 +1,7 @@
 /* The dialects that share the port. They translate between a wire protocol and the core, and nothing more. */
 #pragma once
 
+#include "coppice/engine_kind.h"
 #include "coppice/limits.h"
 
 #include <stdint.h>
@@ -13,8 +14,7 @@ struct net;
 
 struct api {
     struct core *core;
-    struct net *net;    /* while it serves sandboxes */
-    const char *engine; /* its name */
+    struct net *net; /* while it serves sandboxes */
     const char *key;
     char view_key[VIEW_KEY_LENGTH + 1]; /* opens only what changes nothing */
     const char *domain;                 /* of the sandboxes' host names, without a port */
@@ -27,7 +27,8 @@ struct api {
 };
 
 /* What a sandbox that asked for this size really has. */
-struct sandbox_size api_granted_size(const struct api *api, struct sandbox_size asked);
+struct sandbox_size api_granted_size(const struct api *api, enum engine_kind engine,
+                                     struct sandbox_size asked);
 
 /* Borrows the key, and derives the view-only key from it. */
 void api_set_key(struct api *api, const char *key);

@@ -3,6 +3,7 @@
 #include "cli/client/display.h"
 #include "cli/manual.h"
 #include "coppice/egress.h"
+#include "coppice/engine.h"
 #include "coppice/text.h"
 #include "coppice/version.h"
 
@@ -163,6 +164,8 @@ int main(int argc, char **argv)
     plug_closed_streams();
     if (argc == 5 && text_equal(argv[1], EGRESS_PROCESS_WORD))
         return egress_process_main(argv + 2);
+    if (argc > 1 && text_equal(argv[1], ENGINE_MACHINES_WORD))
+        return engine_machines_main(argc - 2, argv + 2);
     if (argc < 2) {
         describe_all(stderr);
         return EXIT_USAGE;

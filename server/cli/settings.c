@@ -113,8 +113,9 @@ static const struct flag {
      "COPPICE_POOL"},
     {"archives", "DIR", "Image archives that builds may start from; default none", FLAG_TEXT,
      FIELD(archive_dir), "COPPICE_ARCHIVES"},
-    {"engine", "process|microvm", "What runs sandboxes; default " DEFAULT_ENGINE, FLAG_TEXT, FIELD(engine),
-     "COPPICE_ENGINE", DEFAULT_ENGINE},
+    {"engine", "process|microvm",
+     "What runs sandboxes; or both, with a comma and the default first; default " DEFAULT_ENGINE, FLAG_TEXT,
+     FIELD(engine), "COPPICE_ENGINE", DEFAULT_ENGINE},
     {"firecracker", "FILE", "The monitor for microvm; default the one on PATH, else QEMU", FLAG_TEXT,
      FIELD(firecracker), "COPPICE_FIRECRACKER"},
     {"accel", "kvm|tcg", "Emulation (tcg) is slow and no boundary; default kvm", FLAG_TEXT,
@@ -297,19 +298,20 @@ static int check_switch(const char *flag, const char *value, struct error *err)
 static int choose_engine(struct settings *settings, struct error *err)
 {
     const char *accelerator = settings->accelerator;
-    if (text_equal(settings->engine, "microvm") && settings->memory_mib < MIN_VM_MIB)
-        return error_set(err, EINVAL, "--memory-mib is a microvm's RAM, and must be at least %d", MIN_VM_MIB);
     if (accelerator && !text_equal(accelerator, "kvm") && !text_equal(accelerator, "tcg"))
         return error_set(err, EINVAL, "--accel must be kvm or tcg, not \"%s\"", accelerator);
     if (make_absolute(&settings->firecracker, err) < 0 ||
         check_switch("--nesting", settings->nesting, err) < 0)
         return error_result(err);
-    return engine_choose(&(struct engine_options){.name = settings->engine,
-                                                  .forbids_nesting = text_equal(settings->nesting, "off"),
-                                                  .cache_dir = settings->cache_dir,
-                                                  .firecracker = settings->firecracker,
-                                                  .accelerator = accelerator},
-                         err);
+    struct engine_options options = {.forbids_nesting = text_equal(settings->nesting, "off"),
+                                     .cache_dir = settings->cache_dir,
+                                     .firecracker = settings->firecracker,
+                                     .accelerator = accelerator};
+    if (engine_choose(settings->engine, &options, err) < 0)
+        return error_result(err);
+    if (engine_is_offered(ENGINE_MICROVM) && settings->memory_mib < MIN_VM_MIB)
+        return error_set(err, EINVAL, "--memory-mib is a microvm's RAM, and must be at least %d", MIN_VM_MIB);
+    return 0;
 }
 
 static int check_egress(const struct settings *settings, struct error *err)

@@ -78,10 +78,10 @@ static int open_parts(struct core *core, const struct core_config *config, int *
         return error_result(err);
     *ret_deletions_fd = deletions_begin(core);
     if (sandboxes_open(core, config, err) < 0 || store_open(core->loop, data_dir, &core->store, err) < 0 ||
-        engine_open(data_dir, &core->limits, &core->engine, err) < 0)
+        engines_open(data_dir, &core->limits, err) < 0)
         return error_result(err);
-    if (engine_shortfall(core->engine))
-        log_info("%s", engine_shortfall(core->engine));
+    if (engine_shortfall())
+        log_info("%s", engine_shortfall());
     if (tree_open(core, err) < 0 || network_open(core, &config->network, err) < 0 ||
         trail_open(core->loop, data_dir, config->audit_days, &core->trail, err) < 0)
         return error_result(err);
@@ -93,8 +93,7 @@ static void close_parts(struct core *core)
     sandboxes_close(core);
     builds_close(core);
     egress_close(core->egress);
-    if (core->engine)
-        engine_close(core->engine);
+    engines_close();
     trail_close(take_pointer(&core->trail));
     if (core->store)
         store_close(core->store);
@@ -130,11 +129,6 @@ bool core_is_ready(const struct core *core)
 const struct limits *core_limits(const struct core *core)
 {
     return &core->limits;
-}
-
-bool core_can_size_sandboxes(const struct core *core)
-{
-    return engine_can_shrink(core->engine);
 }
 
 uv_loop_t *core_loop(struct core *core)
@@ -185,18 +179,15 @@ static void close_when_quiet(uv_prepare_t *check)
 void core_close(struct core *core, bool is_restarting, done_callback *done, void *context)
 {
     struct closing *closing = xcalloc(1, sizeof *closing);
-    *closing = (struct closing){.core = core,
-                                .leaves_sandboxes = is_restarting && engine_outlasts_server(),
-                                .done = done,
-                                .context = context};
+    *closing =
+        (struct closing){.core = core, .leaves_sandboxes = is_restarting, .done = done, .context = context};
     core->closing = true;
     stock_stop(core);
     pools_close(take_pointer(&core->pools));
     builds_stop(core);
     reconciler_stop(core);
     uv_timer_stop(&core->snapshots->cooling);
-    if (!closing->leaves_sandboxes)
-        sandboxes_stop(core);
+    sandboxes_stop(core, is_restarting);
     uv_prepare_init(core->loop, &closing->check);
     uv_prepare_start(&closing->check, close_when_quiet);
 }

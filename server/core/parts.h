@@ -11,7 +11,6 @@ struct core {
     bool ready, closing;
     uint64_t last_serial; /* of all that can be listed */
 
-    struct engine *engine;
     struct store *store;
     struct trail *trail;   /* NULL once it is closed */
     struct egress *egress; /* NULL if there is no outbound network */

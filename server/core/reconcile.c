@@ -83,7 +83,7 @@ static void settle_running(struct core *core)
 {
     size_t adopted = 0;
     for (struct started_sandbox found = {0};
-         (found.engine = engine_take_survivor(core->engine, found.id, sizeof found.id, &found.channel_fd));) {
+         (found.engine = engine_take_survivor(found.id, sizeof found.id, &found.channel_fd));) {
         struct sandbox *sandbox = sandbox_find_any(core, found.id);
         bool is_wanted = sandbox && sandbox->info.state == SANDBOX_STARTING;
         if (is_wanted)
@@ -94,8 +94,7 @@ static void settle_running(struct core *core)
     }
     if (adopted)
         log_info("running sandboxes adopted: %zu", adopted);
-    sandboxes_for_each(sandbox, core)
-    {
+    sandboxes_for_each (sandbox, core) {
         if (sandbox->info.state != SANDBOX_STARTING)
             continue;
         events_publish_gap(core, sandbox->entry);
@@ -118,14 +117,16 @@ static bool claim_baseline(void *context, const char *id)
 
 static void remove_unclaimed(struct core *core)
 {
-    engine_remains_keep_only(core->engine, claim_remains, core);
-    engine_baselines_keep_only(core->engine, claim_baseline, core);
+    engine_remains_keep_only(claim_remains, core);
+    engine_baselines_keep_only(claim_baseline, core);
     scoped_buffer struct buffer ids = {0};
     buffer_reserve(&ids, sizeof(char *));
     builds_list_cached(core, &ids);
-    snapshots_for_each(snapshot, core) buffer_append(&ids, &snapshot->info.id, sizeof(char *));
-    sandboxes_for_each(sandbox, core) buffer_append(&ids, &(const char *){sandbox->saved_id}, sizeof(char *));
-    engine_snapshots_keep_only(core->engine, (void *)ids.data, ids.length / sizeof(char *));
+    snapshots_for_each (snapshot, core)
+        buffer_append(&ids, &snapshot->info.id, sizeof(char *));
+    sandboxes_for_each (sandbox, core)
+        buffer_append(&ids, &(const char *){sandbox->saved_id}, sizeof(char *));
+    engine_snapshots_keep_only((void *)ids.data, ids.length / sizeof(char *));
     templates_delete_untagged(core);
 }
 
@@ -159,8 +160,7 @@ static void limit_lineage(struct reconciler *reconciler)
 
 static void expire_recovered(struct core *core)
 {
-    snapshots_for_each(snapshot, core)
-    {
+    snapshots_for_each (snapshot, core) {
         if (!recovery_has_expired(core, snapshot->entry))
             continue;
         tree_end(core, snapshot->entry, NODE_DELETED, "expired");

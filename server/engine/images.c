@@ -33,9 +33,9 @@ static bool has_id(const char *image_dir, const char *id)
     return image_read_id(image_dir, &found, &(struct error){0}) == 0 && text_equal(found.data, id);
 }
 
-static bool is_whole(const char *image_dir, const char *id)
+static bool is_whole(enum engine_kind kind, const char *image_dir, const char *id)
 {
-    scoped_free char *part = xasprintf("%s/%s", image_dir, engine_image_part());
+    scoped_free char *part = xasprintf("%s/%s", image_dir, engine_image_part(kind));
     return access(part, F_OK) == 0 && has_id(image_dir, id);
 }
 
@@ -67,15 +67,16 @@ static int copy_file(const char *from, const char *to, const char *to_dir, struc
     return fd < 0 || fsync(fd) < 0 || rename(draft, to) < 0 ? error_errno(err, "copy %s", from) : 0;
 }
 
-static int keep(const char *source_dir, const char *kept_dir, struct error *err)
+static int keep(enum engine_kind kind, const char *source_dir, const char *kept_dir, struct error *err)
 {
-    if (engine_prepare_image(source_dir, err) < 0 || make_directories(kept_dir, 0700, err) < 0)
+    if (engine_prepare_image(kind, source_dir, err) < 0 || make_directories(kept_dir, 0700, err) < 0)
         return error_result(err);
-    const char *const names[] = {engine_image_part(), "id"};
+    const char *const names[] = {engine_image_part(kind), "id"};
     for (size_t i = 0; i < ARRAY_LENGTH(names); i++) {
         scoped_free char *from = xasprintf("%s/%s", source_dir, names[i]);
         scoped_free char *to = xasprintf("%s/%s", kept_dir, names[i]);
-        if (link(from, to) < 0 && errno != EEXIST && copy_file(from, to, kept_dir, err) < 0)
+        if (linkat(AT_FDCWD, from, AT_FDCWD, to, AT_SYMLINK_FOLLOW) < 0 && errno != EEXIST &&
+            copy_file(from, to, kept_dir, err) < 0)
             return error_result(err);
     }
     scoped_fd int fd = open(kept_dir, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
@@ -83,7 +84,7 @@ static int keep(const char *source_dir, const char *kept_dir, struct error *err)
     return fsync(fd) < 0 || fsync(parent_fd) < 0 ? error_errno(err, "sync %s", kept_dir) : 0;
 }
 
-char *image_locate(const char *stored_dir, const char *id)
+char *image_locate(enum engine_kind kind, const char *stored_dir, const char *id)
 {
     const char *name = strrchr(stored_dir, '/'), *pulled = strstr(stored_dir, PULLED_FOLDER);
     if (pulled) {
@@ -96,12 +97,12 @@ char *image_locate(const char *stored_dir, const char *id)
     scoped_free char *kept_dir = xasprintf("%s/images/%s", engine_data_dir(), id), *source_dir = NULL;
     struct error err;
     pthread_mutex_lock(&lock);
-    bool is_new = !pairs_get(&in_use, id), is_kept = is_whole(kept_dir, id);
+    bool is_new = !pairs_get(&in_use, id), is_kept = is_whole(kind, kept_dir, id);
     pairs_set(&in_use, id, "");
     if (!is_kept)
         source_dir = has_id(stored_dir, id) && !text_equal(stored_dir, kept_dir) ? xstrdup(stored_dir)
                                                                                  : find_in_cache(id);
-    if (source_dir && !(is_kept = keep(source_dir, kept_dir, &err) == 0) && is_new)
+    if (source_dir && !(is_kept = keep(kind, source_dir, kept_dir, &err) == 0) && is_new)
         log_info("the image %s stays in the cache alone, so keep that: %s", source_dir, err.message);
     pthread_mutex_unlock(&lock);
     return xstrdup(is_kept ? kept_dir : source_dir ? source_dir : stored_dir);
@@ -109,19 +110,19 @@ char *image_locate(const char *stored_dir, const char *id)
 
 /* Every engine and every version writes the ID as plain text. A file that cannot be read may name any. Marks
  * come last, since a child has one before its snapshot can go. */
-static bool is_named_by_stored_state(const char *id)
+static bool is_named_by_stored_state(enum engine_kind kind, const char *id)
 {
-    static const char *const places[][3] = {
-        {"engine", "remains", "origin"},  {"microvm", "remains", "origin"},
-        {"engine", "snapshots", "state"}, {"microvm", "snapshots", "record"},
-        {"engine", "origins", NULL},      {"microvm", "origins", NULL}};
+    bool is_machine = kind == ENGINE_MICROVM;
+    const char *const places[][2] = {
+        {"remains", "origin"}, {"snapshots", is_machine ? "record" : "state"}, {"origins", NULL}};
     scoped_buffer struct buffer bytes = {0};
     for (size_t i = 0; i < ARRAY_LENGTH(places); i++) {
-        scoped_free char *folder = xasprintf("%s/%s/%s", engine_data_dir(), places[i][0], places[i][1]);
+        scoped_free char *folder =
+            xasprintf("%s/%s/%s", engine_data_dir(), is_machine ? "microvm" : "engine", places[i][0]);
         scoped_dir DIR *dir = open_dir_at(AT_FDCWD, folder);
         for (struct dirent *entry; dir && (entry = next_entry(dir));) {
             scoped_free char *path =
-                places[i][2] ? xasprintf("%s/%s", entry->d_name, places[i][2]) : xstrdup(entry->d_name);
+                places[i][1] ? xasprintf("%s/%s", entry->d_name, places[i][1]) : xstrdup(entry->d_name);
             int r = read_file_at(dirfd(dir), path, STORED_MAX_BYTES, &bytes, &(struct error){0});
             if (r < 0 ? r != -ENOENT : bytes.length && memmem(bytes.data, bytes.length, id, strlen(id)))
                 return true;
@@ -142,8 +143,11 @@ void images_adopt_released(void)
     for (struct dirent *entry; (entry = next_entry(dir));) {
         scoped_free char *image_dir = xasprintf("%s/%s", cached, entry->d_name);
         scoped_buffer struct buffer id = {0};
-        if (image_read_id(image_dir, &id, &ignored) == 0 && id.length && is_named_by_stored_state(id.data))
-            free(image_locate(image_dir, id.data));
+        if (image_read_id(image_dir, &id, &ignored) < 0 || !id.length)
+            continue;
+        for (enum engine_kind kind = 0; kind < ENGINE_KINDS; kind++)
+            if (is_named_by_stored_state(kind, id.data))
+                free(image_locate(kind, image_dir, id.data));
     }
     if (make_directories(kept, 0700, &ignored) == 0)
         write_file_at(AT_FDCWD, mark, "", 0, 0600, &ignored);
@@ -163,7 +167,8 @@ void engine_remove_unused_images(void)
     scoped_dir DIR *dir = open_dir_at(AT_FDCWD, folder);
     for (struct dirent *entry; dir && (entry = next_entry(dir));) {
         const char *id = entry->d_name;
-        if (text_equal(id, ADOPTED_MARK) || was_located(id) || is_named_by_stored_state(id))
+        if (text_equal(id, ADOPTED_MARK) || was_located(id) || is_named_by_stored_state(ENGINE_PROCESS, id) ||
+            is_named_by_stored_state(ENGINE_MICROVM, id))
             continue;
         struct error err;
         pthread_mutex_lock(&lock);

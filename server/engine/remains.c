@@ -75,12 +75,18 @@ static int open_folder(const char *engine_dir, const char *name, int *ret_fd, st
     return *ret_fd < 0 ? error_errno(err, "open %s", path) : 0;
 }
 
+int remains_attach(const char *engine_dir, struct remains *out, struct error *err)
+{
+    return open_folder(engine_dir, "origins", &out->origins_fd, err) < 0
+               ? error_result(err)
+               : open_folder(engine_dir, "remains", &out->remains_fd, err);
+}
+
 int remains_open(const char *engine_dir, name_filter *is_running, void *context, struct remains *out,
                  struct error *err)
 {
     scoped_free char *sandboxes = xasprintf("%s/sandboxes", engine_dir);
-    if (open_folder(engine_dir, "origins", &out->origins_fd, err) < 0 ||
-        open_folder(engine_dir, "remains", &out->remains_fd, err) < 0 ||
+    if (remains_attach(engine_dir, out, err) < 0 ||
         gather_latest_first(out, engine_dir, is_running, context, err) < 0)
         return error_result(err);
     scoped_dir DIR *dir = open_dir_at(AT_FDCWD, sandboxes);
@@ -168,7 +174,7 @@ bool remains_remove(const struct remains *remains, const char *id)
     return had_origin;
 }
 
-int remains_store(struct engine *engine, const struct remains *remains, const char *id,
+int remains_store(enum engine_kind kind, const struct remains *remains, const char *id,
                   const char *snapshot_id, table_editor *edit, remains_storer *store, struct error *err)
 {
     scoped_buffer struct buffer bytes = {0}, table = {0};
@@ -180,12 +186,12 @@ int remains_store(struct engine *engine, const struct remains *remains, const ch
     if (r == 0) {
         if (edit(origin.table.next, origin.table.left, &table, err) < 0)
             return error_result(err);
-        scoped_free char *image_dir = image_locate(origin.image_dir, origin.image_id);
+        scoped_free char *image_dir = image_locate(kind, origin.image_dir, origin.image_id);
         origin.image_dir = image_dir;
         origin.table = (struct wire_reader){.next = table.data, .left = table.length};
-        if (store(engine, id, snapshot_id, &origin, err) < 0)
+        if (store(engine_of_kind(kind), id, snapshot_id, &origin, err) < 0)
             return error_result(err);
     }
-    engine_remains_discard(engine, id);
+    engine_remains_discard(id);
     return 0;
 }

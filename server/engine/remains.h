@@ -35,6 +35,8 @@ struct origin {
  * running. That filter may be NULL. Close *out whatever the outcome. */
 int remains_open(const char *engine_dir, name_filter *is_running, void *context, struct remains *out,
                  struct error *err);
+/* The same for a process that only reads them. */
+int remains_attach(const char *engine_dir, struct remains *out, struct error *err);
 void remains_close(struct remains *remains);
 
 /* Writes origins/NAME. */
@@ -56,5 +58,5 @@ bool remains_remove(const struct remains *remains, const char *id);
 typedef int remains_storer(struct engine *engine, const char *id, const char *snapshot_id,
                            const struct origin *origin, struct error *err);
 /* What both engines do for engine_remains_store. */
-int remains_store(struct engine *engine, const struct remains *remains, const char *id,
+int remains_store(enum engine_kind kind, const struct remains *remains, const char *id,
                   const char *snapshot_id, table_editor *edit, remains_storer *store, struct error *err);

@@ -15,6 +15,7 @@ from http.client import HTTPException
 from pathlib import Path
 
 from building import build_directly, control
+from footprint import helpers
 from harness import Server, ServerError, scratch_folder, wait_until
 from ledger import assert_balanced, column, stock_objects
 from model import PAUSED, RUNNING, SNAPSHOT, Driver, Thing, choose, predict, serials
@@ -242,10 +243,12 @@ class Soak:
         self.server.start()
 
     def await_orphans(self, others):
+        present = {self.server.pid, *helpers(self.server)}
+
         def orphans():
-            for pid in own_children() - others - {self.server.pid}:
+            for pid in own_children() - others - present:
                 os.waitpid(pid, os.WNOHANG | 0x40000000)  # __WALL
-            return own_children() - others - {self.server.pid}
+            return own_children() - others - present
 
         with suppress(TimeoutError):
             wait_until(lambda: not orphans())
@@ -254,7 +257,7 @@ class Soak:
     def play_round(self, number):
         chance = random.Random(f"{self.seed} {number}")
         server = self.server
-        cgroups, others = cgroups_of(server), own_children() - {server.pid}
+        cgroups, others = cgroups_of(server), own_children() - {server.pid, *helpers(server)}
         with adopting_orphans():
             self.crash(chance)
             self.restart(chance)

@@ -15,12 +15,16 @@ def pytest_addoption(parser):
     parser.addoption("--core", action="store_true", help="only the tests that CI runs sanitized")
 
 
-def pytest_configure(config):
-    if config.getoption("engine") == "microvm":
+def choose(engine):
+    if engine == "microvm":
         harness.DEFAULT_SETTINGS.update(
             COPPICE_ENGINE="microvm", COPPICE_ACCEL="tcg", COPPICE_MEMORY_MIB="512"
         )
         harness.REQUEST_LIMIT_S = EMULATED_TIMEOUT_S
+
+
+def pytest_configure(config):
+    choose(config.getoption("engine"))
     if config.getoption("firecracker"):
         program = shutil.which("firecracker")
         if not program:

@@ -1,10 +1,10 @@
-"""Compares a data folder of the process engine with its lineage."""
+"""Compares a data folder with its lineage."""
 
 import os
 import re
 import time
 
-from storage import stored
+from storage import engine_folder, stock_machines, stored
 
 SETTLING_LIMIT_S = 60
 OBJECT_NAME = re.compile(rb"\w+\.(?:blocks|memory)")
@@ -42,6 +42,9 @@ def check(server, stock):
     assert stored(server, "baselines") <= running | paused
     assert sorted(name.partition(".")[0] for name in stored(server, "sandboxes")) == sorted(running)
     assert sorted(marks) == sorted(running)
+    if engine_folder(server).name == "microvm":  # whose maps name their layers in binary
+        assert running or paused or kept or steps or stock_machines(server) or not stored(server, "objects")
+        return
     assert stored(server, "objects") >= reachable_objects(server)
     if not running:
         assert_same("objects", stored(server, "objects"), reachable_objects(server) | stock)

@@ -14,6 +14,7 @@ from http.client import HTTPException
 
 from e2b import Sandbox
 
+import engines
 from harness import Server, ServerError, scratch_folder, wait_until
 from ledger import assert_balanced
 from storage import PRODUCT_DEFAULTS
@@ -69,7 +70,6 @@ class Worker:
 
     def __init__(self, server):
         self.server, self.known, self.killed = server, {}, set()
-        self.forked = None
 
     def step(self, chance):
         server = self.server
@@ -78,7 +78,7 @@ class Worker:
             run(server, sandbox, f"echo {word} > word; (sleep infinity; :) >/dev/null 2>&1 &")
             self.known[sandbox] = word
         elif len(self.known) < MOST_SANDBOXES and chance.random() < 0.3:
-            self.forked = source = chance.choice(sorted(self.known))
+            source = chance.choice(sorted(self.known))
             (child,) = server.call("POST", f"/v1/sandboxes/{source}/fork")
             self.known[child["id"]] = self.known[source]
         elif chance.random() < 0.5:
@@ -88,7 +88,6 @@ class Worker:
             del self.known[sandbox]
             server.call("DELETE", f"/v1/sandboxes/{sandbox}")
             self.killed.add(sandbox)
-        self.forked = None
 
     def check(self, sandbox):
         found = run(self.server, sandbox, "cat word; grep -aho 'word[0-9]\\+' /proc/[0-9]*/cmdline")
@@ -96,17 +95,11 @@ class Worker:
 
     def verify(self, running, tally):
         assert not self.killed & running
-        for sandbox in self.known.keys() - running:
-            # A capture has its processes' registers, so they cannot go on without the server.
-            assert sandbox == self.forked, f"{sandbox} was lost"
-            (child,) = self.server.call("POST", "/v1/sandboxes", {"snapshot_tag": f"recovered-{sandbox}"})
-            assert run(self.server, child["id"], "cat word") == f"{self.known.pop(sandbox)}\n"
-            tally["ended in a capture, with its files recovered"] += 1
+        assert self.known.keys() <= running
         for sandbox in self.known:
             self.check(sandbox)
         tally["adopted"] += len(self.known)
         self.killed.clear()
-        self.forked = None
 
 
 def work(worker, chance, is_killed):
@@ -172,4 +165,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=2000)
     parser.add_argument("--seed", type=int, default=1)
-    soak(**vars(parser.parse_args()))
+    parser.add_argument("--engine", choices=["process", "microvm"], default="process")
+    options = parser.parse_args()
+    engines.choose(options.engine)
+    soak(options.rounds, options.seed)

@@ -10,6 +10,7 @@ from wire import dial
 
 VERSION = b"RFB 003.008\n"
 NO_PASSWORD, PASSWORD = 1, 2
+BELL, CUT_TEXT = 2, 3
 
 
 class Refused(Exception):
@@ -59,7 +60,11 @@ class Viewer:
         self.websocket.send(struct.pack(">BB4H", 3, 0, x, y, 1, 1))
         while True:
             (kind,) = self.unpack("B")
-            assert kind == 0, "only updates of the screen are expected"
+            if kind == CUT_TEXT:
+                self.read(*self.unpack(">3xI"))
+            if kind in (BELL, CUT_TEXT):
+                continue
+            assert kind == 0, f"a message of type {kind} is not expected"
             colour = None
             for _ in range(*self.unpack(">xH")):
                 left, top, width, height = self.unpack(">4H4x")

@@ -17,13 +17,19 @@ def name_of(pid):
         return Path(f"/proc/{pid}/comm").read_text().strip()
 
 
-def processes_of(server):
-    """The PIDs of the server's lasting children: an agent for each sandbox, and the zygotes."""
+def children_of(parent):
     pids = set()
-    for children in Path(f"/proc/{server.pid}/task").glob("*/children"):
+    for children in Path(f"/proc/{parent}/task").glob("*/children"):
         with suppress(FileNotFoundError, ProcessLookupError):
             pids.update(children.read_text().split())
-    return {pid for pid in pids if name_of(pid) not in {"slots", "coppice-files", None}}
+    return pids
+
+
+def processes_of(server):
+    """The PIDs of the server's lasting children: an agent or a monitor for each sandbox, and the zygotes."""
+    pids = children_of(server.pid)
+    pids = pids.union(*(children_of(pid) for pid in pids if name_of(pid) == "coppice-machine"))
+    return {pid for pid in pids if name_of(pid) not in {"slots", "coppice-files", "coppice-machine", None}}
 
 
 def engine_folder(server):
@@ -32,8 +38,8 @@ def engine_folder(server):
 
 def stock_machines(server):
     """The microvm engine keeps the stock templates of its latest start among its snapshots."""
-    start = server.log().rpartition("coppice: microvm: ")[2].partition("coppice: ready")[0]
-    return set(re.findall(r"snapshot (\w+): paused", start))
+    until_ready = server.log().rpartition("coppice: ready")[0]
+    return set(re.findall(r"snapshot (\w+): paused", until_ready)[-2:])
 
 
 def stored(server, folder):

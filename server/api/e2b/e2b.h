@@ -39,7 +39,7 @@ bool e2b_host_has_client_id(const struct http_request *request, uint16_t port,
                             const struct sandbox_info *sandbox);
 struct sandbox_size e2b_read_size(struct fields *fields, const char *cpus, const char *memory);
 /* What a sandbox that asked for it really has, with its disk. */
-void e2b_add_size(cJSON *json, const struct api *api, struct sandbox_size asked);
+void e2b_add_size(cJSON *json, const struct api *api, enum engine_kind engine, struct sandbox_size asked);
 /* With its tokens. */
 cJSON *e2b_access_json(const struct sandbox_info *sandbox);
 cJSON *e2b_detail_json(const struct api *api, const struct sandbox_info *sandbox);

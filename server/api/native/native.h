@@ -7,7 +7,8 @@
 /* sandboxes.c */
 call_handler native_create, native_fork, native_list, native_get;
 call_handler native_pause, native_resume, native_roll_back;
-struct sandbox_size native_read_size(const struct call *call, struct fields *fields);
+struct sandbox_size native_read_size(struct fields *fields);
+int native_check_size(const struct snapshot *from, struct sandbox_size size, struct error *err);
 /* snapshots.c */
 call_handler native_branch, native_list_snapshots, native_describe_snapshot, native_delete_snapshot;
 struct snapshot_info;

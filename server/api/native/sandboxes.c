@@ -1,5 +1,6 @@
 #include "api/native/native.h"
 #include "coppice/memory.h"
+#include "coppice/snapshot.h"
 
 static cJSON *sandbox_json(const struct api *api, const struct sandbox_info *sandbox)
 {
@@ -24,6 +25,7 @@ static cJSON *sandbox_json(const struct api *api, const struct sandbox_info *san
         cJSON_AddNullToObject(json, "memory_limit_mib");
 
     json_add_text(json, "state", sandbox_is_paused(sandbox) ? "paused" : "running");
+    json_add_text(json, "engine", engine_name(sandbox->engine));
     json_add_text(json, "pause_error", sandbox->pause_error);
     json_add_text(json, "parent_id", sandbox->parent_id);
     json_add_pairs(json, "metadata", &sandbox->metadata);
@@ -64,13 +66,18 @@ static int read_options(struct fields *fields, struct sandbox_options *options)
     return fields_close(fields);
 }
 
-struct sandbox_size native_read_size(const struct call *call, struct fields *fields)
+struct sandbox_size native_read_size(struct fields *fields)
 {
-    if (!core_can_size_sandboxes(call->api->core))
-        fields_unsupported(fields, "memory_limit_mib");
     return (struct sandbox_size){.memory_mib =
                                      (uint32_t)fields_integer(fields, "memory_limit_mib",
                                                               LIMIT_MIN_MEMORY_MIB, LIMIT_MAX_MEMORY_MIB, 0)};
+}
+
+int native_check_size(const struct snapshot *from, struct sandbox_size size, struct error *err)
+{
+    if (size.memory_mib && !engine_can_shrink(snapshot_info(from)->engine))
+        return error_set(err, EINVAL, "\"memory_limit_mib\" is not supported");
+    return 0;
 }
 
 int native_create(struct call *call, struct error *err)
@@ -83,12 +90,19 @@ int native_create(struct call *call, struct error *err)
     /* Hints about speed, in matters that the engine decides for itself. */
     fields_boolean(&fields, "prewarm", true);
     fields_boolean(&fields, "hugepages", true);
-    scoped_options struct sandbox_options options = {.spec.size = native_read_size(call, &fields)};
+    const char *engine = fields_text(&fields, "engine", OPTIONAL);
+    if (engine && engine_named(engine) == ENGINE_KINDS)
+        fields_reject(&fields, "engine", "must be \"process\" or \"microvm\"");
+    scoped_options struct sandbox_options options = {.spec.size = native_read_size(&fields)};
     if (read_options(&fields, &options) < 0)
         return error_result(err);
 
     struct snapshot *from = call_snapshot(call, tag, err);
-    return call_await(call, from ? sandbox_create(from, &options, on_children, call, err) : NULL, err);
+    if (from && engine)
+        from = snapshot_for_engine(from, engine_named(engine), err);
+    if (!from || native_check_size(from, options.spec.size, err) < 0)
+        return error_result(err);
+    return call_await(call, sandbox_create(from, &options, on_children, call, err), err);
 }
 
 int native_fork(struct call *call, struct error *err)

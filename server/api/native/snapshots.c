@@ -21,6 +21,7 @@ cJSON *native_snapshot_json(const struct snapshot_info *snapshot)
     cJSON_AddTrueToObject(json, "bootable");
     json_add_integer(json, "diff_physical_bytes", (int64_t)snapshot->stored_bytes);
     json_add_integer(json, "pause_ms", (snapshot->pause_us + 999) / 1000);
+    json_add_text(json, "engine", engine_name(snapshot->engine));
     json_add_integer(json, "pause_us", snapshot->pause_us);
     json_add_integer(json, "memory_bytes", (int64_t)snapshot->memory_bytes);
     json_add_integer(json, "stored_bytes", (int64_t)snapshot->stored_bytes);

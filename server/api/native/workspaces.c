@@ -72,12 +72,14 @@ int native_create_workspace(struct call *call, struct error *err)
     if (!native_is_valid_tag(name))
         fields_reject(&fields, "name", TAG_RULE);
     fields_boolean(&fields, "per_child_netns", true);
-    struct sandbox_options options = {.count = 1, .spec.size = native_read_size(call, &fields)};
+    struct sandbox_options options = {.count = 1, .spec.size = native_read_size(&fields)};
     if (fields_close(&fields) < 0 || check_name_is_free(call, name, err) < 0)
         return error_result(err);
     call->state = (void *)name;
     struct snapshot *from = call_snapshot(call, tag, err);
-    return call_await(call, from ? sandbox_create(from, &options, on_created, call, err) : NULL, err);
+    if (!from || native_check_size(from, options.spec.size, err) < 0)
+        return error_result(err);
+    return call_await(call, sandbox_create(from, &options, on_created, call, err), err);
 }
 
 int native_list_workspaces(struct call *call, struct error *err)

@@ -11,7 +11,7 @@ static int describe_session(struct call *call, struct error *err)
         return error_result(err);
     cJSON *json = cJSON_CreateObject();
     json_add_text(json, "version", COPPICE_VERSION);
-    json_add_text(json, "engine", call->api->engine);
+    json_add_text(json, "engine", engine_name(engine_default()));
     cJSON_AddBoolToObject(json, "can_act", !call->view_only);
     if (!call->view_only)
         json_add_text(json, "view_key", call->api->view_key);

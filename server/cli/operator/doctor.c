@@ -254,7 +254,7 @@ int cli_doctor(const struct settings *settings, struct client *client, struct er
     cJSON *list = cJSON_AddArrayToObject(json, "checks");
     int failures = 0;
     for (const struct check *check = checks; check < checks + ARRAY_LENGTH(checks); check++) {
-        if (check->engine && !text_equal(check->engine, settings->engine))
+        if (check->engine && !engine_is_offered(engine_named(check->engine)))
             continue;
         struct finding finding = {0};
         if (judge_apart(check, settings, &finding, err) < 0)

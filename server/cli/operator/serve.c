@@ -63,8 +63,7 @@ static void measure_machine(struct api *api, const char *data_dir)
 {
     struct statvfs disk;
     const struct limits *limits = core_limits(api->core);
-    unsigned processors = text_equal(api->engine, "microvm") ? 1 : uv_available_parallelism();
-    api->cpu_count = within_limit(processors, (limits->millicpus + 999ULL) / 1000);
+    api->cpu_count = within_limit(uv_available_parallelism(), (limits->millicpus + 999ULL) / 1000);
     api->memory_mib = within_limit(uv_get_total_memory(), limits->memory_bytes) / (int64_t)MIB;
     uint64_t disk_bytes = statvfs(data_dir, &disk) < 0 ? 0 : disk.f_blocks * disk.f_frsize;
     api->disk_mib = within_limit(disk_bytes, limits->disk_bytes) / (int64_t)MIB;
@@ -182,7 +181,6 @@ static int serve_clients(struct server *server, const struct settings *settings,
         net_open(&server->loop, address, api_handle, &server->api, &server->net, err) < 0)
         return error_result(err);
     snprintf(server->port, sizeof server->port, "%s", strrchr(net_authority(server->net), ':'));
-    server->api.engine = settings->engine;
     api_set_key(&server->api, key);
     api_load_replays(&server->api, settings->data_dir);
     measure_machine(&server->api, settings->data_dir);

@@ -219,12 +219,6 @@ void channel_park(struct channel *channel, uint64_t id)
     channel->holding = true;
 }
 
-void channel_tell_thawed(struct channel *channel)
-{
-    wire_end(&channel->unsent, wire_begin(&channel->unsent, WIRE_THAWED, 0));
-    write_unsent(channel);
-}
-
 void channel_resume(struct channel *channel)
 {
     channel->holding = false;

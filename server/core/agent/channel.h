@@ -77,8 +77,6 @@ void channel_skip_ids(struct channel *channel, uint64_t last_id);
 
 /* Sends WIRE_PARK and holds back every later frame, until channel_resume sends WIRE_RESUME and then those. */
 void channel_park(struct channel *channel, uint64_t id);
-/* Sends WIRE_THAWED ahead of those that are held back. */
-void channel_tell_thawed(struct channel *channel);
 void channel_resume(struct channel *channel);
 
 /* An `id` of 0 takes a new one; any other continues an exchange that began before a branch. */

@@ -187,7 +187,9 @@ bool ports_on_knock(struct runtime *runtime, struct wire_reader *payload)
 
 void ports_keep_up(struct core *core)
 {
-    sandboxes_for_each(sandbox, core) if (sandbox->runtime) answer_knocks(sandbox->runtime);
+    sandboxes_for_each (sandbox, core)
+        if (sandbox->runtime)
+            answer_knocks(sandbox->runtime);
 }
 
 void ports_serve(struct core *core, const struct port_server *server, void *context)

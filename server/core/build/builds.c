@@ -121,6 +121,8 @@ struct build *build_request(struct core *core, const char *name, const char *con
     build->core = core;
     build->info.serial = ++core->last_serial;
     build->info.created_at_ms = unix_time_ms();
+    enum engine_kind named = template_name_engine(build->info.template.name);
+    build->info.template.engine = engine_is_offered(named) ? named : engine_default();
     build->info.template.size = size;
     build->info.template.max_size = max_size;
     make_uuid(build->info.template.build_id);

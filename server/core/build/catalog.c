@@ -33,6 +33,12 @@ static char *copy_member(const cJSON *object, const char *name)
     return text ? xstrdup(text) : NULL;
 }
 
+enum engine_kind template_name_engine(const char *name)
+{
+    const char *dash = strrchr(name, '-');
+    return dash ? engine_named(dash + 1) : ENGINE_KINDS;
+}
+
 struct template_info *template_from_node(const struct node *node)
 {
     struct template_info *template = xcalloc(1, sizeof *template);
@@ -237,8 +243,9 @@ static void give_tags(struct snapshot *build, const struct pairs *tags)
 
 void templates_delete_untagged(struct core *core)
 {
-    snapshots_for_each(snapshot, core) if (snapshot->template && !snapshot->template->tags.count)
-        snapshot_delete(snapshot, &(struct error){0});
+    snapshots_for_each (snapshot, core)
+        if (snapshot->template && !snapshot->template->tags.count)
+            snapshot_delete(snapshot, &(struct error){0});
 }
 
 static void on_committed(void *context, const struct error *failure)

@@ -308,11 +308,14 @@ static void on_finished(struct build *build)
 static int open_layer(struct build *build, struct error *err)
 {
     struct engine_snapshot *files = NULL;
-    if (engine_snapshot_open(build->core->engine, build->layer->id, &files, err) < 0)
+    if (engine_snapshot_open(build->layer->id, &files, err) < 0)
         return error_result(err);
     size_t size = 0;
     const void *bytes = engine_snapshot_agent_table(files, &size);
-    if (manifest_decode(bytes, size, &build->manifest, err) < 0) {
+    /* A server with another default may have cached it. */
+    if (engine_of_snapshot(files) != build->info.template.engine
+            ? error_set(err, ENOTSUP, "they were made by the other engine")
+            : manifest_decode(bytes, size, &build->manifest, err)) {
         engine_snapshot_close(files);
         return error_result(err);
     }
@@ -328,8 +331,8 @@ static int start_in_engine(struct build *build, struct started_sandbox *started,
         return engine_restore(build->layer ? build->layer_files : build->source->engine, started->id,
                               &started->engine, &started->channel_fd, err);
     scoped_free char *image_dir = xasprintf("%s/%s", build->core->builds->images_dir, build->image.name);
-    return engine_boot(build->core->engine, image_dir, started->id, &started->engine, &started->channel_fd,
-                       err);
+    return engine_boot(build->info.template.engine, image_dir, started->id, &started->engine,
+                       &started->channel_fd, err);
 }
 
 static void start_on_worker(void *job)
@@ -420,6 +423,8 @@ static void make_key(struct build *build)
             wire_put_text(&text, step->args[i]);
     } else {
         wire_put_text(&text, build->source ? build->source->info.id : build->image.name);
+        if (build->info.template.engine != engine_default())
+            wire_put_text(&text, engine_name(build->info.template.engine));
     }
     /* A stock template keeps its ID when its contents change. */
     if (!build->layer && build->source && snapshot_is_stock(build->source)) {
@@ -500,16 +505,24 @@ static void on_pulled(void *job)
 void build_run(struct build *build)
 {
     const struct build_recipe *recipe = &build->recipe;
+    struct template_info *template = &build->info.template;
+    enum engine_kind named = template_name_engine(template->name);
+    if (named < ENGINE_KINDS && !engine_is_offered(named))
+        build_warn(build, "This server does not offer the engine that the template's name ends in");
     if (recipe->from_image) {
         build_log(build, "Fetching %s", recipe->from_image);
         workers_submit(build->core->builds->pulls, pull_on_worker, on_pulled, build);
         return;
     }
     build->source = snapshot_find(build->core, recipe->from_template);
-    if (build->source)
-        snapshot_hold(build->source);
-    else
+    if (!build->source)
         error_describe(&build->info.failure, ENOENT, "there is no such template");
+    else if (engine_is_offered(named))
+        build->source = snapshot_for_engine(build->source, named, &build->info.failure);
+    if (build->source) {
+        snapshot_hold(build->source);
+        template->engine = build->source->info.engine;
+    }
     if (goes_on(build, NULL))
         advance(build);
 }

@@ -21,7 +21,7 @@ static void remove_from_disk(void *job)
     const struct shelved *entry = job;
     unlinkat(entry->shelf->dir_fd, shelf_name(entry->key, entry->id).text, 0);
     if (entry->shelf->names_snapshots)
-        engine_snapshot_discard(entry->shelf->core->engine, entry->id);
+        engine_snapshot_discard(entry->id);
 }
 
 void shelved_release(struct shelved *entry)

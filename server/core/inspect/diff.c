@@ -91,12 +91,12 @@ struct operation *sandbox_diff(struct sandbox *sandbox, const char *path, diff_c
     job->done = done;
     job->path = path ? xstrdup(path) : NULL;
     job->comparison = (struct engine_comparison){
-        .engine = sandbox->core->engine,
+        .kind = sandbox->info.engine,
         .probe = job->inquiry.probe,
         .snapshot_id = memcpy(job->saved_id, sandbox->saved_id, sizeof job->saved_id),
         .baseline_id = sandbox->last_change ? sandbox->id : NULL,
     };
-    bool captures = job->inquiry.probe && engine_compares_captures();
+    bool captures = job->inquiry.probe && sandbox->info.engine == ENGINE_MICROVM;
     /* Like a pause's, this capture adds nothing to the lineage. */
     if (!captures || capture_start(sandbox, CAPTURE_FILES_ONLY | CAPTURE_STAY_PARKED, 0, on_captured, job,
                                    &job->inquiry.failure) < 0)
@@ -123,15 +123,9 @@ void baseline_keep(struct change *change)
     engine_probe_close(take_pointer(&change->origin));
 }
 
-struct discard {
-    struct engine *engine;
-    char id[ID_LENGTH + 1];
-};
-
-static void discard_in_engine(void *job)
+static void discard_in_engine(void *id)
 {
-    const struct discard *discard = job;
-    engine_baseline_discard(discard->engine, discard->id);
+    engine_baseline_discard(id);
 }
 
 void baseline_discard_if_ended(struct sandbox *sandbox)
@@ -139,8 +133,5 @@ void baseline_discard_if_ended(struct sandbox *sandbox)
     if (!sandbox->has_baseline || !sandbox->end_reason || sandbox->change_count)
         return;
     sandbox->has_baseline = false;
-    struct discard *discard = xcalloc(1, sizeof *discard);
-    discard->engine = sandbox->core->engine;
-    memcpy(discard->id, sandbox->id, ID_LENGTH);
-    deletion_submit(sandbox->core, discard_in_engine, free, discard);
+    deletion_submit(sandbox->core, discard_in_engine, free, xstrdup(sandbox->id));
 }

@@ -46,12 +46,12 @@ struct metrics core_metrics(struct core *core)
         .free_bytes = disk_free_bytes(core),
         .reserve_bytes = core->disk->reserve_bytes,
     };
-    sandboxes_for_each(sandbox, core)
-    {
+    sandboxes_for_each (sandbox, core) {
         metrics.paused += !sandbox->runtime;
         metrics.running += sandbox->runtime != NULL;
         metrics.sandbox_bytes += sandbox->samples.disk_bytes;
     }
-    snapshots_for_each(snapshot, core) metrics.snapshots++;
+    snapshots_for_each (snapshot, core)
+        metrics.snapshots++;
     return metrics;
 }

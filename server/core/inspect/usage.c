@@ -57,8 +57,9 @@ struct operation *sandbox_measure(struct sandbox *sandbox, usage_callback *done,
 
 static struct sandbox *next_in_round(const struct usage_rounds *rounds)
 {
-    sandboxes_for_each(sandbox, rounds->core) if (sandbox->info.serial > rounds->last_serial &&
-                                                  sandbox->runtime) return sandbox;
+    sandboxes_for_each (sandbox, rounds->core)
+        if (sandbox->info.serial > rounds->last_serial && sandbox->runtime)
+            return sandbox;
     return NULL;
 }
 

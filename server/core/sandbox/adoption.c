@@ -17,15 +17,15 @@ struct adoption {
     size_t command_bytes;
 };
 
-static bool outlasts_server(const struct runtime *runtime)
+bool runtime_outlasts_server(const struct runtime *runtime)
 {
-    return runtime->sandbox->entry && engine_outlasts_server();
+    return runtime->sandbox->entry && engine_sandbox_outlasts_server(runtime->engine);
 }
 
 void runtime_send_memo(struct runtime *runtime)
 {
     const struct sandbox *sandbox = runtime->sandbox;
-    if (runtime->is_stopped || !outlasts_server(runtime))
+    if (runtime->is_stopped || !runtime_outlasts_server(runtime))
         return;
     scoped_buffer struct buffer contexts = {0};
     contexts_encode(runtime, &contexts);
@@ -39,7 +39,7 @@ void runtime_send_memo(struct runtime *runtime)
 
 void runtime_count_frame(struct runtime *runtime, size_t bytes)
 {
-    if (!outlasts_server(runtime))
+    if (!runtime_outlasts_server(runtime))
         return;
     runtime->sandbox->entry->ordinal++;
     runtime->journal_bytes += bytes;
@@ -53,8 +53,7 @@ static void send_stored(struct runtime *runtime, uint64_t ordinal)
 
 static void on_stored(void *context, const struct error *failure)
 {
-    sandboxes_for_each(sandbox, (struct core *)context)
-    {
+    sandboxes_for_each (sandbox, (struct core *)context) {
         struct runtime *runtime = sandbox->runtime;
         if (runtime && runtime->storing_ordinal && !failure)
             send_stored(runtime, runtime->storing_ordinal);
@@ -66,11 +65,10 @@ static void on_stored(void *context, const struct error *failure)
 void journals_trim(struct core *core)
 {
     bool any = false;
-    sandboxes_for_each(sandbox,
-                       core) if (sandbox->runtime &&
-                                 sandbox->runtime->storing_ordinal) return; /* the store has yet to answer */
-    sandboxes_for_each(sandbox, core)
-    {
+    sandboxes_for_each (sandbox, core)
+        if (sandbox->runtime && sandbox->runtime->storing_ordinal)
+            return; /* the store has yet to answer */
+    sandboxes_for_each (sandbox, core) {
         struct runtime *runtime = sandbox->runtime;
         if (!runtime || runtime->journal_bytes < TRIM_FROM_BYTES)
             continue;
@@ -84,10 +82,10 @@ void journals_trim(struct core *core)
 
 void sandboxes_leave(struct core *core)
 {
-    sandboxes_for_each(sandbox, core)
-    {
+    sandboxes_for_each (sandbox, core) {
         struct runtime *runtime = sandbox->runtime;
-        if (!runtime || sandbox_is_changing(sandbox) || runtime->capture_count)
+        if (!runtime || !runtime_outlasts_server(runtime) || sandbox_is_changing(sandbox) ||
+            runtime->capture_count)
             continue;
         /* Subscribers have had output that the store does not tell of. */
         if (sandbox->entry->output_truncated)
@@ -187,7 +185,9 @@ void sandbox_adopt(struct sandbox *sandbox, struct started_sandbox *found)
 
 static struct sandbox *find_rejoining(struct core *core)
 {
-    sandboxes_for_each(sandbox, core) if (sandbox->runtime && sandbox->runtime->adoption) return sandbox;
+    sandboxes_for_each (sandbox, core)
+        if (sandbox->runtime && sandbox->runtime->adoption)
+            return sandbox;
     return NULL;
 }
 

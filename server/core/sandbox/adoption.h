@@ -5,6 +5,7 @@
 
 #include "core/sandbox/runtime.h"
 
+bool runtime_outlasts_server(const struct runtime *runtime);
 /* Follows its greeting, and each change to its contexts. Without a memo, an agent ends with the server. */
 void runtime_send_memo(struct runtime *runtime);
 /* Counts a frame of the journal, before its events are published. */

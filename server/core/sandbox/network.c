@@ -10,7 +10,7 @@ int network_open(struct core *core, const struct network_config *config, struct 
 {
     if (config->mode == NETWORK_OFF)
         return 0;
-    if (engine_enable_links(core->engine, err) < 0) {
+    if (engine_enable_links(err) < 0) {
         if (config->mode == NETWORK_ON)
             return error_result(err);
         log_error("sandboxes will have no outbound network: %s", err->message);

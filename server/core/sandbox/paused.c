@@ -19,7 +19,7 @@ static void discard_in_engine(void *job)
     const struct discard *discard = job;
     if (discard->needs_tombstone)
         tombstone_leave(discard->core, discard->sandbox_id);
-    engine_snapshot_discard(discard->core->engine, discard->saved_id);
+    engine_snapshot_discard(discard->saved_id);
 }
 
 /* While the row may still say "paused", a crash would bring the pause back, so its files must stay. Those of
@@ -50,9 +50,10 @@ void paused_keep_up(struct core *core)
          (discard = list_pop(&core->sandboxes->put_off_discards, struct discard, link));)
         store_sync(core->store, on_recorded, discard);
     int64_t now_ms = unix_time_ms();
-    sandboxes_for_each(sandbox,
-                       core) if (sandbox->info.expires_at_ms && sandbox->info.expires_at_ms <= now_ms &&
-                                 !sandbox_is_changing(sandbox)) sandbox_end(sandbox, NODE_ENDED, "timed out");
+    sandboxes_for_each (sandbox, core)
+        if (sandbox->info.expires_at_ms && sandbox->info.expires_at_ms <= now_ms &&
+            !sandbox_is_changing(sandbox))
+            sandbox_end(sandbox, NODE_ENDED, "timed out");
 }
 
 void paused_close(struct core *core)

@@ -151,7 +151,7 @@ void sandbox_end(struct sandbox *sandbox, enum node_state state, const char *rea
 static void name_processor_count(const struct sandbox *sandbox, struct pairs *env)
 {
     unsigned count = (limits_for_size(sandbox->core->limits, sandbox->info.spec.size).millicpus + 999) / 1000;
-    if (!engine_shows_host_processors() || !count || count >= uv_available_parallelism())
+    if (sandbox->info.engine == ENGINE_MICROVM || !count || count >= uv_available_parallelism())
         return;
     scoped_free char *text = xasprintf("%u", count);
     pairs_set(env, "OMP_NUM_THREADS", text);

@@ -110,4 +110,4 @@ void paused_keep_up(struct core *core);
 void paused_close(struct core *core);
 
 /* stop.c: pauses or ends every running sandbox. */
-void sandboxes_stop(struct core *core);
+void sandboxes_stop(struct core *core, bool is_restarting);

@@ -78,13 +78,11 @@ static int forget_processes(const void *table, size_t size, struct buffer *out, 
 int recovery_store(const struct snapshot *snapshot, struct error *err)
 {
     const struct node *node = &snapshot->entry->node;
-    return is_recovered(node) ? engine_remains_store(snapshot->core->engine, node->parent_id, node->id,
-                                                     forget_processes, err)
-                              : 0;
+    return is_recovered(node) ? engine_remains_store(node->parent_id, node->id, forget_processes, err) : 0;
 }
 
 void recovery_discard(const struct snapshot *snapshot)
 {
     if (is_recovered(&snapshot->entry->node))
-        engine_remains_discard(snapshot->core->engine, snapshot->info.source_id);
+        engine_remains_discard(snapshot->info.source_id);
 }

@@ -25,8 +25,8 @@ static int open_saved(struct revival *revival, struct error *err)
 {
     const struct sandbox *paused = revival->change.sandbox;
     bool files_only = revival->options.files_only;
-    if ((files_only ? engine_snapshot_open_files
-                    : engine_snapshot_open)(paused->core->engine, paused->saved_id, &revival->saved, err) < 0)
+    if ((files_only ? engine_snapshot_open_files : engine_snapshot_open)(paused->saved_id, &revival->saved,
+                                                                         err) < 0)
         return error_result(err);
     size_t size = 0;
     const void *bytes = engine_snapshot_agent_table(revival->saved, &size);

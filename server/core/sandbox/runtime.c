@@ -60,6 +60,8 @@ void runtime_release(struct runtime *runtime)
 
 int sandbox_restore(struct engine_snapshot *snapshot, struct started_sandbox *started, struct error *err)
 {
+    if (!engine_can_shrink(engine_of_snapshot(snapshot)))
+        started->size = (struct sandbox_size){0};
     int r = engine_restore(snapshot, started->id, &started->engine, &started->channel_fd, err);
     if (r == 0 && (r = engine_sandbox_shrink(started->engine, started->size, err)) < 0) {
         close_fd(&started->channel_fd);
@@ -176,6 +178,7 @@ int runtime_start(struct runtime *runtime, struct sandbox *sandbox, struct start
     sandbox->runtime = runtime;
     sandbox_become(sandbox, SANDBOX_RUNNING);
     info->epoch++;
+    info->engine = engine_of_sandbox(started->engine);
     info->spec.size = started->size;
     info->fork_us = started->took_us;
     info->from_pool = started->from_pool;

@@ -2,6 +2,7 @@
  * be, or not before the deadline, is abandoned: it ends, and the next run recovers its files. */
 #include "coppice/log.h"
 #include "coppice/memory.h"
+#include "core/sandbox/adoption.h"
 #include "core/sandbox/change.h"
 #include "core/sandbox/recovery.h"
 
@@ -77,13 +78,12 @@ static void advance(struct stop *stop)
     uv_close((uv_handle_t *)&stop->deadline, free_stop);
 }
 
-void sandboxes_stop(struct core *core)
+void sandboxes_stop(struct core *core, bool is_restarting)
 {
     struct stop *stop = xcalloc(1, sizeof *stop + core->sandboxes->runtime_count * sizeof(struct turn));
     stop->core = core;
-    sandboxes_for_each(sandbox, core)
-    {
-        if (!sandbox->runtime)
+    sandboxes_for_each (sandbox, core) {
+        if (!sandbox->runtime || (is_restarting && runtime_outlasts_server(sandbox->runtime)))
             continue;
         if (!core->sandboxes->stop_seconds) {
             sandbox_end(sandbox, NODE_ENDED, "the server stopped");

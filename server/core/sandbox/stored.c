@@ -1,5 +1,6 @@
 /* A sandbox's record is stored as JSON in its node. That holds no secret: its environment is in its stored
  * pause or with its agent, and its tokens follow from its ID. */
+#include "coppice/engine.h"
 #include "coppice/memory.h"
 #include "coppice/store.h"
 #include "core/sandbox/record.h"
@@ -83,8 +84,10 @@ static struct sandbox *load(struct core *core, struct tree_node *entry, const cJ
     sandbox->info.ends_at_ms = record_number(record, "ends_at_ms", RECORD_MAX_MS);
     if (is_paused || cJSON_IsTrue(cJSON_GetObjectItem(record, "has_changed")))
         sandbox->last_change = is_paused ? "paused" : "resumed";
-    if (is_paused)
+    if (is_paused) {
+        sandbox->info.engine = engine_of_stored(pause.saved_id, NULL);
         sandbox_become_paused(sandbox, &pause);
+    }
     sandbox_release(sandbox);
     return sandbox;
 }

@@ -151,8 +151,6 @@ static void on_engine_done(void *job)
     } else if (capture->flags & CAPTURE_STAY_PARKED) {
         capture_callback *done = capture->done;
         capture->done = NULL;
-        if (engine_outlasts_server())
-            channel_tell_thawed(&source->channel);
         done(capture->context, source, &capture->result, NULL);
     } else {
         finish(capture, NULL);

@@ -3,6 +3,7 @@
 #include "coppice/image.h"
 #include "coppice/memory.h"
 #include "coppice/store.h"
+#include "coppice/template.h"
 #include "core/build/builds.h"
 #include "core/deletions.h"
 #include "core/sandbox/recovery.h"
@@ -36,14 +37,18 @@ struct snapshot *snapshot_new(struct core *core, struct tree_node *entry, const 
         .id = node->id,
         .name = node->name,
         .source_id = node->parent_id,
+        .engine =
+            captured ? engine_of_snapshot(captured->engine) : engine_of_stored(node->id, node->parent_id),
         .is_template = node->kind == NODE_TEMPLATE,
         .created_at_ms = node->created_at_ms,
         .pause_us = node->pause_us,
         .memory_bytes = node->memory_bytes,
         .stored_bytes = node->stored_bytes,
     };
-    if (snapshot->info.is_template)
+    if (snapshot->info.is_template) {
         snapshot->info.template = snapshot->template = template_from_node(node);
+        snapshot->template->engine = snapshot->info.engine;
+    }
     snapshot->core = core;
     snapshot->entry = entry;
     snapshot->holds = 1;
@@ -99,7 +104,7 @@ static void delete_in_engine(void *job)
     if (snapshot->engine)
         engine_snapshot_delete(snapshot->engine);
     else
-        engine_snapshot_discard(snapshot->core->engine, snapshot->info.id);
+        engine_snapshot_discard(snapshot->info.id);
 }
 
 static void free_snapshot(void *job)
@@ -150,7 +155,7 @@ static void open_in_engine(void *job)
     const struct snapshot *snapshot = opening->snapshot;
     struct engine_snapshot *opened = NULL;
     if (recovery_store(snapshot, &opening->failure) < 0 ||
-        engine_snapshot_open(snapshot->core->engine, snapshot->info.id, &opened, &opening->failure) < 0)
+        engine_snapshot_open(snapshot->info.id, &opened, &opening->failure) < 0)
         return;
     size_t size = 0;
     const void *bytes = engine_snapshot_agent_table(opened, &size);
@@ -262,8 +267,7 @@ static void cool_unused(uv_timer_t *timer)
 {
     struct core *core = timer->data;
     bool any_warm = false;
-    snapshots_for_each(snapshot, core)
-    {
+    snapshots_for_each (snapshot, core) {
         if (!snapshot->cool_at_ms)
             continue;
         if (snapshot->cool_at_ms > uv_now(core->loop)) {
@@ -314,9 +318,11 @@ struct snapshot *snapshot_find(struct core *core, const char *id_or_name)
     struct tree_node *entry = tree_lookup(core, id_or_name);
     if (entry && entry->node.kind != NODE_SANDBOX && entry->owner)
         return entry->owner;
-    snapshots_for_each(snapshot, core) if (snapshot->info.name &&
-                                           strcmp(snapshot->info.name, id_or_name) == 0) return snapshot;
-    return template_find(core, id_or_name);
+    snapshots_for_each (snapshot, core)
+        if (snapshot->info.name && strcmp(snapshot->info.name, id_or_name) == 0)
+            return snapshot;
+    struct snapshot *built = template_find(core, id_or_name);
+    return built ? built : stock_find_by_engine(core, id_or_name);
 }
 
 struct snapshot *snapshot_first(struct core *core)

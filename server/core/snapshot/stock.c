@@ -1,6 +1,7 @@
 /* Builds the stock templates at each start: boot a builder, warm it, capture it and keep that warm. Builders
  * are outside the lineage, and a template's row keeps its ID from one start to the next. A template with
- * an image of its own is listed at the start and built when it is first used. */
+ * an image of its own is listed at the start and built when it is first used, as are all those of a second
+ * engine, whose names end in its own. */
 #include "core/snapshot/stock.h"
 #include "coppice/image.h"
 #include "coppice/memory.h"
@@ -41,6 +42,7 @@ static const struct recipe {
 struct build {
     struct core *core;
     const struct recipe *recipe;
+    enum engine_kind engine;
     struct snapshot *listed; /* if it is built late */
     char *image_dir;
     struct started_sandbox started;
@@ -69,15 +71,27 @@ static void note_sizes(struct snapshot *template, const struct captured *capture
     tree_changed(template->core, template->entry);
 }
 
-static struct snapshot *list_template(struct core *core, const struct recipe *recipe)
+/* The caller frees it. */
+static char *id_under(const struct recipe *recipe, enum engine_kind kind)
 {
-    struct node fields = {.id = recipe->id, .name = recipe->name, .kind = NODE_TEMPLATE, .state = NODE_READY};
-    struct tree_node *entry = tree_lookup(core, recipe->id);
+    return xasprintf("%s%.*s", recipe->id, kind != engine_default(), engine_name(kind));
+}
+
+static struct snapshot *list_template(struct core *core, const struct recipe *recipe, enum engine_kind kind)
+{
+    scoped_free char *id = id_under(recipe, kind),
+                     *long_name = xasprintf("%s-%s", recipe->name, engine_name(kind));
+    struct node fields = {.id = id,
+                          .name = kind == engine_default() ? recipe->name : long_name,
+                          .kind = NODE_TEMPLATE,
+                          .state = NODE_READY};
+    struct tree_node *entry = tree_lookup(core, id);
     if (entry)
         tree_hold(core, entry);
     else
         entry = tree_add(core, NULL, &fields);
     struct snapshot *template = snapshot_new(core, entry, NULL);
+    template->info.engine = template->template->engine = kind;
     template->manifest.prelude = recipe->prelude; /* builds from it key their cache on this */
     snapshot_list(template);
     return template;
@@ -92,9 +106,10 @@ static void remove_unused_images(void *unused)
 static void become_ready(struct core *core)
 {
     deletion_submit(core, remove_unused_images, NULL, NULL);
-    for (size_t i = 0; i < ARRAY_LENGTH(recipes); i++)
-        if (recipes[i].layer != LAYER_NONE)
-            list_template(core, &recipes[i]);
+    for (enum engine_kind kind = 0; kind < ENGINE_KINDS; kind++)
+        for (size_t i = 0; i < ARRAY_LENGTH(recipes) && engine_is_offered(kind); i++)
+            if (recipes[i].layer != LAYER_NONE || kind != engine_default())
+                list_template(core, &recipes[i], kind);
     store_flush(core->store);
     core->ready = true;
     report(core, NULL);
@@ -114,7 +129,7 @@ static void finish(struct build *build, const struct error *failure)
         error_describe(&err, listed ? EIO : failure->code, "build template %s: %s", build->recipe->name,
                        failure->message);
     } else {
-        struct snapshot *template = listed ? listed : list_template(core, build->recipe);
+        struct snapshot *template = listed ? listed : list_template(core, build->recipe, build->engine);
         template->engine = build->captured.engine;
         template->manifest = build->captured.manifest;
         note_sizes(template, &build->captured);
@@ -230,8 +245,8 @@ static void boot_in_engine(void *job)
 {
     struct build *build = job;
     struct started_sandbox *started = &build->started;
-    if (engine_boot(build->core->engine, build->image_dir, started->id, &started->engine,
-                    &started->channel_fd, &build->failure) < 0)
+    if (engine_boot(build->engine, build->image_dir, started->id, &started->engine, &started->channel_fd,
+                    &build->failure) < 0)
         started->engine = NULL;
 }
 
@@ -277,7 +292,7 @@ static void on_image(void *job)
         return;
     }
     /* The first has waited for the image that the other early ones share. */
-    if (build->recipe == recipes) {
+    if (build->recipe == recipes && !build->listed) {
         core->stock->image_dir = xstrdup(build->image_dir);
         for (size_t i = 1; i < ARRAY_LENGTH(recipes); i++)
             if (recipes[i].layer == LAYER_NONE)
@@ -289,7 +304,10 @@ static void on_image(void *job)
 static void start_build(struct core *core, const struct recipe *recipe, struct snapshot *listed)
 {
     struct build *build = xcalloc(1, sizeof *build);
-    *build = (struct build){.core = core, .recipe = recipe, .listed = listed};
+    *build = (struct build){.core = core,
+                            .recipe = recipe,
+                            .engine = listed ? listed->info.engine : engine_default(),
+                            .listed = listed};
     make_id('b', build->started.id);
     core->stock->building++;
     workers_submit(core->stock->images, ensure_image, on_image, build);
@@ -303,14 +321,49 @@ static const struct recipe *find_recipe(const char *id_or_name)
     return NULL;
 }
 
+static const struct recipe *recipe_of(const struct snapshot *template)
+{
+    scoped_free char *id =
+        xstrndup(template->info.id, strlen(template->info.id) - (template->info.engine != engine_default()));
+    return find_recipe(id);
+}
+
+struct snapshot *stock_find_by_engine(struct core *core, const char *name)
+{
+    if (template_name_engine(name) != engine_default())
+        return NULL;
+    scoped_free char *short_name = xstrndup(name, (size_t)(strrchr(name, '-') - name));
+    const struct recipe *recipe = find_recipe(short_name);
+    return recipe ? snapshot_find(core, recipe->id) : NULL;
+}
+
+struct snapshot *snapshot_for_engine(struct snapshot *snapshot, enum engine_kind kind, struct error *err)
+{
+    if (kind == snapshot->info.engine)
+        return snapshot;
+    if (!engine_is_offered(kind)) {
+        error_describe(err, EINVAL, "this server does not offer the %s engine: see --engine",
+                       engine_name(kind));
+        return NULL;
+    }
+    if (!snapshot_is_stock(snapshot)) {
+        error_describe(err, EINVAL, "%s was made by the %s engine, and cannot run under the %s engine",
+                       snapshot->info.name ? snapshot->info.name : snapshot->info.id,
+                       engine_name(snapshot->info.engine), engine_name(kind));
+        return NULL;
+    }
+    scoped_free char *id = id_under(recipe_of(snapshot), kind);
+    return snapshot_find(snapshot->core, id);
+}
+
 void stock_build_late(struct snapshot *template)
 {
-    start_build(template->core, find_recipe(template->info.id), template);
+    start_build(template->core, recipe_of(template), template);
 }
 
 char *stock_image_name(const struct snapshot *template)
 {
-    struct stock_image image = image_of(template->core, find_recipe(template->info.id));
+    struct stock_image image = image_of(template->core, recipe_of(template));
     return image_name(&image);
 }
 

@@ -20,5 +20,7 @@ void stock_stop(struct core *core);
 void stock_close(struct core *core);
 /* Builds one that has waited for its first use, then calls snapshot_opened. */
 void stock_build_late(struct snapshot *template);
+/* By a name that ends in the default engine's, as base-process may. NULL if there is none. */
+struct snapshot *stock_find_by_engine(struct core *core, const char *name);
 /* See image_name. */
 char *stock_image_name(const struct snapshot *template);

@@ -143,8 +143,7 @@ struct operation *snapshot_import(struct core *core, const char *name, const str
     make_id('s', import->captured.id);
     /* Among the images, where the next start removes what a crash leaves, since no node stands on it. */
     import->draft_dir = xasprintf("%s/.%s", core->builds->images_dir, import->captured.id);
-    import->bundle = (struct bundle_import){.engine = core->engine,
-                                            .id = import->captured.id,
+    import->bundle = (struct bundle_import){.id = import->captured.id,
                                             .stock_image_dir = core->stock->image_dir,
                                             .images_dir = core->builds->images_dir,
                                             .draft_dir = import->draft_dir,

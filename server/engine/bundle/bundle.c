@@ -14,25 +14,21 @@
 #define MAX_LABEL_BYTES (64 * KIB)
 #define MAX_EXACT_NUMBER 0x1p53
 
-static bool is_microvm(void)
-{
-    return text_equal(engine_options()->name, "microvm");
-}
-
 int bundle_export(struct engine_snapshot *snapshot, const struct bundle_label *label, bool with_image, int fd,
                   struct error *err)
 {
+    enum engine_kind kind = engine_of_snapshot(snapshot);
     scoped_buffer struct buffer text = {0};
     buffer_printf(&text,
                   "{\"format\":%d,\"coppice\":\"" COPPICE_VERSION "\",\"engine\":\"%s\",\"id\":\"%s\","
                   "\"memory_bytes\":%" PRIu64 ",\"name\":",
-                  BUNDLE_FORMAT, engine_options()->name, label->id, label->memory_bytes);
+                  BUNDLE_FORMAT, engine_name(kind), label->id, label->memory_bytes);
     json_quote(&text, label->name, strlen(label->name));
     buffer_append_text(&text, "}\n");
 
     scoped(bundle_writer_free) struct bundle_writer writer = {.fd = fd, .with_image = with_image};
     if (bundle_writer_open(&writer, err) < 0 || bundle_put_bytes(&writer, LABEL_ENTRY, &text, err) < 0 ||
-        (is_microvm() ? microvm_pack : process_engine_pack)(snapshot, &writer, err) < 0)
+        (kind == ENGINE_MICROVM ? machines_pack : process_engine_pack)(snapshot, &writer, err) < 0)
         return error_result(err);
     return bundle_writer_finish(&writer, err);
 }
@@ -67,9 +63,9 @@ static int read_label(struct bundle_reader *reader, struct bundle_label *label, 
     if (format > BUNDLE_FORMAT)
         return error_set(err, ENOTSUP, "it has format %" PRIu64 ", and this release reads up to %d", format,
                          BUNDLE_FORMAT);
-    if (!text_equal(label_text(json, "engine"), engine_options()->name))
+    if (!engine_is_offered(reader->import->kind = engine_named(label_text(json, "engine"))))
         return error_set(err, ENOTSUP, "it was made by the %.40s engine, and this server runs the %s engine",
-                         label_text(json, "engine"), engine_options()->name);
+                         label_text(json, "engine"), engine_name(engine_default()));
     snprintf(label->id, sizeof label->id, "%s", label_text(json, "id"));
     snprintf(label->name, sizeof label->name, "%s", label_text(json, "name"));
     label->memory_bytes = label_number(json, "memory_bytes");
@@ -81,7 +77,8 @@ int bundle_import(struct bundle_import *import, int fd, struct error *err)
     scoped(bundle_reader_free) struct bundle_reader reader = {.import = import, .fd = fd};
     struct engine_snapshot *snapshot = NULL;
     if (bundle_reader_open(&reader, err) < 0 || read_label(&reader, &import->label, err) < 0 ||
-        (is_microvm() ? microvm_unpack : process_engine_unpack)(&reader, &snapshot, err) < 0)
+        (import->kind == ENGINE_MICROVM ? machines_unpack : process_engine_unpack)(&reader, &snapshot, err) <
+            0)
         return error_result(err);
     if (bundle_reader_finish(&reader, err) < 0) {
         engine_snapshot_delete(snapshot);

@@ -113,8 +113,8 @@ int bundle_get_image(struct bundle_reader *reader, const char *part, part_unpack
 typedef int snapshot_packer(struct engine_snapshot *snapshot, struct bundle_writer *writer,
                             struct error *err);
 typedef int snapshot_unpacker(struct bundle_reader *reader, struct engine_snapshot **ret, struct error *err);
-snapshot_packer process_engine_pack, microvm_pack;
-snapshot_unpacker process_engine_unpack, microvm_unpack;
+snapshot_packer process_engine_pack, machines_pack;
+snapshot_unpacker process_engine_unpack, machines_unpack;
 
 static inline void free_entry(struct archive_entry **entry)
 {

@@ -101,7 +101,7 @@ int bundle_get_image(struct bundle_reader *reader, const char *part, part_unpack
         while (text_after(reader->path, "image/"))
             if (bundle_advance(reader, err) < 0)
                 return error_result(err);
-        *ret_image_dir = image_locate(cached_dir, id->data);
+        *ret_image_dir = image_locate(import->kind, cached_dir, id->data);
         return 0;
     }
     scoped_free char *path = xasprintf("image/%s", part);

@@ -11,18 +11,18 @@
 
 #define SMALLEST_DISK_BYTES (16 * MIB) /* for ext4 and its journal */
 
-char *disk_path(const struct engine *engine, const char *folder, const char *name)
+char *disk_path(const struct microvm *engine, const char *folder, const char *name)
 {
     return xasprintf("%s/%s/%s/" DISK_NAME, engine->dir, folder, name);
 }
 
-char *baseline_path(const struct engine *engine, const char *name)
+char *baseline_path(const struct microvm *engine, const char *name)
 {
     return xasprintf("%s/baselines/%.*s", engine->dir, (int)strcspn(name, "."), name);
 }
 
 /* Returns whether all were counted. */
-static bool count_folder(const struct engine *engine, const char *folder)
+static bool count_folder(const struct microvm *engine, const char *folder)
 {
     scoped_free char *dir_path = xasprintf("%s/%s", engine->dir, folder);
     scoped_dir DIR *dir = open_dir_at(AT_FDCWD, dir_path);
@@ -42,7 +42,7 @@ static bool count_folder(const struct engine *engine, const char *folder)
     return dir && !errno && all_are_counted;
 }
 
-static int make_blank(struct engine *engine, struct error *err)
+static int make_blank(struct microvm *engine, struct error *err)
 {
     scoped_free char *path = xasprintf("%s/blank", engine->dir);
     if (assets_make_blank(engine->dir, "blank", engine->disk_bytes, err) < 0 ||
@@ -52,7 +52,7 @@ static int make_blank(struct engine *engine, struct error *err)
     return 0;
 }
 
-int disks_open(struct engine *engine, uint64_t limit_bytes, struct error *err)
+int disks_open(struct microvm *engine, uint64_t limit_bytes, struct error *err)
 {
     if (limit_bytes && limit_bytes < SMALLEST_DISK_BYTES)
         return error_set(err, EINVAL, "--disk-mib must be at least %zu", SMALLEST_DISK_BYTES / MIB);

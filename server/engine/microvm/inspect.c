@@ -1,13 +1,13 @@
 /* What the host can tell of a machine: what its monitor uses. */
 #include "engine/microvm/microvm.h"
 
-struct engine_probe *microvm_probe_open(const struct engine_sandbox *sandbox)
+struct microvm_probe *microvm_probe_open(const struct microvm_sandbox *sandbox)
 {
     sandbox->probe->users++;
     return sandbox->probe;
 }
 
-void microvm_probe_close(struct engine_probe *probe)
+void microvm_probe_close(struct microvm_probe *probe)
 {
     if (--probe->users)
         return;
@@ -17,10 +17,10 @@ void microvm_probe_close(struct engine_probe *probe)
     free(probe);
 }
 
-int microvm_measure(const struct engine_probe *probe, struct usage *usage, struct error *err)
+struct usage microvm_measure(const struct microvm_probe *probe)
 {
-    (void)err;
-    usage_add_process(probe->pid, usage);
-    usage->disk_bytes = disk_own_bytes(probe->disks[0]);
-    return 0;
+    struct usage usage = {0};
+    usage_add_process(probe->pid, &usage);
+    usage.disk_bytes = disk_own_bytes(probe->disks[0]);
+    return usage;
 }

@@ -32,17 +32,17 @@ int machine_add_disk(const struct machine *machine, const char *name, struct err
 }
 
 struct launch {
-    const struct engine_snapshot *origin; /* without an ID, a bare image */
+    const struct microvm_snapshot *origin; /* without an ID, a bare image */
     const char *id;
     uint64_t ram_bytes;
     const struct disk_map *second_disk; /* a comparer's; or NULL */
     struct buffer *request;             /* the first for init, or NULL */
 };
 
-static void make_disks(struct engine_sandbox *sandbox, const struct launch *launch)
+static void make_disks(struct microvm_sandbox *sandbox, const struct launch *launch)
 {
-    struct engine *engine = sandbox->engine;
-    struct engine_probe *probe = sandbox->probe;
+    struct microvm *engine = sandbox->engine;
+    struct microvm_probe *probe = sandbox->probe;
     const struct disk_map *origin = *launch->origin->id ? launch->origin->disk : engine->blank_disk;
     if (launch->second_disk) {
         probe->disks[0] = disk_new(engine->layers, origin, DISK_MAX_BYTES, NULL);
@@ -62,10 +62,10 @@ static void make_disks(struct engine_sandbox *sandbox, const struct launch *laun
  * lose writes that it has long acknowledged. */
 static void end_for_disk(void *context)
 {
-    vm_fail(((struct engine_sandbox *)context)->vm, "out of disk");
+    vm_fail(((struct microvm_sandbox *)context)->vm, "out of disk");
 }
 
-static int furnish_folder(struct engine_sandbox *sandbox, struct error *err)
+static int furnish_folder(struct microvm_sandbox *sandbox, struct error *err)
 {
     static const char *const names[MAX_DISKS] = {DISK_NAME, SECOND_DISK_NAME};
     struct machine *machine = &sandbox->machine;
@@ -76,7 +76,8 @@ static int furnish_folder(struct engine_sandbox *sandbox, struct error *err)
         return error_result(err);
     machine->has_second_disk = disks[1];
     for (size_t i = 0; i < MAX_DISKS && disks[i]; i++) {
-        struct disk_file_plan plan = {disks[i], machine->user, sandbox->never_flushes, end_for_disk, sandbox};
+        struct disk_file_plan plan = {disks[i], machine->user, sandbox->shortcomings & GUEST_NEVER_FLUSHES,
+                                      end_for_disk, sandbox};
         if (machine_add_disk(machine, names[i], err) < 0 ||
             disk_file_open(&plan, &sandbox->disk_files[i], &machine->disk_mount_fds[i], err) < 0)
             return error_result(err);
@@ -84,10 +85,10 @@ static int furnish_folder(struct engine_sandbox *sandbox, struct error *err)
     return 0;
 }
 
-static int start_machine(struct engine_sandbox *sandbox, const struct launch *launch, struct error *err)
+static int start_machine(struct microvm_sandbox *sandbox, const struct launch *launch, struct error *err)
 {
-    const struct engine_snapshot *origin = launch->origin;
-    struct engine *engine = sandbox->engine;
+    const struct microvm_snapshot *origin = launch->origin;
+    struct microvm *engine = sandbox->engine;
     struct machine *machine = &sandbox->machine;
     scoped_free char *folder = xasprintf("%s/sandboxes/%s/vm", engine->dir, sandbox->name), *root_disk = NULL;
     scoped_free char *ram = snapshot_path(origin, PART_RAM), *devices = snapshot_path(origin, PART_DEVICES);
@@ -110,18 +111,18 @@ static int start_machine(struct engine_sandbox *sandbox, const struct launch *la
                     launch->request, &sandbox->vm, err);
 }
 
-static int start(const struct launch *launch, struct engine_sandbox **ret, struct error *err)
+static int start(const struct launch *launch, struct microvm_sandbox **ret, struct error *err)
 {
-    struct engine *engine = launch->origin->engine;
-    struct engine_sandbox *sandbox = xcalloc(1, sizeof *sandbox);
-    *sandbox = (struct engine_sandbox){.engine = engine,
-                                       .image_dir = xstrdup(launch->origin->image_dir),
-                                       .probe = xcalloc(1, sizeof *sandbox->probe),
-                                       .origin_ram_fd = -1,
-                                       .never_flushes = launch->origin->never_flushes,
-                                       .machine = platform_machine(&engine->platform, launch->ram_bytes)};
+    struct microvm *engine = launch->origin->engine;
+    struct microvm_sandbox *sandbox = xcalloc(1, sizeof *sandbox);
+    *sandbox = (struct microvm_sandbox){.engine = engine,
+                                        .image_dir = xstrdup(launch->origin->image_dir),
+                                        .probe = xcalloc(1, sizeof *sandbox->probe),
+                                        .origin_ram_fd = -1,
+                                        .shortcomings = launch->origin->shortcomings,
+                                        .machine = platform_machine(&engine->platform, launch->ram_bytes)};
     snprintf(sandbox->name, sizeof sandbox->name, "%s.%u", launch->id, engine->serial++);
-    *sandbox->probe = (struct engine_probe){.engine = engine, .users = 1};
+    *sandbox->probe = (struct microvm_probe){.engine = engine, .users = 1};
     make_disks(sandbox, launch);
     int r = start_machine(sandbox, launch, err);
     for (size_t i = 0; i < MAX_DISKS; i++)
@@ -135,82 +136,42 @@ static int start(const struct launch *launch, struct engine_sandbox **ret, struc
     return 0;
 }
 
-int comparer_start(const struct engine_snapshot *snapshot, const struct disk_map *second_disk,
-                   struct engine_sandbox **ret, struct error *err)
+int comparer_start(const struct microvm_snapshot *snapshot, const struct disk_map *second_disk,
+                   struct microvm_sandbox **ret, struct error *err)
 {
     return start(&(struct launch){snapshot, "comparer", COMPARER_RAM_BYTES, second_disk, NULL}, ret, err);
 }
 
-static void put_wake_request(struct buffer *out, const struct engine_snapshot *origin, const char *id)
+static void put_wake_request(struct buffer *out, const struct microvm_snapshot *origin, const char *id,
+                             bool has_link)
 {
     char seed[GUEST_SEED_BYTES];
     arc4random_buf(seed, sizeof seed);
     size_t frame = wire_begin(out, (enum wire_type)GUEST_WAKE, 0);
     wire_put_blob(out, seed, sizeof seed);
     wire_put_text(out, id);
-    wire_put_number(out, origin->engine->makes_links);
+    wire_put_number(out, has_link);
     buffer_append(out, origin->agent_fds.data, origin->agent_fds.length);
     wire_end(out, frame);
 }
 
-int microvm_restore(struct engine_snapshot *snapshot, const char *id, struct engine_sandbox **ret,
-                    int *ret_channel_fd, struct error *err)
+int microvm_restore(struct microvm_snapshot *snapshot, const char *id, bool has_link,
+                    struct microvm_sandbox **ret, struct error *err)
 {
     scoped_buffer struct buffer request = {0};
-    put_wake_request(&request, snapshot, id);
+    put_wake_request(&request, snapshot, id, has_link);
     uint64_t ram_bytes = snapshot->ram_bytes ? snapshot->ram_bytes : snapshot->engine->ram_bytes;
     if (id_check(id, err) < 0 ||
         start(&(struct launch){snapshot, id, ram_bytes, NULL, &request}, ret, err) < 0)
         return error_result(err);
     if (machine_mark(*ret, snapshot, err) < 0) {
-        engine_sandbox_destroy(take_pointer(ret));
+        microvm_sandbox_destroy(take_pointer(ret));
         return error_result(err);
     }
-    *ret_channel_fd = vm_take_channel((*ret)->vm);
     return 0;
 }
 
-int microvm_boot(struct engine *engine, const char *image_dir, const char *id, struct engine_sandbox **ret,
-                 int *ret_channel_fd, struct error *err)
-{
-    struct engine_snapshot image = {.engine = engine, .image_dir = (char *)image_dir};
-    return microvm_restore(&image, id, ret, ret_channel_fd, err);
-}
-
-pid_t microvm_sandbox_pid(const struct engine_sandbox *sandbox)
-{
-    return sandbox->machine.pid;
-}
-
-const char *microvm_sandbox_fault(const struct engine_sandbox *sandbox)
-{
-    return vm_fault(sandbox->vm);
-}
-
-/* Its own kernel does that, unseen. */
-uint64_t microvm_sandbox_memory_kills(const struct engine_sandbox *sandbox)
-{
-    (void)sandbox;
-    return 0;
-}
-
-/* A machine survives none of the faults that are reported for it. */
-void microvm_sandbox_note_survival(struct engine_sandbox *sandbox)
-{
-    (void)sandbox;
-}
-
-int microvm_sandbox_link_fd(const struct engine_sandbox *sandbox)
-{
-    return sandbox->engine->makes_links ? sandbox->machine.link_fd : -1;
-}
-
-void microvm_sandbox_kill(struct engine_sandbox *sandbox)
-{
-    vm_fail(sandbox->vm, "killed");
-}
-
-void microvm_sandbox_destroy(struct engine_sandbox *sandbox)
+void microvm_sandbox_destroy(struct microvm_sandbox *sandbox)
 {
     if (sandbox->vm)
         vm_fail(sandbox->vm, "it was destroyed");

@@ -91,7 +91,7 @@ int process_engine_open(const char *data_dir, const struct limits *limits, struc
         (r = baselines_scan(engine, err)) < 0 || (r = remains_scan(engine, err)) < 0 ||
         (r = objects_remove_unused(engine, err)) < 0 || (r = slots_open(engine, &engine->slots, err)) < 0 ||
         (r = memory_watch_start(engine, &engine->memory_watch, err)) < 0) {
-        engine_close(engine);
+        process_engine_close(engine);
         return r;
     }
     survivors_confine(engine);

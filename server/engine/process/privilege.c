@@ -30,6 +30,11 @@ uid_t engine_first_id(void)
     return first_id;
 }
 
+void engine_set_first_id(uid_t id)
+{
+    first_id = id;
+}
+
 static int find_range(const char *path, const char *user, unsigned long *ret_start, struct error *err)
 {
     scoped_buffer struct buffer text = {0};
@@ -117,7 +122,7 @@ int host_check_apparmor(struct error *err)
 
 static int enter_user_namespace(struct error *err)
 {
-    unsigned long uids, gids;
+    unsigned long uids = 0, gids = 0;
     int r, go[2];
     if ((r = find_ranges(&uids, &gids, err)) < 0 || (r = host_check_apparmor(err)) < 0)
         return r;
@@ -144,7 +149,7 @@ static int enter_user_namespace(struct error *err)
  * reach it. */
 static int enter_mount_namespace(struct error *err)
 {
-    /* A server that may not do this cannot mount either, and engine_open says why. */
+    /* A server that may not do this cannot mount either, and engines_open says why. */
     if (unshare(CLONE_NEWNS) < 0 ? errno != EPERM : mount(NULL, "/", NULL, MS_REC | MS_SLAVE, NULL) < 0)
         return error_errno(err, "make the server's mount namespace");
     return 0;
@@ -153,7 +158,7 @@ static int enter_mount_namespace(struct error *err)
 int engine_enter(struct error *err)
 {
     if (geteuid() == 0)
-        return text_equal(engine_options()->name, "process") ? enter_mount_namespace(err) : 0;
+        return engine_is_offered(ENGINE_PROCESS) ? enter_mount_namespace(err) : 0;
     first_id = ROOTLESS_FIRST_ID;
     return enter_user_namespace(err);
 }
@@ -200,5 +205,5 @@ int engine_enter_folder(const char *data_dir, struct error *err)
         first_id = ROOTLESS_FIRST_ID;
         return unsetenv(ROOTLESS_VARIABLE);
     }
-    return engine_outlasts_server() && join_daemon(data_dir) ? 0 : engine_enter(err);
+    return engine_is_offered(ENGINE_PROCESS) && join_daemon(data_dir) ? 0 : engine_enter(err);
 }

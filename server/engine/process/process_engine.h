@@ -60,6 +60,7 @@ struct engine {
 };
 
 struct engine_snapshot {
+    enum engine_kind kind;
     struct engine *engine;
     char id[ENGINE_MAX_ID_LENGTH + 1];
     atomic_uint references;
@@ -81,6 +82,7 @@ struct engine_snapshot {
 };
 
 struct engine_sandbox {
+    enum engine_kind kind;
     struct engine *engine;
     char id[SANDBOX_FOLDER_SIZE]; /* ID.SERIAL, since the caller's IDs may repeat */
     char cgroup[SLOT_NAME_SIZE];
@@ -215,8 +217,11 @@ void survivors_confine(struct engine *engine);
 
 /* capture/notes.c */
 
-int capture_notes_save(struct engine_sandbox *sandbox, struct error *err);
+int capture_notes_save(struct engine_sandbox *sandbox, const struct state *state, struct error *err);
 void capture_notes_load(struct engine_sandbox *sandbox);
+
+/* capture/memory/twins.c: ends those that a killed server had yet to read. */
+void twins_end_strays(pid_t agent_pid);
 
 /* inspect/baselines.c: adds the references that baselines hold. */
 int baselines_scan(struct engine *engine, struct error *err);

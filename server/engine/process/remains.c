@@ -118,5 +118,5 @@ static int store(struct engine *engine, const char *id, const char *snapshot_id,
 int process_engine_remains_store(struct engine *engine, const char *id, const char *snapshot_id,
                                  table_editor *edit, struct error *err)
 {
-    return remains_store(engine, &engine->remains, id, snapshot_id, edit, store, err);
+    return remains_store(ENGINE_PROCESS, &engine->remains, id, snapshot_id, edit, store, err);
 }

@@ -142,7 +142,7 @@ uint64_t process_engine_sandbox_memory_kills(const struct engine_sandbox *sandbo
 }
 
 /* The kernel counts its kills for memory, but does not say whom it chose. */
-const char *process_engine_sandbox_fault(const struct engine_sandbox *sandbox)
+const char *process_engine_sandbox_fault(struct engine_sandbox *sandbox)
 {
     uint64_t kills = engine_sandbox_memory_kills(sandbox);
     return kills > sandbox->survived_memory_kills && agent_was_killed(sandbox) ? "out of memory" : NULL;

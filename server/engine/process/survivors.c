@@ -155,6 +155,7 @@ static void adopt(struct engine *engine, const struct candidates *candidates, st
     sandbox->watched.inherited_bytes = candidate->note.inherited_bytes;
     sandbox->network = network_of(sandbox->pid);
     capture_notes_load(sandbox);
+    twins_end_strays(sandbox->pid);
     candidate->is_adopted = true;
     *table_add(engine->survivors) = (struct survivor){sandbox, take_fd(&channel_fd)};
 }
@@ -191,6 +192,12 @@ bool survivors_include(void *context, const char *name)
         if (text_equal(survivor->sandbox->id, name) || text_equal(survivor->sandbox->cgroup, name))
             return true;
     return false;
+}
+
+bool process_engine_sandbox_outlasts_server(const struct engine_sandbox *sandbox)
+{
+    (void)sandbox;
+    return true;
 }
 
 void survivors_confine(struct engine *engine)

@@ -1,11 +1,11 @@
 #include "host/cgroups/cgroups.h"
 
+#include "coppice/engine_kind.h"
 #include "coppice/fs.h"
 #include "coppice/host.h"
 #include "coppice/log.h"
 #include "coppice/memory.h"
 #include "coppice/text.h"
-#include "engine/engines.h"
 
 #include <fcntl.h>
 #include <inttypes.h>
@@ -94,7 +94,7 @@ struct cgroups *cgroups_open(const struct limits *limits, const struct cgroup_tr
         struct error err;
         if (limit_of(limits, each) && cgroup_trees_add_controller(&cgroups->trees, each, &err) < 0) {
             buffer_printf(&missing, "%s%s", missing.length ? ", " : "", CONTROLLERS[each].label);
-            if (text_equal(engine_options()->name, "process"))
+            if (engine_is_offered(ENGINE_PROCESS))
                 buffer_printf(&instead, "%s%s", instead.length ? ", " : "; ", CONTROLLERS[each].instead);
             cause = err;
         }

@@ -4,6 +4,7 @@
  * IDLE: its frames are watched. QUEUED: the starter has no room for the request yet.
  * SERVED: its control socket is watched, which ends if the gateway dies. */
 #include "coppice/descriptors.h"
+#include "coppice/embed.h"
 #include "coppice/list.h"
 #include "coppice/log.h"
 #include "coppice/memory.h"
@@ -11,7 +12,6 @@
 
 #include <fcntl.h>
 #include <signal.h>
-#include <spawn.h>
 #include <sys/wait.h>
 #include <uv.h>
 
@@ -94,25 +94,16 @@ static int run_starter(struct egress *egress, struct error *err)
     scoped_fd int requests_fd = -1;
     if (!(egress->starter = watch_new_pair(egress->loop, egress, &requests_fd)))
         return error_errno(err, "create a socket pair");
-    posix_spawn_file_actions_t actions;
-    posix_spawn_file_actions_init(&actions);
-    posix_spawn_file_actions_adddup2(&actions, requests_fd, STARTER_REQUESTS_FD);
-    posix_spawn_file_actions_addopen(&actions, STDIN_FILENO, "/dev/null", O_RDWR, 0);
-    posix_spawn_file_actions_adddup2(&actions, STDIN_FILENO, STDOUT_FILENO);
-    posix_spawn_file_actions_addclosefrom_np(&actions, STARTER_REQUESTS_FD + 1);
-    posix_spawnattr_t attributes;
-    posix_spawnattr_init(&attributes);
-    posix_spawnattr_setflags(&attributes, POSIX_SPAWN_SETSID);
-
     char **given = egress->arguments;
-    errno = posix_spawn(&egress->starter_pid, "/proc/self/exe", &actions, &attributes,
-                        (char *[]){"coppice", EGRESS_PROCESS_WORD, given[0], given[1], given[2], NULL},
-                        (char *[]){log_is_json() ? "COPPICE_LOG_FORMAT=json" : NULL, NULL});
-    int r = errno ? error_errno(err, "start the outbound network") : 0;
-    posix_spawnattr_destroy(&attributes);
-    posix_spawn_file_actions_destroy(&actions);
-    if (r < 0)
-        stop_starter(egress);
+    pid_t pid =
+        program_spawn_self((char *[]){"coppice", EGRESS_PROCESS_WORD, given[0], given[1], given[2], NULL},
+                           (char *[]){log_is_json() ? "COPPICE_LOG_FORMAT=json" : NULL, NULL}, requests_fd);
+    if (pid > 0) {
+        egress->starter_pid = pid;
+        return 0;
+    }
+    int r = error_errno(err, "start the outbound network");
+    stop_starter(egress);
     return r;
 }
 

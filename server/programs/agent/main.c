@@ -36,8 +36,6 @@ static enum {
     PARKED,
     ALONE
 } state;
-/* Processes that a dying server lets go of in mid-capture have the wrong registers. */
-static bool may_be_frozen;
 static uint64_t last_id;
 
 void require(bool condition)
@@ -138,7 +136,6 @@ static void park(uint64_t id)
     wire_put_number(&outgoing, last_pid.length ? strtoull(last_pid.data, NULL, 10) : 0);
     commands_save(&outgoing);
     wire_end(&outgoing, frame);
-    may_be_frozen = send_now();
 }
 
 /* In a restored virtual machine. The byte says that nothing sent from now on will be read by the old agent.
@@ -154,18 +151,21 @@ static void renew(struct wire_reader *fds)
     require(false);
 }
 
-/* Asking after its files also tells coppice-files that the sandbox still lives. */
-static void await_next_server(struct watch *channel)
+static void go_alone(void)
 {
-    require(journal_has_memo() && !may_be_frozen);
+    require(journal_has_memo());
     if (state == PARKED)
         files_resume();
     state = ALONE;
     dials_drop_all();
     transfers_drop_all();
     watchers_drop_streams();
-    buffer_clear(&incoming);
+    buffer_clear(&outgoing);
+}
 
+static void offer_new_channel(struct watch *channel)
+{
+    buffer_clear(&incoming);
     int ends[2];
     watch_set(channel, 0);
     require(socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends) == 0 &&
@@ -173,11 +173,16 @@ static void await_next_server(struct watch *channel)
     close(ends[0]);
     close(ends[1]);
     watch_set(channel, EPOLLIN);
+}
+
+/* Asking after its files also tells coppice-files that the sandbox still lives. */
+static void await_next_server(void)
+{
     for (int ready = 0; ready <= 0;) {
         require(statfs("/", &(struct statfs){0}) == 0);
         int due_ms = commands_expire();
         buffer_clear(&outgoing);
-        ready = poll(&(struct pollfd){channel->fd, POLLIN, 0}, 1,
+        ready = poll(&(struct pollfd){ENGINE_AGENT_CHANNEL_FD, POLLIN, 0}, 1,
                      due_ms < 0 ? HEARTBEAT_MS : MIN(due_ms, HEARTBEAT_MS));
     }
 }
@@ -207,15 +212,15 @@ static void serve(struct wire_frame *frame)
     last_id = MAX(last_id, frame->id);
     if (state == NEW) {
         greet(frame);
+    } else if (frame->type == WIRE_ALONE) {
+        go_alone();
+        buffer_append(&outgoing, frame->payload.next, frame->payload.left);
     } else if (state == ALONE) {
         rejoin(frame);
-    } else if (state == PARKED && frame->type == WIRE_THAWED) {
-        may_be_frozen = false;
     } else if (state == PARKED && frame->type == WIRE_RENEW) {
         renew(&frame->payload);
     } else if (state == PARKED) {
         require(frame->type == WIRE_RESUME);
-        may_be_frozen = false;
         files_resume();
         state = SERVING;
     } else if (frame->type == WIRE_PARK) {
@@ -234,7 +239,8 @@ static void read_channel(struct watch *channel, uint32_t events)
     if (length < 0 && errno == EINTR)
         return;
     if (length <= 0) {
-        await_next_server(channel);
+        go_alone();
+        offer_new_channel(channel);
         return;
     }
     buffer_commit(&incoming, (size_t)length);
@@ -282,6 +288,8 @@ int main(void)
 
         /* One event at a time, so that a handler may free any watch. The kernel takes them in turn. */
         struct epoll_event event;
+        if (state == ALONE)
+            await_next_server();
         if (state != SERVING) {
             read_channel(&channel, EPOLLIN);
         } else if (epoll_wait(epoll_fd, &event, 1, timeout_ms) == 1) {

@@ -145,6 +145,8 @@ static bool hand_out(void)
         struct wire_frame frame;
         if (header.type < GUEST_SET_CLOCK) {
             agent_bytes_left = sizeof header + header.payload_bytes;
+            if (header.type == WIRE_REJOIN)
+                connections_reset_outside();
         } else if (wire_get_frame(&in, GUEST_MAX_REQUEST_BYTES, &frame) > 0) {
             obey(&frame);
             buffer_consume(&from_engine, from_engine.length - in.left);

@@ -87,6 +87,8 @@ def test_input_and_output_larger_than_any_buffer_arrive_whole(sandbox):
 def test_a_reader_that_stalls_holds_back_only_its_own_command(sandbox):
     stalled = sandbox.commands.run("head -c 500M /dev/zero; touch finished", background=True)
 
+    sandbox.commands.run("until pgrep -x head; do sleep 0.02; done")
+
     def bytes_written():
         return sandbox.commands.run("grep wchar /proc/$(pgrep -x head)/io").stdout
 

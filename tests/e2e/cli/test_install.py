@@ -98,9 +98,12 @@ def test_make_install_gives_a_unit_that_systemd_accepts_and_a_page_with_every_fl
     make("install", f"DESTDIR={tmp_path}/staged", "PREFIX=/opt")
     assert "ExecStart=/opt/bin/coppice serve\n" in (tmp_path / "staged/opt" / UNIT).read_text()
     env = LOCAL | {"MANPATH": f"{tmp_path}/prefix/share/man", "MANWIDTH": "200", "LC_ALL": "C.UTF-8"}
-    assert (
-        run("systemd-analyze", "verify", "--recursive-errors=no", tmp_path / "prefix" / UNIT, env=env) == ""
-    )
+    unit = tmp_path / "prefix" / UNIT
+    if (
+        int(run("systemd-analyze", "--version", env=env).split()[1]) < 254
+    ):  # it would say that it ignores the key
+        unit.write_text(re.sub("^DelegateSubgroup=.*", "", unit.read_text(), count=1, flags=re.MULTILINE))
+    assert run("systemd-analyze", "verify", "--recursive-errors=no", unit, env=env) == ""
 
     page = run("man", "--warnings", "coppice", env=env)
     assert "warning" not in page

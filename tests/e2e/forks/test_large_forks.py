@@ -72,13 +72,34 @@ def test_more_large_programs_than_can_be_written_late(server, template):
         assert [each.within(descendant).ask("?") for each in programs] == checksums
 
 
-def kill_writer(server):
+def signal_writer(server, number):
     for pid in processes_of(server):
         with suppress(ProcessLookupError):
             if name_of(pid) == "coppice-writer":
-                os.kill(int(pid), signal.SIGKILL)
-                return True
-    return False
+                os.kill(int(pid), number)
+                return int(pid)
+    return None
+
+
+def test_a_capture_that_waits_for_the_file_shares_it_and_leaves_it_usable(private_server):
+    with ThreadPoolExecutor() as pool:
+        for _ in range(10):
+            source, checksum = large_source()
+            forking = pool.submit(fork_one, source)
+            while not (writer := signal_writer(private_server, signal.SIGSTOP)) and not forking.done():
+                pass
+            if writer:
+                break
+        child = forking.result()
+        branching = pool.submit(branch, private_server, child)
+        wait_until(
+            lambda: "coppice-capture" in map(name_of, processes_of(private_server)) or branching.done()
+        )
+        with suppress(ProcessLookupError):
+            os.kill(writer, signal.SIGCONT)
+    assert branching.result()["stored_bytes"] >> 20 < HELD_MIB / 8
+    assert fork_one(source).run_code("checksum()").text == checksum
+    assert checksum_after_restart(private_server, branching.result()) == checksum
 
 
 def test_a_memory_file_that_was_not_finished_is_never_relied_on(private_server):
@@ -86,7 +107,7 @@ def test_a_memory_file_that_was_not_finished_is_never_relied_on(private_server):
         source, checksum = large_source()
         with ThreadPoolExecutor() as pool:
             forking = pool.submit(fork_one, source)
-            while not kill_writer(private_server) and not forking.done():
+            while not signal_writer(private_server, signal.SIGKILL) and not forking.done():
                 pass
         snapshot = branch(private_server, forking.result())
         # Otherwise the writer won the race.

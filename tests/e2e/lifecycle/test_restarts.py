@@ -1,11 +1,13 @@
 """Running sandboxes outlast a kill -9 of the server, and a restart in place."""
 
 import os
+import re
 import shutil
 import signal
 import sqlite3
 import time
-from contextlib import closing
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, suppress
 from pathlib import Path
 
 import pytest
@@ -18,7 +20,7 @@ from forking import Conversation, fork_one, install, output_of
 from harness import BINARY, Server, is_locked, wait_until
 from isolation.test_rootless import start_as_ordinary_user  # noqa: F401
 from ledger import assert_balanced
-from storage import PRODUCT_DEFAULTS, name_of, roll_back, state_in_lineage, stored
+from storage import PRODUCT_DEFAULTS, children_of, name_of, roll_back, state_in_lineage, stored
 from web import fetch, start_web_server
 
 pytestmark = pytest.mark.core
@@ -60,6 +62,8 @@ def through_root(agent, path):
     return Path(f"/proc/{agent}/root{path}")
 
 
+@pytest.mark.microvm_core
+@pytest.mark.any_engine
 def test_memory_commands_ports_and_settings_are_as_they_were(lasting, restart):
     sandbox = Sandbox.create("python", timeout=900, metadata={"kind": "kept"}, envs={"TOKEN": "a secret"})
     sandbox.run_code("kept = numpy.arange(5)")
@@ -88,6 +92,7 @@ def test_memory_commands_ports_and_settings_are_as_they_were(lasting, restart):
     assert not lasting.sql("SELECT id FROM node WHERE resumption LIKE '%a secret%'")
 
 
+@pytest.mark.any_engine
 def test_a_terminal_goes_on(lasting, restart):
     sandbox = Sandbox.create("base")
     pid = sandbox.pty.create(PtySize(rows=24, cols=80), timeout=0).pid
@@ -119,6 +124,7 @@ def test_what_happened_meanwhile_is_recorded_once_and_in_order(lasting):
     assert lasting.sql("SELECT count(*) FROM commands") == [(2,)]
 
 
+@pytest.mark.any_engine
 def test_what_the_lineage_had_not_written_comes_from_the_agent(lasting):
     sandbox = Sandbox.create("python")
     sandbox.commands.run("echo one")
@@ -135,6 +141,7 @@ def test_what_the_lineage_had_not_written_comes_from_the_agent(lasting):
         lasting.crash()
 
 
+@pytest.mark.any_engine
 def test_output_that_the_agent_no_longer_has_is_marked_as_missing(lasting):
     sandbox = Sandbox.create("base")
     with closing(sqlite3.connect(lasting.data_dir / "lineage.db")) as rival:
@@ -146,6 +153,7 @@ def test_output_that_the_agent_no_longer_has_is_marked_as_missing(lasting):
     assert lasting.sql("SELECT truncated FROM output") == [(1,)]
 
 
+@pytest.mark.any_engine
 def test_deadlines_hold_across_it(lasting):
     doomed, pausing = Sandbox.create("base"), Sandbox.create("base", lifecycle={"on_timeout": "pause"})
     sandbox = Sandbox.create("base")
@@ -156,6 +164,7 @@ def test_deadlines_hold_across_it(lasting):
     assert sandbox.is_running()
 
 
+@pytest.mark.any_engine
 def test_files_diffs_pauses_and_rollbacks_work_afterwards_and_nothing_is_left(lasting, restart):
     source = Sandbox.create("base")
     source.files.write("inherited", "one")
@@ -189,6 +198,7 @@ def test_files_diffs_pauses_and_rollbacks_work_afterwards_and_nothing_is_left(la
     assert not [cgroup for cgroup in cgroups if cgroup.exists()]
 
 
+@pytest.mark.any_engine
 def test_a_stop_pauses_those_that_were_adopted(lasting, restart):
     sandbox = Sandbox.create("python")
     sandbox.run_code("x = 42")
@@ -229,6 +239,72 @@ def test_a_sleep_that_a_capture_interrupted_is_still_known(lasting, restart):
     assert wait_until(lambda: printed(lasting, child)) == "0\n"
 
 
+# Its many descriptors make its pause long, and it would notice a wrong register.
+CROWDED = """
+import os, sys
+memory, files = bytearray(b"x" * (100 << 20)), [os.eventfd(n) for n in range(1, 1000)]
+for line in sys.stdin:
+    print(memory.count(b"x") >> 20, len(os.listdir("/proc/self/fd")), flush=True)
+"""
+
+
+def catch_a_capture(server, sandbox, pool):
+    """Has it forked, and gives the process of the capture, stopped while it has the sandbox frozen."""
+    agent = agent_of(server, sandbox)
+    (frozen,) = children_of(agent)
+    while True:
+        fork = pool.submit(server.request, "POST", f"/v1/sandboxes/{sandbox.sandbox_id}/fork")
+        while not fork.done():
+            if not tracer_of(frozen) or not (capture := tracer_of(agent)):
+                continue
+            with suppress(ProcessLookupError):
+                os.kill(capture, signal.SIGSTOP)
+                time.sleep(0.1)
+                if tracer_of(frozen):
+                    return capture
+                os.kill(capture, signal.SIGCONT)
+        server.kill_sandboxes(keep={sandbox.sandbox_id})
+
+
+def tracer_of(pid):
+    return int(re.search(r"TracerPid:\s+(\d+)", Path(f"/proc/{pid}/status").read_text())[1])
+
+
+@pytest.fixture
+def crowded(lasting):
+    sandbox = Sandbox.create("base")
+    sandbox.files.write("crowded.py", CROWDED)
+    program = Conversation.start(sandbox, "exec python3 crowded.py")
+    return sandbox, program, program.ask("")
+
+
+def test_a_capture_under_way_leaves_its_source_running_and_nothing_else(lasting, crowded):
+    sandbox, program, answer = crowded
+    with ThreadPoolExecutor(1) as pool:
+        capture = catch_a_capture(lasting, sandbox, pool)
+        lasting.process.kill()
+        lasting.process.wait()
+        os.kill(capture, signal.SIGCONT)
+    lasting.start()
+    assert lasting.sandbox_ids() == {sandbox.sandbox_id}
+    wait_until(lambda: len(children_of(agent_of(lasting, sandbox))) == 1, "the copy of its memory to go")
+    assert [program.within(each).ask("") for each in (sandbox, fork_one(sandbox))] == [answer] * 2
+
+
+def test_a_capture_that_dies_takes_its_source_with_it_and_no_other(lasting, crowded):
+    sandbox = crowded[0]
+    agent = agent_of(lasting, sandbox)
+    with ThreadPoolExecutor(1) as pool:
+        capture = catch_a_capture(lasting, sandbox, pool)
+        other = Sandbox.create("base")
+        os.kill(capture, signal.SIGKILL)
+        assert lasting.exits_within(30)
+    wait_until(lambda: has_ended(agent))
+    lasting.start()
+    assert lasting.sandbox_ids() == {other.sandbox_id}
+    assert Sandbox.create(f"recovered-{sandbox.sandbox_id}").files.read("crowded.py") == CROWDED
+
+
 @pytest.mark.parametrize("kind", ["running", "paused", "snapshot"])
 def test_a_kill_or_a_deletion_that_was_answered_stays(lasting, kind):
     for _ in range(3):
@@ -244,6 +320,7 @@ def test_a_kill_or_a_deletion_that_was_answered_stays(lasting, kind):
         lasting.start()
 
 
+@pytest.mark.any_engine
 def test_one_whose_row_is_not_running_is_killed(lasting):
     sandbox = Sandbox.create("base")
     agent = agent_of(lasting, sandbox)
@@ -255,6 +332,7 @@ def test_one_whose_row_is_not_running_is_killed(lasting):
     assert not lasting.sandbox_ids()
 
 
+@pytest.mark.any_engine
 def test_one_that_dies_meanwhile_leaves_its_files_and_the_others_run_on(lasting):
     lost, other = Sandbox.create("base"), Sandbox.create("base")
     lost.files.write("work", "unsynced")
@@ -292,6 +370,7 @@ def test_a_start_that_fails_leaves_them_running(lasting):
     assert sandbox.run_code("x").text == "42"
 
 
+@pytest.mark.any_engine
 def test_a_restart_runs_the_program_that_has_taken_its_place(scratch, start_server):
     program = Path(shutil.copy(BINARY, scratch))
     server = start_server(binary=program)
@@ -303,6 +382,7 @@ def test_a_restart_runs_the_program_that_has_taken_its_place(scratch, start_serv
     assert sandbox.run_code("x").text == "42"
 
 
+@pytest.mark.any_engine
 def test_without_root(start_as_ordinary_user, restart):  # noqa: F811
     server = start_as_ordinary_user()
     sandbox = Sandbox.create("python")
@@ -321,5 +401,6 @@ def test_a_closed_terminal_stops_the_server(lasting):
 
 
 @pytest.mark.timeout(600)
+@pytest.mark.any_engine
 def test_kills_at_seeded_instants_lose_no_sandbox_and_no_line():
     restarting.soak(rounds=8, seed=1)

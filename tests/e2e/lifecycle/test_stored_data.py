@@ -110,8 +110,10 @@ def test_an_earlier_data_folder_of_machines_still_works(server, scratch, fixture
 
 
 def digests(folder):
-    """The index of the write-ahead log is rebuilt by whoever opens the database."""
-    files = [path for path in folder.rglob("*") if path.is_file() and not path.name.endswith("-shm")]
+    """The index of the write-ahead log is rebuilt by whoever opens the database, and a lock has a PID."""
+    files = [
+        path for path in folder.rglob("*") if path.is_file() and not path.name.endswith(("-shm", ".lock"))
+    ]
     return {path: hashlib.sha256(path.read_bytes()).digest() for path in files}
 
 

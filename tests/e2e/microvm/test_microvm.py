@@ -4,6 +4,7 @@ import fcntl
 import json
 import os
 import re
+import shutil
 import signal
 import struct
 import subprocess
@@ -19,7 +20,7 @@ from bundles import export, send
 from command_line import LOCAL
 from files.test_diff import changes, child_after, file_diff, shell
 from forking import Conversation, fork_one, output_of
-from harness import BINARY, CACHE, Server, ServerError, fork_through_sdk, wait_until
+from harness import BINARY, CACHE, DAEMON_LOCKS, Server, ServerError, fork_through_sdk, wait_until
 from internet import Internet
 from island import OTHER_PUBLIC, PUBLIC
 from network.test_egress import reached, start_dialler
@@ -283,6 +284,7 @@ def test_memory_is_refused_over_a_root_disk_made_anew_and_files_are_not(server, 
     output_of(sandbox, "echo kept | tee file | sudo tee -a /etc/issue")
     sandbox.pause()
     own.stop()
+    shutil.rmtree(own.data_dir / "images")
     for disk in scratch.glob("images/*/root.ext4"):
         original = disk.resolve()
         disk.unlink()
@@ -378,10 +380,12 @@ def test_deleting_files_gives_space_back_even_after_a_capture_or_a_pause(private
 
 def cut_power(server):
     """Its data folder loses all that has not reached the device, and is mounted again."""
+    daemon = int((server.data_dir / DAEMON_LOCKS["microvm"]).read_text())
     fd = os.open(server.data_dir, os.O_RDONLY)
     fcntl.ioctl(fd, EXT4_IOC_SHUTDOWN, struct.pack("I", WITHOUT_FLUSH))
     os.close(fd)
-    server.kill()
+    server.crash()
+    os.kill(daemon, signal.SIGKILL)
     enter, folder = server.command[:4], Path(server.command[-1])
     unmount = [*enter, "umount", folder]
     wait_until(lambda: subprocess.run(unmount, capture_output=True).returncode == 0, "its monitors to end")

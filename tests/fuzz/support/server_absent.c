@@ -15,7 +15,7 @@ __attribute__((used)) static long do_nothing(void)
 }
 
 #define DOES_NOTHING(call) __typeof__(call) call __attribute__((weak, alias("do_nothing")));
-#define IN_EACH_ENGINE(call) DOES_NOTHING(process_engine_##call) DOES_NOTHING(microvm_##call)
+#define IN_EACH_ENGINE(call) DOES_NOTHING(process_engine_##call) DOES_NOTHING(machines_##call)
 
 /* NOLINTBEGIN(readability-redundant-declaration) */
 ENGINE_CALLS(IN_EACH_ENGINE)

@@ -10,6 +10,7 @@
 #define REMEMBERED_REQUESTS 8
 
 struct engine_sandbox {
+    enum engine_kind kind;
     struct list link;
     int agent_fd;
     uint64_t last_id;
@@ -18,6 +19,7 @@ struct engine_sandbox {
 };
 
 struct engine_snapshot {
+    enum engine_kind kind;
     struct buffer table;
 };
 
@@ -57,6 +59,27 @@ static int start(struct engine_sandbox **ret, int *ret_channel_fd, struct error 
     return 0;
 }
 
+int process_engine_open(const char *data_dir, const struct limits *limits, struct engine **ret,
+                        struct error *err)
+{
+    (void)data_dir, (void)limits, (void)err;
+    *ret = (void *)&sandboxes;
+    return 0;
+}
+
+struct engine_probe *process_engine_probe_open(const struct engine_sandbox *sandbox)
+{
+    (void)sandbox;
+    static enum engine_kind kind = ENGINE_PROCESS;
+    return (void *)&kind;
+}
+
+bool process_engine_sandbox_outlasts_server(const struct engine_sandbox *sandbox)
+{
+    (void)sandbox;
+    return true;
+}
+
 int process_engine_boot(struct engine *engine, const char *image_dir, const char *id,
                         struct engine_sandbox **ret, int *ret_channel_fd, struct error *err)
 {
@@ -86,7 +109,7 @@ int process_engine_capture(struct engine_sandbox *sandbox, const char *snapshot_
     return 0;
 }
 
-const char *process_engine_sandbox_fault(const struct engine_sandbox *sandbox)
+const char *process_engine_sandbox_fault(struct engine_sandbox *sandbox)
 {
     return sandbox->fault;
 }

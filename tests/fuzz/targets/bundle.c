@@ -17,10 +17,19 @@
 
 static int objects_fd = -1;
 
-const struct engine_options *engine_options(void)
+enum engine_kind engine_named(const char *name)
 {
-    static const struct engine_options options = {.name = "process"};
-    return &options;
+    return strcmp(name, "process") == 0 ? ENGINE_PROCESS : ENGINE_KINDS;
+}
+
+bool engine_is_offered(enum engine_kind kind)
+{
+    return kind == ENGINE_PROCESS;
+}
+
+enum engine_kind engine_default(void)
+{
+    return ENGINE_PROCESS;
 }
 
 uid_t engine_first_id(void)
@@ -47,9 +56,10 @@ __attribute__((used)) static void never_called(void)
 
 #define NEVER_CALLED(call) __typeof__(call) call __attribute__((alias("never_called")));
 /* NOLINTBEGIN(readability-redundant-declaration) */
+NEVER_CALLED(engine_of_snapshot)
 NEVER_CALLED(process_engine_pack)
-NEVER_CALLED(microvm_pack)
-NEVER_CALLED(microvm_unpack)
+NEVER_CALLED(machines_pack)
+NEVER_CALLED(machines_unpack)
 /* NOLINTEND(readability-redundant-declaration) */
 
 /* One zstd frame, of one block that is stored as it is. */

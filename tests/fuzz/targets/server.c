@@ -277,7 +277,7 @@ int LLVMFuzzerInitialize(int *argc, char ***argv)
 {
     (void)argc, (void)argv;
     signal(SIGPIPE, SIG_IGN);
-    api = (struct api){.engine = "process", .domain = "sbx.localhost"};
+    api = (struct api){.domain = "sbx.localhost"};
     api_set_key(&api, "key");
     if (!mkdtemp(data_dir) || atexit(remove_data) || uv_loop_init(&loop) < 0 ||
         net_open(&loop, "127.0.0.1:0", api_handle, &api, &net, &(struct error){0}) < 0)

@@ -119,9 +119,7 @@ static struct resume_options *read_options(struct call *call, struct fields *fie
     call->free_state = free;
     options->timeout_ms = 1000 * fields_integer(fields, "timeout", 0, MAX_TIMEOUT_SECONDS, default_seconds);
     options->files_only = !fields_boolean(fields, "memory", true);
-    struct sandbox_size size = e2b_read_size(fields, "cpuCount", "memoryMB");
-    if (core_can_size_sandboxes(call->api->core))
-        options->size = size;
+    options->size = e2b_read_size(fields, "cpuCount", "memoryMB");
     return options;
 }
 

@@ -22,7 +22,8 @@ static double busy_percent(const struct sample *sample, struct sandbox_size size
 
 static cJSON *metric_json(const struct api *api, const struct sandbox *sandbox, const struct sample *sample)
 {
-    struct sandbox_size size = api_granted_size(api, sandbox_info(sandbox)->spec.size);
+    struct sandbox_size size =
+        api_granted_size(api, sandbox_info(sandbox)->engine, sandbox_info(sandbox)->spec.size);
     cJSON *json = cJSON_CreateObject();
     json_add_text(json, "timestamp", timestamp_format(sample->time_ms).text);
     json_add_integer(json, "timestampUnix", sample->time_ms / 1000);
@@ -108,7 +109,8 @@ static void reply_as_envd(void *context, const struct usage *usage, const struct
     struct sandbox *sandbox = failure ? NULL : call_sandbox(call, &err);
     if (!call_settle(call, sandbox ? NULL : failure ? failure : &err))
         return;
-    struct sandbox_size size = api_granted_size(call->api, sandbox_info(sandbox)->spec.size);
+    struct sandbox_size size =
+        api_granted_size(call->api, sandbox_info(sandbox)->engine, sandbox_info(sandbox)->spec.size);
     size_t count;
     const struct sample *samples = sandbox_samples(sandbox, &count);
     cJSON *json = cJSON_CreateObject();

@@ -1,6 +1,7 @@
 #include "api/e2b/e2b.h"
 #include "coppice/events.h"
 #include "coppice/memory.h"
+#include "coppice/snapshot.h"
 #include "coppice/text.h"
 
 #include <openssl/sha.h>
@@ -31,9 +32,9 @@ bool e2b_host_has_client_id(const struct http_request *request, uint16_t port,
     return secret_equal(label, expected);
 }
 
-void e2b_add_size(cJSON *json, const struct api *api, struct sandbox_size asked)
+void e2b_add_size(cJSON *json, const struct api *api, enum engine_kind engine, struct sandbox_size asked)
 {
-    struct sandbox_size size = api_granted_size(api, asked);
+    struct sandbox_size size = api_granted_size(api, engine, asked);
     json_add_integer(json, "cpuCount", size.cpus);
     json_add_integer(json, "memoryMB", size.memory_mib);
     json_add_integer(json, "diskSizeMB", api->disk_mib);
@@ -75,7 +76,7 @@ cJSON *e2b_detail_json(const struct api *api, const struct sandbox_info *sandbox
     json_add_text(json, "state", sandbox_is_paused(sandbox) ? "paused" : "running");
     json_add_text(json, "startedAt", timestamp_format(sandbox->created_at_ms).text);
     json_add_text(json, "endAt", sandbox->ends_at_ms ? timestamp_format(sandbox->ends_at_ms).text : NEVER);
-    e2b_add_size(json, api, sandbox->spec.size);
+    e2b_add_size(json, api, sandbox->engine, sandbox->spec.size);
     json_add_pairs(json, "metadata", &sandbox->metadata);
     cJSON_AddBoolToObject(json, "allowInternetAccess",
                           core_has_network(api->core) && !sandbox->spec.egress.no_internet);
@@ -138,8 +139,6 @@ static int create(struct call *call, int64_t default_seconds, struct error *err)
     fields_pairs(&fields, "metadata", &options.metadata);
     fields_pairs(&fields, "envVars", &options.env);
     struct sandbox_size size = e2b_read_size(&fields, "cpuCount", "memoryMB");
-    if (core_can_size_sandboxes(call->api->core))
-        options.spec.size = size;
     options.spec.ingress.id_holds_secret =
         !fields_boolean(&fields, "secure", false) && needs_secret_in_id(call->http);
     options.spec.egress.no_internet = !fields_boolean(&fields, "allow_internet_access", true);
@@ -147,9 +146,6 @@ static int create(struct call *call, int64_t default_seconds, struct error *err)
     struct fields network = fields_object(&fields, "network", OPTIONAL);
     e2b_read_ingress(&network, &options.spec.ingress);
     e2b_read_egress_lists(&network, &options.spec.egress);
-    /* A stored machine keeps the agent that it was made with, which may not know how. */
-    if (options.spec.ingress.hides_localhost && text_equal(call->api->engine, "microvm"))
-        fields_reject(&network, "exposeLocalhostPorts", "cannot be false under the microvm engine");
     fields_close(&network);
     refuse_unsupported_options(&fields);
     if (fields_close(&fields) < 0)
@@ -159,7 +155,15 @@ static int create(struct call *call, int64_t default_seconds, struct error *err)
     /* Given an empty set of MCP servers, an SDK sends only the name of this template. */
     if (!from && text_equal(template, "mcp-gateway"))
         return error_set(err, EINVAL, "the MCP gateway is not supported");
-    return call_await(call, from ? sandbox_create(from, &options, on_created, call, err) : NULL, err);
+    if (!from)
+        return error_result(err);
+    enum engine_kind engine = snapshot_info(from)->engine;
+    /* A stored machine keeps the agent that it was made with, which may not know how. */
+    if (options.spec.ingress.hides_localhost && engine == ENGINE_MICROVM)
+        return error_set(err, EINVAL, "\"exposeLocalhostPorts\" cannot be false under the microvm engine");
+    if (engine_can_shrink(engine))
+        options.spec.size = size;
+    return call_await(call, sandbox_create(from, &options, on_created, call, err), err);
 }
 
 int e2b_create_v1(struct call *call, struct error *err)

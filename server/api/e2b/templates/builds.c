@@ -24,13 +24,12 @@ int e2b_request_build(struct call *call, struct error *err)
     int64_t disk = fields_integer(&fields, "minFreeDiskMb", 0, INT32_MAX, 0);
     if (fields_close(&fields) < 0 || call_check_ready(call, err) < 0)
         return error_result(err);
-    bool can_size = core_can_size_sandboxes(call->api->core);
-    struct build *build = build_request(call->api->core, name ? name : alias, tags, count,
-                                        can_size ? size : (struct sandbox_size){0}, max_size, err);
+    struct build *build =
+        build_request(call->api->core, name ? name : alias, tags, count, size, max_size, err);
     if (!build)
         return error_result(err);
     if (size.cpus > call->api->cpu_count || size.memory_mib > call->api->memory_mib ||
-        (!can_size && (size.cpus || size.memory_mib)))
+        (!engine_can_shrink(build_info(build)->template.engine) && (size.cpus || size.memory_mib)))
         build_warn(build, "The server's own limits on CPU and memory take the place of those asked for");
     if (disk)
         build_warn(build, "A disk size for one template is not supported: the server's limit applies");

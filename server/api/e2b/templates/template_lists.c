@@ -89,8 +89,8 @@ static const struct build_info *newest_of(struct family family, const char *tag,
 
 static void add_sizes(cJSON *json, const struct api *api, const struct template_info *template)
 {
-    e2b_add_size(json, api, template->size);
-    struct sandbox_size max = api_granted_size(api, template->max_size);
+    e2b_add_size(json, api, template->engine, template->size);
+    struct sandbox_size max = api_granted_size(api, template->engine, template->max_size);
     json_add_integer(json, "maxCpuCount", max.cpus);
     json_add_integer(json, "maxMemoryMB", max.memory_mib);
     json_add_text(json, "envdVersion", ENVD_VERSION);

@@ -171,7 +171,7 @@ int assets_ensure_root(const char *image_dir, char **ret_path, struct error *err
     return 0;
 }
 
-int microvm_prepare_image(const char *image_dir, struct error *err)
+int machines_prepare_image(const char *image_dir, struct error *err)
 {
     scoped_free char *path = NULL;
     return assets_ensure_root(image_dir, &path, err);

@@ -2,6 +2,9 @@
  * guest's stream, and keeps the end of the console. So the channel outlasts a stream that a pause breaks, and
  * ends only once the reason is known.
  *
+ * Only whole frames go to the guest. When the channel ends, WIRE_ALONE follows them, and all that the guest
+ * sends is dropped until its token comes back. Both directions are then between frames, for the next server.
+ *
  * The stream is either the thread's or borrowed. It starts out borrowed by vm_start. */
 #include "coppice/clock.h"
 #include "coppice/memory.h"
@@ -16,6 +19,7 @@
 #include <sys/wait.h>
 
 #define RELAY_BYTES (128 * KIB)
+#define TOKEN_BYTES 16
 #define CONSOLE_BYTES (16 * KIB)
 #define ANSWER_DEADLINE_S 300 /* long, since a guest that misses it is ended */
 #define EXIT_GRACE_MS 2000
@@ -28,8 +32,12 @@ struct vm {
     bool has_thread;
     sem_t started;
     struct error start_failure;
-    int channel_fd, relay_fd, console_fd, wake_fd;
+    atomic_int channel_fd;
+    int relay_fd; /* -1 until the token is back */
+    int console_fd, wake_fd;
     struct buffer to_guest, to_server, console;
+    size_t whole_bytes; /* of to_guest */
+    char token[TOKEN_BYTES];
 
     pthread_mutex_t lock; /* for these two */
     int stream_fd;
@@ -102,30 +110,87 @@ static void see_out(struct vm *vm)
     shutdown(vm->relay_fd, SHUT_RDWR);
 }
 
-/* Moves what it can without waiting. False once either end has gone. */
-static bool relay(int from_fd, struct buffer *waiting, int to_fd, char *scratch)
+static bool open_channel(struct vm *vm)
 {
-    const char *bytes = waiting->length ? waiting->data : scratch;
-    ssize_t size =
-        waiting->length ? (ssize_t)waiting->length : recv(from_fd, scratch, RELAY_BYTES, MSG_DONTWAIT);
-    if (size <= 0)
-        return size < 0 && errno == EAGAIN;
-    ssize_t sent = send(to_fd, bytes, (size_t)size, MSG_DONTWAIT | MSG_NOSIGNAL);
-    if (sent < 0 && errno != EAGAIN)
-        return false;
-    sent = sent < 0 ? 0 : sent;
-    if (sent == size)
+    int ends[2] = {-1, -1};
+    socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends);
+    vm->relay_fd = ends[1];
+    vm->channel_fd = ends[0];
+    return vm->relay_fd >= 0;
+}
+
+/* Each of these moves what it can without waiting. False at the end of the socket. */
+static bool gather(int fd, struct buffer *waiting, char *scratch)
+{
+    ssize_t size = recv(fd, scratch, RELAY_BYTES, MSG_DONTWAIT);
+    if (size > 0)
+        buffer_append(waiting, scratch, (size_t)size);
+    return size > 0 || (size < 0 && errno == EAGAIN);
+}
+
+static bool deliver(int fd, struct buffer *waiting, size_t *size)
+{
+    ssize_t sent = *size ? send(fd, waiting->data, *size, MSG_DONTWAIT | MSG_NOSIGNAL) : 0;
+    if (sent < 0)
+        return errno == EAGAIN;
+    *size -= (size_t)sent;
+    if ((size_t)sent == waiting->length)
         buffer_free(waiting);
-    else if (waiting->length)
-        buffer_consume(waiting, (size_t)sent);
     else
-        buffer_append(waiting, bytes + sent, (size_t)(size - sent));
+        buffer_consume(waiting, (size_t)sent);
     return true;
 }
 
-static struct pollfd interest(int fd, const struct buffer *from_it, const struct buffer *to_it)
+static bool pass_to_server(struct vm *vm, char *scratch)
 {
-    short events = (short)((from_it->length ? 0 : POLLIN) | (to_it->length ? POLLOUT : 0));
+    if (!vm->to_server.length && !gather(vm->stream_fd, &vm->to_server, scratch))
+        return false;
+    /* The server's last requests are still to be read, up to the channel's end. */
+    if (!deliver(vm->relay_fd, &vm->to_server, &(size_t){vm->to_server.length}))
+        buffer_free(&vm->to_server);
+    return true;
+}
+
+static void tell_alone(struct vm *vm)
+{
+    close_fd(&vm->relay_fd);
+    buffer_free(&vm->to_server);
+    buffer_clear(&vm->to_guest);
+    arc4random_buf(vm->token, sizeof vm->token);
+    size_t frame = wire_begin(&vm->to_guest, WIRE_ALONE, 0);
+    buffer_append(&vm->to_guest, vm->token, sizeof vm->token);
+    wire_end(&vm->to_guest, frame);
+}
+
+static bool await_token(struct vm *vm, char *scratch)
+{
+    struct buffer *tail = &vm->to_server;
+    if (!gather(vm->stream_fd, tail, scratch))
+        return false;
+    if (tail->length < TOKEN_BYTES)
+        return true;
+    buffer_consume(tail, tail->length - TOKEN_BYTES);
+    if (memcmp(tail->data, vm->token, TOKEN_BYTES) != 0)
+        return true;
+    buffer_free(tail);
+    return open_channel(vm);
+}
+
+static bool pass_to_guest(struct vm *vm, char *scratch)
+{
+    if (!vm->whole_bytes && vm->relay_fd >= 0) {
+        if (!gather(vm->relay_fd, &vm->to_guest, scratch))
+            tell_alone(vm);
+        struct wire_reader in = {.next = vm->to_guest.data, .left = vm->to_guest.length};
+        while (wire_get_frame(&in, SIZE_MAX, &(struct wire_frame){0}) > 0)
+            vm->whole_bytes = vm->to_guest.length - in.left;
+    }
+    return deliver(vm->stream_fd, &vm->to_guest, &vm->whole_bytes);
+}
+
+static struct pollfd interest(int fd, bool has_from_it, bool has_for_it)
+{
+    short events = (short)((has_from_it ? 0 : POLLIN) | (has_for_it ? POLLOUT : 0));
     return (struct pollfd){events ? fd : -1, events, 0};
 }
 
@@ -137,10 +202,11 @@ static void serve(struct vm *vm)
         nfds_t count = 2;
         pthread_mutex_lock(&vm->lock);
         if (!vm->is_borrowed) {
-            alive = relay(vm->stream_fd, &vm->to_server, vm->relay_fd, scratch) &&
-                    relay(vm->relay_fd, &vm->to_guest, vm->stream_fd, scratch);
-            polled[count++] = interest(vm->stream_fd, &vm->to_server, &vm->to_guest);
-            polled[count++] = interest(vm->relay_fd, &vm->to_guest, &vm->to_server);
+            alive =
+                (vm->relay_fd < 0 ? await_token : pass_to_server)(vm, scratch) && pass_to_guest(vm, scratch);
+            bool has_for_server = vm->relay_fd >= 0 && vm->to_server.length;
+            polled[count++] = interest(vm->stream_fd, has_for_server, vm->whole_bytes);
+            polled[count++] = interest(vm->relay_fd, vm->whole_bytes, has_for_server);
         }
         pthread_mutex_unlock(&vm->lock);
         if (!alive || poll(polled, count, -1) < 0)
@@ -227,10 +293,9 @@ int vm_reconnect(struct vm *vm, struct error *err)
 
 static int start_thread(struct vm *vm, struct error *err)
 {
-    int channel[2] = {-1, -1}, console[2] = {-1, -1};
-    bool made = socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, channel) == 0 &&
-                pipe2(console, O_CLOEXEC) == 0 && (vm->wake_fd = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK)) >= 0;
-    vm->channel_fd = channel[0], vm->relay_fd = channel[1];
+    int console[2] = {-1, -1};
+    bool made = open_channel(vm) && pipe2(console, O_CLOEXEC) == 0 &&
+                (vm->wake_fd = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK)) >= 0;
     vm->console_fd = console[0], vm->machine->console_fd = console[1];
     if (!made)
         return error_errno(err, "create the machine's descriptors");
@@ -275,9 +340,14 @@ int vm_start(const struct monitor_driver *driver, struct machine *machine, int64
     return error_set(err, EIO, "%s", vm->fault);
 }
 
+bool vm_offers_channel(const struct vm *vm)
+{
+    return vm->channel_fd >= 0;
+}
+
 int vm_take_channel(struct vm *vm)
 {
-    return take_fd(&vm->channel_fd);
+    return atomic_exchange(&vm->channel_fd, -1);
 }
 
 static void set_borrowed(struct vm *vm, bool is_borrowed)
@@ -325,8 +395,8 @@ void vm_destroy(struct vm *vm)
     if (machine->pid > 0)
         TEMP_FAILURE_RETRY(waitpid(machine->pid, NULL, 0));
     vm->driver->release(machine);
-    int *fds[] = {&vm->channel_fd, &vm->relay_fd,        &vm->console_fd,  &vm->wake_fd,
-                  &vm->stream_fd,  &machine->console_fd, &machine->link_fd};
+    int *fds[] = {&(int){vm->channel_fd}, &vm->relay_fd,        &vm->console_fd,  &vm->wake_fd,
+                  &vm->stream_fd,         &machine->console_fd, &machine->link_fd};
     for (size_t i = 0; i < ARRAY_LENGTH(fds); i++)
         close_fd(fds[i]);
     buffer_free(&vm->to_guest);

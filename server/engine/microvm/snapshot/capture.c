@@ -16,7 +16,7 @@
 #define MAX_DEVICES_BYTES (16 * MIB)
 
 struct capture {
-    struct engine_sandbox *sandbox;
+    struct microvm_sandbox *sandbox;
     bool files_only;
     struct disk_map **ret_disk;
     int fds[PART_COUNT];
@@ -46,7 +46,7 @@ static int take_devices(const struct capture *capture, struct error *err)
     return sparse_copy(fd, capture->fds[PART_DEVICES]) < 0 ? error_errno(err, "copy the saved devices") : 0;
 }
 
-static int lose(struct engine_sandbox *sandbox, const struct error *cause, struct error *err)
+static int lose(struct microvm_sandbox *sandbox, const struct error *cause, struct error *err)
 {
     *err = *cause;
     error_prefix(err, "its machine was lost in a capture");
@@ -60,7 +60,7 @@ static int lose(struct engine_sandbox *sandbox, const struct error *cause, struc
 
 static int save_in_pause(struct capture *capture, struct error *err)
 {
-    struct engine_sandbox *sandbox = capture->sandbox;
+    struct microvm_sandbox *sandbox = capture->sandbox;
     const struct monitor_driver *driver = sandbox->engine->platform.driver;
     unlinkat(sandbox->machine.folder_fd, SAVED_DEVICES_NAME, 0);
     int64_t start_us = monotonic_us();
@@ -93,7 +93,7 @@ static int save(struct capture *capture, struct error *err)
 
 static int merge(struct capture *capture, struct error *err)
 {
-    const struct engine_sandbox *sandbox = capture->sandbox;
+    const struct microvm_sandbox *sandbox = capture->sandbox;
     int64_t start_us = monotonic_us();
     int fd = capture->fds[PART_RAM];
     if (take_devices(capture, err) < 0)
@@ -106,7 +106,7 @@ static int merge(struct capture *capture, struct error *err)
     return 0;
 }
 
-static int create_parts(struct capture *capture, const struct engine_snapshot *snapshot, struct error *err)
+static int create_parts(struct capture *capture, const struct microvm_snapshot *snapshot, struct error *err)
 {
     for (enum snapshot_part part = 0; part < snapshot_part_count(snapshot); part++) {
         scoped_free char *path = snapshot_path(snapshot, part);
@@ -117,29 +117,29 @@ static int create_parts(struct capture *capture, const struct engine_snapshot *s
     return 0;
 }
 
-static struct engine_snapshot *describe(const struct engine_sandbox *sandbox, const char *id,
-                                        const struct parked_agent *agent)
+static struct microvm_snapshot *describe(const struct microvm_sandbox *sandbox, const char *id,
+                                         const struct microvm_agent *agent)
 {
-    struct engine_snapshot *snapshot = xcalloc(1, sizeof *snapshot);
+    struct microvm_snapshot *snapshot = xcalloc(1, sizeof *snapshot);
     snapshot->engine = sandbox->engine;
     snprintf(snapshot->id, sizeof snapshot->id, "%s", id);
     snapshot->image_dir = xstrdup(sandbox->image_dir);
     snapshot->ram_bytes = agent->files_only ? 0 : sandbox->machine.ram_bytes;
-    snapshot->never_flushes = sandbox->never_flushes && !agent->files_only;
-    buffer_append(&snapshot->table, agent->table, agent->table_size);
-    for (size_t i = 0; i < agent->fd_count; i++)
-        wire_put_number(&snapshot->agent_fds, (uint64_t)agent->fds[i]);
+    snapshot->shortcomings = agent->files_only ? 0 : sandbox->shortcomings;
+    buffer_append(&snapshot->table, agent->table.next, agent->table.left);
+    buffer_append(&snapshot->agent_fds, agent->fds.next, agent->fds.left);
     return snapshot;
 }
 
-int microvm_capture(struct engine_sandbox *sandbox, const char *snapshot_id, const struct parked_agent *agent,
-                    struct engine_snapshot **ret, struct capture_report *ret_report, struct error *err)
+int microvm_capture(struct microvm_sandbox *sandbox, const char *snapshot_id,
+                    const struct microvm_agent *agent, struct microvm_snapshot **ret,
+                    struct capture_report *ret_report, struct error *err)
 {
     if (id_check(snapshot_id, err) < 0)
         return error_result(err);
     if (mkdirat(sandbox->engine->snapshots_fd, snapshot_id, 0700) < 0)
         return error_errno(err, "create the snapshot's folder");
-    struct engine_snapshot *snapshot = describe(sandbox, snapshot_id, agent);
+    struct microvm_snapshot *snapshot = describe(sandbox, snapshot_id, agent);
     scoped(capture_done) struct capture capture = {sandbox, agent->files_only, &snapshot->disk,
                                                    .fds = {-1, -1}};
     int r = create_parts(&capture, snapshot, err);
@@ -148,7 +148,7 @@ int microvm_capture(struct engine_sandbox *sandbox, const char *snapshot_id, con
         r = save(&capture, err);
         vm_return_stream(sandbox->vm);
     }
-    if (r == 0 && agent->thawed)
+    if (r == 0)
         agent->thawed(agent->context);
     if (r < 0 || (!agent->files_only && merge(&capture, err) < 0)) {
         microvm_snapshot_delete(snapshot);

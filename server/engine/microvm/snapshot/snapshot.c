@@ -15,43 +15,45 @@
 #define RECORD_VERSION 2
 #define RECORD_MAX_BYTES (64 * MIB)
 
-char *snapshot_path(const struct engine_snapshot *snapshot, enum snapshot_part part)
+char *snapshot_path(const struct microvm_snapshot *snapshot, enum snapshot_part part)
 {
     static const char *const names[] = {[PART_RAM] = "ram", [PART_DEVICES] = "devices"};
     return xasprintf("%s/snapshots/%s/%s", snapshot->engine->dir, snapshot->id, names[part]);
 }
 
-int snapshot_load_disk(struct engine_snapshot *snapshot, struct error *err)
+int snapshot_load_disk(struct microvm_snapshot *snapshot, struct error *err)
 {
     scoped_free char *path = disk_path(snapshot->engine, "snapshots", snapshot->id);
     return stored_disk_load(snapshot->engine->layers, path, &snapshot->disk, err);
 }
 
-static char *describe(const struct platform *platform, bool never_flushes)
+static char *describe(const struct platform *platform, unsigned shortcomings)
 {
-    return xasprintf("%s on %s (guest version %d.%d)%s", platform->driver->name,
-                     platform->uses_kvm ? "kvm" : "tcg", GUEST_VERSION, WIRE_VERSION,
-                     platform->driver->once_hid_flushes && !never_flushes ? " with flushes" : "");
+    return xasprintf(
+        "%s on %s (guest version %d.%d)%s%s", platform->driver->name, platform->uses_kvm ? "kvm" : "tcg",
+        GUEST_VERSION, WIRE_VERSION,
+        platform->driver->once_hid_flushes && !(shortcomings & GUEST_NEVER_FLUSHES) ? " with flushes" : "",
+        shortcomings & GUEST_CANNOT_REJOIN ? "" : " with a journal");
 }
 
-char *describe_runner(const struct engine_snapshot *snapshot)
+char *describe_runner(const struct microvm_snapshot *snapshot)
 {
-    return describe(&snapshot->engine->platform, snapshot->never_flushes);
+    return describe(&snapshot->engine->platform, snapshot->shortcomings);
 }
 
-int snapshot_take_runner(struct engine_snapshot *snapshot, const char *runner, struct error *err)
+int snapshot_take_runner(struct microvm_snapshot *snapshot, const char *runner, struct error *err)
 {
-    const struct platform *platform = &snapshot->engine->platform;
-    scoped_free char *ours = describe(platform, false), *earlier = describe(platform, true);
-    if (!snapshot->ram_bytes || text_equal(runner, ours))
-        return 0;
-    if (!text_equal(runner, earlier))
-        return error_set(err, ENOTSUP, "it was made by %.100s, and this server runs %s", runner, ours);
-    snapshot->never_flushes = true;
-    return 0;
+    for (snapshot->shortcomings = 0; snapshot->shortcomings <= GUEST_ALL_SHORTCOMINGS;
+         snapshot->shortcomings++) {
+        scoped_free char *known = describe_runner(snapshot);
+        if (!snapshot->ram_bytes || text_equal(runner, known))
+            return 0;
+    }
+    scoped_free char *ours = describe(&snapshot->engine->platform, 0);
+    return error_set(err, ENOTSUP, "it was made by %.100s, and this server runs %s", runner, ours);
 }
 
-static int checksum_part(const struct engine_snapshot *snapshot, enum snapshot_part part, bool syncs,
+static int checksum_part(const struct microvm_snapshot *snapshot, enum snapshot_part part, bool syncs,
                          uint32_t *ret, struct error *err)
 {
     scoped_free char *path = snapshot_path(snapshot, part);
@@ -62,7 +64,7 @@ static int checksum_part(const struct engine_snapshot *snapshot, enum snapshot_p
     return 0;
 }
 
-static int store_disk(const struct engine_snapshot *snapshot, uint32_t *ret_checksum, struct error *err)
+static int store_disk(const struct microvm_snapshot *snapshot, uint32_t *ret_checksum, struct error *err)
 {
     scoped_free char *path = disk_path(snapshot->engine, "snapshots", snapshot->id);
     if (map_checksum(snapshot->disk, false, ret_checksum) < 0)
@@ -70,7 +72,7 @@ static int store_disk(const struct engine_snapshot *snapshot, uint32_t *ret_chec
     return stored_disk_save(snapshot->engine->layers, path, snapshot->disk, err);
 }
 
-static int check_disk(struct engine_snapshot *snapshot, uint64_t expected, struct error *err)
+static int check_disk(struct microvm_snapshot *snapshot, uint64_t expected, struct error *err)
 {
     uint32_t checksum = 0;
     if (snapshot_load_disk(snapshot, err) < 0)
@@ -82,7 +84,7 @@ static int check_disk(struct engine_snapshot *snapshot, uint64_t expected, struc
     return 0;
 }
 
-int microvm_snapshot_sync(struct engine_snapshot *snapshot, struct error *err)
+int microvm_snapshot_sync(struct microvm_snapshot *snapshot, struct error *err)
 {
     if (snapshot->is_durable)
         return 0;
@@ -124,7 +126,7 @@ static bool is_whole(const struct buffer *record)
     return checksum == crc32_z(0, (const Bytef *)record->data, record->length - sizeof checksum);
 }
 
-static int read_record(struct engine_snapshot *snapshot, bool files_only, struct error *err)
+static int read_record(struct microvm_snapshot *snapshot, bool files_only, struct error *err)
 {
     scoped_free char *path = xasprintf("%s/record", snapshot->id);
     scoped_buffer struct buffer record = {0}, our_image_id = {0};
@@ -136,7 +138,7 @@ static int read_record(struct engine_snapshot *snapshot, bool files_only, struct
     if (wire_get_number(&in, UINT64_MAX) > RECORD_VERSION)
         return error_set(err, ENOTSUP, "it was made by a newer version of Coppice");
     const char *image_dir = wire_get_text(&in), *image_id = wire_get_text(&in);
-    snapshot->image_dir = image_locate(image_dir, image_id);
+    snapshot->image_dir = image_locate(ENGINE_MICROVM, image_dir, image_id);
     struct wire_reader table = wire_get_blob(&in);
     buffer_append(&snapshot->table, table.next, table.left);
     const char *runner = wire_get_text(&in);
@@ -165,10 +167,10 @@ static int read_record(struct engine_snapshot *snapshot, bool files_only, struct
     return 0;
 }
 
-static int open_stored(struct engine *engine, const char *id, bool files_only, struct engine_snapshot **ret,
-                       struct error *err)
+int microvm_snapshot_open(struct microvm *engine, const char *id, bool files_only,
+                          struct microvm_snapshot **ret, struct error *err)
 {
-    struct engine_snapshot *snapshot = xcalloc(1, sizeof *snapshot);
+    struct microvm_snapshot *snapshot = xcalloc(1, sizeof *snapshot);
     snapshot->engine = engine;
     snapshot->is_durable = true;
     snprintf(snapshot->id, sizeof snapshot->id, "%s", id);
@@ -180,37 +182,7 @@ static int open_stored(struct engine *engine, const char *id, bool files_only, s
     return 0;
 }
 
-int microvm_snapshot_open(struct engine *engine, const char *id, struct engine_snapshot **ret,
-                          struct error *err)
-{
-    return open_stored(engine, id, false, ret, err);
-}
-
-int microvm_snapshot_open_files(struct engine *engine, const char *id, struct engine_snapshot **ret,
-                                struct error *err)
-{
-    return open_stored(engine, id, true, ret, err);
-}
-
-const void *microvm_snapshot_agent_table(const struct engine_snapshot *snapshot, size_t *ret_size)
-{
-    *ret_size = snapshot->table.length;
-    return snapshot->table.data;
-}
-
-/* The host's page cache is what keeps a RAM file warm. */
-int microvm_snapshot_warm(struct engine_snapshot *snapshot, struct error *err)
-{
-    (void)snapshot, (void)err;
-    return 0;
-}
-
-void microvm_snapshot_cool(struct engine_snapshot *snapshot)
-{
-    (void)snapshot;
-}
-
-void microvm_snapshot_discard(struct engine *engine, const char *id)
+void microvm_snapshot_discard(struct microvm *engine, const char *id)
 {
     struct error err;
     if (id_check(id, &err) < 0)
@@ -221,7 +193,7 @@ void microvm_snapshot_discard(struct engine *engine, const char *id)
         log_error("%s", err.message);
 }
 
-void microvm_snapshot_close(struct engine_snapshot *snapshot)
+void microvm_snapshot_close(struct microvm_snapshot *snapshot)
 {
     if (!snapshot->is_durable)
         microvm_snapshot_discard(snapshot->engine, snapshot->id);
@@ -232,25 +204,13 @@ void microvm_snapshot_close(struct engine_snapshot *snapshot)
     free(snapshot);
 }
 
-void microvm_snapshot_delete(struct engine_snapshot *snapshot)
+void microvm_snapshot_delete(struct microvm_snapshot *snapshot)
 {
     snapshot->is_durable = false;
     microvm_snapshot_close(snapshot);
 }
 
-void microvm_snapshots_keep_only(struct engine *engine, const char **ids, size_t count)
-{
-    scoped_dir DIR *dir = open_dir_at(engine->snapshots_fd, ".");
-    for (struct dirent *entry; dir && (entry = next_entry(dir));) {
-        size_t i = 0;
-        while (i < count && !text_equal(ids[i], entry->d_name))
-            i++;
-        if (i == count)
-            microvm_snapshot_discard(engine, entry->d_name);
-    }
-}
-
-int snapshots_remove_drafts(struct engine *engine, struct error *err)
+int snapshots_remove_drafts(struct microvm *engine, struct error *err)
 {
     scoped_dir DIR *dir = open_dir_at(engine->snapshots_fd, ".");
     if (!dir)

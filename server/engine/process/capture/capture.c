@@ -21,13 +21,6 @@
 /* A tracee spends much of its time at stops that cannot be captured, and such an attempt ends early. */
 #define TRACING_PATIENCE_US (3 * 1000 * 1000)
 #define MAX_BACKOFF_US 10000
-#define UNBLOCK_INTERVAL_NS (20 * 1000 * 1000)
-
-struct attempt {
-    struct capture capture;
-    int result;
-    struct error *err;
-};
 
 static int open_sandbox(struct capture *capture, struct error *err)
 {
@@ -129,6 +122,12 @@ static int run_attempt(struct capture *capture, struct error *err)
     freezer_thaw(&capture->freezer);
     pthread_mutex_unlock(&capture->freezer.tasks_lock);
     capture->report.pause_us = monotonic_us() - start_us;
+    struct error cause;
+    bool has_threads = r == 0 && !capture->agent->files_only;
+    if (capture_notes_save(capture->sandbox, has_threads ? &capture->state : &capture->sandbox->latest->state,
+                           &cause) < 0)
+        log_error("sandbox %s: %s", capture->sandbox->id, cause.message);
+    capture->is_thawed = true;
 
     struct births births = {0};
     if (r == 0)
@@ -146,25 +145,13 @@ static int run_attempt(struct capture *capture, struct error *err)
     return r < 0 ? r : files_publish(capture, err);
 }
 
-static void *attempt_main(void *opaque)
+/* No thread of the page store outlives the tracer. */
+static int attempt(struct capture *capture, struct error *err)
 {
-    struct attempt *attempt = opaque;
-    attempt->result = run_attempt(&attempt->capture, attempt->err);
-    return NULL;
-}
-
-static int run_on_own_thread(struct attempt *attempt)
-{
-    pthread_t tracer;
-    if ((errno = pthread_create(&tracer, NULL, attempt_main, attempt)))
-        return error_errno(attempt->err, "start the tracer");
-    for (;;) {
-        int64_t until_ns = clock_ns(CLOCK_REALTIME) + UNBLOCK_INTERVAL_NS;
-        if (pthread_timedjoin_np(tracer, NULL,
-                                 &(struct timespec){until_ns / 1000000000, until_ns % 1000000000}) == 0)
-            return attempt->result;
-        freezer_unblock(&attempt->capture.freezer, tracer);
-    }
+    int r = run_attempt(capture, err);
+    if (r < 0)
+        page_store_close(take_pointer(&capture->pages));
+    return r;
 }
 
 /* Objects that no snapshot has taken by now are removed. */
@@ -236,24 +223,22 @@ static int capture_in_attempts(struct engine_sandbox *sandbox, const char *snaps
     scoped(obstacles_free) struct obstacles obstacles = {0};
     int64_t start_us = monotonic_us();
     for (unsigned attempts = 1;; attempts++) {
-        struct attempt attempt = {
-            .capture = {.sandbox = sandbox,
-                        .agent = agent,
-                        .use_twins = use_twins,
-                        .freezer = {.agent_pid = sandbox->pid, .tasks_lock = PTHREAD_MUTEX_INITIALIZER},
-                        .obstacles = &obstacles,
-                        .root_fd = -1},
-            .err = err,
+        struct capture capture = {
+            .sandbox = sandbox,
+            .agent = agent,
+            .use_twins = use_twins,
+            .freezer = {.agent_pid = sandbox->pid, .tasks_lock = PTHREAD_MUTEX_INITIALIZER},
+            .obstacles = &obstacles,
+            .root_fd = -1,
         };
-        r = run_on_own_thread(&attempt);
-        if (r == 0 && (r = make_snapshot(&attempt.capture, snapshot_id, ret, err)) == 0)
-            *ret_report = attempt.capture.report;
-        capture_done(&attempt.capture);
+        r = tracer_run(&capture, attempt, err);
+        if (r == 0 && (r = make_snapshot(&capture, snapshot_id, ret, err)) == 0)
+            *ret_report = capture.report;
+        capture_done(&capture);
 
-        if ((r != -EAGAIN && r != -ESRCH) || attempt.capture.is_last_attempt)
+        if ((r != -EAGAIN && r != -ESRCH) || capture.is_last_attempt)
             return r;
-        bool is_patient =
-            attempt.capture.freezer.traced_count && monotonic_us() - start_us < TRACING_PATIENCE_US;
+        bool is_patient = capture.freezer.traced_count && monotonic_us() - start_us < TRACING_PATIENCE_US;
         if (attempts >= MAX_ATTEMPTS && !is_patient) {
             err->code = ENOTSUP;
             return error_result(err);
@@ -262,7 +247,7 @@ static int capture_in_attempts(struct engine_sandbox *sandbox, const char *snaps
         use_twins = r != -ESRCH && use_twins;
         usleep(MIN(200 * attempts, MAX_BACKOFF_US));
         /* While it waits to be moved, a tracee runs on into the next fork. */
-        if ((needs_cgroup |= attempt.capture.freezer.needed_cgroup))
+        if ((needs_cgroup |= capture.freezer.needed_cgroup))
             cgroup_freezer_hasten();
     }
 }
@@ -274,9 +259,6 @@ int process_engine_capture(struct engine_sandbox *sandbox, const char *snapshot_
     const struct cgroups *cgroups = sandbox->engine->cgroups;
     cgroup_allow_for_copy(cgroups, sandbox->cgroup, sandbox->size, true);
     int r = capture_in_attempts(sandbox, snapshot_id, agent, ret, ret_report, err);
-    struct error cause;
-    if (capture_notes_save(sandbox, &cause) < 0)
-        log_error("sandbox %s: %s", sandbox->id, cause.message);
     if (cgroup_is_half_full(cgroups, sandbox->cgroup, sandbox->size))
         twins_await_earlier(sandbox->pid);
     cgroup_allow_for_copy(cgroups, sandbox->cgroup, sandbox->size, false);

@@ -61,6 +61,7 @@ struct capture {
     struct engine_sandbox *sandbox;
     const struct parked_agent *agent;
     bool use_twins;
+    atomic_bool is_thawed;            /* for good: the source no longer depends on the capture */
     bool is_last_attempt;             /* since the agent runs again and its table is stale */
     struct clock_offsets clock_shift; /* from the server's clocks to the sandbox's */
 
@@ -164,7 +165,13 @@ enum which_pages {
 int memory_save(struct capture *capture, pid_t pid, uint32_t process, enum which_pages which,
                 struct error *err);
 
+/* tracer.c */
+typedef int tracer_work(struct capture *capture, struct error *err);
+/* Does the work on a thread that then exits, and that a kill of the server does not end. */
+int tracer_run(struct capture *capture, tracer_work *work, struct error *err);
+
 /* twins.c */
+#define TWIN_NAME "coppice-twin"
 /* Finds the twin that a probe has just made, given its PID inside the sandbox. */
 int twin_adopt(struct capture *capture, struct subject *subject, int32_t inner_pid, struct error *err);
 int twins_save(struct capture *capture, struct error *err);

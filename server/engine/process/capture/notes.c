@@ -11,9 +11,8 @@ static char *path_of(const struct engine_sandbox *sandbox)
     return xasprintf("%s/notes", sandbox->id);
 }
 
-int capture_notes_save(struct engine_sandbox *sandbox, struct error *err)
+int capture_notes_save(struct engine_sandbox *sandbox, const struct state *state, struct error *err)
 {
-    const struct state *state = &sandbox->latest->state;
     scoped_buffer struct buffer notes = {0};
     wire_put_number(&notes, sandbox->peeked_sockets.count);
     table_for_each (inode, sandbox->peeked_sockets)

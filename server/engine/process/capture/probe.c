@@ -201,8 +201,7 @@ static uint64_t add_twin_steps(struct probe *probe)
 {
     scoped_buffer struct buffer steps = {0};
     ask(&steps, SYS_prctl, PR_SET_DUMPABLE, 0);
-    ask(&steps, SYS_prctl, PR_SET_NAME,
-        script_add(&probe->loan.script, "coppice-twin", sizeof "coppice-twin"));
+    ask(&steps, SYS_prctl, PR_SET_NAME, script_add(&probe->loan.script, TWIN_NAME, sizeof TWIN_NAME));
     ask(&steps, SYS_pause);
     ask(&steps, SYS_exit);
     uint64_t twin = place(probe, &steps);

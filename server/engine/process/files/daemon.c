@@ -355,7 +355,7 @@ int files_attach(const char *engine_dir, struct files **ret, struct cgroup_trees
     return r < 0 ? r : 0;
 }
 
-void engine_end_with_server(void)
+void process_engine_end_with_server(void)
 {
     pidfd_send_signal(daemon_pidfd, SIGTERM, NULL, 0);
 }
@@ -368,7 +368,7 @@ void files_stop(struct files *files)
         close(files->mounts[i].top_fd);
     close_fd(&files->sys_top_fd);
     files->is_stopping = true;
-    engine_end_with_server();
+    process_engine_end_with_server();
     close_fd(&files->socket_fd);
     if (files->pidfd >= 0)
         pthread_join(files->watcher, NULL);

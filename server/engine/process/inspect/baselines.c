@@ -69,7 +69,7 @@ void process_engine_baselines_keep_only(struct engine *engine,
     scoped_dir DIR *dir = open_dir_at(engine->baselines_fd, ".");
     for (struct dirent *entry; dir && (entry = next_entry(dir));)
         if (!is_wanted(context, entry->d_name))
-            engine_baseline_discard(engine, entry->d_name);
+            process_engine_baseline_discard(engine, entry->d_name);
 }
 
 static int migrate(struct engine *engine, const char *id, const char *image_dir, const char *layers,

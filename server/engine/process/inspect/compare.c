@@ -24,11 +24,11 @@ static int pin(const struct engine_probe *probe, struct sides *out, struct error
 int sides_open(const struct engine_comparison *comparison, struct sides *out, struct error *err)
 {
     const struct engine_probe *probe = comparison->probe;
-    struct engine *engine = comparison->engine;
+    struct engine *engine = engine_of_kind(ENGINE_PROCESS);
     int64_t started_us = monotonic_us();
     if (probe)
         out->snapshot = snapshot_ref(probe->origin);
-    else if (engine_snapshot_open_files(engine, comparison->snapshot_id, &out->snapshot, err) < 0)
+    else if (process_engine_snapshot_open_files(engine, comparison->snapshot_id, &out->snapshot, err) < 0)
         return error_result(err);
     const struct state *state = &out->snapshot->state;
     const char *image_dir = state_text(state, state->sandbox.rows->image_dir);

@@ -4,6 +4,7 @@
 #include "engine/process/process_engine.h"
 
 struct engine_probe {
+    enum engine_kind kind;
     struct engine_snapshot *origin; /* holds a reference */
     char id[SANDBOX_FOLDER_SIZE];
     pid_t pid;

@@ -109,7 +109,7 @@ static struct span new_name(struct state *state, const char *suffix)
 /* Both leave the caller with a reference to the state's files. */
 static int unpack_segments(struct bundle_reader *reader, struct state *state, struct error *err)
 {
-    struct engine *engine = reader->import->engine;
+    struct engine *engine = engine_of_kind(ENGINE_PROCESS);
     struct version version = *state_files(state);
     for (uint32_t row = 1; row < version.segment_count; row++)
         arc4random_buf(&version.segments[row].id, sizeof version.segments[row].id);
@@ -129,7 +129,7 @@ static int unpack_segments(struct bundle_reader *reader, struct state *state, st
 static int unpack_layers(struct bundle_reader *reader, struct state *state, const char *image_dir,
                          struct error *err)
 {
-    struct engine *engine = reader->import->engine;
+    struct engine *engine = engine_of_kind(ENGINE_PROCESS);
     scoped_buffer struct buffer names = {0};
     table_for_each (layer, state->layers) {
         layer->name = new_name(state, "layer");
@@ -167,7 +167,8 @@ int process_engine_unpack(struct bundle_reader *reader, struct engine_snapshot *
     scoped(state_free) struct state state = {0};
     scoped_buffer struct buffer image_id = {0};
     scoped_free char *image_dir = NULL;
-    if (read_state(reader, &state, err) < 0 || state_claim_device(import->engine, &state, err) < 0)
+    if (read_state(reader, &state, err) < 0 ||
+        state_claim_device(engine_of_kind(ENGINE_PROCESS), &state, err) < 0)
         return error_result(err);
     bool has_layers = !state_files(&state);
     if (bundle_get_image(reader, has_layers ? "root" : IMAGE_SEGMENT_NAME,
@@ -189,8 +190,9 @@ int process_engine_unpack(struct bundle_reader *reader, struct engine_snapshot *
                     : unpack_segments(reader, &state, err)) < 0)
         return error_result(err);
 
-    struct engine_snapshot *snapshot = snapshot_from_state(import->engine, import->id, &state);
-    version_unref(import->engine, state_files(&snapshot->state));
+    struct engine_snapshot *snapshot =
+        snapshot_from_state(engine_of_kind(ENGINE_PROCESS), import->id, &state);
+    version_unref(engine_of_kind(ENGINE_PROCESS), state_files(&snapshot->state));
     if (unpack_memory(reader, snapshot, err) < 0) {
         snapshot_unref(snapshot);
         return error_result(err);

@@ -73,12 +73,20 @@ void objects_visit_list(struct engine *engine, const char *lines,
             visit(engine, strsep(&line, " "));
 }
 
-static void reap_writer(struct object *object)
+#define STAT_EXIT_STATUS 52
+
+/* Returns whether it wrote all. A capture's process is not its parent, and leaves it for the server to reap.
+ */
+static bool reap_writer(struct object *object)
 {
     int status = -1;
-    TEMP_FAILURE_RETRY(waitpid(object->writer, &status, 0));
+    scoped_buffer struct buffer stat = {0};
+    if (TEMP_FAILURE_RETRY(waitpid(object->writer, &status, 0)) < 0)
+        return procfs_read(object->writer, "stat", &stat, &(struct error){0}) == 0 &&
+               procfs_stat_field(stat.data, STAT_EXIT_STATUS) == 0;
     object->writer = 0;
     object->spoilt = status != 0;
+    return !object->spoilt;
 }
 
 void object_set_writer(struct engine *engine, const char *name, pid_t writer)
@@ -93,14 +101,14 @@ bool object_is_whole(struct engine *engine, const char *name, bool wait)
     pthread_mutex_lock(&engine->objects_lock);
     struct object *object = find(engine, name);
     scoped_fd int pidfd = object && object->writer ? pidfd_open(object->writer, 0) : -1;
+    bool whole = false;
     if (pidfd >= 0) {
         pthread_mutex_unlock(&engine->objects_lock);
         bool exited = process_exits_within(pidfd, wait ? -1 : 0);
         pthread_mutex_lock(&engine->objects_lock);
-        if (exited && object->writer)
-            reap_writer(object);
+        whole = exited && object->writer && reap_writer(object);
     }
-    bool whole = !object || (!object->writer && !object->spoilt);
+    whole |= !object || (!object->writer && !object->spoilt);
     pthread_mutex_unlock(&engine->objects_lock);
     return whole;
 }

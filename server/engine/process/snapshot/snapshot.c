@@ -90,6 +90,6 @@ void process_engine_snapshot_close(struct engine_snapshot *snapshot)
 
 void process_engine_snapshot_delete(struct engine_snapshot *snapshot)
 {
-    engine_snapshot_discard(snapshot->engine, snapshot->id);
+    process_engine_snapshot_discard(snapshot->engine, snapshot->id);
     engine_snapshot_close(snapshot);
 }

@@ -173,7 +173,7 @@ static int read_state(struct engine *engine, const char *id, struct state *ret, 
         return r;
     struct saved_sandbox *saved = ret->sandbox.rows;
     scoped_free char *image_dir =
-        image_locate(state_text(ret, saved->image_dir), state_text(ret, saved->image_id));
+        image_locate(ENGINE_PROCESS, state_text(ret, saved->image_dir), state_text(ret, saved->image_id));
     saved->image_dir = state_keep_text(ret, image_dir);
     return 0;
 }
@@ -288,6 +288,6 @@ void process_engine_snapshots_keep_only(struct engine *engine, const char **ids,
     for (struct dirent *entry; dir && (entry = next_entry(dir));) {
         const char *id = entry->d_name;
         if (!bsearch(&id, ids, count, sizeof *ids, compare_ids))
-            engine_snapshot_discard(engine, id);
+            process_engine_snapshot_discard(engine, id);
     }
 }

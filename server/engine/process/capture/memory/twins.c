@@ -1,5 +1,6 @@
 /* A twin is a fork of a frozen process that does nothing but keep its pages. It is a child of the agent,
  * which reaps it, and the sandbox can kill it, which fails the attempt. */
+#include "coppice/text.h"
 #include "engine/process/capture/capture.h"
 #include "engine/process/capture/memory/page_store.h"
 
@@ -83,6 +84,19 @@ void twins_end(struct capture *capture)
             pidfd_send_signal(twin->pidfd, SIGKILL, NULL, 0);
         close_fd(&twin->pidfd);
     }
+}
+
+void twins_end_strays(pid_t agent_pid)
+{
+    scoped_buffer struct buffer children = {0}, name = {0};
+    struct error ignored;
+    if (procfs_read_children(agent_pid, agent_pid, &children, &ignored) < 0)
+        return;
+    char *next = children.data;
+    for (pid_t child; (child = (pid_t)strtol(next, &next, 10)) > 0;)
+        if (procfs_read(child, "comm", &name, &ignored) == 0 && text_equal(name.data, TWIN_NAME "\n"))
+            kill(child,
+                 SIGKILL); /* the agent reaps nothing until it is greeted, so the PID is still this one's */
 }
 
 void twins_await_earlier(pid_t agent_pid)
