@@ -7,10 +7,12 @@ MAKEFLAGS += -j$(shell nproc) --no-print-directory
 PACKAGES := libwebsockets libuv libcjson sqlite3 libseccomp libssl libcrypto libarchive zlib libgit2
 WARNINGS := -Wall -Wextra -Werror -Wshadow -Wstrict-prototypes -Wmissing-prototypes -Wformat=2 -Wvla \
 	-Wno-format-truncation
-LANGUAGE := -std=c17 -D_GNU_SOURCE -Iinclude -Iserver
+LLHTTP_HEADERS := /usr/share/include/llhttp
+LANGUAGE := -std=c17 -D_GNU_SOURCE -Iinclude -Iserver -isystem $(LLHTTP_HEADERS)
+EMBEDDED = $(BUILD)
 COMPILE = $(CC) $(LANGUAGE) $(WARNINGS) $(CFLAGS) -fPIE -fstack-protector-strong -ffunction-sections \
-	-fdata-sections -Wa,-I$(BUILD) -MMD -MP
-LIBRARIES = $(shell pkg-config --libs $(PACKAGES)) -lhttp_parser -lslirp -lresolv -pthread
+	-fdata-sections -Wa,-I$(EMBEDDED) -MMD -MP
+LIBRARIES = $(shell pkg-config --libs $(PACKAGES)) -L$(BUILD)/llhttp -lllhttp -lslirp -lresolv -pthread
 SANITIZE := -fsanitize=address,undefined -fno-sanitize-recover=all -fno-omit-frame-pointer
 
 sources = $(sort $(shell find $(1) -name '*.c' 2>/dev/null))
@@ -45,6 +47,13 @@ include scripts/setup.mk scripts/lint.mk scripts/fuzz.mk scripts/nested/nested.m
 $(BUILD)/coppice: $(call objects,$(SERVER))
 	@echo "LD $@"
 	@$(CC) $(CFLAGS) $(LDFLAGS) -pie -Wl,-z,relro,-z,now -o $@ $^ $(LIBRARIES)
+
+# Debian 12 and Ubuntu 24.04 package only llhttp's source. Elsewhere this folder stays empty.
+$(BUILD)/coppice $(BUILD)/sanitized/coppice $(BUILD)/unit-tests $(FUZZ_TARGETS:%=$(BUILD)/fuzz/%): | $(BUILD)/llhttp/.built
+$(BUILD)/llhttp/.built: | $(SETUP)/build
+	@mkdir -p $(@D) && cd $(@D) && if [ -e /usr/share/llhttp/llhttp.c ]; then \
+		$(CC) -O2 -fPIE -I$(LLHTTP_HEADERS) -c /usr/share/llhttp/*.c && $(AR) rcs libllhttp.a *.o; fi
+	@touch $@
 
 $(BUILD)/coppice-agent: $(call objects,$(AGENT) $(BASE))
 	@echo "LD $@"
@@ -99,7 +108,16 @@ $(BUILD)/web/app.js $(BUILD)/web/app.css &: web/build.mjs $(shell find web/src d
 $(BUILD)/web/index.html: web/index.html
 	@install -D -m 644 $< $@
 
-$(call embedder,server/engine/process/programs.c): $(addprefix $(BUILD)/coppice-,agent zygote supervisor files)
+CARRIED := $(addprefix coppice-,agent zygote supervisor files)
+$(call embedder,server/engine/process/programs.c): $(addprefix $(BUILD)/,$(CARRIED))
+# Static programs cannot have the sanitizers' libraries, so the sanitized server's trap at undefined behaviour.
+$(call sanitized,server/engine/process/programs.c): private EMBEDDED = $(BUILD)/trapping
+$(call sanitized,server/engine/process/programs.c): $(BUILD)/trapping/.built
+$(BUILD)/trapping/.built: $(addprefix $(BUILD)/,$(CARRIED))
+	@$(MAKE) BUILD=$(@D) SETUP=$(SETUP) CFLAGS='-O1 -fsanitize=undefined -fsanitize-undefined-trap-on-error' \
+		$(addprefix $(@D)/,$(CARRIED))
+	@touch $@
+
 $(call embedder,server/engine/microvm/machine/assets.c): $(BUILD)/coppice-init server/engine/microvm/machine/assets.sh
 $(call embedder,server/image/bootstrap.c server/image/recipe.c): $(wildcard server/image/stock/*.*)
 $(call embedder,server/core/build/script.c): server/core/build/steps.sh
@@ -171,6 +189,7 @@ soak: $(BUILD)/coppice $(BUILD)/unit-tests $(VENV)/.dev $(E2E_MODULES)
 	@$(MAKE) fuzz FUZZ_TARGETS=volume FUZZ_SECONDS=120
 	PYTHONPATH=scripts $(PYTHON) tests/e2e/crashing.py $(ARGS)
 	PYTHONPATH=scripts $(PYTHON) tests/e2e/restarting.py
+	PYTHONPATH=scripts $(PYTHON) tests/e2e/restarting.py --engine microvm --rounds 40
 	STRESS_SEEDS=$${STRESS_SEEDS:-1-20} $(PYTHON) -m pytest tests/e2e/files/test_exact_files.py tests/e2e/files/test_forked_tools.py
 	SOAK=1 $(PYTHON) -m pytest tests/e2e/api/test_websocket.py -k ping_takes
 	PYTHONPATH=scripts $(PYTHON) tests/e2e/branching.py

@@ -7,7 +7,7 @@ case $group in
 build)
     packages='gcc libc6-dev pkgconf ca-certificates mmdebstrap debian-archive-keyring skopeo uidmap
         libarchive-dev libcjson-dev libgit2-dev
-        libhttp-parser-dev libseccomp-dev libslirp-dev libsqlite3-dev libssl-dev libuv1-dev libwebsockets-dev zlib1g-dev'
+        libseccomp-dev libslirp-dev libsqlite3-dev libssl-dev libuv1-dev libwebsockets-dev zlib1g-dev'
     # Node from elsewhere is welcome, and may conflict with Debian's.
     command -v npm >/dev/null || packages="$packages nodejs npm"
     ;;
@@ -42,9 +42,20 @@ as_root() {
     fi
 }
 
+update_lists() {
+    as_root apt-get -qq update || echo "setup: some package lists could not be updated" >&2
+}
+
 # make runs several groups at once, and apt takes one caller at a time.
 exec 9<"$0"
 flock 9
+
+# The server finds its image's sources in apt's lists, which containers often lack.
+if [ "$group" = build ]; then
+    [ -n "$(apt-get indextargets)" ] || update_lists
+    llhttp=$(apt-cache pkgnames libllhttp-dev)
+    packages="$packages ${llhttp:-node-llhttp}"
+fi
 
 missing=''
 for package in $packages; do
@@ -52,11 +63,8 @@ for package in $packages; do
     [ "$status" = installed ] || missing="$missing $package"
 done
 
-# The server finds its image's sources in apt's lists, which containers often lack.
-if [ -n "$missing" ] || { [ "$group" = build ] && [ -z "$(apt-get indextargets)" ]; }; then
-    as_root apt-get -qq update || echo "setup: some package lists could not be updated" >&2
-fi
 if [ -n "$missing" ]; then
+    update_lists
     echo "setup: installing$missing"
     # shellcheck disable=SC2086 # one argument for each package
     as_root env DEBIAN_FRONTEND=noninteractive \

@@ -50,13 +50,22 @@ Test(http_parser, pipelined_requests_read_the_same_however_they_are_split)
 
 Test(http_parser, ambiguous_framing_is_refused)
 {
-    const char *headers[] = {"Transfer-Encoding : chunked", "Content-Length: 1\r\nContent-Length: 2",
-                             "Content-Length: 1\r\nTransfer-Encoding: chunked", "Content-Length: -1"};
+    const char *headers[] = {"Transfer-Encoding : chunked",
+                             "Content-Length: 1\r\nContent-Length: 2",
+                             "Content-Length: 1\r\nTransfer-Encoding: chunked",
+                             "Content-Length: -1",
+                             "A: b\rxTransfer-Encoding: chunked",
+                             "A:\rxTransfer-Encoding: chunked",
+                             "Transfer-Encoding: chunked, gzip"};
     for (size_t i = 0; i < ARRAY_LENGTH(headers); i++) {
         scoped_buffer struct buffer text = {0}, out = {0};
         buffer_printf(&text, "POST / HTTP/1.1\r\n%s\r\n\r\n", headers[i]);
-        transcribe(text.data, text.length, &out);
-        cr_assert_str_eq(out.data, "!400", "%s", headers[i]);
+        for (size_t step = 1; step <= text.length; step++) {
+            buffer_clear(&out);
+            transcribe(text.data, step, &out);
+            const char *end = out.length < 4 ? "" : out.data + out.length - 4;
+            cr_assert(strcmp(end, "!400") == 0 && !strchr(out.data, ';'), "%s: %s", headers[i], out.data);
+        }
     }
 }
 

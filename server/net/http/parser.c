@@ -3,20 +3,23 @@
 #include "coppice/buffer.h"
 #include "coppice/memory.h"
 
-#include <http_parser.h>
+#include <llhttp.h>
 #include <string.h>
 #include <strings.h>
 
+#define WRONG_VERSION "only HTTP/1.0 and HTTP/1.1 are supported"
 #define TOKEN_CHARACTERS "!#$%&'*+-.^_`|~0123456789ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz"
 
 struct parser {
-    http_parser http;
+    llhttp_t http;
     struct parser_event event;
     struct http_head head;
     struct buffer target, name, value; /* each may arrive in pieces */
+    size_t framing_bytes;              /* since the last event */
     bool answers_head;
-    bool in_value;
-    bool in_body; /* header callbacks now carry trailers, which are dropped */
+    bool follows_return;
+    bool owes_byte; /* the input starts with one that llhttp has had */
+    bool in_body;   /* header callbacks now carry trailers, which are dropped */
 };
 
 const char *http_head_get(const struct http_head *head, const char *name)
@@ -38,9 +41,40 @@ void http_head_free(struct http_head *head)
     *head = (struct http_head){0};
 }
 
+/* Of the statuses that the server itself gives. A reason may be empty. */
 const char *http_status_reason(int status)
 {
-    return http_status_str((enum http_status)status);
+    static const struct {
+        int status;
+        const char *reason;
+    } reasons[] = {
+        {100, "Continue"},
+        {101, "Switching Protocols"},
+        {200, "OK"},
+        {201, "Created"},
+        {202, "Accepted"},
+        {204, "No Content"},
+        {206, "Partial Content"},
+        {304, "Not Modified"},
+        {400, "Bad Request"},
+        {401, "Unauthorized"},
+        {403, "Forbidden"},
+        {404, "Not Found"},
+        {405, "Method Not Allowed"},
+        {409, "Conflict"},
+        {413, "Payload Too Large"},
+        {429, "Too Many Requests"},
+        {500, "Internal Server Error"},
+        {501, "Not Implemented"},
+        {502, "Bad Gateway"},
+        {503, "Service Unavailable"},
+        {504, "Gateway Timeout"},
+        {507, "Insufficient Storage"},
+    };
+    for (size_t i = 0; i < ARRAY_LENGTH(reasons); i++)
+        if (reasons[i].status == status)
+            return reasons[i].reason;
+    return "";
 }
 
 static int refuse(struct parser *parser, int status, const char *message)
@@ -52,18 +86,18 @@ static int refuse(struct parser *parser, int status, const char *message)
 static int emit(struct parser *parser, enum parser_event_type type)
 {
     parser->event.type = type;
-    http_parser_pause(&parser->http, 1);
-    return 0;
+    return HPE_PAUSED;
 }
 
-static int finish_header(struct parser *parser)
+static int on_header_end(llhttp_t *http)
 {
-    if (!parser->in_value)
+    struct parser *parser = http->data;
+    if (parser->in_body)
         return 0;
     struct http_head *head = &parser->head;
     if (head->header_count == HTTP_MAX_HEADERS)
         return refuse(parser, 431, "the request has more than 100 headers");
-    /* http-parser lets "Transfer-Encoding : chunked" through, which a proxy in front may read otherwise. */
+    /* llhttp 8 lets "Transfer-Encoding : chunked" through, which a proxy in front may read otherwise. */
     if (!parser->name.length || strspn(parser->name.data, TOKEN_CHARACTERS) != parser->name.length)
         return refuse(parser, 400, "invalid character in a header name");
 
@@ -72,106 +106,108 @@ static int finish_header(struct parser *parser)
         length--;
     head->headers = xreallocarray(head->headers, head->header_count + 1, sizeof *head->headers);
     head->headers[head->header_count++] =
-        (struct http_field){xstrdup(parser->name.data), xstrndup(parser->value.data, length)};
+        (struct http_field){xstrdup(parser->name.data), xstrndup(length ? parser->value.data : "", length)};
     buffer_clear(&parser->name);
     buffer_clear(&parser->value);
-    parser->in_value = false;
     return 0;
 }
 
-static int on_target(http_parser *http, const char *text, size_t length)
+static int on_target(llhttp_t *http, const char *text, size_t length)
 {
     struct parser *parser = http->data;
     buffer_append(&parser->target, text, length);
     return 0;
 }
 
-static int on_header_name(http_parser *http, const char *text, size_t length)
+static int on_header_name(llhttp_t *http, const char *text, size_t length)
 {
     struct parser *parser = http->data;
-    if (parser->in_body)
-        return 0;
-    int r = finish_header(parser);
-    buffer_append(&parser->name, text, length);
-    return r;
-}
-
-static int on_header_value(http_parser *http, const char *text, size_t length)
-{
-    struct parser *parser = http->data;
-    if (parser->in_body)
-        return 0;
-    /* http-parser does not check the first byte of a value. */
-    if (memchr(text, '\0', length))
-        return refuse(parser, 400, "invalid character in a header value");
-    parser->in_value = true;
-    buffer_append(&parser->value, text, length);
+    if (!parser->in_body)
+        buffer_append(&parser->name, text, length);
     return 0;
 }
 
-static int on_head_end(http_parser *http)
+static int on_header_value(llhttp_t *http, const char *text, size_t length)
 {
     struct parser *parser = http->data;
-    if (finish_header(parser) < 0)
-        return -1;
+    if (!parser->in_body)
+        buffer_append(&parser->value, text, length);
+    return 0;
+}
+
+static int on_head_end(llhttp_t *http)
+{
+    struct parser *parser = http->data;
     if (http->http_major != 1)
-        return refuse(parser, 505, "only HTTP/1.0 and HTTP/1.1 are supported");
+        return refuse(parser, 505, WRONG_VERSION);
 
     struct http_head *head = &parser->head;
     int status = head->status = (int)http->status_code;
-    head->method = http_method_str(http->method);
+    head->method = llhttp_method_name((llhttp_method_t)http->method);
     head->target = xstrdup(parser->target.length ? parser->target.data : "");
-    head->content_length = http->flags & F_CONTENTLENGTH ? http->content_length : 0;
+    head->content_length = http->flags & F_CONTENT_LENGTH ? http->content_length : 0;
     head->has_body = head->content_length || http->flags & F_CHUNKED;
     head->is_http_1_0 = http->http_minor == 0;
-    head->keep_alive = !head->is_http_1_0 && http_should_keep_alive(http);
+    head->keep_alive = !head->is_http_1_0 && llhttp_should_keep_alive(http);
     parser->event.head = *head;
     *head = (struct http_head){0};
     buffer_clear(&parser->target);
     parser->in_body = true;
-    emit(parser, PARSER_HEAD);
-    /* 1 tells http-parser that no body follows, whatever the headers say. */
-    return http->type == HTTP_RESPONSE &&
-           (parser->answers_head || status < 200 || status == 204 || status == 304);
+    http->upgrade = false; /* whether the protocol changes is for the caller to say */
+    if (http->type == HTTP_RESPONSE &&
+        (parser->answers_head || status < 200 || status == 204 || status == 304))
+        http->flags |= F_SKIPBODY;
+    return emit(parser, PARSER_HEAD);
 }
 
-static int on_body(http_parser *http, const char *bytes, size_t length)
+static int on_body(llhttp_t *http, const char *bytes, size_t length)
 {
     struct parser *parser = http->data;
     parser->event.body = bytes;
     parser->event.body_length = length;
-    return emit(parser, PARSER_BODY);
+    return length ? emit(parser, PARSER_BODY) : 0;
 }
 
-static int on_message_end(http_parser *http)
+static int on_message_end(llhttp_t *http)
 {
     struct parser *parser = http->data;
     parser->in_body = false;
     return emit(parser, PARSER_END);
 }
 
-struct parser *parser_new(void)
+static struct parser *new_of_type(llhttp_type_t type)
 {
+    static const llhttp_settings_t callbacks = {
+        .on_url = on_target,
+        .on_header_field = on_header_name,
+        .on_header_value = on_header_value,
+        .on_header_value_complete = on_header_end,
+        .on_headers_complete = on_head_end,
+        .on_body = on_body,
+        .on_message_complete = on_message_end,
+    };
     struct parser *parser = xcalloc(1, sizeof *parser);
-    http_parser_set_max_header_size(HTTP_MAX_HEAD_BYTES);
-    http_parser_init(&parser->http, HTTP_REQUEST);
+    llhttp_init(&parser->http, type, &callbacks);
     parser->http.data = parser;
     return parser;
 }
 
+struct parser *parser_new(void)
+{
+    return new_of_type(HTTP_REQUEST);
+}
+
 struct parser *parser_new_for_reply(bool answers_head)
 {
-    struct parser *parser = parser_new();
-    http_parser_init(&parser->http, HTTP_RESPONSE);
+    struct parser *parser = new_of_type(HTTP_RESPONSE);
     parser->answers_head = answers_head;
     return parser;
 }
 
 bool parser_accepts_end(struct parser *parser)
 {
-    static const http_parser_settings callbacks = {.on_message_complete = on_message_end};
     parser->event.type = PARSER_NEEDS_INPUT;
-    http_parser_execute(&parser->http, &callbacks, NULL, 0);
+    llhttp_finish(&parser->http);
     return parser->event.type == PARSER_END;
 }
 
@@ -184,32 +220,50 @@ void parser_free(struct parser *parser)
     free(parser);
 }
 
+/* llhttp has no limits. Before version 9 it also takes a lone carriage return for the end of a line, which a
+ * proxy in front may not. */
+static void check_framing(struct parser *parser, const char *bytes, size_t length)
+{
+    bool has_lone_return = false;
+    for (size_t i = 0; i < length; i++) {
+        has_lone_return |= parser->follows_return && bytes[i] != '\n';
+        parser->follows_return = bytes[i] == '\r';
+    }
+    parser->framing_bytes += length;
+    if (!has_lone_return && parser->framing_bytes <= (size_t)HTTP_MAX_HEAD_BYTES)
+        return;
+    http_head_free(&parser->event.head);
+    if (has_lone_return)
+        refuse(parser, 400, "a carriage return has no line feed after it; a header's value may end in one");
+    else
+        refuse(parser, 431, "the request's head is larger than 32 KiB");
+}
+
 struct parser_event parser_next(struct parser *parser, const char *input, size_t length)
 {
-    static const http_parser_settings callbacks = {
-        .on_url = on_target,
-        .on_header_field = on_header_name,
-        .on_header_value = on_header_value,
-        .on_headers_complete = on_head_end,
-        .on_body = on_body,
-        .on_message_complete = on_message_end,
-    };
-    if (parser->event.type == PARSER_ERROR)
-        return parser->event;
-    parser->event = (struct parser_event){.type = PARSER_NEEDS_INPUT};
-    if (!length) /* to http-parser, that would be the end of input */
-        return parser->event;
+    struct parser_event *event = &parser->event;
+    if (event->type == PARSER_ERROR)
+        return *event;
+    *event = (struct parser_event){.type = PARSER_NEEDS_INPUT};
+    if (!length)
+        return *event;
 
-    size_t consumed = http_parser_execute(&parser->http, &callbacks, input, length);
-    enum http_errno result = HTTP_PARSER_ERRNO(&parser->http);
-    if (result == HPE_PAUSED)
-        http_parser_pause(&parser->http, 0);
-    else if (result == HPE_HEADER_OVERFLOW)
-        refuse(parser, 431, "the request's head is larger than 32 KiB");
-    else if (result == HPE_LF_EXPECTED || result == HPE_STRICT)
-        refuse(parser, 400, "a carriage return has no line feed after it; a header's value may end in one");
-    else if (result != HPE_OK && parser->event.type != PARSER_ERROR)
-        refuse(parser, 400, http_errno_description(result));
-    parser->event.consumed = consumed;
-    return parser->event;
+    const char *start = input + parser->owes_byte, *end = input + length;
+    llhttp_errno_t result = llhttp_execute(&parser->http, start, (size_t)(end - start));
+    if (result == HPE_PAUSED) {
+        end = llhttp_get_error_pos(&parser->http);
+        llhttp_resume(&parser->http);
+    } else if (result != HPE_OK && event->type != PARSER_ERROR) {
+        refuse(parser, result == HPE_INVALID_VERSION ? 505 : 400,
+               result == HPE_INVALID_VERSION ? WRONG_VERSION : llhttp_get_error_reason(&parser->http));
+        const char *at = llhttp_get_error_pos(&parser->http);
+        end = at >= start && at < end ? at + 1 : end;
+    }
+    check_framing(parser, start, (size_t)((event->body_length ? event->body : end) - start));
+    if (event->type != PARSER_NEEDS_INPUT)
+        parser->framing_bytes = 0;
+    /* The message's end may follow without more input, so the caller is left a byte to come back with. */
+    parser->owes_byte = event->type == PARSER_HEAD || event->type == PARSER_BODY;
+    event->consumed = (size_t)(end - input) - parser->owes_byte;
+    return *event;
 }

@@ -1,4 +1,4 @@
-/* HTTP/1.1 messages, one event at a time. The only user of http-parser, whose header clashes with that of
+/* HTTP/1.1 messages, one event at a time. The only user of llhttp, whose header clashes with that of
  * libwebsockets. */
 #pragma once
 

@@ -76,7 +76,7 @@ def test_body_of_a_refused_request_is_not_read_as_a_request(server):
         (
             wire.head("POST", "/", {"Content-Length": 1, "Transfer-Encoding": "chunked"}),
             400,
-            "content-length",
+            "Content-Length",
         ),
     ],
     ids=["garbage", "version", "query", "large head", "many headers", "two framings"],

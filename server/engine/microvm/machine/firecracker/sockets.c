@@ -3,10 +3,10 @@
 #include "coppice/memory.h"
 #include "engine/microvm/guest_protocol.h"
 #include "engine/microvm/machine/firecracker/firecracker.h"
+#include "net/http/parser.h"
 
 #include <cjson/cJSON.h>
 #include <fcntl.h>
-#include <http_parser.h>
 #include <poll.h>
 #include <stdio.h>
 #include <string.h>
@@ -70,40 +70,28 @@ static ssize_t receive(int fd, char *bytes, size_t size, int64_t deadline_us, st
     return received;
 }
 
-struct response {
-    struct buffer *body;
-    bool is_whole;
-};
-
-static int take_body(http_parser *parser, const char *bytes, size_t size)
-{
-    buffer_append(((struct response *)parser->data)->body, bytes, size);
-    return 0;
-}
-
-static int take_end(http_parser *parser)
-{
-    ((struct response *)parser->data)->is_whole = true;
-    return 0;
-}
-
 /* Returns the status. */
-static int read_response(int fd, struct buffer *body, int64_t deadline_us, struct error *err)
+static int read_response(struct parser *parser, int fd, struct buffer *body, int64_t deadline_us,
+                         struct error *err)
 {
-    static const http_parser_settings settings = {.on_body = take_body, .on_message_complete = take_end};
-    struct response response = {.body = body};
-    http_parser parser = {.data = &response};
-    http_parser_init(&parser, HTTP_RESPONSE);
-    while (!response.is_whole) {
-        char bytes[4096];
-        ssize_t size = receive(fd, bytes, sizeof bytes, deadline_us, err);
-        if (size <= 0)
-            return size < 0 ? error_result(err) : error_set(err, ESRCH, "Firecracker has exited");
-        if (http_parser_execute(&parser, &settings, bytes, (size_t)size) != (size_t)size ||
-            body->length > MAX_ANSWER_BYTES)
+    scoped_buffer struct buffer unread = {0};
+    for (int status = 0;;) {
+        if (!unread.length) {
+            ssize_t size = receive(fd, buffer_reserve(&unread, 4 * KIB), 4 * KIB, deadline_us, err);
+            if (size <= 0)
+                return size < 0 ? error_result(err) : error_set(err, ESRCH, "Firecracker has exited");
+            buffer_commit(&unread, (size_t)size);
+        }
+        struct parser_event event = parser_next(parser, unread.data, unread.length);
+        status = event.type == PARSER_HEAD ? event.head.status : status;
+        http_head_free(&event.head);
+        buffer_append(body, event.body, event.body_length);
+        buffer_consume(&unread, event.consumed);
+        if (event.type == PARSER_ERROR || body->length > MAX_ANSWER_BYTES)
             return error_set(err, EPROTO, "the answer is malformed");
+        if (event.type == PARSER_END)
+            return status;
     }
-    return (int)parser.status_code;
 }
 
 static int describe_refusal(int status, const struct buffer *body, struct error *err)
@@ -125,7 +113,9 @@ static int exchange(const struct machine *machine, const char *request, struct b
         return error_result(err);
     if (send(fd, request, strlen(request), MSG_NOSIGNAL) < 0)
         return error_errno(err, "write to Firecracker");
-    int status = read_response(fd, body, deadline_us, err);
+    struct parser *parser = parser_new_for_reply(false);
+    int status = read_response(parser, fd, body, deadline_us, err);
+    parser_free(parser);
     if (status < 0)
         return status;
     return status / 100 == 2 ? 0 : describe_refusal(status, body, err);
