@@ -43,7 +43,9 @@ class Workspace(Sandboxes):
 
 
 def run(server: Server, runs: int) -> list[Row]:
-    with released.serve_like(server) as earlier:
+    # Its stock image had no compiler.
+    packages = f"{server.env['COPPICE_PACKAGES']},gcc,git,libc6-dev,make"
+    with released.serve_like(server, COPPICE_PACKAGES=packages) as earlier:
         ours, theirs = Workspace(server), Workspace(earlier)
         order: list[Trial] = []
         for name in WORK:

@@ -8,13 +8,13 @@ from harness import RELEASED_BINARY, Server, scratch_folder
 
 
 @contextmanager
-def serve_like(server: Server) -> Iterator[Server]:
-    """With the same settings, and on the same disk."""
+def serve_like(server: Server, **settings: str) -> Iterator[Server]:
+    """With the same settings but for these, and on the same disk."""
     if not RELEASED_BINARY.is_file():
         raise BenchError(f"{RELEASED_BINARY} is missing: run `make bench`, or set COPPICE_RELEASED_BINARY")
     with (
         scratch_folder() as folder,
-        Server(folder / "data", env=server.env, binary=RELEASED_BINARY) as released,
+        Server(folder / "data", env=server.env | settings, binary=RELEASED_BINARY) as released,
     ):
         yield released
 
