@@ -145,7 +145,7 @@ RELEASED_COMMIT := 1352bdad4f531540c74811f33ff9c4ee5eb825d7
 export COPPICE_RELEASED_BINARY ?= $(BUILD)/released/coppice
 COMPARES = $(if $(findstring --only,$(ARGS)),$(filter %ordinary-work %fan-out-released,$(ARGS)),all)
 
-$(BUILD)/released/coppice: | $(SETUP)/build $(SETUP)/python
+$(BUILD)/released/coppice: | $(SETUP)/build $(SETUP)/python $(SETUP)/released
 	rm -rf $(@D) && mkdir -p $(@D)/source
 	git archive --output $(@D)/source/tree.tar $(RELEASED_COMMIT)
 	tar -xf $(@D)/source/tree.tar -C $(@D)/source

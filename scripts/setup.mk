@@ -6,7 +6,7 @@ PIP_INSTALL := $(PYTHON) -m pip install --quiet --disable-pip-version-check
 WEB_MODULES := web/node_modules/.installed
 E2E_MODULES := tests/e2e/node_modules/.installed
 
-$(addprefix $(SETUP)/,build python unit fuzz images microvm browser package package-tests lint): scripts/setup.sh
+$(addprefix $(SETUP)/,build python released unit fuzz images microvm browser package package-tests lint): scripts/setup.sh
 	@scripts/setup.sh $(@F)
 	@mkdir -p $(@D) && touch $@
 

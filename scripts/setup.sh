@@ -12,6 +12,7 @@ build)
     command -v npm >/dev/null || packages="$packages nodejs npm"
     ;;
 python) packages='python3 python3-venv ca-certificates patch git iproute2' ;;
+released) packages='libhttp-parser-dev' ;;
 unit) packages='libcriterion-dev' ;;
 fuzz) packages='clang libclang-rt-dev llvm' ;;
 images) packages='busybox-static xfsprogs' ;;
@@ -21,7 +22,7 @@ package) packages='dpkg-dev' ;;
 package-tests) packages='man-db systemd dbus curl' ;;
 lint) packages='clang-format clang-tidy shellcheck' ;;
 *)
-    echo "usage: $0 build|python|unit|fuzz|images|microvm|browser|package|package-tests|lint" >&2
+    echo "usage: $0 build|python|released|unit|fuzz|images|microvm|browser|package|package-tests|lint" >&2
     exit 2
     ;;
 esac
