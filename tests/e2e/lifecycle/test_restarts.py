@@ -332,7 +332,6 @@ def test_one_whose_row_is_not_running_is_killed(lasting):
     assert not lasting.sandbox_ids()
 
 
-@pytest.mark.any_engine
 def test_one_that_dies_meanwhile_leaves_its_files_and_the_others_run_on(lasting):
     lost, other = Sandbox.create("base"), Sandbox.create("base")
     lost.files.write("work", "unsynced")
