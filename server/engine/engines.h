@@ -71,6 +71,8 @@ int id_check(const char *id, struct error *err);
 /* images.c: where the image is that stored state names, or else `stored_dir`. The caller frees it. */
 char *image_locate(enum engine_kind kind, const char *stored_dir, const char *id);
 void images_adopt_released(void);
+/* Whether the folder has that ID and that file. */
+bool image_is_whole(const char *image_dir, const char *part, const char *id);
 int image_read_id(const char *image_dir, struct buffer *id, struct error *err);
 /* Adds what one process of the host uses; nothing if it has gone. */
 void usage_add_process(pid_t pid, struct usage *usage);

@@ -33,10 +33,10 @@ static bool has_id(const char *image_dir, const char *id)
     return image_read_id(image_dir, &found, &(struct error){0}) == 0 && text_equal(found.data, id);
 }
 
-static bool is_whole(enum engine_kind kind, const char *image_dir, const char *id)
+bool image_is_whole(const char *image_dir, const char *part, const char *id)
 {
-    scoped_free char *part = xasprintf("%s/%s", image_dir, engine_image_part(kind));
-    return access(part, F_OK) == 0 && has_id(image_dir, id);
+    scoped_free char *path = xasprintf("%s/%s", image_dir, part);
+    return access(path, F_OK) == 0 && has_id(image_dir, id);
 }
 
 /* NULL if there is none. */
@@ -97,7 +97,7 @@ char *image_locate(enum engine_kind kind, const char *stored_dir, const char *id
     scoped_free char *kept_dir = xasprintf("%s/images/%s", engine_data_dir(), id), *source_dir = NULL;
     struct error err;
     pthread_mutex_lock(&lock);
-    bool is_new = !pairs_get(&in_use, id), is_kept = is_whole(kind, kept_dir, id);
+    bool is_new = !pairs_get(&in_use, id), is_kept = image_is_whole(kept_dir, engine_image_part(kind), id);
     pairs_set(&in_use, id, "");
     if (!is_kept)
         source_dir = has_id(stored_dir, id) && !text_equal(stored_dir, kept_dir) ? xstrdup(stored_dir)

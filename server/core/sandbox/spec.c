@@ -41,7 +41,7 @@ int64_t record_number(const cJSON *record, const char *name, int64_t max)
     return value > 0 && value <= (double)max ? (int64_t)value : 0;
 }
 
-static bool record_flag(const cJSON *record, const char *name)
+bool record_flag(const cJSON *record, const char *name)
 {
     return cJSON_IsTrue(cJSON_GetObjectItem(record, name));
 }

@@ -23,5 +23,6 @@ struct sandbox_size size_read(const cJSON *record);
 void record_add_text(cJSON *record, const char *name, const char *text);
 /* A member that is missing or out of range is NULL or 0. */
 char *record_text(const cJSON *record, const char *name);
+bool record_flag(const cJSON *record, const char *name);
 int64_t record_number(const cJSON *record, const char *name, int64_t max);
 #define RECORD_MAX_MS ((int64_t)1 << 53)

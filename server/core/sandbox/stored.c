@@ -82,7 +82,7 @@ static struct sandbox *load(struct core *core, struct tree_node *entry, const cJ
     spec_copy(&sandbox->info.spec, &spec);
     metadata_read_texts(entry->node.metadata, &sandbox->info.metadata);
     sandbox->info.ends_at_ms = record_number(record, "ends_at_ms", RECORD_MAX_MS);
-    if (is_paused || cJSON_IsTrue(cJSON_GetObjectItem(record, "has_changed")))
+    if (is_paused || record_flag(record, "has_changed"))
         sandbox->last_change = is_paused ? "paused" : "resumed";
     if (is_paused) {
         sandbox->info.engine = engine_of_stored(pause.saved_id, NULL);

@@ -22,26 +22,18 @@ int bundle_put_image(struct bundle_writer *writer, const char *image_dir, const 
     return writer->with_image ? pack(writer, path, AT_FDCWD, source, err) : 0;
 }
 
-static bool is_image(const char *image_dir, const char *part, const char *id)
-{
-    scoped_buffer struct buffer found = {0};
-    scoped_free char *path = xasprintf("%s/%s", image_dir, part);
-    return image_read_id(image_dir, &found, &(struct error){0}) == 0 && text_equal(found.data, id) &&
-           access(path, F_OK) == 0;
-}
-
 /* The stock one, or else one that an earlier release or other packages put beside it. The end of its name
  * says whose IDs own its files. NULL if there is none. */
 static char *find_cached_image(const char *stock_dir, const char *part, const char *id)
 {
-    if (is_image(stock_dir, part, id))
+    if (image_is_whole(stock_dir, part, id))
         return xstrdup(stock_dir);
     const char *name = strrchr(stock_dir, '/'), *owner = name ? strrchr(name, '-') : NULL;
     scoped_free char *folder = owner ? xstrndup(stock_dir, (size_t)(name - stock_dir)) : NULL;
     scoped_dir DIR *dir = folder ? open_dir_at(AT_FDCWD, folder) : NULL;
     for (struct dirent *entry; dir && (entry = next_entry(dir));) {
         scoped_free char *image_dir = xasprintf("%s/%s", folder, entry->d_name);
-        if (text_equal(strrchr(entry->d_name, '-'), owner) && is_image(image_dir, part, id))
+        if (text_equal(strrchr(entry->d_name, '-'), owner) && image_is_whole(image_dir, part, id))
             return take_pointer(&image_dir);
     }
     return NULL;
@@ -54,7 +46,7 @@ static int find_image(struct bundle_import *import, const char *part, const char
     for (struct dirent *entry; dir && (entry = next_entry(dir));) {
         scoped_free char *image_dir = xasprintf("%s/%s", import->images_dir, entry->d_name);
         bool is_draft = entry->d_name[0] == '.';
-        if (!is_draft && is_image(image_dir, part, id) && !count++)
+        if (!is_draft && image_is_whole(image_dir, part, id) && !count++)
             snprintf(import->image_name, sizeof import->image_name, "%s", entry->d_name);
     }
     if (count != 1)
