@@ -3,7 +3,8 @@ import { Sandbox } from "@e2b/desktop";
 
 const desktop = await Sandbox.create({ resolution: [800, 600] });
 await desktop.launch("xfce4-terminal");
-await desktop.commands.run("xdotool search --sync --onlyvisible --name user@ windowactivate --sync");
+// Not `xdotool search --sync`, which dies if a window goes while it walks the tree.
+await desktop.commands.run("until xdotool getwindowfocus getwindowname | grep -q user@; do sleep 0.1; done");
 await desktop.leftClick(200, 150);
 await desktop.write("echo typed >out");
 await desktop.press("enter");
