@@ -83,13 +83,20 @@ static int read_heredoc(struct lexer *lexer, const char *word, const char *end, 
             *name++ = *c;
     heredoc->expands = name - heredoc->name == end - word;
     buffer_append_text(&heredoc->body, "");
+    int near_miss = 0;
     for (char *line; (line = next_line(lexer));) {
         buffer_printf(&heredoc->raw, "%s\n", line);
         line += strips_tabs ? strspn(line, "\t") : 0;
         if (text_equal(line, heredoc->name))
             return 0;
         buffer_printf(&heredoc->body, "%s\n", line);
+        const char *rest = text_after(line + strspn(line, BLANKS), heredoc->name);
+        if (!near_miss && rest && !rest[strspn(rest, BLANKS)])
+            near_miss = lexer->line;
     }
+    if (near_miss)
+        return error_set(err, EINVAL, "the heredoc does not end: remove the blanks around %.100s in line %d",
+                         heredoc->name, near_miss);
     return error_set(err, EINVAL, "no line has only %.100s, to end the heredoc", heredoc->name);
 }
 
