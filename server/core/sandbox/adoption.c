@@ -96,8 +96,10 @@ void sandboxes_leave(struct core *core)
 
 void adoption_free(struct runtime *runtime)
 {
-    if (runtime->adoption)
-        event_copies_free(&runtime->adoption->open_commands);
+    if (!runtime->adoption)
+        return;
+    runtime->core->sandboxes->rejoining_count--;
+    event_copies_free(&runtime->adoption->open_commands);
     free(take_pointer(&runtime->adoption));
 }
 
@@ -166,6 +168,7 @@ void sandbox_adopt(struct sandbox *sandbox, struct started_sandbox *found)
     struct runtime *runtime = runtime_admit(core);
     struct error err;
     runtime->adoption = xcalloc(1, sizeof *runtime->adoption);
+    core->sandboxes->rejoining_count++;
     /* It then has rows for some commands twice, which is better than ending it. */
     if (store_load_open_commands(core->store, sandbox->id, &runtime->adoption->open_commands, &err) < 0)
         log_error("%s", err.message);
@@ -183,18 +186,11 @@ void sandbox_adopt(struct sandbox *sandbox, struct started_sandbox *found)
     runtime_release(runtime);
 }
 
-static struct sandbox *find_rejoining(struct core *core)
-{
-    sandboxes_for_each (sandbox, core)
-        if (sandbox->runtime && sandbox->runtime->adoption)
-            return sandbox;
-    return NULL;
-}
-
 static void on_too_late(uv_timer_t *timer)
 {
-    for (struct sandbox *sandbox; (sandbox = find_rejoining(timer->data));)
-        fail(sandbox, "its agent did not answer");
+    sandboxes_for_each (sandbox, (struct core *)timer->data)
+        if (sandbox->runtime && sandbox->runtime->adoption)
+            fail(sandbox, "its agent did not answer");
 }
 
 void adoptions_await(struct core *core)
@@ -204,7 +200,7 @@ void adoptions_await(struct core *core)
     deadline->data = core;
     uv_update_time(core->loop);
     uv_timer_start(deadline, on_too_late, REJOIN_DEADLINE_MS, 1);
-    while (find_rejoining(core))
+    while (core->sandboxes->rejoining_count)
         uv_run(core->loop, UV_RUN_ONCE);
     close_and_free(deadline);
 }

@@ -19,6 +19,13 @@ static int open_folder(const struct engine *engine, const char *name, int *ret_f
     return r;
 }
 
+/* The slots that the last server had in stock are removed later, while this one is idle. */
+static bool cgroup_stays(void *context, const char *name)
+{
+    const struct engine *engine = context;
+    return survivors_include(context, name) || faccessat(engine->slots_fd, name, F_OK, 0) == 0;
+}
+
 /* A daemon that keeps no sandbox gives way to this release's. */
 static int open_files_and_cgroups(struct engine *engine, const struct limits *limits, struct error *err)
 {
@@ -33,7 +40,7 @@ static int open_files_and_cgroups(struct engine *engine, const struct limits *li
         cgroup_trees_close(&inherited);
     }
     engine->cgroups = cgroups_open(limits, &inherited);
-    cgroups_keep_only(engine->cgroups, survivors_include, engine);
+    cgroups_keep_only(engine->cgroups, cgroup_stays, engine);
     if (host_check(engine, err) < 0 ||
         (!engine->files && files_start(engine->dir, engine->cgroups, &engine->files, err) < 0))
         return error_result(err);
@@ -52,11 +59,11 @@ static int open_folders(struct engine *engine, const char *data_dir, const struc
         return r;
     if (!(engine->dir = realpath(dir, NULL)))
         return error_errno(err, "resolve %s", dir);
-    if ((r = open_files_and_cgroups(engine, limits, err)) < 0 ||
+    if ((r = open_folder(engine, "slots", &engine->slots_fd, err)) < 0 ||
+        (r = open_files_and_cgroups(engine, limits, err)) < 0 ||
         (r = remains_open(dir, survivors_include, engine, &engine->remains, err)) < 0 ||
         (r = open_folder(engine, "objects", &engine->objects_fd, err)) < 0 ||
         (r = open_folder(engine, "baselines", &engine->baselines_fd, err)) < 0 ||
-        (r = open_folder(engine, "slots", &engine->slots_fd, err)) < 0 ||
         (r = open_folder(engine, "snapshots", &engine->snapshots_fd, err)) < 0)
         return r;
     return open_folder(engine, "sandboxes", &engine->sandboxes_fd, err);
@@ -90,11 +97,11 @@ int process_engine_open(const char *data_dir, const struct limits *limits, struc
         (r = filters_compile(engine, err)) < 0 || (r = snapshots_scan(engine, err)) < 0 ||
         (r = baselines_scan(engine, err)) < 0 || (r = remains_scan(engine, err)) < 0 ||
         (r = objects_remove_unused(engine, err)) < 0 || (r = slots_open(engine, &engine->slots, err)) < 0 ||
-        (r = memory_watch_start(engine, &engine->memory_watch, err)) < 0) {
+        (r = memory_watch_start(engine, &engine->memory_watch, err)) < 0 ||
+        (r = survivors_confine(engine, err)) < 0) {
         process_engine_close(engine);
         return r;
     }
-    survivors_confine(engine);
     snapshots_migrate(engine);
     *ret = engine;
     return 0;
@@ -104,7 +111,7 @@ int process_engine_enable_links(struct engine *engine, struct error *err)
 {
     int r = egress_check_host(err);
     engine->makes_links = r == 0;
-    return r;
+    return r < 0 ? r : survivors_reopen_links(engine, err);
 }
 
 const char *process_engine_shortfall(const struct engine *engine)

@@ -40,7 +40,7 @@ struct engine {
     unsigned forkservers;
     bool makes_links;
     atomic_uint sandbox_serial, sandbox_count;
-    TABLE(struct survivor) survivors; /* until they are taken */
+    TABLE(struct survivor) survivors; /* by the names of their slots, until they are taken */
     struct cgroups *cgroups;
     struct memory_watch *memory_watch; /* may be NULL */
     struct files *files;
@@ -213,7 +213,8 @@ int survivors_find(struct engine *engine, struct error *err);
 /* Of the engine, given the name of a folder or of a cgroup. */
 name_filter survivors_include;
 /* Puts them under this server's limits. */
-void survivors_confine(struct engine *engine);
+int survivors_confine(struct engine *engine, struct error *err);
+int survivors_reopen_links(struct engine *engine, struct error *err);
 
 /* capture/notes.c */
 

@@ -6,39 +6,47 @@
 #include "coppice/fs.h"
 #include "coppice/log.h"
 #include "coppice/memory.h"
+#include "coppice/parallel.h"
 #include "coppice/text.h"
 #include "engine/process/process_engine.h"
 #include "engine/process/shared/kernel/procfs.h"
 
 #include <ctype.h>
 #include <stdio.h>
+#include <string.h>
 #include <sys/pidfd.h>
 #include <sys/stat.h>
 #include <sys/sysmacros.h>
 #include <sys/wait.h>
 
 #define OFFER_DEADLINE_US (30 * 1000 * 1000)
+#define MOUNTINFO_STEP_BYTES 256
 
 /* An open volume. */
 struct candidate {
     struct files_call opening;
     struct volume_note note;
     struct volume_handle handle;
-    pid_t agent; /* 0 if it has none */
-    int pidfd;
+    _Atomic pid_t agent; /* 0 if it has none */
+    int pidfd, channel_fd;
     struct code_view *view; /* if it is a survivor's view; borrowed */
     bool is_adopted;
 };
 
 struct candidates {
     TABLE(struct candidate) list; /* in the order of their numbers */
+    TABLE(pid_t) processes;       /* all of the host's */
+    int64_t deadline_us;
 };
 
 static void candidates_free(struct candidates *candidates)
 {
-    table_for_each (candidate, candidates->list)
+    table_for_each (candidate, candidates->list) {
         close_fd(&candidate->pidfd);
+        close_fd(&candidate->channel_fd);
+    }
     free(candidates->list.rows);
+    free(candidates->processes.rows);
 }
 
 static int compare_numbers(const void *number, const void *candidate)
@@ -60,7 +68,7 @@ static int list_volumes(struct files *files, struct candidates *out, struct erro
         if (!call.volume)
             return 0;
         struct candidate *candidate = table_add(out->list);
-        *candidate = (struct candidate){call, .pidfd = -1};
+        *candidate = (struct candidate){call, .pidfd = -1, .channel_fd = -1};
         memcpy(&candidate->note, call.note, sizeof candidate->note);
         candidate->handle =
             (struct volume_handle){files_mount(files, candidate->note.device, err), call.volume};
@@ -68,41 +76,35 @@ static int list_volumes(struct files *files, struct candidates *out, struct erro
     return error_result(err);
 }
 
+/* The root is among the first mounts, and the kernel describes only those that are read. */
+static struct candidate *volume_at_root(const struct candidates *candidates, pid_t pid)
+{
+    char steps[MOUNTINFO_STEP_BYTES], point[4];
+    int fd = procfs_open(pid, "mountinfo", O_RDONLY);
+    FILE *mounts = fd < 0 ? NULL : fdopen(fd, "r");
+    if (!mounts) {
+        close_fd(&fd);
+        return NULL;
+    }
+    setvbuf(mounts, steps, _IOFBF, sizeof steps);
+    scoped_free char *line = NULL;
+    unsigned minor, number;
+    bool is_found = false;
+    for (size_t room = 0; !is_found && getline(&line, &room, mounts) > 0;)
+        /* NOLINTNEXTLINE(cert-err34-c): the kernel wrote these numbers */
+        is_found = sscanf(line, "%*s %*s 0:%u /%u %2s", &minor, &number, point) == 3 && text_equal(point, "/");
+    fclose(mounts);
+    struct candidate *candidate = is_found ? find(candidates, number) : NULL;
+    return candidate && candidate->note.device == makedev(0, minor) ? candidate : NULL;
+}
+
 /* Only a server can make PID 1 of a namespace just below its own, and give it such a root. */
 static struct candidate *volume_of_agent(const struct candidates *candidates, pid_t pid)
 {
-    struct error ignored;
     scoped_buffer struct buffer text = {0};
-    if (procfs_read(pid, "status", &text, &ignored) < 0 || !text.length ||
-        procfs_inner_id(text.data, "NSpid") != 1 || procfs_nested_id(text.data, "NSpid", 1) ||
-        procfs_read(pid, "mountinfo", &text, &ignored) < 0)
-        return NULL;
-    char *rest = text.data;
-    for (const char *line; (line = strsep(&rest, "\n"));) {
-        unsigned minor, number;
-        char point[4];
-        /* NOLINTNEXTLINE(cert-err34-c): the kernel wrote these numbers */
-        if (sscanf(line, "%*s %*s 0:%u /%u %2s", &minor, &number, point) != 3 || !text_equal(point, "/"))
-            continue;
-        struct candidate *candidate = find(candidates, number);
-        return candidate && candidate->note.device == makedev(0, minor) ? candidate : NULL;
-    }
-    return NULL;
-}
-
-static void find_agents(const struct candidates *candidates)
-{
-    scoped_dir DIR *processes = open_dir_at(AT_FDCWD, "/proc");
-    for (struct dirent *entry; processes && (entry = next_entry(processes));) {
-        pid_t pid = isdigit((unsigned char)*entry->d_name) ? (pid_t)strtol(entry->d_name, NULL, 10) : 0;
-        /* First, so that it is of the process that is looked at, or else of one that has ended. */
-        scoped_fd int pidfd = pid ? pidfd_open(pid, 0) : -1;
-        struct candidate *candidate = pidfd < 0 ? NULL : volume_of_agent(candidates, pid);
-        if (candidate && !candidate->agent) {
-            candidate->agent = pid;
-            candidate->pidfd = take_fd(&pidfd);
-        }
-    }
+    bool is_init = procfs_read(pid, "status", &text, &(struct error){0}) == 0 && text.length &&
+                   procfs_inner_id(text.data, "NSpid") == 1 && !procfs_nested_id(text.data, "NSpid", 1);
+    return is_init ? volume_at_root(candidates, pid) : NULL;
 }
 
 /* Returns -1 once the agent has gone. */
@@ -115,6 +117,29 @@ static int take_channel(const struct candidate *candidate, int64_t deadline_us)
             return take_fd(&fd);
     } while (!process_exits_within(candidate->pidfd, 1) && monotonic_us() < deadline_us);
     return -1;
+}
+
+static void look_at_process(void *context, size_t index)
+{
+    const struct candidates *candidates = context;
+    pid_t pid = candidates->processes.rows[index];
+    /* First, so that it is of the process that is looked at, or else of one that has ended. */
+    scoped_fd int pidfd = pidfd_open(pid, 0);
+    struct candidate *candidate = pidfd < 0 ? NULL : volume_of_agent(candidates, pid);
+    if (!candidate || !atomic_compare_exchange_strong(&candidate->agent, &(pid_t){0}, pid))
+        return;
+    candidate->pidfd = take_fd(&pidfd);
+    candidate->channel_fd = take_channel(candidate, candidates->deadline_us);
+}
+
+static int find_agents(struct candidates *candidates, struct error *err)
+{
+    scoped_dir DIR *processes = open_dir_at(AT_FDCWD, "/proc");
+    for (struct dirent *entry; processes && (entry = next_entry(processes));)
+        if (isdigit((unsigned char)*entry->d_name))
+            *table_add(candidates->processes) = (pid_t)strtol(entry->d_name, NULL, 10);
+    candidates->deadline_us = monotonic_us() + OFFER_DEADLINE_US;
+    return parallel_for(candidates->processes.count, look_at_process, candidates, err);
 }
 
 static struct engine_snapshot *origin_of(struct engine *engine, const struct candidate *candidate,
@@ -131,14 +156,12 @@ static struct engine_snapshot *origin_of(struct engine *engine, const struct can
     return origin;
 }
 
-static void adopt(struct engine *engine, const struct candidates *candidates, struct candidate *candidate,
-                  int64_t deadline_us)
+static void adopt(struct engine *engine, const struct candidates *candidates, struct candidate *candidate)
 {
     const struct files_call *opening = &candidate->opening;
     const char *folder = text_after(opening->own_dir, "sandboxes/");
     struct candidate *view = find(candidates, opening->view);
-    scoped_fd int channel_fd = folder && view ? take_channel(candidate, deadline_us) : -1;
-    if (channel_fd < 0) {
+    if (!folder || !view || candidate->channel_fd < 0) {
         process_end(candidate->pidfd);
         return;
     }
@@ -153,24 +176,46 @@ static void adopt(struct engine *engine, const struct candidates *candidates, st
     sandbox->pid = candidate->agent;
     sandbox->pidfd = take_fd(&candidate->pidfd);
     sandbox->watched.inherited_bytes = candidate->note.inherited_bytes;
+    candidate->is_adopted = true;
+    *table_add(engine->survivors) = (struct survivor){sandbox, take_fd(&candidate->channel_fd)};
+}
+
+static struct engine_sandbox *survivor_at(const struct engine *engine, size_t index)
+{
+    return engine->survivors.rows[index].sandbox;
+}
+
+static void take_over(void *engine, size_t index)
+{
+    struct engine_sandbox *sandbox = survivor_at(engine, index);
     sandbox->network = network_of(sandbox->pid);
     capture_notes_load(sandbox);
     twins_end_strays(sandbox->pid);
-    candidate->is_adopted = true;
-    *table_add(engine->survivors) = (struct survivor){sandbox, take_fd(&channel_fd)};
+}
+
+static int compare_slot_name(const void *name, const void *survivor)
+{
+    return strcmp(name, ((const struct survivor *)survivor)->sandbox->cgroup);
+}
+
+static int compare_survivors(const void *left, const void *right)
+{
+    return compare_slot_name(((const struct survivor *)left)->sandbox->cgroup, right);
 }
 
 int survivors_find(struct engine *engine, struct error *err)
 {
     scoped(candidates_free) struct candidates candidates = {0};
-    if (list_volumes(engine->files, &candidates, err) < 0)
+    if (list_volumes(engine->files, &candidates, err) < 0 ||
+        (candidates.list.count && find_agents(&candidates, err) < 0))
         return error_result(err);
-    if (candidates.list.count)
-        find_agents(&candidates);
-    int64_t deadline_us = monotonic_us() + OFFER_DEADLINE_US;
     table_for_each (candidate, candidates.list)
         if (candidate->agent)
-            adopt(engine, &candidates, candidate, deadline_us);
+            adopt(engine, &candidates, candidate);
+    if (engine->survivors.count)
+        qsort(engine->survivors.rows, engine->survivors.count, sizeof(struct survivor), compare_survivors);
+    if (parallel_for(engine->survivors.count, take_over, engine, err) < 0)
+        return error_result(err);
     table_for_each (candidate, candidates.list) {
         const char *slot_name = strchr(candidate->opening.own_dir, '.');
         if (candidate->is_adopted)
@@ -188,10 +233,12 @@ int survivors_find(struct engine *engine, struct error *err)
 bool survivors_include(void *context, const char *name)
 {
     const struct engine *engine = context;
-    table_for_each (survivor, engine->survivors)
-        if (text_equal(survivor->sandbox->id, name) || text_equal(survivor->sandbox->cgroup, name))
-            return true;
-    return false;
+    const char *dot = strchr(name, '.');
+    const struct survivor *found = engine->survivors.count
+                                       ? bsearch(dot ? dot + 1 : name, engine->survivors.rows,
+                                                 engine->survivors.count, sizeof *found, compare_slot_name)
+                                       : NULL;
+    return found && (!dot || text_equal(found->sandbox->id, name));
 }
 
 bool process_engine_sandbox_outlasts_server(const struct engine_sandbox *sandbox)
@@ -200,17 +247,34 @@ bool process_engine_sandbox_outlasts_server(const struct engine_sandbox *sandbox
     return true;
 }
 
-void survivors_confine(struct engine *engine)
+static void confine(void *context, size_t index)
 {
-    table_for_each (survivor, engine->survivors) {
-        struct engine_sandbox *sandbox = survivor->sandbox;
-        struct error err;
-        if (cgroup_set_limits(engine->cgroups, sandbox->cgroup, &err) < 0)
-            log_error("sandbox %s: %s", sandbox->id, err.message);
-        sandbox->survived_memory_kills = cgroup_memory_kills(engine->cgroups, sandbox->cgroup);
-        slots_occupy(engine->slots, sandbox->cgroup);
-        sandbox_watch_memory(sandbox);
-    }
+    const struct engine *engine = context;
+    struct engine_sandbox *sandbox = survivor_at(engine, index);
+    struct error err;
+    if (cgroup_set_limits(engine->cgroups, sandbox->cgroup, &err) < 0)
+        log_error("sandbox %s: %s", sandbox->id, err.message);
+    sandbox->survived_memory_kills = cgroup_memory_kills(engine->cgroups, sandbox->cgroup);
+    slots_occupy(engine->slots, sandbox->cgroup);
+    sandbox_watch_memory(sandbox);
+}
+
+int survivors_confine(struct engine *engine, struct error *err)
+{
+    return parallel_for(engine->survivors.count, confine, engine, err);
+}
+
+static void reopen_link(void *engine, size_t index)
+{
+    struct engine_sandbox *sandbox = survivor_at(engine, index);
+    struct error err;
+    if (network_reopen_link(&sandbox->network, &err) < 0)
+        log_error("sandbox %s has no outbound network: %s", sandbox->id, err.message);
+}
+
+int survivors_reopen_links(struct engine *engine, struct error *err)
+{
+    return parallel_for(engine->survivors.count, reopen_link, engine, err);
 }
 
 struct engine_sandbox *process_engine_take_survivor(struct engine *engine, char *id, size_t id_size,
@@ -221,9 +285,6 @@ struct engine_sandbox *process_engine_take_survivor(struct engine *engine, char 
     struct survivor survivor = engine->survivors.rows[--engine->survivors.count];
     struct engine_sandbox *sandbox = survivor.sandbox;
     snprintf(id, id_size, "%.*s", (int)strcspn(sandbox->id, "."), sandbox->id);
-    struct error err;
-    if (engine->makes_links && network_reopen_link(&sandbox->network, &err) < 0)
-        log_error("sandbox %s has no outbound network: %s", id, err.message);
     *ret_channel_fd = survivor.channel_fd;
     return sandbox;
 }

@@ -42,7 +42,6 @@ struct inode_list {
 struct served {
     uint32_t number;
     atomic_uint references;
-    struct list link;
     struct files_call opening;
 
     pthread_mutex_t lock;

@@ -2,21 +2,40 @@
 #include "coppice/memory.h"
 #include "programs/files/daemon.h"
 
-#include <search.h>
+#include <string.h>
 
 #define NUMBER_COUNT (1U << (64 - INODE_BITS))
 
 static struct {
     pthread_mutex_t lock;
-    void *by_number; /* a tsearch tree */
-    struct list all;
+    TABLE(struct served *) sorted; /* by number, so a new one mostly goes last */
     uint32_t last_number;
-} volumes = {.lock = PTHREAD_MUTEX_INITIALIZER, .all = {&volumes.all, &volumes.all}};
+} volumes = {.lock = PTHREAD_MUTEX_INITIALIZER};
 
-static int compare_numbers(const void *left, const void *right)
+/* With the lock: the place of the first whose number is no lower. */
+static uint32_t place_of(uint32_t number)
 {
-    uint32_t a = *(const uint32_t *)left, b = *(const uint32_t *)right;
-    return (a > b) - (a < b);
+    uint32_t low = 0;
+    for (uint32_t high = volumes.sorted.count; low < high;) {
+        uint32_t middle = (low + high) / 2;
+        if (volumes.sorted.rows[middle]->number < number)
+            low = middle + 1;
+        else
+            high = middle;
+    }
+    return low;
+}
+
+static struct served *find_from(uint32_t number)
+{
+    uint32_t place = place_of(number);
+    return place < volumes.sorted.count ? volumes.sorted.rows[place] : NULL;
+}
+
+static struct served *find(uint32_t number)
+{
+    struct served *served = find_from(number);
+    return served && served->number == number ? served : NULL;
 }
 
 uint32_t served_open(const struct files_call *call)
@@ -41,10 +60,11 @@ uint32_t served_open(const struct files_call *call)
      */
     do
         served->number = volumes.last_number = volumes.last_number % (NUMBER_COUNT - 1) + 1;
-    while (tfind(served, &volumes.by_number, compare_numbers));
-    if (!tsearch(served, &volumes.by_number, compare_numbers))
-        abort();
-    list_append(&volumes.all, &served->link);
+    while (find(served->number));
+    uint32_t place = place_of(served->number);
+    struct served **last = table_add(volumes.sorted), **row = volumes.sorted.rows + place;
+    memmove(row + 1, row, (size_t)(last - row) * sizeof(struct served *));
+    *row = served;
     uint32_t number = served->number;
     pthread_mutex_unlock(&volumes.lock);
     return number;
@@ -52,11 +72,8 @@ uint32_t served_open(const struct files_call *call)
 
 void served_find_next(struct files_call *call)
 {
-    const struct served *next = NULL;
     pthread_mutex_lock(&volumes.lock);
-    list_for_each (struct served, served, &volumes.all, link)
-        if (served->number > call->volume && (!next || served->number < next->number))
-            next = served;
+    const struct served *next = find_from(call->volume + 1);
     *call = next ? next->opening : (struct files_call){0};
     call->volume = next ? next->number : 0;
     pthread_mutex_unlock(&volumes.lock);
@@ -87,8 +104,7 @@ void served_leave(struct served **slot)
 struct served *served_enter(uint32_t number)
 {
     pthread_mutex_lock(&volumes.lock);
-    struct served **found = tfind(&number, &volumes.by_number, compare_numbers);
-    struct served *served = found ? *found : NULL;
+    struct served *served = find(number);
     if (served)
         served->references++;
     pthread_mutex_unlock(&volumes.lock);
@@ -104,8 +120,9 @@ void served_close(struct served *served)
 {
     served->is_closed = true;
     pthread_mutex_lock(&volumes.lock);
-    tdelete(served, &volumes.by_number, compare_numbers);
-    list_remove(&served->link);
+    uint32_t place = place_of(served->number);
+    struct served **row = volumes.sorted.rows + place;
+    memmove(row, row + 1, (--volumes.sorted.count - place) * sizeof(struct served *));
     pthread_mutex_unlock(&volumes.lock);
     served->references--;
 }
@@ -114,8 +131,8 @@ void served_visit_all(void (*visit)(struct served *served))
 {
     TABLE(uint32_t) numbers = {0};
     pthread_mutex_lock(&volumes.lock);
-    list_for_each (struct served, served, &volumes.all, link)
-        *table_add(numbers) = served->number;
+    table_for_each (served, volumes.sorted)
+        *table_add(numbers) = (*served)->number;
     pthread_mutex_unlock(&volumes.lock);
     table_for_each (number, numbers) {
         scoped(served_leave) struct served *served = served_enter(*number);

@@ -2,6 +2,7 @@
 
 #include "coppice/fs.h"
 #include "coppice/memory.h"
+#include "coppice/parallel.h"
 #include "coppice/text.h"
 #include "engine/process/shared/kernel/procfs.h"
 #include "engine/process/shared/zygote_protocol.h"
@@ -184,29 +185,10 @@ struct network network_of(pid_t agent)
     return (struct network){procfs_open(agent, "ns/net", O_RDONLY), -1};
 }
 
-struct reopening {
-    struct network *network;
-    int failure;
-};
-
-static void *reopen_inside(void *opaque)
-{
-    struct reopening *reopening = opaque;
-    struct network *network = reopening->network;
-    if (setns(network->namespace_fd, CLONE_NEWNET) < 0 || (network->link_fd = tap_reopen()) < 0)
-        reopening->failure = errno;
-    return NULL;
-}
-
 int network_reopen_link(struct network *network, struct error *err)
 {
-    struct reopening reopening = {network, 0};
-    pthread_t thread;
-    if (!(errno = pthread_create(&thread, NULL, reopen_inside, &reopening))) {
-        pthread_join(thread, NULL);
-        errno = reopening.failure;
-    }
-    return errno && errno != ENODEV ? error_errno(err, "open its link") : 0;
+    bool is_open = setns(network->namespace_fd, CLONE_NEWNET) == 0 && (network->link_fd = tap_reopen()) >= 0;
+    return is_open || errno == ENODEV ? 0 : error_errno(err, "open its link");
 }
 
 void network_close(struct network *network)
@@ -222,8 +204,9 @@ struct visit {
 };
 
 /* On a thread of its own, since a server without root could not leave the namespace again. */
-static void *read_inside(void *opaque)
+static void read_inside(void *opaque, size_t index)
 {
+    (void)index;
     static const char *const files[] = {"dev", "snmp", "ip6_flowlabel"};
     struct visit *visit = opaque;
     scoped_fd int folder_fd = setns(visit->network->namespace_fd, CLONE_NEWNET) < 0
@@ -236,21 +219,18 @@ static void *read_inside(void *opaque)
         if (r == 0)
             buffer_append(visit->traces, text.data, text.length);
         else if (r != -ENOENT || i + 1 < ARRAY_LENGTH(files)) /* a kernel without IPv6 lacks the last */
-            return NULL;
+            return;
     }
     if (read_file_at(folder_fd, "sockstat", 16 * KIB, &text, &ignored) < 0 || !text.length)
-        return NULL;
+        return;
     /* The kernel counts a tap as a socket. */
     visit->result =
         !text_after(text.data, visit->network->link_fd < 0 ? "sockets: used 0\n" : "sockets: used 1\n");
-    return NULL;
 }
 
 int network_read_traces(const struct network *network, struct buffer *out)
 {
     struct visit visit = {network, out, -1};
-    pthread_t thread;
-    if (pthread_create(&thread, NULL, read_inside, &visit) == 0)
-        pthread_join(thread, NULL);
+    parallel_for(1, read_inside, &visit, &(struct error){0});
     return visit.result;
 }

@@ -197,7 +197,8 @@ static void *keep_stocked(void *opaque)
         else
             pthread_cond_wait(&slots->changed, &slots->lock);
     }
-    for (chore *next; (next = next_chore(slots, 0));)
+    /* If sandboxes run on, a next server is waiting, and will do this when it is idle. */
+    for (chore *next; !slots->engine->sandbox_count && (next = next_chore(slots, 0));)
         next(slots);
     pthread_mutex_unlock(&slots->lock);
     return NULL;
@@ -210,17 +211,38 @@ static void note_change(struct slots *slots)
         pthread_cond_signal(&slots->changed);
 }
 
+/* With the lock. False if there is no room. */
+static bool add_retired(struct slots *slots, const char *name)
+{
+    bool has_room = slots->retired_count < MAX_RETIRED && strlen(name) < SLOT_NAME_SIZE;
+    if (has_room)
+        snprintf(slots->retired[slots->retired_count++], SLOT_NAME_SIZE, "%s", name);
+    return has_room;
+}
+
+/* With the lock. */
+static void reserve_name(struct slots *slots, const char *name)
+{
+    unsigned serial = (unsigned)strtoul(name, NULL, 10);
+    if (serial >= slots->serial)
+        slots->serial = serial + 1;
+}
+
 int slots_open(struct engine *engine, struct slots **ret, struct error *err)
 {
-    scoped_dir DIR *stale = open_dir_at(engine->slots_fd, ".");
-    for (struct dirent *entry; stale && (entry = next_entry(stale));)
-        remove_folder_and_cgroup(engine, entry->d_name);
     scoped_free struct slots *slots = xcalloc(1, sizeof *slots);
     /* Nothing is made before the first sandbox. */
     *slots = (struct slots){.engine = engine,
                             .lock = PTHREAD_MUTEX_INITIALIZER,
                             .changed = PTHREAD_COND_INITIALIZER,
+                            .last_taken_us = monotonic_us(),
                             .stuck = true};
+    scoped_dir DIR *stale = open_dir_at(engine->slots_fd, ".");
+    for (struct dirent *entry; stale && (entry = next_entry(stale));)
+        if (engine->survivors.count && add_retired(slots, entry->d_name))
+            reserve_name(slots, entry->d_name);
+        else
+            remove_folder_and_cgroup(engine, entry->d_name);
     if ((errno = pthread_create(&slots->stocker, NULL, keep_stocked, slots)))
         return error_errno(err, "start a thread");
     *ret = take_pointer(&slots);
@@ -244,10 +266,8 @@ void slots_close(struct slots *slots)
 
 void slots_occupy(struct slots *slots, const char *name)
 {
-    unsigned serial = (unsigned)strtoul(name, NULL, 10);
     pthread_mutex_lock(&slots->lock);
-    if (serial >= slots->serial)
-        slots->serial = serial + 1;
+    reserve_name(slots, name);
     demand_rise(&slots->demand, monotonic_us());
     pthread_mutex_unlock(&slots->lock);
 }
@@ -302,9 +322,7 @@ bool slots_retire(struct slots *slots, const char *folder, const char *name)
         return false;
 
     pthread_mutex_lock(&slots->lock);
-    bool has_room = slots->retired_count < MAX_RETIRED;
-    if (has_room)
-        snprintf(slots->retired[slots->retired_count++], SLOT_NAME_SIZE, "%s", name);
+    bool has_room = add_retired(slots, name);
     note_change(slots);
     pthread_mutex_unlock(&slots->lock);
     if (!has_room)
