@@ -33,6 +33,11 @@ struct stock_image {
  * call. Safe against another thread or server doing the same. */
 int image_ensure(const struct stock_image *image, uid_t first_id, char **ret_image_dir, struct error *err);
 
+/* A file in an image's folder, which says that stored state has no other copy of it. */
+#define IMAGE_PIN "pinned"
+/* Removes what has not been used for a month, except for the images of these packages. Blocks. */
+void images_sweep_cache(const struct stock_image *stock);
+
 /* What the build that is under way last said it was doing; empty if there is none. The caller frees it. */
 char *image_progress(void);
 

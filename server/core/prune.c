@@ -3,6 +3,7 @@
 #include "core/build/builds.h"
 #include "core/deletions.h"
 #include "core/operation.h"
+#include "core/snapshot/stock.h"
 
 struct pruning {
     struct operation operation;
@@ -10,11 +11,11 @@ struct pruning {
 };
 
 /* Deletions take turns, so by now the steps that named an image have gone. */
-static void remove_images(void *unused)
+static void remove_images(void *job)
 {
-    (void)unused;
+    const struct pruning *pruning = job;
     images_await_sweep();
-    engine_remove_unused_images();
+    stock_remove_unused_images(pruning->operation.core->stock);
 }
 
 static void on_pruned(void *job)

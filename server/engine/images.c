@@ -6,6 +6,7 @@
  *
  * Stored state names its image by a path, which may be stale, and by its ID. */
 #include "coppice/fs.h"
+#include "coppice/image.h"
 #include "coppice/log.h"
 #include "coppice/memory.h"
 #include "coppice/pairs.h"
@@ -102,8 +103,11 @@ char *image_locate(enum engine_kind kind, const char *stored_dir, const char *id
     if (!is_kept)
         source_dir = has_id(stored_dir, id) && !text_equal(stored_dir, kept_dir) ? xstrdup(stored_dir)
                                                                                  : find_in_cache(id);
-    if (source_dir && !(is_kept = keep(kind, source_dir, kept_dir, &err) == 0) && is_new)
+    if (source_dir && !(is_kept = keep(kind, source_dir, kept_dir, &err) == 0) && is_new) {
         log_info("the image %s stays in the cache alone, so keep that: %s", source_dir, err.message);
+        scoped_free char *pin = xasprintf("%s/" IMAGE_PIN, source_dir);
+        write_file_at(AT_FDCWD, pin, "", 0, 0644, &err);
+    }
     pthread_mutex_unlock(&lock);
     return xstrdup(is_kept ? kept_dir : source_dir ? source_dir : stored_dir);
 }

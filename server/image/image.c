@@ -23,8 +23,6 @@
 #include <sys/random.h>
 #include <sys/stat.h>
 
-#define TARBALL_PATH "%s/tarballs/%s.tar"
-
 struct build {
     const struct recipe *recipe;
     const char *cache_dir;
@@ -168,6 +166,7 @@ int image_ensure(const struct stock_image *image, uid_t first_id, char **ret_ima
     if (!exists(image_dir) && build_under_lock(&build, err) < 0)
         return error_wrap(err, "build the image");
 
+    image_note_use(cache, &recipe, image_dir);
     *ret_image_dir = take_pointer(&image_dir);
     return 0;
 }

@@ -6,6 +6,7 @@
 #include <stdbool.h>
 #include <sys/types.h>
 
+#define TARBALL_PATH "%s/tarballs/%s.tar"
 #define BOOTSTRAP_TARBALL "root.tar"
 /* How long a step may wait before it looks for a cancellation. */
 #define CANCEL_CHECK_MS 100
@@ -33,6 +34,9 @@ struct recipe {
 /* Does not block. */
 int recipe_make(const struct stock_image *image, struct recipe *ret, struct error *err);
 void recipe_free(struct recipe *recipe);
+
+/* sweep.c: keeps the image, and the tarballs that it comes from, in the cache for another month. */
+void image_note_use(const char *cache_dir, const struct recipe *recipe, const char *image_dir);
 
 /* Makes BOOTSTRAP_TARBALL in work_dir, an empty folder. `below` is the tarball of recipe->below, or NULL. No
  * process or mount outlives the call. */

@@ -37,7 +37,7 @@ struct sandboxes {
     struct list listed; /* running and paused, oldest first */
     size_t counts[SANDBOX_STATES];
     size_t runtime_count, max_runtimes;
-    size_t rejoining_count; /* adopted, and yet to answer */
+    size_t rejoining_count;       /* adopted, and yet to answer */
     struct list put_off_discards; /* see paused.c */
     int64_t stop_seconds, recovery_hours;
     unsigned char token_secret[TOKEN_SECRET_BYTES];

@@ -97,15 +97,16 @@ static struct snapshot *list_template(struct core *core, const struct recipe *re
     return template;
 }
 
-static void remove_unused_images(void *unused)
+void stock_remove_unused_images(void *stock)
 {
-    (void)unused;
+    const struct stock *own = stock;
     engine_remove_unused_images();
+    images_sweep_cache(&(struct stock_image){own->cache_dir, own->packages, LAYER_NONE});
 }
 
 static void become_ready(struct core *core)
 {
-    deletion_submit(core, remove_unused_images, NULL, NULL);
+    deletion_submit(core, stock_remove_unused_images, NULL, core->stock);
     for (enum engine_kind kind = 0; kind < ENGINE_KINDS; kind++)
         for (size_t i = 0; i < ARRAY_LENGTH(recipes) && engine_is_offered(kind); i++)
             if (recipes[i].layer != LAYER_NONE || kind != engine_default())

@@ -18,6 +18,8 @@ void stock_open(struct core *core, const struct core_config *config);
 /* Gives up what is being built. stock_close may follow once nothing is. */
 void stock_stop(struct core *core);
 void stock_close(struct core *core);
+/* From the data folder and the cache, given a struct stock. Blocks. */
+void stock_remove_unused_images(void *stock);
 /* Builds one that has waited for its first use, then calls snapshot_opened. */
 void stock_build_late(struct snapshot *template);
 /* By a name that ends in the default engine's, as base-process may. NULL if there is none. */

@@ -92,7 +92,8 @@ static struct candidate *volume_at_root(const struct candidates *candidates, pid
     bool is_found = false;
     for (size_t room = 0; !is_found && getline(&line, &room, mounts) > 0;)
         /* NOLINTNEXTLINE(cert-err34-c): the kernel wrote these numbers */
-        is_found = sscanf(line, "%*s %*s 0:%u /%u %2s", &minor, &number, point) == 3 && text_equal(point, "/");
+        is_found =
+            sscanf(line, "%*s %*s 0:%u /%u %2s", &minor, &number, point) == 3 && text_equal(point, "/");
     fclose(mounts);
     struct candidate *candidate = is_found ? find(candidates, number) : NULL;
     return candidate && candidate->note.device == makedev(0, minor) ? candidate : NULL;

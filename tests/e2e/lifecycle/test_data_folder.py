@@ -6,6 +6,7 @@ import os
 import shutil
 import subprocess
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -85,6 +86,26 @@ def test_the_images_of_a_released_folder_are_adopted_at_the_first_start(server, 
     (state,) = (scratch / "data/engine/snapshots").glob("*/state")
     assert bytes(scratch / "data/images") in state.read_bytes()
     assert word_in(start_server(scratch / "data", env={"COPPICE_CACHE": str(cache)}), "old") == "old"
+
+
+def test_the_cache_loses_what_was_unused_for_a_month_unless_it_may_be_the_only_copy(
+    server, scratch, start_server
+):
+    image = image_of(server)
+    cache = cache_like(image, scratch / "cache", "1" * 32)
+    recipe = image.name.partition("-")[0]
+    long_ago = (time.time() - 31 * 24 * 3600,) * 2
+    fresh = ["images/c-1/used", "tarballs/c.tar"]
+    staying = ["images/released-1/id", "images/b-1/used", "images/b-1/pinned", f"tarballs/{recipe}.tar"]
+    going = ["images/a-1/used", f"images/{recipe}+a-1/used", "tarballs/a.tar", f"tarballs/{recipe}+a.tar"]
+    for name in fresh + staying + going:
+        (cache / name).parent.mkdir(exist_ok=True)
+        (cache / name).touch()
+        os.utime(cache / name, None if name in fresh else long_ago)
+
+    start_server(scratch / "data", env={"COPPICE_CACHE": str(cache)}).call("POST", "/v1/prune")
+    assert [name for name in fresh + staying + going if (cache / name).exists()] == fresh + staying
+    assert (cache / "images" / image.name / "used").exists()
 
 
 def build_from_archive(server, folder, name):
