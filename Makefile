@@ -166,7 +166,7 @@ test: unit
 	@$(MAKE) e2e-sanitized ARGS='$(SIDE_BY_SIDE) --engine microvm --core'
 
 test-quick: unit
-	@$(MAKE) e2e ARGS='$(SIDE_BY_SIDE) --core'
+	@$(MAKE) e2e ARGS='$(SIDE_BY_SIDE) --core -m "not slow"'
 
 unit: $(BUILD)/unit-tests
 	$(BUILD)/unit-tests

@@ -184,6 +184,7 @@ def test_replies_have_the_types_of_forkds(server):
         assert server.request("POST", f"{path}/branch", body).status == 400
 
 
+@pytest.mark.slow
 def test_a_workspace_is_suspended_and_resumed_by_name_across_a_restart(private_server):
     server, path, wanted = private_server, "/v1/workspaces/mine", {"name": "mine", "snapshot_tag": "python"}
     with ThreadPoolExecutor(4) as pool:

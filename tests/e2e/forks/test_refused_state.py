@@ -30,6 +30,7 @@ REFUSALS = {
 
 
 @pytest.mark.parametrize("scenario", scenarios_of("refused"))
+@pytest.mark.slow
 def test_a_refusal_names_its_cause_and_harms_nothing(server, scenario):
     source = Sandbox.create("python")
     running = start_scenario(source, "refused", scenario)

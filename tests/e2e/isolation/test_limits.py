@@ -237,6 +237,7 @@ def test_a_request_can_lower_the_memory_limit_but_not_raise_it(limited, asked, g
 
 
 @pytest.mark.usefixtures("limited_server")  # which skips where there are no cgroups
+@pytest.mark.slow
 def test_a_templates_size_holds_for_all_that_comes_of_it(start_server):
     server = start_server(env={"COPPICE_POOL": "small=1"})
     build(Template().from_template("base"), "small", cpu_count=1, memory_mb=256)

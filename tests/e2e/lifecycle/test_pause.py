@@ -271,6 +271,7 @@ def test_auto_pause_takes_the_place_of_the_kill(mode, check):
 @pytest.mark.parametrize(
     ("scenario", "cause"), [("semaphore_with_undo", "SEM_UNDO"), ("tracee_held_in_exit", "debugger")]
 )
+@pytest.mark.slow
 def test_refused_state_leaves_an_auto_pause_the_files_and_says_why(private_server, scenario, cause):
     sandbox = busy_sandbox(lifecycle={"on_timeout": "pause"})
     start_scenario(sandbox, "refused", scenario)
@@ -287,6 +288,7 @@ def test_refused_state_leaves_an_auto_pause_the_files_and_says_why(private_serve
 
 
 @pytest.mark.process_only
+@pytest.mark.slow
 def test_a_failed_auto_pause_kills_nothing(private_server):
     sandbox = busy_sandbox(lifecycle={"on_timeout": "pause"})
     with closing(sqlite3.connect(private_server.data_dir / "lineage.db")) as rival:
@@ -298,6 +300,7 @@ def test_a_failed_auto_pause_kills_nothing(private_server):
     wait_until(lambda: is_paused(sandbox))
 
 
+@pytest.mark.slow
 def test_auto_resume_wakes_it_for_every_kind_of_use(private_server):
     sandbox = busy_sandbox(timeout=2000, lifecycle={"on_timeout": "pause", "auto_resume": True})
     assert sandbox.get_info().lifecycle["auto_resume"]
@@ -387,6 +390,7 @@ def test_boot_id_changes_only_when_the_processes_are_left_behind(server):
 
 
 @pytest.mark.parametrize("ending", ["none", "kill", "stop"])
+@pytest.mark.slow
 def test_changes_that_race_take_turns(private_server, ending):
     server = private_server
     wait_until(lambda: not stored(server, "sandboxes"), "the templates' builders to go")

@@ -199,6 +199,7 @@ def test_files_diffs_pauses_and_rollbacks_work_afterwards_and_nothing_is_left(la
 
 
 @pytest.mark.any_engine
+@pytest.mark.slow
 def test_a_stop_pauses_those_that_were_adopted(lasting, restart):
     sandbox = Sandbox.create("python")
     sandbox.run_code("x = 42")
@@ -226,6 +227,7 @@ def test_limits_still_hold(start_server, restart):
     assert server.call("POST", f"/v1/sandboxes/{sandbox.sandbox_id}/exec", body)["out_of_memory"]
 
 
+@pytest.mark.slow
 def test_a_sleep_that_a_capture_interrupted_is_still_known(lasting, restart):
     """The thread then shows only restart_syscall, and this call's number is not in its code."""
     sandbox = Sandbox.create("base")
@@ -306,6 +308,7 @@ def test_a_capture_that_dies_takes_its_source_with_it_and_no_other(lasting, crow
 
 
 @pytest.mark.parametrize("kind", ["running", "paused", "snapshot"])
+@pytest.mark.slow
 def test_a_kill_or_a_deletion_that_was_answered_stays(lasting, kind):
     for _ in range(3):
         sandbox = Sandbox.create("base")
@@ -342,6 +345,7 @@ def test_one_that_dies_meanwhile_leaves_its_files_and_the_others_run_on(lasting)
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
+@pytest.mark.slow
 def test_sandboxes_end_with_what_keeps_them(lasting, number):
     sandbox = Sandbox.create("base")
     sandbox.commands.run("echo synced > work; sync work")
@@ -382,6 +386,7 @@ def test_a_restart_runs_the_program_that_has_taken_its_place(scratch, start_serv
 
 
 @pytest.mark.any_engine
+@pytest.mark.slow
 def test_without_root(start_as_ordinary_user, restart):  # noqa: F811
     server = start_as_ordinary_user()
     sandbox = Sandbox.create("python")
@@ -401,5 +406,6 @@ def test_a_closed_terminal_stops_the_server(lasting):
 
 @pytest.mark.timeout(600)
 @pytest.mark.any_engine
+@pytest.mark.slow
 def test_kills_at_seeded_instants_lose_no_sandbox_and_no_line():
     restarting.soak(rounds=8, seed=1)

@@ -24,7 +24,7 @@ from isolation.test_rootless import start_as_ordinary_user  # noqa: F401
 from storage import stored
 from wire import peak_memory_mib
 
-pytestmark = pytest.mark.core
+pytestmark = [pytest.mark.core, pytest.mark.slow]
 
 LIST_FILES = "python3 odd_files.py list; ls -A /etc/apt /etc/issue* /usr/share/misc; echo >/dev/null"
 

@@ -100,6 +100,7 @@ def test_root_has_all_of_envd(server):
     assert sandbox.files.read("/tmp/ran") == "user\n"
 
 
+@pytest.mark.slow
 def test_large_files_pass_both_ways_and_to_a_slow_reader(server):
     """The reader outwaits the server's end of a connection that is closed after its reply."""
     script = """set -e; cd /tmp; head -c 20M /dev/urandom > sent; head -c 7M sent > part

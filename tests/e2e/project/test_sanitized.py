@@ -11,6 +11,7 @@ from wire import is_sanitized
 pytestmark = pytest.mark.core
 
 
+@pytest.mark.slow
 def test_a_report_is_raised_even_if_the_server_is_then_killed(private_server):
     if not is_sanitized(private_server):
         pytest.skip("only `make e2e-sanitized` has a server that reports")

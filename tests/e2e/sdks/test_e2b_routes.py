@@ -247,6 +247,7 @@ print(again.run_code("2", context=again.create_code_context()).text, Sandbox(sec
 """
 
 
+@pytest.mark.slow
 def test_the_interpreters_first_sdk_works_and_its_secret_stays_one(server):
     value, ok, secret_id, in_context, secure_id = run_client(server, PYTHON_1, "-c", FIRST_GENERATION).split()
     assert (value, ok, in_context, "-" in secure_id) == ("42", "ok", "2", False)
