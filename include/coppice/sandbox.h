@@ -89,13 +89,6 @@ static inline bool sandbox_is_paused(const struct sandbox_info *info)
     return info->state == SANDBOX_PAUSED || info->state == SANDBOX_RESUMING;
 }
 
-struct sandbox_options {
-    size_t count; /* 1 to SANDBOX_MAX_BATCH */
-    struct sandbox_spec spec;
-    struct pairs metadata; /* laid over the source's in a fork */
-    struct pairs env;      /* laid over the snapshot's or the source's */
-};
-
 /* Exactly one of the two is set. */
 struct child_result {
     const struct sandbox_info *sandbox;
@@ -108,10 +101,20 @@ struct batch_result {
     int64_t pause_us; /* of the source, in a fork */
 };
 
+struct sandbox_options {
+    size_t count; /* 1 to SANDBOX_MAX_BATCH */
+    struct sandbox_spec spec;
+    struct pairs metadata; /* laid over the source's in a fork */
+    struct pairs env;      /* laid over the snapshot's or the source's */
+    /* May be NULL. Told of each child, or of its failure, as soon as that is stored; the result that ends the
+     * batch then lists none. It may not cancel the batch. */
+    void (*on_child)(void *context, const struct child_result *child, int64_t pause_us);
+};
+
 /* With a failure, no child was attempted and `result` is NULL. */
 typedef void batch_callback(void *context, const struct batch_result *result, const struct error *failure);
 
-/* Starts children of a template or snapshot. Cancelling kills them, since nobody has learnt their IDs. */
+/* Starts children of a template or snapshot. Cancelling kills those whose IDs nobody has learnt. */
 struct operation *sandbox_create(struct snapshot *from, const struct sandbox_options *options,
                                  batch_callback *done, void *context, struct error *err);
 /* The same from this instant of a live sandbox, which carries on. */

@@ -3,6 +3,7 @@
 #include "api/common/envelope.h"
 #include "api/common/route.h"
 #include "coppice/events.h"
+#include "coppice/json_text.h"
 #include "coppice/log.h"
 #include "coppice/memory.h"
 #include "coppice/snapshot.h"
@@ -18,7 +19,8 @@
 static struct http_request *call_free(struct call *call)
 {
     struct http_request *request = call->http;
-    witness_outcome(call, request && request->streaming ? 200 : 0, NULL);
+    int status = request && request->streaming ? 200 : 0;
+    witness_outcome(call, call->held_status ? call->held_status : status, call->held_reply);
     free(call->witness.source);
     if (call->on_reply)
         call->on_reply(call, 0, NULL, 0);
@@ -142,6 +144,33 @@ void call_write(struct call *call, const void *bytes, size_t length)
     http_write(call->http, bytes, length);
     if (call->operation && http_is_congested(call->http))
         operation_pause(call->operation);
+}
+
+void call_send_part(struct call *call, int status, cJSON *json)
+{
+    if (!call->held_reply) {
+        call->held_status = status;
+        call->held_reply = cJSON_CreateArray();
+        if (call->http)
+            http_begin(call->http, status, "application/x-ndjson");
+    }
+    cJSON_AddItemToArray(call->held_reply, json);
+    if (!call->http) {
+        call->dialect->send_part(call, json);
+        return;
+    }
+    scoped_buffer struct buffer line = {0};
+    json_write(&line, json);
+    buffer_append_text(&line, "\n");
+    http_write(call->http, line.data, line.length);
+}
+
+void call_end_parts(struct call *call)
+{
+    if (call->http)
+        call_end_stream(call);
+    else
+        call->dialect->send_result(call, NULL);
 }
 
 static int check_body_size(const struct call *call, uint64_t size, struct error *err)

@@ -55,6 +55,8 @@ struct dialect {
     void (*send_error)(struct call *call, int status, const struct error *failure);
     /* Stands in for the HTTP reply of calls that have no request. Takes the JSON, and finishes the call. */
     void (*send_result)(struct call *call, cJSON *json);
+    /* The same for a part of the reply, which it borrows. The call goes on. */
+    void (*send_part)(struct call *call, const cJSON *json);
     bool ignores_unknown_fields; /* so that a new release of its clients still works */
 };
 
@@ -73,7 +75,7 @@ struct call {
     struct operation *operation;
     struct buffer output[2]; /* stdout and stderr, for handlers that hold some back */
     bool output_truncated;
-    int held_status; /* and the next: a reply that waits for the lineage */
+    int held_status; /* and the next: a reply that waits for the lineage, or the parts sent so far */
     cJSON *held_reply;
     void *state;
     void (*free_state)(void *state);
@@ -109,6 +111,10 @@ int call_await(struct call *call, struct operation *operation, struct error *err
 /* Opens the operation's last callback. After a failure, the call is finished and the result is false. */
 bool call_settle(struct call *call, const struct error *failure);
 bool call_settle_engine(struct call *call, const struct error *failure); /* see engine_failure */
+/* Sends one member of a list at once: over HTTP, as a line. Takes the JSON. call_end_parts finishes the call.
+ */
+void call_send_part(struct call *call, int status, cJSON *json);
+void call_end_parts(struct call *call);
 /* Writes to a streamed reply, and holds the call's operation back while the client lags. */
 void call_write(struct call *call, const void *bytes, size_t length);
 

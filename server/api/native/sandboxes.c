@@ -38,22 +38,34 @@ static cJSON *sandbox_json(const struct api *api, const struct sandbox_info *san
     return json;
 }
 
+static cJSON *child_json(const struct api *api, const struct child_result *child, int64_t pause_us)
+{
+    cJSON *json = child->sandbox ? sandbox_json(api, child->sandbox) : cJSON_CreateObject();
+    if (child->failure)
+        json_add_text(json, "error", child->failure->message);
+    else if (pause_us)
+        json_add_milliseconds(json, "pause_ms", pause_us);
+    return json;
+}
+
+static void stream_child(void *context, const struct child_result *child, int64_t pause_us)
+{
+    struct call *call = context;
+    call_send_part(call, 201, child_json(call->api, child, pause_us));
+}
+
 static void on_children(void *context, const struct batch_result *result, const struct error *failure)
 {
     struct call *call = context;
     if (!call_settle_engine(call, failure))
         return;
-
-    cJSON *list = cJSON_CreateArray();
-    for (size_t i = 0; i < result->count; i++) {
-        const struct child_result *child = &result->children[i];
-        cJSON *json = child->sandbox ? sandbox_json(call->api, child->sandbox) : cJSON_CreateObject();
-        if (child->failure)
-            json_add_text(json, "error", child->failure->message);
-        else if (result->pause_us)
-            json_add_milliseconds(json, "pause_ms", result->pause_us);
-        cJSON_AddItemToArray(list, json);
+    if (!result->count) {
+        call_end_parts(call);
+        return;
     }
+    cJSON *list = cJSON_CreateArray();
+    for (size_t i = 0; i < result->count; i++)
+        cJSON_AddItemToArray(list, child_json(call->api, &result->children[i], result->pause_us));
     call_reply(call, 201, list);
 }
 
@@ -63,6 +75,7 @@ static int read_options(struct fields *fields, struct sandbox_options *options)
     options->spec.timeout_ms = 1000 * fields_integer(fields, "timeout_secs", 1, MAX_TIMEOUT_SECONDS, 0);
     fields_pairs(fields, "metadata", &options->metadata);
     fields_pairs(fields, "env", &options->env);
+    options->on_child = fields_boolean(fields, "stream", false) ? stream_child : NULL;
     return fields_close(fields);
 }
 

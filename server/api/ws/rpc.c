@@ -146,6 +146,15 @@ static void send_result(struct call *call, cJSON *json)
     finish(request);
 }
 
+static void send_part(struct call *call, const cJSON *json)
+{
+    struct request *request = request_of(call);
+    cJSON *params = cJSON_CreateObject();
+    cJSON_AddItemToObject(params, "request", copy_id(request->id));
+    cJSON_AddItemToObject(params, "part", cJSON_Duplicate(json, true));
+    rpc_notify(request->session, "result.part", params);
+}
+
 static void send_error(struct call *call, int status, const struct error *failure)
 {
     struct request *request = request_of(call);
@@ -159,7 +168,8 @@ static void send_error(struct call *call, int status, const struct error *failur
 /* Takes the params. */
 static void start(struct session *session, const struct method *method, const cJSON *id, cJSON *params)
 {
-    static const struct dialect dialect = {.send_error = send_error, .send_result = send_result};
+    static const struct dialect dialect = {
+        .send_error = send_error, .send_result = send_result, .send_part = send_part};
     struct request *request = xcalloc(1, sizeof *request);
     struct call *call = &request->call;
     *call = (struct call){.api = session->api, .dialect = &dialect, .route = &method->route, .json = params};

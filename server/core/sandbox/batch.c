@@ -20,11 +20,14 @@ struct child {
     struct started_sandbox started;
     struct sandbox *sandbox; /* held; NULL if it failed */
     struct error failure;
+    struct child *next_settled;
+    bool is_told;
 };
 
 struct batch {
     struct operation operation;
     batch_callback *done;
+    void (*on_child)(void *context, const struct child_result *child, int64_t pause_us);
     struct snapshot *snapshot;
     struct sandbox_spec spec; /* with the size that was asked for */
     int64_t pause_us;
@@ -36,6 +39,10 @@ struct batch {
     size_t count;
     size_t submitted;
     size_t finished;
+    size_t storing; /* of the finished, those that the lineage has been asked for */
+    bool awaits_store;
+    struct child *untold, **last_settled; /* in the order of their finishing */
+    size_t told;
     struct child children[];
 };
 
@@ -63,31 +70,71 @@ static void fail(struct batch *batch, const struct error *failure)
     free_contents(batch);
 }
 
-/* Once the lineage has their rows, without which the next server would not adopt them. */
-static void report(void *context, const struct error *failure)
+static struct child_result result_of(const struct batch *batch, struct child *child)
 {
-    (void)failure;
-    struct batch *batch = context;
+    if (child >= batch->children + batch->submitted)
+        error_describe(&child->failure, ECANCELED, "the server is stopping");
+    else if (child->sandbox && child->sandbox->end_reason)
+        error_describe(&child->failure, EIO, "sandbox %s ended as it started: %s", child->sandbox->id,
+                       child->sandbox->end_reason);
+    else if (child->sandbox)
+        return (struct child_result){.sandbox = &child->sandbox->info};
+    return (struct child_result){.failure = &child->failure};
+}
+
+static void tell(const struct batch *batch, struct child_result result)
+{
+    if (!batch->operation.silent)
+        batch->on_child(batch->operation.context, &result, batch->pause_us);
+}
+
+static void report(struct batch *batch)
+{
     scoped_free struct child_result *results = xcalloc(batch->count + batch->refused, sizeof *results);
     struct error no_room;
     runtimes_describe_limit(batch->operation.core, &no_room);
-    for (size_t i = 0; i < batch->refused; i++)
-        results[batch->count + i].failure = &no_room;
-    for (size_t i = 0; i < batch->count; i++) {
-        struct child *child = &batch->children[i];
-        if (i >= batch->submitted)
-            error_describe(&child->failure, ECANCELED, "the server is stopping");
-        else if (child->sandbox && child->sandbox->end_reason)
-            error_describe(&child->failure, EIO, "sandbox %s ended as it started: %s", child->sandbox->id,
-                           child->sandbox->end_reason);
-        else if (child->sandbox)
-            results[i].sandbox = &child->sandbox->info;
-        results[i].failure = results[i].sandbox ? NULL : &child->failure;
+    size_t listed = 0;
+    for (size_t i = batch->told; i < batch->count + batch->refused; i++) {
+        struct child_result result =
+            i < batch->count ? result_of(batch, &batch->children[i]) : (struct child_result){NULL, &no_room};
+        if (batch->on_child)
+            tell(batch, result);
+        else
+            results[listed++] = result;
     }
     if (operation_end(&batch->operation))
-        batch->done(batch->operation.context,
-                    &(struct batch_result){results, batch->count + batch->refused, batch->pause_us}, NULL);
+        batch->done(batch->operation.context, &(struct batch_result){results, listed, batch->pause_us}, NULL);
     free_contents(batch);
+}
+
+static void await_store(struct batch *batch);
+
+static void on_stored(void *context, const struct error *failure)
+{
+    (void)failure;
+    struct batch *batch = context;
+    batch->awaits_store = false;
+    for (; batch->on_child && batch->told < batch->storing; batch->told++) {
+        struct child *child = batch->untold;
+        batch->untold = child->next_settled;
+        child->is_told = true;
+        tell(batch, result_of(batch, child));
+    }
+    if (batch->storing == batch->submitted)
+        report(batch);
+    else
+        await_store(batch);
+}
+
+/* Nobody hears of a child until the lineage has its row, without which the next server would not adopt it. */
+static void await_store(struct batch *batch)
+{
+    bool has_news = batch->on_child && batch->storing < batch->finished;
+    if (batch->awaits_store || !(has_news || batch->finished == batch->submitted))
+        return;
+    batch->awaits_store = true;
+    batch->storing = batch->finished;
+    events_await_store(batch->operation.core, on_stored, batch);
 }
 
 static void restore_in_engine(void *job)
@@ -158,6 +205,8 @@ static void settle(struct child *child)
         error_prefix(&child->failure, "start sandbox %s", child->started.id);
     }
     snapshot_touch(batch->snapshot);
+    *(batch->told == batch->finished ? &batch->untold : batch->last_settled) = child;
+    batch->last_settled = &child->next_settled;
     batch->finished++;
 }
 
@@ -179,8 +228,7 @@ static void submit_more(struct batch *batch)
         child->started.size = size_with(batch->snapshot->manifest.defaults.size, batch->spec.size);
         workers_submit(core->restores, restore_in_engine, on_restored, child);
     }
-    if (batch->finished == batch->submitted)
-        events_await_store(core, report, batch);
+    await_store(batch);
 }
 
 static void on_restored(void *job)
@@ -235,7 +283,8 @@ static void on_cancel(struct operation *operation)
 {
     struct batch *batch = (struct batch *)operation;
     for (size_t i = 0; i < batch->submitted; i++)
-        end_unwanted(batch, batch->children[i].sandbox);
+        if (!batch->children[i].is_told)
+            end_unwanted(batch, batch->children[i].sandbox);
 }
 
 static char *print_metadata(const struct pairs *metadata)
@@ -282,6 +331,7 @@ static struct batch *new_batch(struct core *core, const struct sandbox_spec *spe
     static const struct operation_type type = {.on_cancel = on_cancel};
     struct batch *batch = operation_new(sizeof *batch + count * sizeof(struct child), core, &type, context);
     batch->done = done;
+    batch->on_child = options->on_child;
     batch->count = count;
     batch->refused = options->count - count;
     spec_copy(&batch->spec, spec);
