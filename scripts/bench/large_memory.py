@@ -12,7 +12,8 @@ from harness import Server
 SAMPLE = "ballast.sample()"
 CHECKSUM = "ballast.checksum()"
 
-MAX_TIMES_BARE_FORK = 2
+MAX_TIMES_BARE_FORK = 1.3
+MAX_LATER_TIMES_BARE_FORK = 4
 MAX_TIMES_WRITE = 2
 MAX_TIMES_SMALL = 1.5
 
@@ -107,11 +108,15 @@ def run_first_branch(server: Server, runs: int) -> list[Row]:
 
 
 def run_later_branches(server: Server, runs: int) -> list[Row]:
-    samples = interleave([Trials(server).later_branches], runs)
-    rows = fork_rows("1.5 GiB, first branch", samples, "first")
+    image = baselines.find_image(server)
+    trials = [lambda: baselines.ballast_ms(image, server.data_dir.parent), Trials(server).later_branches]
+    samples = interleave(trials, runs)
+    bare = samples["bare fork"]
+    rows = [Row("Bare fork(2) of 1.5 GiB", bare, "ms"), *fork_rows("1.5 GiB, first branch", samples, "first")]
     for name, label in ("child", "Its child"), ("second", "The same source"):
         pause = at_most(1, samples[name], samples["first"], "the first")
-        rows += fork_rows(f"{label}, 1 MiB changed", samples, name, pause)
+        answer = at_most(MAX_LATER_TIMES_BARE_FORK, samples[f"{name} answer"], bare, "bare fork")
+        rows += fork_rows(f"{label}, 1 MiB changed", samples, name, pause, answer)
     return rows
 
 

@@ -128,6 +128,7 @@ void process_engine_close(struct engine *engine)
 {
     memory_watch_stop(engine->memory_watch);
     slots_close(engine->slots);
+    bases_remove_all(engine);
     if (engine->sandbox_count)
         return;
     supervisor_stop(engine->supervisor);

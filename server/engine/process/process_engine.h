@@ -77,7 +77,9 @@ struct engine_snapshot {
     int zygote_fd;         /* -1 while cold */
     pid_t zygote_pids[ZYGOTE_MAX_FORKSERVERS + 1];
     unsigned generation; /* how many zygotes its own descends from */
-    int spawner_fd;      /* -1 unless it is a base */
+    int spawner_fd;      /* -1 unless it is a base; this and the rest are under bases_lock */
+    pid_t spawner_pid;   /* until it is reaped */
+    uint64_t lingering_bytes;
     struct list base_link;
 };
 
@@ -227,9 +229,21 @@ void twins_end_strays(pid_t agent_pid);
 /* inspect/baselines.c: adds the references that baselines hold. */
 int baselines_scan(struct engine *engine, struct error *err);
 
-/* bases.c: under the snapshot's zygote_lock. */
-void bases_add(struct engine_snapshot *snapshot);
+/* bases.c */
+/* Whether a new zygote of this snapshot is to start a spawner. */
+bool bases_want(struct engine_snapshot *snapshot);
+bool snapshot_is_large(const struct engine_snapshot *snapshot);
+/* Takes the spawner's socket, and the duty to reap it. */
+void bases_add(struct engine_snapshot *snapshot, int spawner_fd, pid_t spawner_pid);
+/* Says that its zygote has gone, so that the spawner may go too, for age or for room. */
+void bases_let_linger(struct engine_snapshot *snapshot);
+/* Accepts one that is no base. */
 void bases_remove(struct engine_snapshot *snapshot);
+void bases_remove_all(struct engine *engine);
+/* A reference to the base that has most in common with it, or NULL. */
+struct engine_snapshot *bases_take_closest(const struct engine_snapshot *snapshot);
+/* That of its spawner; returns like open. */
+int bases_open_pagemap(struct engine_snapshot *snapshot);
 /* Starts its zygote from the base that has most in common with it; -1 if there is none. */
 pid_t bases_derive_zygote(struct engine_snapshot *snapshot, int *ret_zygote_fd);
 

@@ -158,6 +158,8 @@ static int attempt(struct capture *capture, struct error *err)
 static void capture_done(struct capture *capture)
 {
     twins_end(capture);
+    if (capture->base)
+        snapshot_unref(capture->base);
     page_store_close(capture->pages);
     state_free(&capture->state);
     close_fd(&capture->root_fd);
@@ -191,7 +193,9 @@ static int make_snapshot(struct capture *capture, const char *id, struct engine_
     snapshot->known_children = capture->agent->children;
     size_t deferred_count;
     const struct deferred_file *deferred = page_store_deferred(capture->pages, &deferred_count);
-    if (deferred_count && zygote_start_deferred(snapshot, deferred, deferred_count, err) < 0) {
+    /* The last snapshot, which is let go below, may have the pages that this one's zygote is to inherit. */
+    bool warms_now = deferred_count || (snapshot->known_children && snapshot_is_large(snapshot));
+    if (warms_now && zygote_start_deferred(snapshot, deferred, deferred_count, err) < 0) {
         snapshot_unref(snapshot);
         capture->is_last_attempt = true;
         return error_result(err);
@@ -231,6 +235,7 @@ static int capture_in_attempts(struct engine_sandbox *sandbox, const char *snaps
             .obstacles = &obstacles,
             .root_fd = -1,
         };
+        capture.base = bases_take_closest(sandbox->latest);
         r = tracer_run(&capture, attempt, err);
         if (r == 0 && (r = make_snapshot(&capture, snapshot_id, ret, err)) == 0)
             *ret_report = capture.report;

@@ -59,6 +59,7 @@ struct socket_survey;
 
 struct capture {
     struct engine_sandbox *sandbox;
+    struct engine_snapshot *base; /* with which it may share pages; may be NULL */
     const struct parked_agent *agent;
     bool use_twins;
     atomic_bool is_thawed;            /* for good: the source no longer depends on the capture */

@@ -2,8 +2,7 @@
  *
  *   coppice-zygote ENGINE_DIR FIRST_ID
  *
- * Or it sends one byte to a spawner, with a socket, on which the spawner answers with the PID of a new
- * zygote.
+ * Or it asks a spawner for one.
  */
 #pragma once
 
@@ -32,7 +31,13 @@ enum {
 enum {
     ORDER_STATE_FD,
     ORDER_VIEW_FD,    /* a mount of the files from which it maps code */
-    ORDER_SPAWNER_FD, /* optional, and never with deferred files: where its spawner is to take requests */
+    ORDER_SPAWNER_FD, /* optional: where its spawner is to take requests */
+};
+
+/* A request to a spawner is one of these bytes. */
+enum {
+    SPAWNER_DERIVE, /* with a socket, on which it answers with the PID of a new zygote */
+    SPAWNER_LINGER, /* from now on, it exits when it has not been asked for some minutes */
 };
 
 struct zygote_order {

@@ -38,6 +38,7 @@ void snapshot_unref(struct engine_snapshot *snapshot)
 {
     if (--snapshot->references)
         return;
+    bases_remove(snapshot);
     if (*snapshot->origin_name)
         unlinkat(snapshot->engine->remains.origins_fd, snapshot->origin_name, 0);
     pthread_mutex_destroy(&snapshot->origin_lock);

@@ -10,9 +10,6 @@
 #include <sys/socket.h>
 #include <sys/wait.h>
 
-/* Each generation of derived zygotes makes the fork of a child a little slower. */
-#define MAX_GENERATIONS 2
-
 static int spawn_zygote(struct engine_snapshot *snapshot, struct error *err)
 {
     const struct engine *engine = snapshot->engine;
@@ -47,7 +44,10 @@ static int receive_reply(const struct engine *engine, int fd, struct zygote_repl
 /* Forkservers finish the requests that are queued, then exit. */
 static void stop_zygote(struct engine_snapshot *snapshot)
 {
-    bases_remove(snapshot);
+    if (snapshot->references > 1 && snapshot_is_large(snapshot))
+        bases_let_linger(snapshot);
+    else
+        bases_remove(snapshot);
     close_fd(&snapshot->zygote_fd);
     for (size_t i = 0; i < ARRAY_LENGTH(snapshot->zygote_pids); i++)
         if (snapshot->zygote_pids[i] > 0)
@@ -60,7 +60,8 @@ static const char *memory_file_name(const struct engine_snapshot *snapshot, uint
     return state_text(&snapshot->state, snapshot->state.memory_files.rows[row].name);
 }
 
-static int send_order(struct engine_snapshot *snapshot, size_t deferred_count, struct error *err)
+static int send_order(struct engine_snapshot *snapshot, size_t deferred_count, int *ret_spawner_fd,
+                      struct error *err)
 {
     size_t children = snapshot->known_children;
     unsigned forkservers = snapshot->engine->forkservers;
@@ -70,8 +71,7 @@ static int send_order(struct engine_snapshot *snapshot, size_t deferred_count, s
                                  .cookie = snapshot->engine->cookie,
                                  .allows_nesting = snapshot->engine->supervisor,
                                  .is_lasting = !children};
-    bool has_spawner =
-        order.is_lasting && snapshot->state.extents.count && snapshot->generation < MAX_GENERATIONS;
+    bool has_spawner = bases_want(snapshot);
 
     const struct volume_handle *view = code_view_of(snapshot, err);
     scoped_fd int view_fd = view ? handle_mount(view, err) : -1;
@@ -81,7 +81,7 @@ static int send_order(struct engine_snapshot *snapshot, size_t deferred_count, s
     state_encode(&snapshot->state, &state);
     scoped_fd int state_fd = memfd_create("state", MFD_CLOEXEC), spawners_end = -1;
     if (state_fd < 0 || write_all(state_fd, state.data, state.length) < 0 ||
-        (has_spawner && (snapshot->spawner_fd = message_pair(&spawners_end)) < 0))
+        (has_spawner && (*ret_spawner_fd = message_pair(&spawners_end)) < 0))
         return error_errno(err, "prepare the snapshot's zygote");
     int fds[] = {[ORDER_STATE_FD] = state_fd, [ORDER_VIEW_FD] = view_fd, [ORDER_SPAWNER_FD] = spawners_end};
     if (message_send(snapshot->zygote_fd, &order, sizeof order, fds, ORDER_SPAWNER_FD + has_spawner) < 0)
@@ -95,8 +95,9 @@ int zygote_start_deferred(struct engine_snapshot *snapshot, const struct deferre
     pid_t derived = bases_derive_zygote(snapshot, &snapshot->zygote_fd);
     snapshot->zygote_pids[0] = derived;
     int r = derived > 0 ? 0 : spawn_zygote(snapshot, err);
+    scoped_fd int spawner_fd = -1;
     if (r == 0)
-        r = send_order(snapshot, count, err);
+        r = send_order(snapshot, count, &spawner_fd, err);
     struct zygote_reply reply = {0};
     for (size_t i = 0; r == 0 && i < count; i++)
         if (message_send(snapshot->zygote_fd, &files[i].row, sizeof files[i].row,
@@ -104,13 +105,13 @@ int zygote_start_deferred(struct engine_snapshot *snapshot, const struct deferre
             r = error_errno(err, "hand the source's memory to the snapshot's zygote");
     if (r == 0)
         r = receive_reply(snapshot->engine, snapshot->zygote_fd, &reply, err);
-    memcpy(snapshot->zygote_pids + 1, reply.pids, sizeof reply.pids);
+    memcpy(snapshot->zygote_pids + 1, reply.pids + 1, sizeof reply.pids - sizeof *reply.pids);
+    if (reply.pids[0] > 0)
+        bases_add(snapshot, take_fd(&spawner_fd), reply.pids[0]);
     for (size_t i = 0; i < count; i++)
         object_set_writer(snapshot->engine, memory_file_name(snapshot, files[i].row), reply.writers[i]);
     if (r < 0)
         stop_zygote(snapshot);
-    else if (snapshot->spawner_fd >= 0)
-        bases_add(snapshot);
     return r;
 }
 

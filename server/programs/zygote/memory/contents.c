@@ -12,6 +12,8 @@
 #include <sys/stat.h>
 #include <sys/wait.h>
 
+/* The kernel puts a restored process's new mappings just below this program, so memory files go lower. */
+#define MEMORY_FILES_BELOW_BYTES ((uint64_t)512 << 30)
 #define MAX_LOADERS 4
 #define ASSISTANT_STACK_BYTES (64 * KIB)
 
@@ -26,6 +28,7 @@ int contents_open(struct zygote *zygote, struct error *err)
 {
     const struct state *state = &zygote->state;
     zygote->memory_files = xcalloc(state->memory_files.count, sizeof *zygote->memory_files);
+    uint64_t hint = ((uintptr_t)contents_open - MEMORY_FILES_BELOW_BYTES) & ~(HUGE_PAGE_BYTES - 1);
     table_for_each (file, state->memory_files) {
         scoped_free char *path = xasprintf("/objects/%s", state_text(state, file->name));
         scoped_fd int fd = open(path, O_RDONLY | O_CLOEXEC);
@@ -33,7 +36,8 @@ int contents_open(struct zygote *zygote, struct error *err)
         if (fd < 0 || fstat(fd, &status) < 0)
             return error_errno(err, "open memory file %s", state_text(state, file->name));
         size_t size = (size_t)status.st_size;
-        void *bytes = size ? mmap(NULL, size, PROT_READ, MAP_SHARED, fd, 0) : NULL;
+        void *bytes = size ? mmap((void *)hint, size, PROT_READ, MAP_SHARED, fd, 0) : NULL;
+        hint += size - size % HUGE_PAGE_BYTES + HUGE_PAGE_BYTES;
         if (bytes == MAP_FAILED)
             return error_errno(err, "map memory file %s", state_text(state, file->name));
         zygote->memory_files[table_index(state->memory_files, file)] =

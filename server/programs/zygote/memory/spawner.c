@@ -5,11 +5,13 @@
 #include "coppice/memory.h"
 #include "programs/zygote/zygote.h"
 
+#include <poll.h>
 #include <sys/mman.h>
 #include <sys/prctl.h>
 
 /* These are settled when a mapping is made. */
 #define FIXED_FLAGS (MAPPING_GROWS_DOWN | MAPPING_NO_RESERVE | MAPPING_DROPPABLE | MAPPING_HUGE)
+#define LINGER_MS (5 * 60 * 1000)
 
 static bool can_be_passed_on(const struct zygote *zygote, const struct saved_mapping *mapping)
 {
@@ -20,6 +22,10 @@ static bool can_be_passed_on(const struct zygote *zygote, const struct saved_map
 
 static void drop_the_rest(const struct zygote *zygote)
 {
+    table_for_each (file, zygote->deferred) {
+        close(file->pages_fd);
+        close(file->file_fd);
+    }
     table_for_each (mapping, zygote->state.mappings) {
         uint64_t address = zygote->staged_at[table_index(zygote->state.mappings, mapping)];
         if (address && !can_be_passed_on(zygote, mapping))
@@ -32,11 +38,16 @@ static void drop_the_rest(const struct zygote *zygote)
 /* Returns in each derived zygote, with its socket in place. */
 static void serve(int spawner_fd)
 {
-    for (;;) {
+    for (int patience_ms = -1;;) {
         char request;
         int fds[MESSAGE_MAX_FDS];
-        if (message_receive(spawner_fd, &request, sizeof request, fds) != sizeof request)
+        if (poll(&(struct pollfd){.fd = spawner_fd, .events = POLLIN}, 1, patience_ms) == 0 ||
+            message_receive(spawner_fd, &request, sizeof request, fds) != sizeof request)
             _exit(0);
+        if (request == SPAWNER_LINGER) {
+            patience_ms = LINGER_MS;
+            continue;
+        }
         pid_t derived = fork_sibling();
         if (derived == 0) {
             close(spawner_fd);

@@ -15,8 +15,8 @@
 
 struct slice {
     uint64_t address;
-    const char *stored;
-    uint32_t size;
+    const char *stored; /* NULL if all are known to be unchanged; there may then be any number */
+    uint64_t size;
     uint32_t unchanged; /* a bit for each page */
     _Atomic bool is_compared;
 };
@@ -46,6 +46,11 @@ void comparison_add(struct comparison *comparison, uint64_t address, const char 
             .address = address + at, .stored = stored + at, .size = MIN(size - at, SLICE_PAGES * PAGE_BYTES)};
 }
 
+void comparison_add_unchanged(struct comparison *comparison, uint64_t address, uint64_t size)
+{
+    *table_add(comparison->slices) = (struct slice){.address = address, .size = size};
+}
+
 /* False once every slice has been taken. */
 static bool compare_next_slice(struct comparison *comparison, char *pages)
 {
@@ -53,6 +58,8 @@ static bool compare_next_slice(struct comparison *comparison, char *pages)
     struct slice *slice = table_at(comparison->slices, taken);
     if (!slice)
         return false;
+    if (!slice->stored)
+        return true;
     /* The memory may have been unmapped since. */
     ssize_t size = pread(comparison->memory_fd, pages, slice->size, (off_t)slice->address);
     for (size_t page = 0; size > 0 && page < (size_t)size / PAGE_BYTES; page++)
@@ -99,6 +106,8 @@ static bool is_unchanged(struct comparison *comparison, uint64_t address)
         comparison->next_to_ask++;
     if (!slice || slice->address > address)
         return false;
+    if (!slice->stored)
+        return true;
     /* The asker helps only while it must wait, so the assistants work on while it stores what has changed. */
     while (!slice->is_compared)
         if (!compare_next_slice(comparison, comparison->askers_pages))

@@ -10,6 +10,7 @@ struct comparison;
 /* `memory_fd` is borrowed, like the bytes that are added. Add whole pages in ascending order, then start. */
 struct comparison *comparison_new(int memory_fd);
 void comparison_add(struct comparison *comparison, uint64_t address, const char *stored, uint64_t size);
+void comparison_add_unchanged(struct comparison *comparison, uint64_t address, uint64_t size);
 void comparison_start(struct comparison *comparison);
 /* The length of the first run of these pages that are all unchanged, or all not. Ask in ascending order.
  * Without a comparison, no page is known to be unchanged. */

@@ -3,14 +3,10 @@
 #include "engine/process/capture/capture.h"
 #include "engine/process/capture/memory/page_store.h"
 #include "engine/process/shared/kernel/maps.h"
+#include "engine/process/shared/kernel/pagemap.h"
 
 #include <string.h>
 #include <sys/ioctl.h>
-
-#define PAGEMAP_PRESENT ((uint64_t)1 << 63)
-#define PAGEMAP_SWAPPED ((uint64_t)1 << 62)
-#define PAGEMAP_FILE ((uint64_t)1 << 61)
-#define PAGEMAP_BATCH 2048
 
 /* PAGEMAP_SCAN, which came with Linux 6.7 and which older headers lack. */
 struct page_scan {
@@ -105,9 +101,7 @@ static int save_pages(const struct reader *reader, struct saved_mapping *mapping
         address = skip_untouched(reader->pagemap_fd, address, end);
         size_t count =
             (end - address) / PAGE_BYTES < PAGEMAP_BATCH ? (end - address) / PAGE_BYTES : PAGEMAP_BATCH;
-        /* The pagemap of a dead process is empty. */
-        if (pread_all(reader->pagemap_fd, entries, count * sizeof *entries,
-                      (off_t)(address / PAGE_BYTES * sizeof *entries)) < 0)
+        if (pagemap_read(reader->pagemap_fd, address, entries, count) < 0)
             return error_set(err, ESRCH, "it was killed while its memory was read");
 
         for (size_t first = 0, next; first < count; first = next + 1) {
@@ -162,8 +156,11 @@ int memory_save(struct capture *capture, pid_t pid, uint32_t process, enum which
     page_store_compare_with_process(capture->pages, saved);
     /* That reads pages which may no longer be there, and only a twin does not mind. */
     bool is_twin = which == PAGES_OF_TWIN || which == PAGES_OF_TWIN_OR_DEFERRED;
+    scoped(shared_pages_free) struct shared_pages shared = {0};
+    if (is_twin && capture->base)
+        shared_pages_find(capture->base, saved->pid, pagemap_fd, &shared);
     scoped(comparison_free) struct comparison *comparison =
-        is_twin ? page_store_compare_ahead(capture->pages, memory_fd) : NULL;
+        is_twin ? page_store_compare_ahead(capture->pages, memory_fd, &shared) : NULL;
     int r = procfs_read(pid, "smaps", &smaps, err);
     if (r == 0 && !smaps.length)
         return error_set(err, ESRCH, "it was killed before its memory was read");

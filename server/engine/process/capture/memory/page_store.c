@@ -214,12 +214,33 @@ void page_store_compare_with_segment(struct page_store *store, int32_t id)
             add_candidates(store, segment->extents);
 }
 
-struct comparison *page_store_compare_ahead(const struct page_store *store, int memory_fd)
+static bool is_same_place(const struct page_store *store, const struct saved_extent *candidate,
+                          const struct state *base, const struct saved_extent *shared)
+{
+    const struct saved_object *file = table_at(base->memory_files, shared->memory_file);
+    return file && candidate->stored_at - candidate->position == shared->stored_at - shared->position &&
+           strcmp(store->earlier_files[candidate->memory_file].name, state_text(base, file->name)) == 0;
+}
+
+struct comparison *page_store_compare_ahead(const struct page_store *store, int memory_fd,
+                                            const struct shared_pages *shared)
 {
     struct comparison *comparison = comparison_new(memory_fd);
-    table_for_each (extent, store->candidates)
-        comparison_add(comparison, extent->position,
-                       store->earlier_files[extent->memory_file].bytes + extent->stored_at, extent->size);
+    uint32_t next_shared = 0;
+    table_for_each (extent, store->candidates) {
+        const char *stored = store->earlier_files[extent->memory_file].bytes + extent->stored_at;
+        for (uint64_t at = extent->position, end = at + extent->size, until; at < end; at = until) {
+            const struct saved_extent *run;
+            while ((run = table_at(shared->extents, next_shared)) && run->position + run->size <= at)
+                next_shared++;
+            bool is_inside = run && run->position <= at;
+            until = !run ? end : MIN(end, run->position + (is_inside ? run->size : 0));
+            if (is_inside && is_same_place(store, extent, shared->state, run))
+                comparison_add_unchanged(comparison, at, until - at);
+            else
+                comparison_add(comparison, at, stored + (at - extent->position), until - at);
+        }
+    }
     comparison_start(comparison);
     return comparison;
 }

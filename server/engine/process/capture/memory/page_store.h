@@ -4,7 +4,7 @@
 #pragma once
 
 #include "engine/process/capture/memory/comparison.h"
-#include "engine/process/process_engine.h"
+#include "engine/process/capture/memory/shared_pages.h"
 
 struct page_store;
 
@@ -22,8 +22,10 @@ void page_store_await_earlier(struct page_store *store);
 void page_store_compare_with_process(struct page_store *store, const struct saved_process *process);
 void page_store_compare_with_node(struct page_store *store, const char *path);
 void page_store_compare_with_segment(struct page_store *store, int32_t id);
-/* Starts comparing them all with a twin's memory. The caller frees the result before the next of those. */
-struct comparison *page_store_compare_ahead(const struct page_store *store, int memory_fd);
+/* Starts comparing them with a twin's memory, except for those that it is known to share. The caller frees
+ * the result before the next of those. */
+struct comparison *page_store_compare_ahead(const struct page_store *store, int memory_fd,
+                                            const struct shared_pages *shared);
 
 /* The extents of one mapping or node, copied in ascending order. Positions are offsets in `fd`. */
 void page_store_begin(struct page_store *store, bool skip_zeros);
