@@ -28,6 +28,7 @@ from binascii import b2a_base64
 from collections.abc import Callable
 from contextlib import suppress
 from importlib.machinery import ModuleSpec, PathFinder
+from json.encoder import encode_basestring
 from threading import RLock
 from types import CodeType, FrameType, ModuleType
 from typing import Any
@@ -119,6 +120,18 @@ class Stream(io.RawIOBase):
             chunk = b2a_base64(view[start : start + OUTPUT_CHUNK_BYTES], newline=False)
             self.kernel.send({"type": self.kind, "data": chunk.decode()})
         return len(view)
+
+
+raw_decode = json.JSONDecoder().raw_decode
+
+
+def parse(line: bytes) -> Any:
+    """Like json.loads, less the pages that its search for blanks would touch."""
+    text = line.decode("utf-8", "surrogateescape")
+    request, end = raw_decode(text)
+    if text[end:] != "\n":
+        raise ValueError("the line is not one whole value")
+    return request
 
 
 def write_all(fd: int, data: bytes | memoryview) -> None:
@@ -243,7 +256,6 @@ def fill_holes() -> list[bytes]:
 class Kernel:
     def __init__(self) -> None:
         self.module = ModuleType("__main__")
-        self.encode = json.JSONEncoder(ensure_ascii=False, separators=(",", ":")).encode
         self.send_lock = RLock()
         self.request_id = ""
         self.count = 0
@@ -260,10 +272,13 @@ class Kernel:
         ]
 
     def send(self, message: dict[str, Any]) -> None:
-        message["id"] = self.request_id
-        line = f"\n{self.encode(message)}\n".encode()
+        """Its values are texts, integers and booleans. json.dumps would touch many more pages."""
+        line = f'\n{{"id":{encode_basestring(self.request_id)}'
+        for key, value in message.items():
+            line += f',"{key}":{encode_basestring(value) if isinstance(value, str) else f"{value}".lower()}'
+        data = f"{line}}}\n".encode()
         with self.send_lock:
-            write_all(CONTROL_FD, line)
+            write_all(CONTROL_FD, data)
 
     def on_interrupt(self, _number: int, _frame: FrameType | None) -> None:
         if self.interruptible:
@@ -371,7 +386,7 @@ class Kernel:
                 if line == b"\n":
                     continue
                 try:
-                    request = json.loads(line.decode("utf-8", "surrogateescape"))
+                    request = parse(line)
                 except ValueError:
                     continue
                 self.answer(request)
