@@ -24,8 +24,11 @@ from bench import (
     ordinary_work,
     pause,
     peers,
+    processor_time,
     restart,
+    search,
     small_changes,
+    streamed_children,
     streaming,
     transfers,
 )
@@ -36,6 +39,11 @@ from harness import BINARY, BROWSER_PACKAGES, TOOL_PACKAGES, Server, ServerError
 BENCHMARKS: dict[str, Callable[[Server, int], list[Row]]] = {
     "fan-out": fan_out.run,
     "fan-out-released": fan_out.run_against_released,
+    "streamed": streamed_children.run,
+    "workspace": fan_out.run_workspace,
+    "processor-time": processor_time.run,
+    "rollback": search.run_rollback,
+    "search": search.run,
     "pool": bursts.run_pool,
     "bursts": bursts.run,
     "peers": peers.run,
@@ -69,7 +77,10 @@ ON_REQUEST: dict[str, Callable[[Server, int], list[Row]]] = {
     "microvm-pause": microvm.run_pause,
 }
 USUAL_RUNS = 5
-RUNS = dict.fromkeys(["fan-out", "fan-out-released", "pool", "bursts"], 10) | {"more-files": 3}
+RUNS = dict.fromkeys(["fan-out", "fan-out-released", "streamed", "rollback", "pool", "bursts"], 10) | {
+    "more-files": 3,
+    "search": 3,
+}
 EXTRA_SETTINGS = {
     "ordinary-work": {"COPPICE_PACKAGES": TOOL_PACKAGES},
     "browser": {"COPPICE_PACKAGES": BROWSER_PACKAGES},

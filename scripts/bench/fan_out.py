@@ -11,16 +11,18 @@ from e2b_code_interpreter import Sandbox
 
 from bench import baselines, host, released
 from bench.client import post_all
-from bench.measure import Row, Samples, Target, at_most, expect, interleave, within_mib
+from bench.measure import Row, Samples, Target, at_most, expect, interleave, program, within_mib
 from bench.sandboxes import ANSWER, CHILDREN, CODE, Sandboxes
 from harness import Server, fork_through_sdk
 
 SDK_THREADS = 16
+WORKSPACE_FILES = 50_000
+WORKSPACE_ROWS = 4096  # of 64 KiB
 
-MAX_TIMES_FLOOR = {"template": 5, "live": 2.5}
+MAX_TIMES_FLOOR = {"template": 5, "live": 1.8, "workspace": 2, "sdk live": 3}
 MIN_TIMES_FASTER_THAN_COLD = 15
-MAX_ONE_TIMES_COLD = 0.25
-MAX_CHILD_MIB = 2
+MAX_ONE_TIMES_COLD = 0.12
+MAX_CHILD_MIB = 1.1
 MAX_TIMES_RELEASED = 1.15
 
 
@@ -49,6 +51,14 @@ class Trials(Sandboxes):
         children, figures = self._fan_out("live", f"/v1/sandboxes/{source}/fork", {})
         self.ask(children, "secret", str(secret))
         self.server.kill_sandboxes()
+        return figures
+
+    def from_workspace(self) -> dict[str, float]:
+        files = program("file_tree"), f"for i in range({WORKSPACE_FILES}): write_file(i)"
+        source = self.start_source(*files, program("database"), f"fill({WORKSPACE_ROWS})")
+        children, figures = self._fan_out("workspace", f"/v1/sandboxes/{source}/fork", {})
+        self.expect_same(source, children, f"checksum({WORKSPACE_ROWS}, every={WORKSPACE_ROWS})")
+        self.delete_all_and_their_files()
         return figures
 
     def one_child(self) -> dict[str, float]:
@@ -97,10 +107,10 @@ def _rows(samples: Samples) -> list[Row]:
         most = MAX_TIMES_FLOOR.get(name, 0)
         times_floor = median(samples[name]) / median(samples["floor"])
         times_faster = median(samples["cold"]) / median(samples[name])
-        targets = [
-            Target(f"<= {most}x", times_floor <= most),
-            Target(f">= {MIN_TIMES_FASTER_THAN_COLD}x", times_faster >= MIN_TIMES_FASTER_THAN_COLD),
-        ]
+        targets = [Target(f"<= {most}x", times_floor <= most)]
+        if not name.startswith("sdk"):
+            least = MIN_TIMES_FASTER_THAN_COLD
+            targets.append(Target(f">= {least}x", times_faster >= least))
         note = f"{times_floor:.1f}x floor, {times_faster:.1f}x faster than cold"
         return Row(label, samples[name], "ms", note, targets if most else ())
 
@@ -140,6 +150,17 @@ def run(server: Server, runs: int) -> list[Row]:
         trials.cold,
     ]
     return _rows(interleave(order, runs))
+
+
+def run_workspace(server: Server, runs: int) -> list[Row]:
+    trials = Trials(server)
+    samples = interleave([trials.floor, trials.from_live, trials.from_workspace], runs)
+    ratio = at_most(MAX_TIMES_FLOOR["workspace"], samples["workspace"], samples["floor"], "floor")
+    return [
+        Row(f"Floor: {CHILDREN} bare os.fork() calls", samples["floor"], "ms"),
+        Row(f"{CHILDREN} children of a live sandbox", samples["live"], "ms"),
+        Row(f"  with {WORKSPACE_FILES:,} files and an open database", samples["workspace"], "ms", *ratio),
+    ]
 
 
 def run_against_released(server: Server, runs: int) -> list[Row]:

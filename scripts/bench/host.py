@@ -12,18 +12,18 @@ QUIET_CORES = 0.15
 SETTLE_LIMIT_S = 5
 
 
-def _busy_s() -> float:
+def busy_s(with_disk: bool = False) -> float:
     user, nice, system, _, iowait, irq, softirq = map(int, Path("/proc/stat").read_text().split()[1:8])
-    return (user + nice + system + iowait + irq + softirq) / os.sysconf("SC_CLK_TCK")
+    return (user + nice + system + iowait * with_disk + irq + softirq) / os.sysconf("SC_CLK_TCK")
 
 
 def settle() -> bool:
     """Waits for the machine to fall idle: the kernel tears namespaces down well after their last process."""
     deadline = time.monotonic() + SETTLE_LIMIT_S
     while time.monotonic() < deadline:
-        before = _busy_s()
+        before = busy_s(with_disk=True)
         time.sleep(QUIET_WINDOW_S)
-        if _busy_s() - before < QUIET_CORES * QUIET_WINDOW_S:
+        if busy_s(with_disk=True) - before < QUIET_CORES * QUIET_WINDOW_S:
             return True
     return False
 

@@ -85,9 +85,7 @@ class Trials(Sandboxes):
 
     def _clear(self) -> None:
         self.server.kill_sandboxes()
-        for snapshot in self.server.call("GET", "/v1/snapshots"):
-            if "branched_from" in snapshot:
-                self.server.call("DELETE", f"/v1/snapshots/{snapshot['tag']}")
+        self.delete_snapshots()
 
 
 def run_first_branch(server: Server, runs: int) -> list[Row]:

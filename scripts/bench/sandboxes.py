@@ -106,6 +106,11 @@ class Sandboxes:
     def delete(self, sandbox: str) -> None:
         self.server.call("DELETE", f"/v1/sandboxes/{sandbox}")
 
+    def delete_snapshots(self) -> None:
+        for snapshot in self.server.call("GET", "/v1/snapshots"):
+            if "branched_from" in snapshot:
+                self.server.call("DELETE", f"/v1/snapshots/{snapshot['tag']}")
+
     def delete_all_and_their_files(self) -> None:
         """Files go in the background, which can take a minute on a disk that discards each freed block."""
         self.server.kill_sandboxes()
