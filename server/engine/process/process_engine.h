@@ -59,6 +59,12 @@ struct engine {
     TABLE(struct conversion) conversions;
 };
 
+/* Rows of a snapshot's mappings. */
+struct spawner_mappings {
+    uint32_t *rows;
+    size_t count;
+};
+
 struct engine_snapshot {
     enum engine_kind kind;
     struct engine *engine;
@@ -79,6 +85,7 @@ struct engine_snapshot {
     unsigned generation; /* how many zygotes its own descends from */
     int spawner_fd;      /* -1 unless it is a base; this and the rest are under bases_lock */
     pid_t spawner_pid;   /* until it is reaped */
+    struct spawner_mappings spawner_mappings;
     uint64_t lingering_bytes;
     struct list base_link;
 };
@@ -242,8 +249,9 @@ void bases_remove(struct engine_snapshot *snapshot);
 void bases_remove_all(struct engine *engine);
 /* A reference to the base that has most in common with it, or NULL. */
 struct engine_snapshot *bases_take_closest(const struct engine_snapshot *snapshot);
-/* That of its spawner; returns like open. */
-int bases_open_pagemap(struct engine_snapshot *snapshot);
+/* Opens the pagemap of its spawner, and says which mappings that has. Returns like open. The caller frees the
+ * rows. */
+int bases_open_pagemap(struct engine_snapshot *snapshot, struct spawner_mappings *ret);
 /* Starts its zygote from the base that has most in common with it; -1 if there is none. */
 pid_t bases_derive_zygote(struct engine_snapshot *snapshot, int *ret_zygote_fd);
 

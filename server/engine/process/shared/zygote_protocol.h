@@ -34,6 +34,11 @@ enum {
     ORDER_SPAWNER_FD, /* optional: where its spawner is to take requests */
 };
 
+/* The first message on a spawner's socket comes from it: the rows of the mappings that it has, loaded and at
+ * their own addresses. Small ones are left out, and those beyond this many. */
+#define SPAWNER_MAX_LISTED 4096
+#define SPAWNER_LISTED_FROM_BYTES (128 * KIB)
+
 /* A request to a spawner is one of these bytes. */
 enum {
     SPAWNER_DERIVE, /* with a socket, on which it answers with the PID of a new zygote */

@@ -2,6 +2,7 @@
  * zygote/memory/spawner.c. That of a large snapshot outlasts its zygote, so that the next branch of its
  * source or of a child loads only what has changed. */
 #include "coppice/fs.h"
+#include "coppice/memory.h"
 #include "engine/process/process_engine.h"
 #include "engine/process/shared/kernel/procfs.h"
 
@@ -44,6 +45,7 @@ static void unlist(struct engine_snapshot *snapshot)
     if (snapshot->spawner_fd >= 0)
         list_remove(&snapshot->base_link);
     close_fd(&snapshot->spawner_fd);
+    free(take_pointer(&snapshot->spawner_mappings.rows));
 }
 
 /* With the lock. The oldest go first. One whose zygote runs costs nothing. */
@@ -61,11 +63,20 @@ static void keep_to_share(struct engine *engine)
     }
 }
 
+static struct spawner_mappings copy_rows(const uint32_t *rows, size_t count)
+{
+    return (struct spawner_mappings){memcpy(xcalloc(count + 1, sizeof *rows), rows, count * sizeof *rows),
+                                     count};
+}
+
 void bases_add(struct engine_snapshot *snapshot, int spawner_fd, pid_t spawner_pid)
 {
     struct engine *engine = snapshot->engine;
+    uint32_t rows[SPAWNER_MAX_LISTED];
+    ssize_t size = recv(spawner_fd, rows, sizeof rows, MSG_DONTWAIT);
     bases_remove(snapshot);
     pthread_mutex_lock(&engine->bases_lock);
+    snapshot->spawner_mappings = copy_rows(rows, size < 0 ? 0 : (size_t)size / sizeof *rows);
     snapshot->spawner_fd = spawner_fd;
     snapshot->spawner_pid = spawner_pid;
     snapshot->lingering_bytes = 0;
@@ -102,10 +113,12 @@ void bases_remove_all(struct engine *engine)
         bases_remove(base);
 }
 
-int bases_open_pagemap(struct engine_snapshot *snapshot)
+int bases_open_pagemap(struct engine_snapshot *snapshot, struct spawner_mappings *ret)
 {
     pthread_mutex_lock(&snapshot->engine->bases_lock);
     int fd = snapshot->spawner_fd < 0 ? -1 : procfs_open(snapshot->spawner_pid, "pagemap", O_RDONLY);
+    if (fd >= 0)
+        *ret = copy_rows(snapshot->spawner_mappings.rows, snapshot->spawner_mappings.count);
     pthread_mutex_unlock(&snapshot->engine->bases_lock);
     return fd;
 }

@@ -60,8 +60,19 @@ static void serve(int spawner_fd)
     }
 }
 
+static void list_mappings(const struct zygote *zygote, int spawner_fd)
+{
+    uint32_t rows[SPAWNER_MAX_LISTED], count = 0;
+    table_for_each (mapping, zygote->state.mappings)
+        if (count < SPAWNER_MAX_LISTED && mapping->size >= SPAWNER_LISTED_FROM_BYTES &&
+            can_be_passed_on(zygote, mapping))
+            rows[count++] = table_index(zygote->state.mappings, mapping);
+    message_send(spawner_fd, rows, count * sizeof *rows, NULL, 0);
+}
+
 pid_t spawner_start(const struct zygote *zygote, int spawner_fd)
 {
+    list_mappings(zygote, spawner_fd);
     pid_t spawner = fork_sibling();
     if (spawner != 0) {
         close(spawner_fd);

@@ -6,10 +6,6 @@
 
 #include <sys/param.h>
 
-/* So that looking at a mapping, and at every other one, costs less than comparing its bytes. */
-#define WORTH_LOOKING_BYTES (128 * KIB)
-#define BYTES_FOR_EACH_MAPPING 256
-
 struct search {
     int spawner_fd, twin_fd; /* their pagemaps */
     struct shared_pages *found;
@@ -55,30 +51,18 @@ static void search_extent(struct search *search, const struct saved_extent *exte
     }
 }
 
-/* Otherwise the spawner may have another process's pages there, which a fork under a reused PID would share.
- */
-static bool is_alone_at_its_address(const struct state *state, const struct saved_mapping *mapping)
-{
-    table_for_each (other, state->mappings)
-        if (other != mapping && other->start < mapping->start + mapping->size &&
-            mapping->start < other->start + other->size)
-            return false;
-    return true;
-}
-
 void shared_pages_find(struct engine_snapshot *base, int32_t pid, int twin_pagemap_fd,
                        struct shared_pages *out)
 {
     const struct state *state = out->state = &base->state;
     const struct saved_process *process = state_find_process(state, pid);
-    scoped_fd int spawner_fd = process ? bases_open_pagemap(base) : -1;
-    if (spawner_fd < 0)
-        return;
+    struct spawner_mappings held = {0};
+    scoped_fd int spawner_fd = process ? bases_open_pagemap(base, &held) : -1;
+    scoped_free uint32_t *rows = held.rows;
     struct search search = {spawner_fd, twin_pagemap_fd, .found = out};
-    uint64_t least_bytes = MAX(WORTH_LOOKING_BYTES, (uint64_t)state->mappings.count * BYTES_FOR_EACH_MAPPING);
-    range_for_each (mapping, state->mappings, process->mappings) {
-        if (mapping->kind != MAPPING_ANONYMOUS || mapping->size < least_bytes || !mapping->extents.count ||
-            !is_alone_at_its_address(state, mapping))
+    for (size_t i = 0; process && i < held.count; i++) {
+        const struct saved_mapping *mapping = table_at(state->mappings, rows[i]);
+        if (!mapping || rows[i] - process->mappings.first >= process->mappings.count)
             continue;
         range_for_each (extent, state->extents, mapping->extents)
             if ((extent->position | extent->size) % PAGE_BYTES == 0)
