@@ -46,6 +46,11 @@ int image_ensure(const struct stock_image *image, uid_t first_id, char **ret_ima
     return 0;
 }
 
+void images_sweep_cache(const struct stock_image *stock)
+{
+    (void)stock;
+}
+
 int image_pull(const struct image_source *source, const char *images_dir, uid_t first_id,
                struct pulled_image *ret, struct error *err)
 {
