@@ -32,6 +32,7 @@ static const struct scenario activities[] = {
     SCENARIO(stops),
     SCENARIO(tcp),
     SCENARIO(events),
+    SCENARIO(timers),
     SCENARIO(locks),
 };
 

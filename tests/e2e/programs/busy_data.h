@@ -100,6 +100,25 @@ static void events(void)
     CHECK(close(poller) == 0 && close(counter) == 0 && close(timer) == 0);
 }
 
+/* So many and so quick that a capture finds some just past their deadline. None may stop. */
+static void timers(void)
+{
+    int fds[200];
+    for (size_t i = 0; i < COUNT(fds); i++) {
+        struct timespec first = {.tv_nsec = 1 + (long)random_below(10000000)};
+        struct timespec interval = {.tv_nsec = i % 2 ? 0 : 1 + (long)random_below(100000)};
+        fds[i] = timerfd_create(CLOCK_MONOTONIC, 0);
+        CHECK(timerfd_settime(fds[i], 0, &(struct itimerspec){interval, first}, NULL) == 0);
+    }
+    usleep(5000);
+    for (size_t i = 0; i < COUNT(fds); i++) {
+        uint64_t ticks;
+        CHECK(read(fds[i], &ticks, sizeof ticks) == sizeof ticks);
+        CHECK(i % 2 ? ticks == 1 : read(fds[i], &ticks, sizeof ticks) == sizeof ticks);
+        CHECK(close(fds[i]) == 0);
+    }
+}
+
 /* Two processes count in one file, which only the lock keeps them from doing at once. */
 static void locks(void)
 {

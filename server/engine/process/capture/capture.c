@@ -81,8 +81,8 @@ static int save_frozen(struct capture *capture, struct error *err)
             (tracing_settle(capture, process->pid, err) < 0 || process_save(capture, process, err) < 0))
             r = error_wrap(err, "%s", process_label(process->pid).text);
     if (r < 0 || (r = nesting_finish(capture, err)) < 0 || (r = descriptors_save_passed(capture, err)) < 0 ||
-        (r = epolls_finish(capture, err)) < 0 || (r = terminals_finish(capture, err)) < 0 ||
-        (r = sockets_join(capture, err)) < 0)
+        (r = timerfds_finish(capture, err)) < 0 || (r = epolls_finish(capture, err)) < 0 ||
+        (r = terminals_finish(capture, err)) < 0 || (r = sockets_join(capture, err)) < 0)
         return r;
     mappings_finish(capture);
     return (r = watches_finish(capture, err)) < 0 ? r : files_seal(capture, err);

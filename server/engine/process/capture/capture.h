@@ -228,6 +228,12 @@ void socket_survey_free(struct socket_survey *survey);
 int event_file_save(struct capture *capture, const struct descriptor *descriptor, struct saved_file *file,
                     struct error *err);
 
+/* timerfds.c */
+int timerfd_save(struct capture *capture, const struct descriptor *descriptor, struct saved_file *file,
+                 struct error *err);
+/* Once every descriptor is saved. */
+int timerfds_finish(struct capture *capture, struct error *err);
+
 /* epoll.c: once every descriptor is saved. */
 int epolls_finish(struct capture *capture, struct error *err);
 

@@ -1,10 +1,7 @@
-/* Saves eventfd, timerfd, signalfd and pidfd, mostly from what fdinfo shows. */
+/* Saves eventfd, signalfd and pidfd, mostly from what fdinfo shows. */
 #include "engine/process/capture/capture.h"
 
 #include <string.h>
-#include <sys/timerfd.h>
-
-#define NANOSECONDS 1000000000
 
 /* Before Linux 6.5 the only way to tell is to try, and then put the count right. */
 static bool acts_as_semaphore(int fd, uint64_t count)
@@ -25,36 +22,6 @@ static int save_eventfd(struct capture *capture, const struct descriptor *descri
     struct saved_eventfd saved = {.count = procfs_number(descriptor->info, "eventfd-count", 16)};
     const char *mode = procfs_field(descriptor->info, "eventfd-semaphore");
     saved.is_semaphore = *mode ? *mode == '1' : acts_as_semaphore(descriptor->fd, saved.count);
-    file->details = state_keep(&capture->state, &saved, sizeof saved);
-    return 0;
-}
-
-static int save_timerfd(struct capture *capture, const struct descriptor *descriptor, struct saved_file *file,
-                        struct error *err)
-{
-    /* The timer runs on. Asking for its time also brings its ticks up to date. */
-    struct saved_timerfd saved = {.unread_ticks = UINT64_MAX};
-    struct itimerspec setting;
-    scoped_buffer struct buffer info = {0};
-    for (int tries = 0; tries < 3; tries++) {
-        uint64_t earlier_ticks = saved.unread_ticks;
-        if (timerfd_gettime(descriptor->fd, &setting) < 0)
-            return error_errno(err, "read the timer");
-        int r = procfs_read_fdinfo(descriptor->pid, descriptor->number, &info, err);
-        if (r < 0)
-            return r;
-        if ((saved.unread_ticks = procfs_number(info.data, "ticks", 10)) == earlier_ticks)
-            break;
-    }
-    saved.clock = (int32_t)procfs_number(info.data, "clockid", 10);
-    saved.flags = (uint32_t)procfs_number(info.data, "settime flags", 8);
-
-    int64_t value_ns = setting.it_value.tv_sec * NANOSECONDS + setting.it_value.tv_nsec;
-    if (value_ns && saved.flags & TFD_TIMER_ABSTIME &&
-        __builtin_add_overflow(value_ns, sandbox_clock_ns(capture, saved.clock), &value_ns))
-        value_ns = INT64_MAX;
-    setting.it_value = (struct timespec){value_ns / NANOSECONDS, value_ns % NANOSECONDS};
-    memcpy(saved.setting, &setting, sizeof saved.setting);
     file->details = state_keep(&capture->state, &saved, sizeof saved);
     return 0;
 }
@@ -95,7 +62,7 @@ int event_file_save(struct capture *capture, const struct descriptor *descriptor
         int (*save)(struct capture *, const struct descriptor *, struct saved_file *, struct error *);
     } kinds[] = {
         {"anon_inode:[eventfd]", FILE_EVENTFD, save_eventfd},
-        {"anon_inode:[timerfd]", FILE_TIMERFD, save_timerfd},
+        {"anon_inode:[timerfd]", FILE_TIMERFD, timerfd_save},
         {"anon_inode:[signalfd]", FILE_SIGNALFD, save_signalfd},
         {"anon_inode:[pidfd]", FILE_PIDFD, save_pidfd},
         {"anon_inode:[eventpoll]", FILE_EPOLL, save_epoll},
