@@ -53,6 +53,16 @@ static bool image_may_go(int dir_fd, const char *name)
     return is_old(dir_fd, used) && faccessat(dir_fd, pin, F_OK, 0) < 0;
 }
 
+/* It is renamed first, since whatever has its name is whole. */
+static int discard(int dir_fd, const char *name, const char *work_dir, struct error *err)
+{
+    if (remove_tree_at(AT_FDCWD, work_dir, err) < 0)
+        return error_result(err);
+    if (renameat(dir_fd, name, AT_FDCWD, work_dir) < 0)
+        return error_errno(err, "move %s", name);
+    return remove_tree_at(AT_FDCWD, work_dir, err);
+}
+
 static void sweep(const struct stock_image *stock, const char *folder, bool (*may_go)(int, const char *))
 {
     scoped_free char *path = xasprintf("%s/%s", stock->cache_dir, folder),
@@ -63,12 +73,8 @@ static void sweep(const struct stock_image *stock, const char *folder, bool (*ma
         if (is_offered(*stock, name, strcspn(name, "-.")) || !may_go(dirfd(dir), name))
             continue;
         log_info("removing %s/%s, which has not been used for a month", path, name);
-        /* Renamed first, since whatever has its name is whole. */
         struct error err;
-        if (remove_tree_at(AT_FDCWD, work_dir, &err) < 0 ||
-            (renameat(dirfd(dir), name, AT_FDCWD, work_dir) < 0
-                 ? error_errno(&err, "move %s", name)
-                 : remove_tree_at(AT_FDCWD, work_dir, &err)) < 0)
+        if (discard(dirfd(dir), name, work_dir, &err) < 0)
             log_error("%s", err.message);
     }
 }

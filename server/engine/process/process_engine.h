@@ -81,7 +81,7 @@ struct engine_snapshot {
     pthread_mutex_t zygote_lock;
     size_t known_children; /* 0 unless it serves a single fork */
     int zygote_fd;         /* -1 while cold */
-    pid_t zygote_pids[ZYGOTE_MAX_FORKSERVERS + 1];
+    pid_t zygote_pids[ZYGOTE_MAX_FORKSERVERS];
     unsigned generation; /* how many zygotes its own descends from */
     int spawner_fd;      /* -1 unless it is a base; this and the rest are under bases_lock */
     pid_t spawner_pid;   /* until it is reaped */

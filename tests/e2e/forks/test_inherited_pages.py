@@ -44,7 +44,8 @@ def disturb(seed):
 def summary():
     spans = [line.split()[:2] for line in open("/proc/self/maps")]
     spans = [[int(edge, 16) for edge in span.split("-")] for span, access in spans if access == "r--p"]
-    read_only = [page for a, b in spans if 0 <= a - base < PAGES << 12 for page in range(a, b, 4096)]
+    end = base + (PAGES << 12)
+    read_only = [page for a, b in spans for page in range(max(a, base), min(b, end), 4096)]
     return zlib.crc32(ctypes.string_at(base, PAGES << 12)), zlib.crc32(str(read_only).encode())
 """
 SMALL, LARGE = (f"PAGES = {pages}\n{REGION}" for pages in (2048, 20480))

@@ -17,8 +17,7 @@ struct network {
 int network_make(bool with_link, uint64_t max_tasks, struct network *ret, struct error *err);
 /* That of a running sandbox, without its link. */
 struct network network_of(pid_t agent);
-/* Does nothing if it was made without one. */
-/* Leaves the calling thread in the namespace. */
+/* Does nothing if it was made without one. Leaves the calling thread in the namespace. */
 int network_reopen_link(struct network *network, struct error *err);
 void network_close(struct network *network);
 

@@ -59,8 +59,10 @@ void shared_pages_find(struct engine_snapshot *base, int32_t pid, int twin_pagem
     struct spawner_mappings held = {0};
     scoped_fd int spawner_fd = process ? bases_open_pagemap(base, &held) : -1;
     scoped_free uint32_t *rows = held.rows;
+    if (spawner_fd < 0)
+        return;
     struct search search = {spawner_fd, twin_pagemap_fd, .found = out};
-    for (size_t i = 0; process && i < held.count; i++) {
+    for (size_t i = 0; i < held.count; i++) {
         const struct saved_mapping *mapping = table_at(state->mappings, rows[i]);
         if (!mapping || rows[i] - process->mappings.first >= process->mappings.count)
             continue;
